@@ -1,0 +1,129 @@
+"""Whose code a frame is, and which frame of a stack to blame."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+from functools import lru_cache
+
+from leakwatch.readings import Line, Phase, Pool, Source
+from leakwatch.report import Frame
+
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+CHECKS = f"{OURS}checks{os.sep}"
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_LAUNCHERS = sysconfig.get_path("scripts") + os.sep
+_INSTALLED = re.compile(r"[/\\]((site|dist)-packages[/\\]|torchinductor_|__autograph_generated_)")
+# A call such as `np.ones` has this many frames of its own at most.
+SHALLOW_FRAMES = 2
+# What cloudpickle puts in place of the file of a function that it sends by value.
+BY_VALUE = "<dynamic-code>"
+_TYPED = ("<stdin>", "<ipython-", "<python-input-", BY_VALUE)
+_COMPILERS = re.compile(
+    r"/polymorphic_function/tracing_compilation\.py|/func_graph\.py|/_dynamo/convert_frame\.py"
+    r"|/_inductor/compile_fx\.py|/jax/_src/(compiler|interpreters/(partial_eval|mlir))\.py"
+    r"|/numba/core/compiler\.py"
+)
+_NATIVE_COMPILERS = re.compile(r"jax|xla|LLVM|llvmlite|triton")
+
+
+@lru_cache(maxsize=8192)
+def is_users(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(_TYPED)
+    # Cython's frames name files that do not exist here, such as "python/ray/_raylet.pyx".
+    if file.endswith((".pyx", ".pxi")):
+        return False
+    return not (file.startswith((OURS, _STANDARD, _LAUNCHERS)) or _INSTALLED.search(file))
+
+
+@lru_cache(maxsize=8192)
+def _is_compiler(file: str) -> bool:
+    return bool(_COMPILERS.search(file))
+
+
+def is_same_package(first: str, second: str) -> bool:
+    """Whether two files are of one installed package, or of `jax` and `jaxlib`."""
+    names = sorted(re.findall(r"-packages[/\\]([^/\\]+)", f"{first}\n{second}"))
+    return len(names) == 2 and names[1].startswith(names[0])
+
+
+def blamed(stack: Sequence[Frame]) -> int:
+    """The index of the innermost frame of the user's or, failing that, of a package."""
+    for index, frame in enumerate(stack):
+        if is_users(frame.file):
+            return index
+    if stack[-1].file == "<string>":  # python -c
+        for index, frame in enumerate(stack):
+            if frame.file == "<string>" and frame.function not in ("__init__", "<lambda>"):
+                return index
+    return next((index for index, frame in enumerate(stack) if _INSTALLED.search(frame.file)), 0)
+
+
+def source_of(pool: Pool, stack: Sequence[Frame], library: str = "") -> Source:
+    """`stack` is innermost first. `library` stands in where it is empty."""
+    if not stack:
+        compiles = _NATIVE_COMPILERS.search(library)
+        work: Phase = "compile" if compiles else "mixed" if "tensorflow" in library else None
+        return Source(pool, Line(library), Line(library), False, work)
+    index = blamed(stack)
+    by_user = is_users(stack[index].file)
+    inside = stack[:index] if by_user else stack
+    phase: Phase = None
+    if any(frame.file.startswith(("<frozen importlib", OURS)) for frame in inside):
+        return Source(pool, Line(""), Line(""), False, "import")
+    if any(_is_compiler(frame.file) for frame in stack):
+        phase = "compile"
+    line, inner = (Line(each.file, each.line, each.function) for each in (stack[index], stack[0]))
+    return Source(pool, line, inner, by_user and phase is None and index <= SHALLOW_FRAMES, phase)
+
+
+def without_checker(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """In a check, what matters starts at the call that is being checked."""
+    ours = next((at for at, frame in enumerate(stack) if frame.file.startswith(OURS)), 0)
+    return stack[:ours] if ours and stack[ours].file.startswith(CHECKS) else stack
+
+
+def original(frame: Frame) -> Frame:
+    """The line that a frame of TensorFlow's AutoGraph was generated from."""
+    if "__autograph_generated_" not in frame.file:
+        return frame
+    api = sys.modules.get("tensorflow.python.autograph.impl.api")
+    try:
+        factories = list(api._TRANSPILER._cache._cache.values())  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return frame
+    for by_options in factories:
+        for factory in list(by_options.values()):
+            if origin := factory.source_map.get((frame.file, frame.line)):
+                function = origin.function_name or frame.function
+                return Frame(origin.loc.filename, origin.loc.lineno, function)
+    return frame
+
+
+def text_near(file: str, line: int, margin: int = 0) -> str:
+    return "".join(linecache.getlines(file)[max(line - 1 - margin, 0) : line + margin]).strip()
+
+
+def function_at(file: str, line: int) -> str:
+    """For tracemalloc's frames, which carry no function name."""
+    around = [name for first, last, name in _functions(file) if first <= line <= last]
+    return around[-1] if around else "<module>"
+
+
+@lru_cache(maxsize=32)
+def _functions(file: str) -> list[tuple[int, int, str]]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return []
+    return sorted(
+        (node.lineno, node.end_lineno or node.lineno, node.name)
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
+    )

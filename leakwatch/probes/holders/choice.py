@@ -1,0 +1,127 @@
+"""Which spots on the paths to growing memory are its holders, and what to call them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from leakwatch.probes.holders.buffers import MOST_GRAPH_NODES
+from leakwatch.probes.holders.spots import Spot
+
+# A child with this share of a container's samples is where they really gather.
+DOMINANT = 0.75
+# A list of envs or models is no longer than this.
+MOST_SIBLINGS = 64
+_FIXED_KEY = re.compile(r"\['[^\d]*'\]|\..*|<.*")
+# A stack of wrappers of one type is shorter than this.
+LEAST_LINKS = 8
+# A path through a library that is longer than this is named from its last object on.
+LONGEST_PATH = 6
+
+
+def grew(spot: Spot) -> bool:
+    return spot.grew or (spot.is_graph and spot.later_length == MOST_GRAPH_NODES)
+
+
+def holders(spot: Spot, conclusive: bool) -> Iterator[Spot]:
+    """The outermost things that grew and, where nothing did, where the samples fan out."""
+    if grew(spot) or starts_chain(spot) or (spot.hits and _is_fan_out(spot, conclusive)):
+        yield spot
+    else:
+        for child in spot.children:
+            yield from holders(child, conclusive)
+
+
+def _is_fan_out(spot: Spot, conclusive: bool) -> bool:
+    if spot.length is None or spot.shape.buffer:
+        return spot.length is not None
+    gathering = [child for child in spot.children if child.hits > 1]
+    growing = [child for child in gathering if any(map(grew, child.below()))]
+    if not spot.shape.length:  # a queue or a replay buffer, which keeps its own count
+        return True
+    if 2 * len(growing) > len(gathering) and spot.length <= MOST_SIBLINGS:
+        return False
+    if spot.cap:
+        return True
+    fixed = all(_FIXED_KEY.fullmatch(child.label) for child in spot.children if child.hits)
+    if fixed and spot.length <= MOST_SIBLINGS and any(child.hits for child in spot.children):
+        return False
+    if any(child.hits > DOMINANT * spot.hits and not child.shape.buffer for child in gathering):
+        return False
+    instances = [child for child in gathering if child.length is None]
+    siblings = len(instances) == spot.length <= MOST_SIBLINGS
+    return conclusive or not siblings
+
+
+def starts_chain(spot: Spot) -> bool:
+    """A linked list has no container: its holder is the name of its head."""
+    link = spot
+    for _ in range(LEAST_LINKS):
+        following = [
+            child
+            for child in link.children
+            if child.hits > DOMINANT * link.hits and child.shape.lineage == spot.shape.lineage
+        ]
+        if not following or spot.root:
+            return False
+        link = following[0]
+    return True
+
+
+def _is_instance(spot: Spot) -> bool:
+    standard = spot.shape.lineage[:1] and spot.shape.lineage[0].startswith(
+        ("builtins.", "functools.")
+    )
+    return spot.shape.role == "other" and not standard
+
+
+def is_library_local(spot: Spot) -> bool:
+    first, *rest = spot.path()
+    in_package = first.root is not None and first.root.is_local and not first.root.is_users
+    return in_package and not any(map(_is_instance, rest))
+
+
+def _written(spot: Spot) -> str:
+    """An object that is reached by no name is shown by its type; plumbing is left out."""
+    if not spot.label.startswith("<"):
+        return spot.label
+    return f".<{spot.shape.name}>" if _is_instance(spot) else ""
+
+
+def name_of(spot: Spot) -> str:
+    """The path from the last name that the user knows: their class, global or local."""
+    path = spot.path()
+    root = path[0].root
+    assert root is not None
+
+    def tail(start: int) -> str:
+        return "".join(map(_written, path[start:]))
+
+    def local(start: int, function: str) -> str:
+        return f"{tail(start).removeprefix('.')} (local of {function})"
+
+    owners = [at for at in range(1, len(path) - 1) if _is_instance(path[at]) and tail(at + 1)]
+    for at in reversed(range(1, len(path) - 1)):
+        if path[at].label == ".__globals__":
+            return tail(at + 1).removeprefix(".")
+        if path[at].function and path[at + 1].label.startswith("."):
+            return local(at + 1, path[at].function)
+        if path[at].shape.is_users and at in owners:
+            return path[at].shape.name + tail(at + 1)
+    if owners and (len(path) > LONGEST_PATH or (root.is_local and not root.is_users)):
+        return path[owners[-1]].shape.name + tail(owners[-1] + 1)
+    if root.is_local:
+        return local(1, root.name)
+    if root.name in ("__main__", "__mp_main__"):
+        return tail(1).removeprefix(".")
+    return root.name + tail(1)
+
+
+def steps_of(spot: Spot) -> tuple[tuple[str, str], ...]:
+    """Each name from the root on, with its type."""
+    first, *rest = spot.path()
+    assert first.root is not None
+    start = (
+        (f"{first.root.name}()", "frame") if first.root.is_local else (first.root.name, "module")
+    )
+    return (start, *((re.sub(r"^<.*", "", each.label), each.shape.name) for each in rest))

@@ -1,0 +1,201 @@
+/* What patched libraries call in place of the allocator. A hook stays valid for ever: a thread
+ * may be inside it after disarming, and a library may have saved its address. */
+#include "sampler.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#if !defined(__GLIBC__) || !(defined(__x86_64__) || defined(__aarch64__))
+#error "the sampler needs glibc on x86-64 or AArch64"
+#endif
+
+#define CALLER __builtin_return_address(0)
+
+/* Both supported ABIs pass a call's first six integers and pointers in registers, variadic or
+ * not, so one signature forwards the arguments of many functions. */
+typedef uintptr_t Word;
+#define PARAMETERS Word a, Word b, Word c, Word d
+#define ARGUMENTS a, b, c, d
+
+static inline void *allocated(void *block, size_t size, void *caller) {
+    if (block && counting()) {
+        note_release(block, NULL); /* its last owner may have used a `free` that we cannot see */
+        note_allocation(block, size, MALLOC, caller);
+    }
+    return block;
+}
+
+#define ALLOCATOR(name, size)                                  \
+    static void *(*real_##name)(PARAMETERS);                   \
+    static void *hook_##name(PARAMETERS) {                     \
+        return allocated(real_##name(ARGUMENTS), size, CALLER); \
+    }
+
+/* The release is recorded first: afterwards another thread may own the address. */
+static NOINLINE void release(PARAMETERS, void (*real)(PARAMETERS)) {
+    table_take(a, NULL);
+    real(ARGUMENTS);
+}
+
+#define RELEASER(name)                                                     \
+    static void (*real_##name)(PARAMETERS);                                \
+    static void hook_##name(PARAMETERS) {                                  \
+        if (UNLIKELY(may_be_sampled(a))) release(ARGUMENTS, real_##name);  \
+        else real_##name(ARGUMENTS);                                       \
+    }
+
+static void leave(bool *was_inside) { this_thread.inside = *was_inside; }
+
+/* `new` calls malloc, which must not count again, and may throw through this frame. */
+#define OPERATOR_NEW(name)                                                      \
+    static void *(*real_##name)(PARAMETERS);                                    \
+    static void *hook_##name(PARAMETERS) {                                      \
+        void *block;                                                            \
+        {                                                                       \
+            __attribute__((cleanup(leave))) bool was_inside = this_thread.inside; \
+            this_thread.inside = true;                                          \
+            block = real_##name(ARGUMENTS);                                     \
+        }                                                                       \
+        return allocated(block, a, CALLER);                                     \
+    }
+
+#define EVERY_NEW(X)                                                                          \
+    X(_Znwm) X(_Znam) X(_ZnwmRKSt9nothrow_t) X(_ZnamRKSt9nothrow_t) X(_ZnwmSt11align_val_t)   \
+    X(_ZnamSt11align_val_t) X(_ZnwmSt11align_val_tRKSt9nothrow_t)                             \
+    X(_ZnamSt11align_val_tRKSt9nothrow_t)
+#define EVERY_RELEASER(X)                                                                     \
+    X(free) X(free_sized) X(free_aligned_sized) X(_ZdlPv) X(_ZdaPv) X(_ZdlPvm) X(_ZdaPvm)     \
+    X(_ZdlPvRKSt9nothrow_t) X(_ZdaPvRKSt9nothrow_t) X(_ZdlPvSt11align_val_t)                  \
+    X(_ZdaPvSt11align_val_t) X(_ZdlPvmSt11align_val_t) X(_ZdaPvmSt11align_val_t)
+
+ALLOCATOR(malloc, a)
+ALLOCATOR(calloc, a * b)
+ALLOCATOR(valloc, a)
+ALLOCATOR(pvalloc, a)
+ALLOCATOR(memalign, b)
+ALLOCATOR(aligned_alloc, b)
+EVERY_NEW(OPERATOR_NEW)
+EVERY_RELEASER(RELEASER)
+
+static int (*real_posix_memalign)(void **, size_t, size_t);
+static int hook_posix_memalign(void **block, size_t alignment, size_t size) {
+    int error = real_posix_memalign(block, alignment, size);
+    if (!error) allocated(*block, size, CALLER);
+    return error;
+}
+
+static void *(*real_realloc)(void *, size_t);
+static void *hook_realloc(void *old, size_t size) {
+    Block taken;
+    bool was_sampled = note_release(old, &taken);
+    void *block = real_realloc(old, size);
+    if (!block && size && was_sampled) table_put_back(&taken); /* it failed, and `old` lives */
+    return allocated(block, size, CALLER);
+}
+
+static void *(*real_mmap)(void *, size_t, int, int, int, off_t);
+static void *hook_mmap(void *hint, size_t size, int protection, int flags, int file, off_t offset) {
+    void *block = real_mmap(hint, size, protection, flags, file, offset);
+    if (block == MAP_FAILED) return block;
+    if (flags & MAP_FIXED) table_unmap((uintptr_t)block, size);
+    bool shared = flags & MAP_SHARED;
+    if (counting() && protection != PROT_NONE && (shared || flags & MAP_ANONYMOUS))
+        note_allocation(block, size, shared ? SHARED : MAPPING, CALLER);
+    return block;
+}
+
+static int (*real_munmap)(void *, size_t);
+static int hook_munmap(void *block, size_t size) {
+    table_unmap((uintptr_t)block, size);
+    return real_munmap(block, size);
+}
+
+static void *(*real_mremap)(void *, size_t, size_t, int, ...);
+static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, void *target) {
+    void *block = real_mremap(old, old_size, size, flags, target);
+    if (block == MAP_FAILED) return block;
+    table_unmap((uintptr_t)old, old_size);
+    if (counting()) note_allocation(block, size, MAPPING, CALLER);
+    return block;
+}
+
+/* Threads and descriptors are counted one by one, under keys that no block can have. A thread's
+ * end is not seen, but glibc reuses its handle, so only live threads add up. */
+
+static int (*real_pthread_create)(pthread_t *, Word, Word, Word);
+static int hook_pthread_create(pthread_t *thread, Word b, Word c, Word d) {
+    int error = real_pthread_create(thread, b, c, d);
+    if (!error && counting()) table_count((uintptr_t)*thread | 1, THREAD, CALLER);
+    return error;
+}
+
+static pid_t armed_pid; /* a vfork child shares our memory, but not our descriptors */
+
+void hooks_claim_process(void) { armed_pid = getpid(); }
+
+static uintptr_t descriptor_key(int descriptor) { return (uintptr_t)descriptor << 2 | 2; }
+
+static int opened(int descriptor, void *caller) {
+    if (descriptor >= 0 && counting() && getpid() == armed_pid)
+        table_count(descriptor_key(descriptor), DESCRIPTOR, caller);
+    return descriptor;
+}
+
+static void closing(int descriptor) {
+    uintptr_t key = descriptor_key(descriptor);
+    if (may_be_sampled(key) && getpid() == armed_pid) table_take(key, NULL);
+}
+
+#define OPENER(name)                       \
+    static int (*real_##name)(PARAMETERS); \
+    static int hook_##name(PARAMETERS) { return opened(real_##name(ARGUMENTS), CALLER); }
+
+#define PAIR_OPENER(name, pair)                                                     \
+    static int (*real_##name)(PARAMETERS);                                          \
+    static int hook_##name(PARAMETERS) {                                            \
+        int result = real_##name(ARGUMENTS);                                        \
+        for (int end = 0; !result && end < 2; end++) opened(((int *)pair)[end], CALLER); \
+        return result;                                                              \
+    }
+
+#define EVERY_OPENER(X) \
+    X(open) X(openat) X(socket) X(accept4) X(dup) X(eventfd) X(epoll_create1) X(memfd_create) X(shm_open)
+
+EVERY_OPENER(OPENER)
+PAIR_OPENER(pipe, a)
+PAIR_OPENER(pipe2, a)
+PAIR_OPENER(socketpair, d)
+
+static int (*real_close)(int);
+static int hook_close(int descriptor) {
+    closing(descriptor);
+    return real_close(descriptor);
+}
+
+static FILE *(*real_fopen)(const char *, const char *);
+static FILE *hook_fopen(const char *path, const char *mode) {
+    FILE *file = real_fopen(path, mode);
+    if (file) opened(fileno(file), CALLER);
+    return file;
+}
+
+static int (*real_fclose)(FILE *);
+static int hook_fclose(FILE *file) {
+    if (file) closing(file->_fileno); /* fileno() would set errno for a stream in memory */
+    return real_fclose(file);
+}
+
+#define ALIAS(symbol, name) {#symbol, (void *)hook_##name, (void **)&real_##name},
+#define ENTRY(name) ALIAS(name, name)
+
+/* malloc comes first: patch.c takes its library for the allocator. */
+const Redirect redirects[] = {
+    ENTRY(malloc) ENTRY(calloc) ENTRY(realloc) ENTRY(valloc) ENTRY(pvalloc) ENTRY(memalign)
+    ENTRY(aligned_alloc) ENTRY(posix_memalign) EVERY_NEW(ENTRY) EVERY_RELEASER(ENTRY)
+    ENTRY(mmap) ALIAS(mmap64, mmap) ENTRY(munmap) ENTRY(mremap) ENTRY(pthread_create)
+    EVERY_OPENER(ENTRY) ALIAS(open64, open) ALIAS(openat64, openat) ENTRY(pipe) ENTRY(pipe2)
+    ENTRY(socketpair) ENTRY(close) ENTRY(fopen) ALIAS(fopen64, fopen) ENTRY(fclose)
+};
+const size_t redirect_count = sizeof redirects / sizeof *redirects;

@@ -1,0 +1,168 @@
+/* The Python face of the sampler. _native.pyi documents each function. */
+#include <Python.h>
+#include <frameobject.h>
+
+#include "sampler.h"
+
+PyObject *frame_local(PyFrameObject *frame, Py_ssize_t index);
+Py_ssize_t frame_local_count(PyFrameObject *frame);
+PyObject *count_objects(PyObject *self, PyObject *arguments);
+
+static void patch_without_gil(bool install, bool only_if_stale) {
+    Py_BEGIN_ALLOW_THREADS
+    if (!only_if_stale || patch_is_stale()) patch_libraries(install);
+    Py_END_ALLOW_THREADS
+}
+
+static PyObject *arm(PyObject *self, PyObject *arguments) {
+    unsigned int interval;
+    double lease;
+    if (!PyArg_ParseTuple(arguments, "Id", &interval, &lease)) return NULL;
+    if (!interval) return PyErr_Format(PyExc_ValueError, "the interval must be positive");
+    patch_without_gil(true, false);
+    if (!table_open()) return PyErr_NoMemory();
+    table_renew(interval, lease);
+    hooks_claim_process();
+    pymem_wrap();
+    STORE(armed, true);
+    Py_RETURN_NONE;
+}
+
+static PyObject *renew(PyObject *self, PyObject *arguments) {
+    unsigned int interval;
+    double lease;
+    if (!PyArg_ParseTuple(arguments, "Id", &interval, &lease)) return NULL;
+    if (!interval || !LOAD(armed) || !pymem_is_wrapped()) Py_RETURN_FALSE;
+    table_renew(interval, lease);
+    patch_without_gil(true, true);
+    Py_RETURN_TRUE;
+}
+
+static PyObject *disarm(PyObject *self, PyObject *unused) {
+    table_close();
+    pymem_unwrap();
+    patch_without_gil(false, false);
+    Py_RETURN_NONE;
+}
+
+static PyObject *ignore_this_thread(PyObject *self, PyObject *unused) {
+    this_thread.inside = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *counters(PyObject *self, PyObject *unused) {
+    Counters now = table_counters();
+    return Py_BuildValue("KKKI", now.samples, now.thinnings, now.dropped, now.interval);
+}
+
+static PyObject *reserved_bytes(PyObject *self, PyObject *unused) {
+    return PyLong_FromSize_t(table_reserved_bytes());
+}
+
+/* Python objects are built after unlocking: building one can run a collection, and so any code. */
+
+static PyObject *live_sites(PyObject *self, PyObject *unused) {
+    table_lock();
+    size_t count = 0, total = sites_count();
+    double(*rows)[3] = malloc((total + 1) * sizeof *rows);
+    for (uint32_t index = 0; rows && index < total; index++) {
+        const Site *site = site_at(index);
+        if (!site->samples) continue;
+        rows[count][0] = index;
+        rows[count][1] = site->bytes;
+        rows[count++][2] = site->samples;
+    }
+    table_unlock();
+    if (!rows) return PyErr_NoMemory();
+    PyObject *packed = PyBytes_FromStringAndSize((char *)rows, (Py_ssize_t)(count * sizeof *rows));
+    free(rows);
+    return packed;
+}
+
+static PyObject *live_blocks(PyObject *self, PyObject *unused) {
+    Block *blocks = malloc(2 * MAX_BLOCKS * sizeof *blocks);
+    if (!blocks) return PyErr_NoMemory();
+    size_t count = table_copy_blocks(blocks, 2 * MAX_BLOCKS);
+    PyObject *packed =
+        PyBytes_FromStringAndSize((char *)blocks, (Py_ssize_t)(count * sizeof *blocks));
+    free(blocks);
+    return packed;
+}
+
+static PyObject *site(PyObject *self, PyObject *argument) {
+    unsigned long index = PyLong_AsUnsignedLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    Site copy;
+    uint32_t frames[MAX_DEPTH];
+    table_lock();
+    bool known = index < sites_count();
+    if (known) {
+        copy = *site_at((uint32_t)index);
+        memcpy(frames, site_frames(&copy), copy.depth * sizeof *frames);
+    }
+    table_unlock();
+    if (!known) return PyErr_Format(PyExc_IndexError, "no site %lu", index);
+    return Py_BuildValue("iNNl", copy.pool,
+                         PyBytes_FromStringAndSize((char *)frames, copy.depth * 4),
+                         PyBytes_FromStringAndSize((char *)copy.native, sizeof copy.native),
+                         copy.votes ? (long)copy.waiter : -1L);
+}
+
+static PyObject *string_of(Text text) {
+    return PyUnicode_FromKindAndData(text.kind, text.data, text.length);
+}
+
+/* No lock: a frame never changes, and only a holder of the GIL can unmap it. */
+static PyObject *frame(PyObject *self, PyObject *argument) {
+    unsigned long index = PyLong_AsUnsignedLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    if (index >= frames_count()) return PyErr_Format(PyExc_IndexError, "no frame %lu", index);
+    const Frame *found = frame_at((uint32_t)index);
+    return Py_BuildValue("NiN", string_of(found->file), found->line, string_of(found->function));
+}
+
+static PyObject *small_object_stats(PyObject *self, PyObject *unused) {
+    char text[8192] = "";
+    if (!pymem_print_stats(text, sizeof text - 1)) Py_RETURN_NONE;
+    return PyBytes_FromString(text);
+}
+
+static PyObject *frame_locals(PyObject *self, PyObject *argument) {
+    if (!PyFrame_Check(argument)) return PyErr_Format(PyExc_TypeError, "expected a frame");
+    PyFrameObject *running = (PyFrameObject *)argument;
+    PyObject *values = PyList_New(frame_local_count(running));
+    for (Py_ssize_t index = 0; values && index < PyList_GET_SIZE(values); index++)
+        PyList_SET_ITEM(values, index, frame_local(running, index));
+    return values;
+}
+
+static PyMethodDef methods[] = {
+    {"arm", arm, METH_VARARGS, NULL},
+    {"renew", renew, METH_VARARGS, NULL},
+    {"disarm", disarm, METH_NOARGS, NULL},
+    {"ignore_this_thread", ignore_this_thread, METH_NOARGS, NULL},
+    {"counters", counters, METH_NOARGS, NULL},
+    {"reserved_bytes", reserved_bytes, METH_NOARGS, NULL},
+    {"live_sites", live_sites, METH_NOARGS, NULL},
+    {"live_blocks", live_blocks, METH_NOARGS, NULL},
+    {"site", site, METH_O, NULL},
+    {"frame", frame, METH_O, NULL},
+    {"small_object_stats", small_object_stats, METH_NOARGS, NULL},
+    {"frame_locals", frame_locals, METH_O, NULL},
+    {"count_objects", count_objects, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static bool initialised; /* fork handlers registered twice would lock twice */
+    if (!initialised) {
+        table_init();
+        patch_init();
+        pymem_init();
+    }
+    initialised = true;
+    return PyModule_Create(&module);
+}

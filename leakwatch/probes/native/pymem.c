@@ -1,0 +1,135 @@
+/* Wraps Python's allocators for objects and their memory. The raw domain is plain malloc, which
+ * the hooks see. tracemalloc wraps the same functions, and either may be stopped first. */
+#include <Python.h>
+
+#include "sampler.h"
+
+/* Exported by every supported version, but declared in an internal header since 3.13. */
+PyAPI_FUNC(int) _PyObject_DebugMallocStats(FILE *out);
+PyAPI_FUNC(const char *) _PyMem_GetCurrentAllocatorName(void);
+
+/* pymalloc serves up to this size from its own arenas, and passes the rest on to malloc. */
+#define LARGEST_POOLED 512
+
+static PyMemAllocatorEx pristine, below_memory, below_objects;
+static PyObjectArenaAllocator below_arenas;
+static size_t largest_pooled; /* 0 unless pymalloc lies directly beneath us */
+static bool reached;
+
+/* Nearly every call ends here: nothing beneath can count it again, so it is passed straight on. */
+static inline bool passes_unsampled(size_t size) {
+    int64_t left = this_thread.until_sample - (int64_t)size;
+    if (UNLIKELY(size - 1 >= largest_pooled || left < 0 || LOAD(orphan))) return false;
+    this_thread.until_sample = left;
+    return true;
+}
+
+/* An arena's objects are counted, so its mapping must not be. */
+static void *allocate_arena(void *context, size_t size) {
+    bool was_inside = this_thread.inside;
+    this_thread.inside = true;
+    void *arena = below_arenas.alloc(context, size);
+    this_thread.inside = was_inside;
+    return arena;
+}
+
+static inline void *finish(void *block, size_t size, void *caller) {
+    this_thread.inside = false;
+    if (UNLIKELY(LOAD(orphan))) table_adopt();
+    if (block) note_allocation(block, size, PYTHON, caller);
+    return block;
+}
+
+static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size, void *caller) {
+    Block taken;
+    bool was_sampled = note_release(old, &taken), counted = counting();
+    this_thread.inside |= counted;
+    void *block = below->realloc(below->ctx, old, size);
+    if (!block && was_sampled) table_put_back(&taken);
+    return counted ? finish(block, size, caller) : block;
+}
+
+/* `inside` keeps the malloc or mmap beneath from counting the same block again. */
+static NOINLINE void *allocate(const PyMemAllocatorEx *below, size_t size, void *caller) {
+    if (!counting()) return below->malloc(below->ctx, size);
+    this_thread.inside = true;
+    return finish(below->malloc(below->ctx, size), size, caller);
+}
+
+static NOINLINE void release(const PyMemAllocatorEx *below, void *block) {
+    table_take((uintptr_t)block, NULL);
+    below->free(below->ctx, block);
+}
+
+#define WRAPPERS(below)                                                             \
+    static void *below##_malloc(void *context, size_t size) {                       \
+        if (passes_unsampled(size)) return below.malloc(context, size);             \
+        return allocate(&below, size, __builtin_return_address(0));                 \
+    }                                                                               \
+    static void *below##_calloc(void *context, size_t count, size_t size) {         \
+        reached = true;                                                             \
+        if (!counting()) return below.calloc(below.ctx, count, size);               \
+        this_thread.inside = true;                                                  \
+        return finish(below.calloc(below.ctx, count, size), count * size,           \
+                      __builtin_return_address(0));                                 \
+    }                                                                               \
+    static void *below##_realloc(void *context, void *old, size_t size) {           \
+        return resize(&below, old, size, __builtin_return_address(0));              \
+    }                                                                               \
+    static void below##_free(void *context, void *block) {                          \
+        if (UNLIKELY(may_be_sampled((uintptr_t)block))) release(&below, block);     \
+        else below.free(context, block);                                            \
+    }
+
+WRAPPERS(below_memory)
+WRAPPERS(below_objects)
+
+/* Tried by a call, since we may lie beneath another wrapper, or have been dropped by one. */
+bool pymem_is_wrapped(void) {
+    reached = false;
+    PyObject_Free(PyObject_Calloc(1, 1));
+    return reached;
+}
+
+#define WRAP(domain, below)                                                              \
+    PyMem_GetAllocator(domain, &below);                                                  \
+    PyMem_SetAllocator(domain, &(PyMemAllocatorEx){below.ctx, below##_malloc, below##_calloc, \
+                                                   below##_realloc, below##_free})
+
+void pymem_wrap(void) {
+    if (pymem_is_wrapped()) return;
+    const char *name = _PyMem_GetCurrentAllocatorName();
+    largest_pooled = name && !strcmp(name, "pymalloc") ? LARGEST_POOLED : 0;
+    if (!below_arenas.alloc) { /* once and for good: arenas are rare */
+        PyObject_GetArenaAllocator(&below_arenas);
+        PyObject_SetArenaAllocator(
+            &(PyObjectArenaAllocator){below_arenas.ctx, allocate_arena, below_arenas.free});
+    }
+    WRAP(PYMEM_DOMAIN_MEM, below_memory);
+    WRAP(PYMEM_DOMAIN_OBJ, below_objects);
+}
+
+/* Beneath another wrapper we cannot be taken out, and stay as a pass-through. */
+void pymem_unwrap(void) {
+    PyMemAllocatorEx top;
+    PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
+    if (top.malloc != below_objects_malloc) return;
+    PyMem_SetAllocator(PYMEM_DOMAIN_MEM, &below_memory);
+    PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &below_objects);
+}
+
+void pymem_init(void) { PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &pristine); }
+
+/* CPython gives its small-object figures only while its allocator is unwrapped. Nothing else
+ * allocates an object during the swap, as we hold the GIL. */
+bool pymem_print_stats(char *text, size_t size) {
+    FILE *stream = fmemopen(text, size, "w");
+    if (!stream) return false;
+    PyMemAllocatorEx top;
+    PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
+    PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &pristine);
+    bool printed = _PyObject_DebugMallocStats(stream);
+    PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &top);
+    fclose(stream);
+    return printed;
+}

@@ -1,0 +1,148 @@
+"""A process's memory as the kernel sees it, for this process or another."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import NamedTuple
+
+import psutil
+
+from leakwatch.readings import KIB, Reserve
+
+HAS_PROC = sys.platform == "linux"
+_STATUS = re.compile(rb"\n(Vm(?:RSS|Data|Swap)|Rss(?:Anon|File|Shmem)|Threads):\s+(\d+)")
+_ROLLUP = re.compile(rb"\n(Pss|Private_Dirty|Private_Clean|Anonymous):\s+(\d+)")
+_MAPPING = re.compile(
+    rb" ([r-][w-][x-][ps]) \w+ \S+ \d+ +(/.*)\nSize: +(\d+).*\n(?:.*\n)*?Rss: +(\d+)"
+)
+_SHARED_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV")
+_LIBRARY = re.compile(r"\.so(\.|$| )")
+
+
+class Status(NamedTuple):
+    rss_bytes: int
+    anonymous_bytes: int
+    threads: int
+    file_bytes: int | None = None
+    shared_bytes: int | None = None
+    data_bytes: int | None = None  # private writable address space, resident or not
+
+
+class Rollup(NamedTuple):
+    private_bytes: int
+    proportional_bytes: int
+    inherited_bytes: int  # anonymous pages still shared with a process that it forked from or to
+
+
+def read_small(path: str) -> bytes:
+    """A file of /proc or /sys in one call, at a third of the cost of `open`."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 16 * KIB)
+    finally:
+        os.close(descriptor)
+
+
+def read_status(pid: int) -> Status | None:
+    """None once the process has ended."""
+    try:
+        if not HAS_PROC:
+            process = psutil.Process(pid)
+            rss = process.memory_info().rss
+            return Status(rss, rss, process.num_threads())
+        fields = {k: int(v) for k, v in _STATUS.findall(read_small(f"/proc/{pid}/status"))}
+    except (OSError, psutil.Error):
+        return None
+    if b"VmRSS" not in fields:  # a zombie
+        return None
+    anonymous = fields.get(b"RssAnon", fields[b"VmRSS"]) + fields.get(b"VmSwap", 0)
+    return Status(
+        rss_bytes=fields[b"VmRSS"] * KIB,
+        anonymous_bytes=anonymous * KIB,
+        threads=fields[b"Threads"],
+        file_bytes=fields.get(b"RssFile", 0) * KIB,
+        shared_bytes=fields.get(b"RssShmem", 0) * KIB,
+        data_bytes=fields.get(b"VmData", 0) * KIB,
+    )
+
+
+def count_descriptors(pid: int) -> int | None:
+    try:
+        # Since Linux 6.2 the folder's size is the count.
+        return os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))
+    except OSError:
+        return None
+
+
+def read_rollup(pid: int) -> Rollup | None:
+    """Slow: the kernel visits every page."""
+    try:
+        text = read_small(f"/proc/{pid}/smaps_rollup")
+    except OSError:
+        return None
+    fields = {key: int(value) * KIB for key, value in _ROLLUP.findall(text)}
+    if not fields:
+        return None
+    private = fields[b"Private_Dirty"] + fields[b"Private_Clean"]
+    return Rollup(private, fields[b"Pss"], max(fields[b"Anonymous"] - fields[b"Private_Dirty"], 0))
+
+
+def count_faults(pid: int) -> int | None:
+    """Minor page faults. Each page that a forked child copies is one."""
+    try:
+        return int(read_small(f"/proc/{pid}/stat").rpartition(b")")[2].split()[7])
+    except (OSError, IndexError):
+        return None
+
+
+def mapped_reserves(pid: int, shared: bool) -> tuple[Reserve, ...]:
+    """The mapped data files or, with `shared`, the segments of shared memory. Slow."""
+    try:
+        with open(f"/proc/{pid}/smaps", "rb") as file:
+            text = file.read()
+    except OSError:
+        return ()
+    sizes: dict[str, tuple[int, int]] = {}
+    programs = set()
+    for match in _MAPPING.finditer(text):
+        path = os.fsdecode(match[2])
+        if b"x" in match[1] or _LIBRARY.search(path):
+            programs.add(path)
+        size, resident = sizes.get(path, (0, 0))
+        sizes[path] = size + int(match[3]) * KIB, resident + int(match[4]) * KIB
+    return tuple(
+        Reserve(path, "shared memory" if shared else "mapped file", size, resident)
+        for path, (size, resident) in sizes.items()
+        # Ray's object store is shown once for its node.
+        if path.startswith(_SHARED_MEMORY) == shared
+        and path not in programs
+        and "/plasma" not in path
+        and resident
+    )
+
+
+def count_thread_faults() -> int:
+    """The calling thread's share of `count_faults`."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+
+def catches_signal(pid: int, number: int) -> bool:
+    try:
+        caught = re.search(rb"SigCgt:\s+(\w+)", read_small(f"/proc/{pid}/status"))
+    except OSError:
+        return False
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+
+
+def count_read_bytes(pid: int) -> int:
+    """All that a process has read, from files and pipes alike; 0 where that is not known."""
+    try:
+        return int(read_small(f"/proc/{pid}/io").split()[1])
+    except (OSError, IndexError):
+        return 0

@@ -1,0 +1,143 @@
+"""The tracer built on the C extension, which samples allocations by bytes."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import astuple
+from typing import ClassVar, cast
+
+from leakwatch.probes import code, symbols
+from leakwatch.probes.extension import native
+from leakwatch.probes.tracer import Origin, Sample, origin_of
+from leakwatch.readings import KIB, Line, Pool, Source
+from leakwatch.report import Frame
+
+# At this interval a leak of 1 MiB/s leaves some 300 samples in the shortest window.
+LEAST_INTERVAL_BYTES = 32 * KIB
+# Beyond this one it would leave too few, so the cost is allowed to rise instead.
+MOST_INTERVAL_BYTES = 256 * KIB
+# A sample takes a few microseconds.
+MOST_SAMPLES_PER_SECOND = 2000
+# Sampling ends by itself this long after the last renewal, as between two calls to `fit`.
+LEASE_SECONDS = 60.0
+# The stacks that hold this share of a line's bytes describe it.
+MAIN_SHARE = 0.8
+MOST_STACKS = 40
+
+
+class Sampler:
+    _owner: ClassVar[Sampler | None] = None  # the hooks are the process's: the last to arm has them
+
+    def __init__(self, least_interval: int = LEAST_INTERVAL_BYTES) -> None:
+        self._least_interval = least_interval
+        self.sample_bytes = self._interval = 2 * least_interval
+        self.thinned = False
+        self._sources: dict[int, Source] = {}
+        self._frames: dict[int, Frame] = {}
+        self._counted = (0.0, 0)
+
+    @property
+    def armed(self) -> bool:
+        return Sampler._owner is self
+
+    def arm(self) -> None:
+        self._sources, self._frames, self._counted = {}, {}, (time.monotonic(), 0)
+        native.arm(self._interval, LEASE_SECONDS)
+        Sampler._owner = self
+
+    def disarm(self) -> None:
+        if self.armed:
+            Sampler._owner = None
+            native.disarm()
+        self._sources, self._frames = {}, {}
+
+    def renew(self) -> bool:
+        samples, thinnings, dropped, self.sample_bytes = native.counters()
+        self.thinned |= thinnings > 0
+        now, (then, before) = time.monotonic(), self._counted
+        if now - then >= 1:
+            rate = (samples - before) / (now - then)
+            if rate > MOST_SAMPLES_PER_SECOND:
+                self._interval = min(self._interval * 2, MOST_INTERVAL_BYTES)
+            elif rate < MOST_SAMPLES_PER_SECOND / 4:
+                self._interval = max(self._interval // 2, self._least_interval)
+            self._counted = now, samples
+        # Thinning drops one sample; more than that means that the table of stacks is full.
+        return dropped <= thinnings + 100 and native.renew(self._interval, LEASE_SECONDS)
+
+    def capture(self) -> object:
+        return native.live_sites()
+
+    def by_source(self, captured: object) -> Mapping[Source, float]:
+        totals: dict[Source, float] = defaultdict(float)
+        for site, amount in _rows(cast(bytes, captured)):
+            totals[self._sources.get(site) or self._source(site)] += amount
+        return totals
+
+    def samples(self, lines: Collection[Line] | None) -> dict[int, Sample]:
+        found, makers = {}, {}
+        for address, size, weight, site in struct.iter_unpack("QQdI4x", native.live_blocks()):
+            source = self._sources.get(site)
+            if source and source.pool < Pool.THREAD and (lines is None or source.line in lines):
+                if site not in makers:
+                    makers[site] = _maker(site, source)
+                found[address] = Sample(source.line, size, size * weight, *makers[site])
+        return found
+
+    def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
+        rows = [
+            (amount, site)
+            for site, amount in _rows(native.live_sites())
+            if site in self._sources and self._sources[site].line == line
+        ]
+        if not rows:
+            return None
+        if line.line and not (rows := [r for r in rows if self._sources[r[1]] not in without]):
+            return origin_of(line, [(Frame(*line),)], None)
+        rows.sort(reverse=True)
+        left, stacks = MAIN_SHARE * sum(amount for amount, _ in rows), []
+        for amount, site in rows[:MOST_STACKS]:
+            stacks.append(self._stack(native.site(site)[1]))
+            if (left := left - amount) <= 0:
+                break
+        addresses, waiter = _addresses(rows[0][1]), native.site(rows[0][1])[3]
+        if waiter >= 0:
+            stack = self._stack(native.site(waiter)[1])
+            if stack and code.is_same_package(stack[0].file, symbols.path_at(addresses[0])):
+                line, stacks = Line(*astuple(stack[code.blamed(stack)])), [stack]
+        return origin_of(line, stacks, symbols.requester(addresses))
+
+    def _source(self, site: int) -> Source:
+        pool, frames, *_ = native.site(site)
+        stack = self._stack(frames)
+        library = "" if stack else symbols.library_at(_addresses(site)[0])
+        self._sources[site] = code.source_of(Pool(pool), stack, library)
+        return self._sources[site]
+
+    def _stack(self, indexes: bytes) -> tuple[Frame, ...]:
+        known, numbers = self._frames, memoryview(indexes).cast("I").tolist()
+        for index in numbers:
+            if index not in known:
+                known[index] = code.original(Frame(*native.frame(index)))
+        return code.without_checker(tuple(map(known.__getitem__, numbers)))
+
+
+def _rows(packed: bytes) -> Iterator[tuple[int, float]]:
+    values = memoryview(packed).cast("d")
+    return zip(map(int, values[::3]), values[1::3], strict=True)
+
+
+def _addresses(site: int) -> list[int]:
+    return [address for address in memoryview(native.site(site)[2]).cast("Q") if address]
+
+
+def _maker(site: int, source: Source) -> tuple[bool, bool, bool]:
+    """The fields of a `Sample` that all of a site's blocks share."""
+    library = symbols.library_at(_addresses(site)[0])
+    by_python = source.pool is Pool.PYTHON or symbols.is_interpreter(library)
+    is_object = by_python or library.startswith("_multiarray_umath")
+    may_be_owned = library.startswith("libc10") or ".cpython-" in library
+    return is_object, may_be_owned, source.phase == "compile"

@@ -1,0 +1,79 @@
+"""What the trace stage needs from a tracer: the native sampler, or tracemalloc in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple, Protocol
+
+from leakwatch.probes import by_value, code
+from leakwatch.readings import Line, Source
+from leakwatch.report import Frame, Site
+
+MOST_FRAMES_SHOWN = 64
+# Lines on either side of a user's frame in which a holder's name is looked for.
+CONTEXT_MARGIN = 3
+
+
+class Sample(NamedTuple):
+    line: Line
+    size: int
+    bytes: float  # what it stands for
+    is_object: bool  # allocated by Python or NumPy, not by other native code
+    may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
+    is_compilers: bool = False
+
+
+@dataclass(frozen=True)
+class Origin:
+    site: Site
+    frames: frozenset[Frame]
+    context: str
+
+
+class Tracer(Protocol):
+    sample_bytes: int
+
+    @property
+    def armed(self) -> bool: ...
+
+    def arm(self) -> None: ...
+
+    def disarm(self) -> None: ...
+
+    def renew(self) -> bool:
+        """Called regularly while armed. False if the trace has a gap and must start again."""
+
+    def capture(self) -> object:
+        """The live amounts, as quickly as they can be had: this may run between two steps."""
+
+    def by_source(self, captured: object) -> Mapping[Source, float]: ...
+
+    def samples(self, lines: Collection[Line] | None) -> dict[int, Sample]:
+        """The live blocks of some lines, or of all, by address."""
+
+    def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
+        """A line's stack and native function, leaving out some of its sources."""
+
+
+def origin_of(line: Line, stacks: list[tuple[Frame, ...]], native: str | None) -> Origin:
+    """`stacks` are the line's main ones, the largest first."""
+    if not stacks[0]:
+        return Origin(Site(None, None, None, native or line.file), frozenset(), "")
+    stack = by_value.with_files(stacks[0])
+    if line.file == code.BY_VALUE:
+        line = Line(*astuple(stack[code.blamed(stack)]))
+    function = line.function or code.function_at(line.file, line.line)
+    shown = stack[: max(MOST_FRAMES_SHOWN, code.blamed(stack) + 4)]
+    shown = tuple(
+        replace(frame, function=frame.function or code.function_at(frame.file, frame.line))
+        for frame in shown
+        if not frame.file.startswith(code.OURS)
+    )
+    source = code.text_near(line.file, line.line)[:200] or None
+    users = [frame for frame in stack if code.is_users(frame.file)][:3] or [
+        stack[code.blamed(stack)]
+    ]
+    context = "\n".join(code.text_near(each.file, each.line, CONTEXT_MARGIN) for each in users)
+    site = Site(line.file, line.line, function, native, None, shown, source)
+    return Origin(site, frozenset().union(shown, *stacks), context)

@@ -1,0 +1,149 @@
+"""What the probes hand to the analysis. None of it refers to a user's object."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from leakwatch.report import Frame, Site, Vitals
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+class Pool(IntEnum):
+    """What a traced call asked for. The order is that of `Pool` in sampler.h."""
+
+    PYTHON = 0
+    MALLOC = 1
+    MAPPING = 2
+    SHARED = 3
+    THREAD = 4
+    DESCRIPTOR = 5
+
+
+class Moment(NamedTuple):
+    seconds: float
+    step: int = 0
+    cycle: int = 0  # rollouts, epochs or iterations completed
+
+
+class Line(NamedTuple):
+    """What can be blamed: a line of Python or, for a thread with no frames, a native library."""
+
+    file: str
+    line: int = 0
+    function: str = ""
+
+
+# Work that grows once as a run warms up. "mixed" is a library's thread that also compiles.
+Phase = Literal["import", "compile", "mixed"] | None
+
+
+class Source(NamedTuple):
+    """The allocations of one line that pass through one innermost frame."""
+
+    pool: Pool
+    line: Line
+    inner: Line
+    by_user: bool = True  # the innermost Python frame is the user's own
+    phase: Phase = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    moment: Moment
+    vitals: Vitals
+    traced: Mapping[Source, float] | None = None  # what is still live since the trace began
+    sample_bytes: int = 0  # what one sample stands for
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A container, buffer or autograd graph that keeps growing memory alive."""
+
+    name: str
+    type: str
+    path: tuple[tuple[str, str], ...] = ()
+    shares: Mapping[Line, float] = field(default_factory=dict)  # sampled bytes found in it
+    length: int | None = None
+    grew: bool | None = None  # between two looks; None if nothing was allocated between them
+    entries_per_second: float | None = None
+    entries_per_step: float | None = None
+    deep_bytes: int | None = None
+    filled: float | None = None  # the part of its capacity in use, if it has one
+    entry_types: tuple[str, ...] = ()
+    owns_native: bool = False  # its entries own memory that cannot be seen from Python
+    is_buffer: bool = False
+    is_chain: bool = False  # the head of a linked list
+    is_library_local: bool = False  # a local variable of a function in a package
+    has_graph: bool = False
+    on_device: bool = False
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Memory of a fixed size whose pages are taken as they are first written or read."""
+
+    name: str
+    type: str
+    bytes: int
+    resident_bytes: int
+    path: tuple[tuple[str, str], ...] = ()
+    refilled_each_cycle: bool = False
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A line's sampled bytes that stayed alive during a walk of the heap."""
+
+    object_bytes: float = 0  # Python objects, and the data of arrays
+    native_bytes: float = 0
+    garbage_bytes: float = 0  # those of them that only cycles hold
+
+    @property
+    def bytes(self) -> float:
+        return self.object_bytes + self.native_bytes
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What the explain stage found."""
+
+    sites: Mapping[Line, Site] = field(default_factory=dict)
+    blocks: Mapping[Line, Blocks] = field(default_factory=dict)
+    holdings: tuple[Holding, ...] = ()
+    reserves: tuple[Reserve, ...] = ()
+    context: Mapping[Line, str] = field(default_factory=dict)  # the user's code near each line
+    frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)  # of its main stacks
+    has_samples: bool = False  # tracemalloc gives none
+    complete: bool = False  # the walk reached everything
+    collector_enabled: bool = True
+    exit_handlers_grew: bool = False
+    garbage_types: tuple[str, ...] = ()
+    garbage_extensions: frozenset[str] = frozenset()  # modules whose objects pile up in garbage
+    commonest_thread: str | None = None
+    commonest_descriptor: str | None = None
+
+
+@dataclass(frozen=True)
+class Count:
+    """A census of the objects that the collector tracks."""
+
+    total: int
+    diff: int | None
+    growing: tuple[tuple[str, int], ...]  # the types that gained most since the last one
+
+
+@dataclass(frozen=True)
+class LineStat:
+    """One line in a tracemalloc snapshot, and its change since the one before."""
+
+    file: str
+    line: int
+    bytes: int
+    blocks: int
+    bytes_diff: int
+    blocks_diff: int
