@@ -1,0 +1,119 @@
+"""From the reports of single processes to the report of a run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from leakwatch.analysis.forecast import Pace, forecast
+from leakwatch.report import (
+    COUNTED_KINDS,
+    WORST_FIRST,
+    Finding,
+    Node,
+    Process,
+    Report,
+    Verdict,
+    worst,
+)
+
+_Place = tuple[str | None, int]
+
+
+def relabel(part: Report, **labels: object) -> Report:
+    """The report with its first process under another role, index, rank or node."""
+    process = replace(part.processes[0], **labels)  # type: ignore[arg-type]
+    findings = tuple(
+        replace(finding, pid=process.pid, process=process.name, node=process.node)
+        if finding.pid in (0, process.pid)
+        else finding
+        for finding in part.findings
+    )
+    return replace(part, processes=(process, *part.processes[1:]), findings=findings)
+
+
+def ended(part: Report) -> Report:
+    """What is kept of a process that has gone."""
+    return replace(
+        part,
+        processes=tuple(replace(process, alive=False) for process in part.processes),
+        findings=tuple(replace(finding, active=False) for finding in part.findings),
+        nodes=(),
+    )
+
+
+def merge(parts: Sequence[Report], ignore: Sequence[str] = (), pace: Pace | None = None) -> Report:
+    """The first part is the main process's. Takes time linear in the parts."""
+    findings: list[Finding] = []
+    ignored = [finding for part in parts for finding in part.ignored]
+    for part in parts:
+        for finding in part.findings:
+            (ignored if is_ignored(finding, ignore) else findings).append(finding)
+    verdicts: dict[_Place, list[Verdict]] = {(f.node, f.pid): ["stable"] for f in ignored}
+    for finding in findings:
+        verdicts.setdefault((finding.node, finding.pid), []).append(finding.verdict)
+    processes = [_judged(process, verdicts) for part in parts for process in part.processes]
+    nodes = _nodes(node for part in parts for node in part.nodes)
+    # A helper that has not been judged yet says nothing about the run; nor does a stable one.
+    verdict = worst([processes[0].verdict, *(finding.verdict for finding in findings)])
+    return Report(
+        verdict=verdict,
+        findings=tuple(sorted(findings, key=_rank)),
+        processes=tuple(processes),
+        forecast=forecast(findings + ignored, processes, nodes, pace or Pace()),
+        ignored=tuple(ignored),
+        nodes=nodes,
+        step=pace.step if pace else None,
+        notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
+
+
+def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
+    found = verdicts.get((process.node, process.pid))
+    if not found or worst(found) == process.verdict:
+        return process
+    return replace(process, verdict=worst(found))
+
+
+def _rank(finding: Finding) -> tuple[int, bool, float]:
+    rate = finding.per_second or 0
+    return WORST_FIRST.index(finding.verdict), finding.kind in COUNTED_KINDS, -rate
+
+
+def _nodes(views: Iterable[Node]) -> tuple[Node, ...]:
+    """Each node once, with the tightest limit and the fullest store that any process saw."""
+    nodes: dict[str | None, Node] = {}
+    for view in views:
+        known = nodes.setdefault(view.name, view)
+        if known is not view:
+            limits = [limit for limit in (known.limit, view.limit) if limit]
+            stores = [
+                n for n in (known.object_store_bytes, view.object_store_bytes) if n is not None
+            ]
+            nodes[view.name] = Node(
+                view.name,
+                min(limits, key=lambda limit: limit.bytes - limit.used_bytes, default=None),
+                max(stores, default=None),
+                known.host or view.host,
+            )
+    return tuple(nodes.values())
+
+
+def is_ignored(finding: Finding, patterns: Sequence[str]) -> bool:
+    if not patterns:
+        return False
+    texts = [finding.holder]
+    for site in finding.sites[:1]:
+        texts += [f"{site.file}:{site.line}", f"{site.file}:{site.function}", site.native]
+    return any(_compiled(pattern).search(text) for pattern in patterns for text in texts if text)
+
+
+@lru_cache(maxsize=256)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """`*` and `?` are the only wildcards, since holders contain brackets. Names match whole."""
+    body = re.escape(pattern.replace('"', "'")).replace(r"\*", ".*").replace(r"\?", ".")
+    before = r"(?<!\w)" if re.match(r"\w", pattern) else ""
+    after = r"(?!\w)" if re.search(r"\w$", pattern) else ""
+    return re.compile(before + body + after)

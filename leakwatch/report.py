@@ -1,0 +1,227 @@
+"""The report's data types. Their fields are the keys of `report.json`; sizes are bytes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+FORMAT = 1
+
+Verdict = Literal["leak", "bounded", "stable", "undecided"]
+WORST_FIRST: tuple[Verdict, ...] = ("leak", "bounded", "stable", "undecided")
+
+Kind = Literal[
+    "retained", "unowned", "garbage", "native", "threads", "descriptors", "processes", "filling",
+    "allocator", "copy_on_write", "mapped", "shared", "gpu", "unexplained",
+]  # fmt: skip
+# The rates of these kinds count things, not bytes.
+COUNTED_KINDS = ("threads", "descriptors", "processes")
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where growing memory is allocated. A thread that Python did not start has no file."""
+
+    file: str | None
+    line: int | None
+    function: str | None
+    native: str | None = None
+    bytes: int | None = None
+    stack: tuple[Frame, ...] = ()  # innermost first
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class HolderDetail:
+    type: str
+    length: int | None = None
+    entries_per_step: float | None = None
+    entries_per_second: float | None = None
+    bytes: int | None = None
+    path: tuple[tuple[str, str], ...] = ()  # each name from the root on, with its type
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that grows, in one process."""
+
+    verdict: Verdict
+    kind: Kind
+    confidence: Literal["suspected", "confirmed"] = "suspected"
+    active: bool = True
+    pid: int = 0
+    process: str = ""
+    node: str | None = None
+    per_step: float | None = None
+    per_second: float | None = None
+    ceiling: int | None = None
+    size: int | None = None
+    explains: float | None = None
+    sites: tuple[Site, ...] = ()
+    holder: str | None = None
+    holder_detail: HolderDetail | None = None
+    cause: str | None = None
+    fix: str | None = None
+    call: str | None = None  # in a check, the call that it comes with; a step is then one call
+    id: int = 0  # with the node and pid, names this finding for as long as it stands
+
+    @property
+    def key(self) -> tuple[str | None, int, int]:
+        return self.node, self.pid, self.id
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """One process's figures at one moment. What cannot be read there is None."""
+
+    rss_bytes: int
+    anonymous_bytes: int  # swapped pages included
+    file_bytes: int | None = None
+    shared_bytes: int | None = None
+    heap_bytes: int | None = None  # in use, from malloc and Python's allocator
+    allocator_free_bytes: int | None = None
+    mapping_bytes: int | None = None  # private writable memory that is no allocator's
+    python_blocks: int | None = None
+    threads: int | None = None
+    descriptors: int | None = None
+    children: int | None = None
+    private_bytes: int | None = None
+    proportional_bytes: int | None = None
+    gpu_allocated_bytes: int | None = None
+    gpu_reserved_bytes: int | None = None
+
+    @property
+    def own_bytes(self) -> int:
+        """What would be freed if the process ended."""
+        return self.anonymous_bytes if self.private_bytes is None else self.private_bytes
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    role: str
+    index: int | None = None
+    command: str | None = None  # for the role "other"
+    node: str | None = None
+    rank: int | None = None
+    alive: bool = True
+    watched: Literal["inside", "outside"] = "inside"
+    verdict: Verdict = "undecided"
+    rules_out_per_second: float | None = None
+    growth_per_second: float | None = None
+    vitals: Vitals | None = None
+    descriptor_limit: int | None = None
+    own_faults: int = 0  # page faults that walking the heap caused
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        rank = "" if self.rank is None else f"rank {self.rank} "
+        index = "" if self.index is None else f" {self.index}"
+        command = f" ({self.command})" if self.command else ""
+        object.__setattr__(self, "name", rank + self.role + index + command)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A bound on memory, and how much of it is taken, by this run and any other under it."""
+
+    source: str
+    bytes: int
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str | None
+    limit: Limit | None = None
+    object_store_bytes: int | None = None
+    host: str | None = None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """When a limit will be reached. The times are None if growth ends before that."""
+
+    resource: Literal["memory", "descriptors"]
+    limit: int
+    limit_source: str
+    used: int
+    node: str | None = None
+    seconds: float | None = None
+    seconds_range: tuple[float, float] | None = None
+    step: int | None = None
+    step_range: tuple[int, int] | None = None
+    planned_steps: int | None = None
+    fits: bool | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What is known about a run, over all its processes."""
+
+    format: int = FORMAT
+    verdict: Verdict = "undecided"
+    findings: tuple[Finding, ...] = ()
+    processes: tuple[Process, ...] = ()
+    forecast: Forecast | None = None
+    ignored: tuple[Finding, ...] = ()
+    nodes: tuple[Node, ...] = ()
+    state: Literal["running", "finished", "killed"] = "running"
+    step: int | None = None
+    started: float | None = None  # Unix times
+    updated: float | None = None
+    notes: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(json.loads(self.to_json()))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        if data["format"] > FORMAT:
+            raise ValueError(
+                f"the report has format {data['format']} and this leakwatch reads up to format "
+                f"{FORMAT}: upgrade leakwatch-ml"
+            )
+        return _build(cls, data)
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=WORST_FIRST.index, default="undecided")
+
+
+_Record = TypeVar("_Record")
+_NESTED: dict[str, type] = {
+    "findings": Finding, "ignored": Finding, "processes": Process, "forecast": Forecast,
+    "nodes": Node, "limit": Limit, "vitals": Vitals, "sites": Site, "stack": Frame,
+    "holder_detail": HolderDetail,
+}  # fmt: skip
+
+
+@cache
+def _arguments(record: type) -> frozenset[str]:
+    return frozenset(each.name for each in fields(record) if each.init)
+
+
+def _build(record: type[_Record], data: Mapping[str, Any]) -> _Record:
+    """Keys that a later release added within this format are passed over."""
+    known = _arguments(record)  # type: ignore[arg-type]
+    return record(**{key: _value(key, value) for key, value in data.items() if key in known})
+
+
+def _value(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_value(key, each) for each in value)
+    return _build(_NESTED[key], value) if isinstance(value, dict) else value
