@@ -1,0 +1,37 @@
+"""Finds memory leaks in ML and RL training: the process, the line and the holder."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from leakwatch.workers import entry as _entry
+
+if TYPE_CHECKING:
+    from leakwatch.checks import check_callable, check_env
+    from leakwatch.report import Finding, Report
+    from leakwatch.watch import LeakWatch
+
+__all__ = ["Finding", "LeakWatch", "Report", "check_callable", "check_env"]
+
+# Loaded on first use: each worker imports this package, and needs little of it.
+_HOMES = {
+    "Finding": "report",
+    "Report": "report",
+    "LeakWatch": "watch",
+    "check_callable": "checks",
+    "check_env": "checks",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'leakwatch' has no attribute {name!r}")
+    return getattr(import_module(f"leakwatch.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+_entry.listen()

@@ -1,0 +1,1 @@
+"""From a report to TensorBoard, JSON, the console and HTML."""

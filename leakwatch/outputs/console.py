@@ -1,0 +1,92 @@
+"""Messages through `logging`: silent while all is well, and one for each piece of news."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from leakwatch.boundary import log
+from leakwatch.outputs import text
+from leakwatch.report import Finding, Report
+
+# A worker's finding waits this long for the same one in its siblings.
+FOLD_SECONDS = 3.0
+
+
+class _Fallback(logging.Handler):
+    """Prints to standard error, unless the program has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if log.handlers == [self] and not (log.propagate and logging.getLogger().handlers):
+            try:
+                print(self.format(record), file=sys.stderr, flush=True)
+            except (OSError, ValueError):  # the stream is closed
+                self.handleError(record)
+
+
+log.addHandler(_Fallback())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+
+class Console:
+    def __init__(self) -> None:
+        self._first_seen: dict[object, float] = {}
+        self._told: dict[object, list[Finding]] = {}
+        self._warned_of: object = None
+        self._last_verdict: object = None
+
+    def update(self, report: Report, now: float) -> None:
+        groups, is_over = text.fold(report.findings), report.state != "running"
+        standing = {finding.key for finding in (*report.findings, *report.ignored)}
+        for key in self._told.keys() - groups.keys():
+            told = self._told.pop(key)
+            if told[0].verdict == "leak" and not any(each.key in standing for each in told):
+                log.info(
+                    "leakwatch: withdrawn: %s; it proved temporary or bounded", text.what(told)
+                )
+        self._first_seen = {key: self._first_seen.get(key, now) for key in groups}
+        for key, group in groups.items():
+            if key in self._told:
+                self._tell_change(self._told[key], group, is_over)
+            elif is_over or now - self._first_seen[key] >= _wait(group, report):
+                level = logging.WARNING if group[0].verdict == "leak" else logging.INFO
+                log.log(level, "%s", text.message(group, report.forecast))
+                if level == logging.WARNING:
+                    self._warned_of = report.forecast and report.forecast.resource
+            else:
+                continue
+            self._told[key] = group
+        self._warn_of_limit(report)
+        # A callback that serves many calls to `fit` says the same thing only once.
+        if is_over and self._last_verdict != (verdict := (report.verdict, list(groups))):
+            self._last_verdict = verdict
+            log.log(
+                logging.WARNING if report.verdict == "leak" else logging.INFO,
+                "%s",
+                text.summary(report),
+            )
+
+    def _tell_change(self, old: list[Finding], new: list[Finding], is_over: bool) -> None:
+        def state(group: list[Finding]) -> tuple[bool, bool]:
+            return any(f.active for f in group), any(f.confidence == "confirmed" for f in group)
+
+        if new[0].verdict == "leak" and state(old) != state(new) and not is_over:
+            news = "confirmed: " if state(new)[1] > state(old)[1] else ""
+            log.warning("leakwatch: %s%s: %s", news, text.what(new), text.rate(new))
+
+    def _warn_of_limit(self, report: Report) -> None:
+        """For growth that is no leak, or is ignored, but will not fit all the same."""
+        forecast = report.forecast
+        if not forecast or forecast.seconds is None or forecast.fits or report.verdict == "leak":
+            return
+        if self._warned_of != forecast.resource:
+            self._warned_of = forecast.resource
+            log.warning("leakwatch: this run will not fit: %s", text.outlook(forecast))
+
+
+def _wait(group: Sequence[Finding], report: Report) -> float:
+    role = next(each.role for each in report.processes if each.name == group[0].process)
+    siblings = sum(each.role == role and each.alive for each in report.processes)
+    return FOLD_SECONDS if siblings > len(group) else 0.0

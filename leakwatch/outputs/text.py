@@ -1,0 +1,184 @@
+"""The wording of a diagnosis, for the console, TensorBoard's Text tab and `leakwatch report`."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterable, Sequence
+
+from leakwatch.outputs import units
+from leakwatch.report import COUNTED_KINDS, Finding, Forecast, Report, Site
+
+MOST_SITES = 3
+MOST_NAMES = 3
+
+
+def plain(text: str) -> str:
+    """A user's text with nothing in it that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def fold(findings: Iterable[Finding]) -> dict[object, list[Finding]]:
+    """Gathers the same finding in several processes."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        place = finding.sites and (finding.sites[0].file, finding.sites[0].line)
+        groups.setdefault(
+            (finding.verdict, finding.kind, place, finding.holder, finding.call), []
+        ).append(finding)
+    return groups
+
+
+def what(group: Sequence[Finding]) -> str:
+    """Such as "suspected leak in env worker 1 (pid 4242)"."""
+    first = group[0]
+    if first.verdict != "leak":
+        noun = "bounded growth"
+    else:
+        noun = "leak" if any(each.confidence == "confirmed" for each in group) else "suspected leak"
+    if first.call:
+        return plain(f"{noun} in {first.call}")
+    processes = {(each.node, each.pid): each.process for each in group}
+    if len(processes) == 1:
+        node = f" on node {first.node[:8]}" if first.node else ""
+        return plain(f"{noun} in {first.process} (pid {first.pid}{node})")
+    names = ", ".join(sorted(processes.values())[:MOST_NAMES])
+    more = ", ..." if len(processes) > MOST_NAMES else ""
+    return plain(f"{noun} in {len(processes)} processes ({names}{more})")
+
+
+def _step(finding: Finding) -> str:
+    return "call" if finding.call else "step"
+
+
+def rate(group: Sequence[Finding]) -> str:
+    def amount(value: float) -> str:
+        counted = group[0].kind in COUNTED_KINDS
+        return f"{units.number(value)} {group[0].kind}" if counted else units.size(value)
+
+    parts = []
+    per_second = sum(each.per_second or 0 for each in group)
+    if per_second and not group[0].call:
+        parts.append(f"{amount(per_second * 60)}/min")
+    if per_step := sum(each.per_step or 0 for each in group):
+        parts.append(f"{amount(per_step)} per {_step(group[0])}")
+    text = ", ".join(parts) or f"{amount(sum(each.size or 0 for each in group))} so far"
+    device = " on the GPU" if group[0].kind == "gpu" else ""
+    stopped = "" if any(each.active for each in group) else ", now stopped"
+    return text + device + (" in all" if len(group) > 1 else "") + stopped
+
+
+def place(site: Site) -> str:
+    if site.file is None:
+        return "a thread with no Python frames"
+    return f"{os.path.basename(site.file)}:{site.line} in {site.function}"
+
+
+def holder(finding: Finding) -> str:
+    detail, parts = finding.holder_detail, []
+    if detail:
+        parts.append(detail.type)
+        if detail.length is not None:
+            noun = "nodes" if detail.type == "autograd graph" else "entries"
+            parts.append(f"{detail.length:,} {noun}")
+        if detail.entries_per_step:
+            parts.append(f"+{units.number(detail.entries_per_step)} per {_step(finding)}")
+        elif detail.entries_per_second:
+            parts.append(f"+{units.number(detail.entries_per_second)} per second")
+        if detail.bytes:
+            parts.append(units.size(detail.bytes))
+    return f"{finding.holder}    {', '.join(parts)}".rstrip()
+
+
+def outlook(forecast: Forecast) -> str:
+    amount = (
+        f"{forecast.limit:,}-descriptor"
+        if forecast.resource != "memory"
+        else units.size(forecast.limit)
+    )
+    limit = f"the {amount} limit ({forecast.limit_source})"
+    if forecast.seconds is None:
+        return f"the growth ends within {limit}"
+    text = f"{limit} is reached in about {units.duration(forecast.seconds)}"
+    if forecast.step is not None:
+        text += f", near step {units.steps(forecast.step)}"
+        if forecast.planned_steps and forecast.fits:
+            text += f", after the planned {units.steps(forecast.planned_steps)}"
+        elif forecast.planned_steps:
+            text += f" of {units.steps(forecast.planned_steps)}"
+    return text
+
+
+def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
+    finding = group[0]
+    rows = []
+    for number, site in enumerate(finding.sites[:MOST_SITES]):
+        if number == 0 or (site.bytes or 0) * 10 >= (finding.sites[0].bytes or 1):
+            rows.append(("and at" if number else "at", f"{place(site)}    {site.source or ''}"))
+            if (
+                number == 0
+                and site.native
+                and (finding.kind in ("native", "unowned") or not site.file)
+            ):
+                rows.append(("in", site.native))
+    if finding.holder:
+        rows.append(("held by", holder(finding)))
+    if finding.ceiling:
+        rows.append(("stops at", units.size(finding.ceiling)))
+    if finding.explains:
+        rows.append(("explains", f"{finding.explains:.0%} of this process's growth"))
+    rows += [
+        (name, text) for name, text in (("cause", finding.cause), ("fix", finding.fix)) if text
+    ]
+    lines = [f"leakwatch: {what(group)}: {rate(group)}"]
+    lines += [plain(f"  {name:<8} {text}".rstrip()) for name, text in rows]
+    if forecast and any(each.active for each in group):
+        lines.append(f"  {outlook(forecast)}")
+    return "\n".join(lines)
+
+
+def summary(report: Report) -> str:
+    """The verdict in one line."""
+    groups = [g for g in fold(report.findings).values() if g[0].verdict == report.verdict]
+    if groups:
+        first = groups[0][0]
+        where = (
+            f" at {place(first.sites[0])}" if first.sites else f" ({first.holder or first.kind})"
+        )
+        more = f", and {len(groups) - 1} more" if len(groups) > 1 else ""
+        no_leak = "no leak; " if report.verdict == "bounded" else ""
+        return f"leakwatch: {no_leak}{what(groups[0])}: {rate(groups[0])}{plain(where)}{more}"
+    if report.verdict == "undecided":
+        return "leakwatch: undecided: too early to tell a leak from warm-up"
+    bounds = [
+        each.rules_out_per_second for each in report.processes[:1] if each.rules_out_per_second
+    ]
+    faster = f" faster than {units.size(bounds[0] * 60)}/min" if bounds else ""
+    ignored = f", apart from {len(report.ignored)} ignored" if report.ignored else ""
+    return f"leakwatch: stable: no leak{faster}{ignored}"
+
+
+def circumstances(report: Report, status: int | None = None) -> str:
+    """How long the run has gone on, and how it ended. A negative `status` is a signal."""
+    how = {"running": "running for", "finished": "finished after", "killed": "killed after"}
+    text = f"{how[report.state]} {units.duration((report.updated or 0) - (report.started or 0))}"
+    if status is not None and status < 0:
+        text = text.replace("killed", f"killed by signal {-status} ({signal.strsignal(-status)})")
+    if report.step:
+        text += f", at step {report.step:,}"
+    if report.state == "killed" and report.nodes and (limit := report.nodes[0].limit):
+        used, whole = units.size(limit.used_bytes), units.size(limit.bytes)
+        text += f"; last seen with {used} in use of the {whole} limit ({limit.source})"
+    return text
+
+
+def diagnosis(report: Report) -> str:
+    """Everything that the report has to say."""
+    groups = list(fold(report.findings).values())
+    forecast = None if report.state == "killed" else report.forecast
+    blocks = [message(group, None if number else forecast) for number, group in enumerate(groups)]
+    if not groups:
+        blocks.append(summary(report))
+        if report.forecast and report.forecast.seconds is not None:
+            blocks.append(f"  {outlook(report.forecast)}")
+    return "\n".join([*blocks, *(f"note: {plain(note)}" for note in report.notes)])

@@ -1,0 +1,38 @@
+"""Numbers as a person reads them."""
+
+from __future__ import annotations
+
+import math
+
+
+def number(value: float) -> str:
+    """Three figures, or two below ten."""
+    if abs(value) >= 9.95 or value == 0:
+        return f"{value:,.0f}"
+    return f"{value:.{max(1, 1 - math.floor(math.log10(abs(value))))}f}".rstrip("0").rstrip(".")
+
+
+def size(amount: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(amount) < 1000:
+            return f"{number(amount)} {unit}"
+        amount /= 1024
+    return f"{number(amount)} TiB"
+
+
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if minutes < 60:
+        return f"{minutes} min"
+    if minutes < 48 * 60:
+        return f"{minutes // 60} h" + (f" {minutes % 60} min" if minutes % 60 else "")
+    return f"{number(seconds / 86400)} days"
+
+
+def steps(count: int) -> str:
+    for least, suffix in ((10**9, "G"), (10**6, "M"), (10**4, "k")):
+        if count >= least:
+            return number(count / (1000 if suffix == "k" else least)) + suffix
+    return f"{count:,}"

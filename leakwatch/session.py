@@ -1,0 +1,247 @@
+"""The watch on a run: one thread that ticks the monitor, gathers the workers and publishes."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import socket
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from typing import ClassVar, Protocol
+
+from leakwatch.analysis.forecast import Pace
+from leakwatch.analysis.merge import merge, relabel
+from leakwatch.boundary import Boundary
+from leakwatch.budget import Budget
+from leakwatch.monitor import Monitor
+from leakwatch.outputs.console import Console
+from leakwatch.probes.census import Census
+from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.probes.limits import read_limit
+from leakwatch.progress import Progress
+from leakwatch.publisher import Publisher
+from leakwatch.readings import Count
+from leakwatch.report import Limit, Node, Report
+from leakwatch.settings import Settings
+from leakwatch.workers import agent, entry  # noqa: F401 - forked workers share the loaded agent
+from leakwatch.workers.family import Family
+
+# A report is made this often, and at once when this process's findings change.
+REPORT_SECONDS = 3.0
+# Two censuses give the first diff, and a finding gets a third. The rest come as their budget allows.
+CENSUS_SECONDS = 4.0
+CENSUS_SHARE = 0.0005
+PACE_SECONDS = 60.0
+# Workers are told the step this often, since their rates per step are no more exact than that.
+CLOCK_SECONDS = 0.25
+
+
+class Remote(Protocol):
+    """Processes that are no children of this one, such as Ray's actors."""
+
+    def gather(self, progress: Progress) -> list[Report]: ...
+
+    def own_node(self) -> Node: ...
+
+
+class Member(Protocol):
+    """A `LeakWatch` or callback. All that are active in a process share one session."""
+
+    settings: Settings
+    progress: Progress
+    publisher: Publisher | None
+    remote: Remote | None
+
+    def receive(self, report: Report) -> None: ...
+
+
+class Session:
+    current: ClassVar[Session | None] = None
+
+    def __init__(self, first: Member, boundary: Boundary) -> None:
+        always = first.settings.snapshots == "always"
+        self.members: list[Member] = []
+        self.family = Family()
+        self.rank: int | None = None
+        self._boundary = boundary
+        self._monitor = Monitor(first.progress, boundary, is_main=True, always=always)
+        self._console = Console()
+        self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
+        self._censuses = 0
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._started = time.time()
+        self._next_report, self._next_census = 0.0, time.monotonic() + CENSUS_SECONDS / 2
+        self._findings: object = ()
+        self._steps: deque[tuple[float, int]] = deque(maxlen=int(PACE_SECONDS / REPORT_SECONDS))
+        self._pid, self._host = os.getpid(), socket.gethostname()
+
+    @property
+    def is_ours(self) -> bool:
+        """False for the copy that a forked child has."""
+        return os.getpid() == self._pid
+
+    def join(self, member: Member) -> None:
+        with self._lock:
+            self.members.append(member)
+            self._monitor.set_progress(member.progress)
+            self._steps.clear()
+            if len(self.members) == 1:
+                Session.current = self
+                atexit.register(self._leave_all)
+                with self._boundary:
+                    self.family.open(member.progress)
+            with self._boundary:
+                if self._monitor.vitals is None:
+                    self._monitor.read()
+                self._publish(is_brief=self._thread is None)
+            if len(self.members) == 1:
+                self._stop = threading.Event()
+                self._thread = threading.Thread(
+                    target=self._run, args=(self._stop,), name="leakwatch", daemon=True
+                )
+                self._thread.start()
+
+    def leave(self, member: Member, may_return: bool) -> None:
+        """With `may_return`, a trace goes on until its lease ends, to see what comes between."""
+        if not self.is_ours or member not in self.members:
+            return
+        is_last = len(self.members) == 1
+        if is_last:
+            self._stop.set()
+            if self._thread and self._thread is not threading.current_thread():
+                self._thread.join(timeout=10)
+        with self._lock:
+            try:
+                with self._boundary:
+                    if is_last:
+                        self._monitor.pause(keep_trace=may_return)
+                    self._publish(leaving=member)
+            finally:
+                self.members.remove(member)
+                if is_last:
+                    Session.current = None
+                    atexit.unregister(self._leave_all)
+                    self.family.close(keep_workers=may_return)
+                elif self.members[-1].progress.counts_steps:
+                    self._monitor.set_progress(self.members[-1].progress)
+
+    def release(self) -> None:
+        """Ends what `may_return` left running."""
+        if self.is_ours and not self.members:
+            self._monitor.disarm()
+            self.family.close(keep_workers=False)
+
+    def _leave_all(self) -> None:
+        for member in self.members[::-1]:
+            self.leave(member, may_return=False)
+
+    def _run(self, stop: threading.Event) -> None:
+        if AVAILABLE:
+            native.ignore_this_thread()
+        wait = due = 0.0
+        while not stop.wait(wait):
+            with self._lock, self._boundary:
+                self.family.tell(self._monitor.progress)
+                if time.monotonic() >= due:
+                    due = time.monotonic() + REPORT_SECONDS  # after a fault
+                    due = self._tick() + time.monotonic()
+            wait = min(due - time.monotonic(), CLOCK_SECONDS if self.family.size else math.inf)
+
+    def _tick(self) -> float:
+        monitor = self._monitor
+        self.family.tick(monitor.progress)
+        wait = monitor.tick()
+        findings = monitor.standing
+        # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
+        if findings != self._findings or time.monotonic() + wait / 2 >= self._next_report:
+            self._findings = findings
+            self._publish(self._take_census())
+        elif stats := monitor.take_line_stats():
+            for publisher in self._publishers():
+                publisher.log_snapshot(stats, monitor.progress)
+        return min(wait, REPORT_SECONDS)
+
+    def _take_census(self) -> Count | None:
+        vitals, monitor = self._monitor.vitals, self._monitor
+        is_owed = self._censuses < 2 + monitor.has_findings
+        if time.monotonic() < self._next_census or not (is_owed or self._census_budget.is_open):
+            return None
+        if vitals is None or monitor.is_explaining or entry.is_forked():
+            return None
+        self._next_census = time.monotonic() + CENSUS_SECONDS
+        self._censuses += 1
+        with self._census_budget:
+            return self._census.take(vitals.python_blocks or 0)
+
+    def _publishers(self) -> list[Publisher]:
+        return list(dict.fromkeys(each.publisher for each in self.members if each.publisher))
+
+    def _publish(
+        self, count: Count | None = None, leaving: Member | None = None, is_brief: bool = False
+    ) -> None:
+        """A brief report leaves the workers to the next, since training is waiting for it."""
+        self._next_report = time.monotonic() + REPORT_SECONDS * (not is_brief)
+        report, progress = self._gather(is_brief), self._monitor.progress
+        finished = replace(report, state="finished")
+        stats = self._monitor.take_line_stats()
+        for publisher in self._publishers():
+            is_over = all(each is leaving for each in self.members if each.publisher is publisher)
+            publisher.log_snapshot(stats, progress)
+            publisher.publish(finished if is_over else report, progress, count)
+        is_over = self.members == [leaving]
+        entry.post_upwards(report)
+        self._console.update(finished if is_over else report, time.monotonic())
+        for member in self.members:
+            member.receive(finished if member is leaving else report)
+
+    def _gather(self, is_brief: bool) -> Report:
+        progress, now = self._monitor.progress, time.monotonic()
+        remotes = [(member.remote, member.progress) for member in self.members if member.remote]
+        nodes = [remotes[0][0].own_node() if remotes else Node(None, read_limit(), host=self._host)]
+        node, host = nodes[0].name, nodes[0].host
+        far = [part for remote, steps in remotes for part in remote.gather(steps)]
+        known = {part.processes[0].pid for part in far if any(n.host == host for n in part.nodes)}
+        near = [self._monitor.report("main")]
+        near += () if is_brief else self.family.gather(progress, known)
+        self._monitor.children = self.family.size
+        if node or self.rank is not None:
+            near = [relabel(part, node=node, rank=self.rank) for part in near]
+        if limits := [m.settings.memory_limit for m in self.members if m.settings.memory_limit]:
+            nodes.append(Node(node, Limit("memory_limit", min(limits), _used(near + far, node))))
+
+        self._steps.append((now, progress.step))
+        then, steps_then = self._steps[0]
+        speed = (progress.step - steps_then) / (now - then) if now > then else None
+        pace = (
+            Pace(progress.step, speed, progress.planned_steps) if progress.counts_steps else Pace()
+        )
+        ignore = [pattern for member in self.members for pattern in member.settings.ignore]
+        report = merge([replace(near[0], nodes=tuple(nodes)), *near[1:], *far], ignore, pace)
+        fault = (f"leakwatch met a fault: {self._boundary.fault}",) if self._boundary.fault else ()
+        return replace(
+            report, started=self._started, updated=time.time(), notes=report.notes + fault
+        )
+
+
+def _used(parts: list[Report], node: str | None) -> int:
+    """The run's memory on a node: all of the main process, and what is each other's alone."""
+    main, *others = (
+        process.vitals
+        for part in parts
+        for process in part.processes
+        if process.alive and process.node == node
+    )
+    return (main.rss_bytes if main else 0) + sum(each.own_bytes for each in others if each)
+
+
+def _forget_in_child() -> None:
+    Session.current = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

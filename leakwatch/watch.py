@@ -1,0 +1,46 @@
+"""`LeakWatch`, for any loop that has no callback."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from leakwatch.attachment import Adapter, Attachment
+from leakwatch.settings import Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class LeakWatch(Adapter):
+    """Watches this process and its workers for as long as the `with` block runs."""
+
+    def __init__(self, *, planned_steps: int | None = None, **settings: Unpack[Options]) -> None:
+        """With `planned_steps`, the forecast says whether that many steps fit in memory."""
+        if planned_steps is not None and not (planned_steps > 0):
+            raise ValueError(f"leakwatch: planned_steps must be positive, not {planned_steps!r}")
+        self._watch = Attachment(settings)
+        self._progress = self._watch.progress
+        self._planned_steps = planned_steps
+
+    def __enter__(self) -> LeakWatch:
+        self._watch.start(steps_to_go=self._planned_steps)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watch.stop(for_good=True)
+
+    def step(self, n: int = 1) -> None:
+        """Counts `n` steps."""
+        progress = self._progress
+        progress.step += n if type(n) is int else int(n)
+        if progress.due is not None:
+            progress.advance(0)
+
+    def end_cycle(self) -> None:
+        """Marks the end of an epoch or rollout. A leak that outlasts three is confirmed."""
+        self._progress.cycle += 1
+
+    @property
+    def should_stop(self) -> bool:
+        """With `stop_before_limit=True`, turns true shortly before memory runs out."""
+        return self._watch.should_stop

@@ -1,0 +1,1 @@
+"""Starts a watch in other processes, and brings their reports back."""

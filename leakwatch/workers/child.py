@@ -1,0 +1,182 @@
+"""One descendant, as its run's main process knows it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+import time
+from collections import deque
+from dataclasses import replace
+
+import psutil
+
+from leakwatch.analysis.copying import Copying
+from leakwatch.analysis.judge import START_UP_SECONDS, Judge
+from leakwatch.analysis.merge import relabel
+from leakwatch.probes import procfs, vitals
+from leakwatch.probes.kernel import inspect_from_outside
+from leakwatch.readings import MIB, Moment, Reading
+from leakwatch.report import Process, Report, Vitals
+from leakwatch.workers.entry import KNOCK
+from leakwatch.workers.spool import nearest_spool, owner_of
+
+# A Python child that was not entered is knocked at each time it has grown by this much.
+KNOCK_AT_BYTES = 1.5 * MIB
+MOST_KNOCKS = 5
+# Its private memory is not read again until it has touched this many pages.
+LEAST_NEW_FAULTS = 512
+# Ray's daemons keep capped logs of every task, which take this much before they level off.
+RAY_DAEMONS = ("gcs_server", "raylet")
+RAY_DAEMON_BYTES = 1024 * MIB
+
+
+class Child:
+    def __init__(self, process: psutil.Process) -> None:
+        self.pid = process.pid
+        self.inside: Report | None = None  # its own watch's latest
+        self.vitals: Vitals | None = None
+        self.readings = 0
+        self._process = process
+        self._judge: Judge | None = Judge(can_trace=False)
+        self._command, self._seen = "", time.monotonic()
+        self._read_bytes: deque[int] = deque(maxlen=16)
+        self._knocked_at, self._knocks = 0, 0
+        self._rollup: procfs.Rollup | None = None
+        self._rollup_faults = -LEAST_NEW_FAULTS
+        self._copying: Copying | None = None
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether a quick verdict rests on these readings. If not, one for each report will do."""
+        return not self.inside and self._command not in RAY_DAEMONS
+
+    def read(self, moment: Moment, counts_steps: bool) -> bool:
+        """False once it has ended."""
+        seen = vitals.read_other(self.pid)
+        if seen is None:
+            return False
+        self.vitals, self.readings = seen, self.readings + 1
+        if self.readings <= 2:  # it may have run another program since it was first seen
+            with contextlib.suppress(psutil.Error):
+                self._command = _command(self._process)
+        if self.inside:
+            self._judge = None
+        elif self._judge:
+            self._judge.counts_steps = counts_steps
+            self._read_bytes.append(procfs.count_read_bytes(self.pid))
+            self._judge.add(Reading(moment, seen))
+            for suspect in self._judge.review():
+                if self._is_ours_to_judge(suspect.measured.amount):
+                    self._judge.conclude(
+                        suspect, inspect_from_outside(suspect.account.kind, self.pid)
+                    )
+            copied = self._copying and self._copying.finding
+            self._knock_if_growing(seen.anonymous_bytes + ((copied and copied.size) or 0))
+        return True
+
+    def read_private(self, moment: Moment) -> None:
+        faults = procfs.count_faults(self.pid)
+        if self.vitals is None or faults is None:
+            return
+        if faults - self._rollup_faults >= LEAST_NEW_FAULTS:
+            self._rollup, self._rollup_faults = procfs.read_rollup(self.pid) or self._rollup, faults
+        if self._rollup is None:
+            return
+        if self._copying is None:
+            self._copying = Copying(
+                self._inherited_at_fork() if self._rollup.inherited_bytes else 0
+            )
+        ours = self.inside.processes[0].own_faults if self.inside else 0
+        page = mmap.PAGESIZE
+        self._copying.add(moment, self._rollup.inherited_bytes, faults * page, ours * page)
+
+    def report(self, role: tuple[str, int] | None) -> Report:
+        part = self.inside or self._from_outside()
+        process = part.processes[0]
+        labels: dict[str, object] = {"vitals": self._merged_vitals(process.vitals)}
+        if role:
+            labels |= {"role": role[0], "index": role[1], "command": None}
+        elif process.role == "other" and self._command == "pt_data_worker":  # as torch names them
+            labels |= {"role": "loader worker", "command": None}
+        elif process.role == "main" or (process.role == "other" and not process.command):
+            labels |= {"role": "other", "command": self._command}
+        if copied := self._copying and self._copying.finding:
+            part = replace(part, findings=(*part.findings, copied))
+        return relabel(part, **labels)
+
+    def _is_ours_to_judge(self, growth: float) -> bool:
+        if self._command in RAY_DAEMONS:
+            return growth > RAY_DAEMON_BYTES
+        # Importing reads about as many bytes as it keeps, and can go on for minutes.
+        is_reading = self._read_bytes[-1] - self._read_bytes[0] > growth / 50
+        if is_reading and self._is_python() and time.monotonic() - self._seen < START_UP_SECONDS:
+            return False
+        # Lightning's rank 0 starts the other ranks, which have runs of their own.
+        with contextlib.suppress(psutil.Error):
+            spool = nearest_spool([self._process, *self._process.parents()])
+            return spool is None or owner_of(spool) == os.getpid()
+        return False
+
+    def _is_python(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samefile(f"/proc/{self.pid}/exe", "/proc/self/exe")
+        return False
+
+    def _from_outside(self) -> Report:
+        assert self._judge is not None
+        process = Process(
+            self.pid,
+            "other",
+            watched="outside",
+            verdict=self._judge.verdict,
+            growth_per_second=self._judge.growth_per_second,
+        )
+        return Report(findings=tuple(self._judge.findings), processes=(process,))
+
+    def _merged_vitals(self, inner: Vitals | None) -> Vitals | None:
+        if self.vitals is None:
+            return inner
+        rollup, fresh = self._rollup, self.vitals
+        return replace(
+            inner or replace(fresh, heap_bytes=None),
+            rss_bytes=fresh.rss_bytes,
+            anonymous_bytes=fresh.anonymous_bytes,
+            private_bytes=rollup and rollup.private_bytes,
+            proportional_bytes=rollup and rollup.proportional_bytes,
+        )
+
+    def _inherited_at_fork(self) -> int:
+        """Neither more than it has, nor more than its parent has."""
+        try:
+            parent = procfs.read_status(self._process.ppid())
+        except psutil.Error:
+            return 0
+        return (
+            min(parent.anonymous_bytes, self.vitals.anonymous_bytes)
+            if parent and self.vitals
+            else 0
+        )
+
+    def _knock_if_growing(self, anonymous_bytes: int) -> None:
+        self._knocked_at = self._knocked_at or anonymous_bytes
+        if anonymous_bytes - self._knocked_at < KNOCK_AT_BYTES or self._knocks == MOST_KNOCKS:
+            return
+        self._knocked_at = anonymous_bytes
+        self.knock()
+
+    def knock(self) -> None:
+        with contextlib.suppress(OSError, psutil.Error):
+            if self._is_python() and KNOCK and procfs.catches_signal(self.pid, KNOCK):
+                self._knocks += 1
+                self._process.send_signal(KNOCK)
+
+
+def _command(process: psutil.Process) -> str:
+    """A program's name or, for Python, that of its script or module."""
+    name, words = process.name(), [each for each in process.cmdline()[1:] if each[:1] != "-"]
+    if not (name.startswith("python") and words):
+        return name
+    imported = re.match(r"(?:from|import) ([\w.]+)", words[0])
+    return imported[1] if imported else os.path.basename(words[0].partition("\n")[0])[:40]

@@ -1,0 +1,141 @@
+"""Every descendant of the main process: found, measured from outside, and heard from inside."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Collection
+
+import psutil
+
+from leakwatch.budget import Budget
+from leakwatch.progress import Progress
+from leakwatch.readings import Moment
+from leakwatch.report import Report
+from leakwatch.workers import entry
+from leakwatch.workers.child import Child
+from leakwatch.workers.departed import Departed
+from leakwatch.workers.spool import Clock, Spool
+
+# Finding descendants reads every process on the host, and private memory every page.
+SEARCH_SHARE = 0.0005
+PRIVATE_SHARE = 0.001
+READ_SECONDS = 0.7
+
+
+class Family:
+    def __init__(self) -> None:
+        self._spool: Spool | None = None
+        self._children: dict[int, Child] = {}
+        self._turns: deque[Child] = deque()
+        self._roles: dict[int, tuple[str, int]] = {}
+        self._invited: set[int] = set()
+        self._departed = Departed()
+        self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
+        self._began, self._run = time.monotonic(), time.monotonic_ns()
+        self._read_at = 0.0
+        self._searched_pids: list[int] = []
+        self._elsewhere: Collection[int] = ()
+        self.size = 0
+
+    def open(self, progress: Progress) -> None:
+        is_new, self._spool = self._spool is None, self._spool or Spool()
+        self.tell(progress)
+        entry.offer(self._spool.path)
+        for child in self._children.values() if is_new else ():
+            if child.inside:  # its watch ended with the last call
+                child.knock()
+
+    def close(self, keep_workers: bool) -> None:
+        if self._spool and not keep_workers:
+            if entry.offered() == self._spool.path:
+                entry.offer(None)
+            self._spool.close()
+            self._spool, self._invited = None, set()
+
+    def invite(self, pid: int | None, role: str, index: int, as_text: str) -> entry.Ticket | None:
+        """Names a running child, and gives a ticket to send it unless it has had one."""
+        if pid is None or self._spool is None or pid in self._invited:
+            return None
+        self._roles[pid] = role, index
+        self._invited.add(pid)
+        return entry.Ticket(self._spool.path, as_text)
+
+    def tick(self, progress: Progress) -> None:
+        urgent = [child for child in self._children.values() if child.is_urgent]
+        if urgent and time.monotonic() - self._read_at >= READ_SECONDS:
+            self._read_at = time.monotonic()
+            self._read(urgent, progress)
+
+    def gather(self, progress: Progress, elsewhere: Collection[int]) -> list[Report]:
+        """`elsewhere` are the pids whose reports come by another way."""
+        nested = (c.inside.processes[1:] for c in self._children.values() if c.inside)
+        self._elsewhere = {*elsewhere, *(process.pid for part in nested for process in part)}
+        if self._search.is_open:
+            with self._search:
+                self._find_new()
+        for pid in self._children.keys() & self._elsewhere:
+            del self._children[pid]
+        children = list(self._children.values())
+        self._read([each for each in children if not (each.is_urgent and each.readings)], progress)
+        self._read_private(self._moment(progress))
+        # One that was seen only once, such as a shell command, is not worth a line.
+        lasting = [c for c in self._children.values() if c.readings > 1 or c.pid in self._roles]
+        return [
+            child.report(self._roles.get(child.pid)) for child in lasting
+        ] + self._departed.reports
+
+    def tell(self, progress: Progress) -> None:
+        if self._spool:
+            workers, counts = max(len(self._children), len(self._invited)), progress.counts_steps
+            self._spool.tell(Clock(progress.step, progress.cycle, workers, counts, run=self._run))
+
+    def _moment(self, progress: Progress) -> Moment:
+        return Moment(time.monotonic() - self._began, progress.step, progress.cycle)
+
+    def _find_new(self) -> None:
+        pids = psutil.pids() if has_children() else []
+        if pids == self._searched_pids:
+            return
+        self._searched_pids = pids
+        descendants = psutil.Process().children(recursive=True) if pids else []
+        self.size = len(descendants)
+        for process in descendants:
+            if process.pid not in self._children and process.pid not in self._elsewhere:
+                self._children[process.pid] = Child(process)
+                self._turns.appendleft(self._children[process.pid])
+        if self._spool and descendants:
+            self._spool.keep_only(set(self._children))
+
+    def _read(self, children: list[Child], progress: Progress) -> None:
+        moment = self._moment(progress)
+        for child in children:
+            child.inside = (self._spool and self._spool.news(child.pid)) or child.inside
+            if not child.read(moment, progress.counts_steps):
+                del self._children[child.pid]
+                self._invited.discard(child.pid)
+                role = self._roles.pop(child.pid, None)
+                if child.inside or child.readings > 2 or role:
+                    self._departed.add(child.report(role))
+
+    def _read_private(self, moment: Moment) -> None:
+        self._turns = deque(
+            child for child in self._turns if self._children.get(child.pid) is child
+        )
+        for _ in range(len(self._turns)):
+            if not self._private.is_open:
+                return
+            with self._private:
+                self._turns[0].read_private(moment)
+            self._turns.rotate(-1)
+
+
+def has_children() -> bool:
+    if not hasattr(os, "waitid"):
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # reaps nobody
+    except ChildProcessError:
+        return False
+    return True
