@@ -1,0 +1,105 @@
+"""`LeakWatchCallback` for RLlib, on the new API stack and the old."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from leakwatch.attachment import Adapter, Attachment
+from leakwatch.extras import needs
+from leakwatch.settings import Options
+
+with needs("rllib"):
+    from ray.rllib.algorithms.callbacks import DefaultCallbacks
+
+    from leakwatch.workers.ray_actors import Actors, sampled
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["LeakWatchCallback"]
+
+
+class LeakWatchCallback(Adapter, DefaultCallbacks):
+    """Pass the class, or an instance with settings, to `config.callbacks`.
+
+    A step is an environment step, summed over the training runners.
+    """
+
+    def __init__(self, **settings: Unpack[Options]) -> None:
+        super().__init__()
+        self._watch = Attachment(settings)
+        self._actors: Actors | None = None
+
+    def __call__(self) -> LeakWatchCallback:
+        """RLlib calls what it is given, once for the algorithm and once for each runner."""
+        return copy.deepcopy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_actors": None}
+
+    def on_algorithm_init(self, *, algorithm: Any, **_: Any) -> None:
+        watch = self._watch
+        if not watch.settings.enabled:
+            return
+        with watch.boundary:
+            watch.remote = self._actors = Actors()
+            watch.start(framework_dir=partial(_lasting_folder, algorithm))
+            self._enrol(algorithm, again=True)
+            # `algorithm.stop()` fires no hook.
+            algorithm.cleanup = partial(self._clean_up, weakref.ref(algorithm))
+
+    def on_env_runners_recreated(self, *, algorithm: Any, **_: Any) -> None:
+        self._enrol(algorithm, again=True)
+
+    def on_episode_step(self, *, env_runner: Any = None, worker: Any = None, **_: Any) -> None:
+        if not (env_runner or worker).config.in_evaluation:
+            sampled.step += 1
+
+    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
+        watch = self._watch
+        if self._actors is None:
+            return
+        with watch.boundary:
+            self._actors.count(watch.progress, int(result.get("num_env_steps_sampled_lifetime", 0)))
+            watch.progress.cycle += 1
+            watch.progress.advance(0)
+            self._enrol(algorithm, again=False)
+            # Not through the metrics logger, which smooths values and averages over runners.
+            result["leakwatch"] = dict(watch.headline)
+            if watch.should_stop:
+                result["done"] = True
+
+    def _enrol(self, algorithm: Any, again: bool) -> None:
+        with self._watch.boundary:
+            for role, manager in _managers(algorithm) if self._actors else ():
+                if manager is not None and self._actors:
+                    self._actors.enrol(role, manager.actors(), role == "env runner", again)
+
+    def _clean_up(self, reference: weakref.ref[Any]) -> None:
+        self._watch.stop(for_good=True)
+        with self._watch.boundary:
+            if self._actors:
+                self._actors.close()
+        algorithm: Any = reference()
+        type(algorithm).cleanup(algorithm)
+
+
+def _managers(algorithm: Any) -> Iterator[tuple[str, Any]]:
+    for role, name in (
+        ("env runner", "env_runner_group"),
+        ("evaluation runner", "eval_env_runner_group"),
+        ("learner", "learner_group"),
+    ):
+        yield role, getattr(getattr(algorithm, name, None), "_worker_manager", None)
+    yield "aggregator", getattr(algorithm, "_aggregator_actor_manager", None)
+
+
+def _lasting_folder(algorithm: Any) -> str:
+    """Under Tune, `logdir` is a staging folder, which is all there is for storage in a cloud."""
+    storage = algorithm._storage
+    is_local = storage and storage.storage_filesystem.type_name == "local"
+    return str(storage.trial_fs_path if is_local else algorithm.logdir)

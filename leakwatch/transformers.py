@@ -1,0 +1,50 @@
+"""`LeakWatchCallback` for Hugging Face's `Trainer`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from leakwatch.attachment import Adapter, Attachment
+from leakwatch.extras import needs
+from leakwatch.settings import Options
+
+with needs("transformers"):
+    import torch
+    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["LeakWatchCallback"]
+
+
+class LeakWatchCallback(Adapter, TrainerCallback):
+    """Pass it to the `Trainer`. A step is one of `state.global_step`."""
+
+    def __init__(self, **settings: Unpack[Options]) -> None:
+        self._watch = Attachment(settings)
+        self._counted = 0
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._counted = state.global_step
+        to_go = state.max_steps - state.global_step
+        self._watch.start(state.global_step, to_go, lambda: args.output_dir, within=("train",))
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._watch.progress.advance(state.global_step - self._counted)
+        self._counted, stop = state.global_step, self._watch.should_stop
+        if self._watch.settings.stop_before_limit and args.world_size > 1:  # all ranks together
+            votes = torch.tensor(float(stop), device=args.device)
+            torch.distributed.all_reduce(votes)
+            stop = bool(votes)
+        control.should_training_stop |= stop
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._watch.progress.cycle += 1
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._watch.stop()
