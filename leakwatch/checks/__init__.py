@@ -1,0 +1,56 @@
+"""Checks for a test suite: repeat a call, and fail if memory grows with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from leakwatch.checks.checker import Checker
+from leakwatch.checks.envs import check_calls
+from leakwatch.report import Report
+from leakwatch.settings import Options, Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def check_env(
+    env: str | Callable[..., Any],
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    seconds: float = Checker.SECONDS,
+    raise_on_leak: bool = True,
+    **settings: Unpack[Options],
+) -> Report:
+    """Repeats an env's `reset`, `step`, `render`, and making and closing, each for `seconds`.
+
+    `env` is a gymnasium id, "module:EnvId", "module:factory" or a factory. A leak raises
+    AssertionError with its diagnosis. Files are written only if `log_dir` is set.
+    """
+    return _judged(check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raise_on_leak)
+
+
+def check_callable(
+    function: Callable[[], object],
+    *,
+    seconds: float = Checker.SECONDS,
+    raise_on_leak: bool = True,
+    **settings: Unpack[Options],
+) -> Report:
+    """As `check_env`, for any function that takes no arguments."""
+    checker = _checker(settings, seconds)
+    checker.check(getattr(function, "__name__", type(function).__name__), function)
+    return _judged(checker.finish(), raise_on_leak)
+
+
+def _checker(options: Options, seconds: float) -> Checker:
+    if not seconds > 0:
+        raise ValueError(f"leakwatch: seconds must be positive, not {seconds!r}")
+    settings = Settings.read(options)
+    return Checker(settings, seconds, settings.log_dir)
+
+
+def _judged(report: Report, raise_on_leak: bool) -> Report:
+    if raise_on_leak and report.verdict == "leak":
+        raise AssertionError(str(report))
+    return report

@@ -1,0 +1,125 @@
+"""Makes a gymnasium or PettingZoo env, and drives it with random actions."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from leakwatch.checks.checker import Checker
+from leakwatch.extras import needs
+from leakwatch.report import Report
+
+
+def check_calls(
+    env: str | Callable[..., Any], arguments: Mapping[str, Any], checker: Checker
+) -> Report:
+    if not (isinstance(env, str) or callable(env)):
+        raise TypeError(
+            "leakwatch: give an env's id or a function that makes it, not an env itself"
+        )
+    make = partial(_factory(env) if isinstance(env, str) else env, **arguments)
+    with contextlib.closing(make()) as instance:
+        driver = Driver(instance)
+        # First, since stepping cannot be done without it.
+        checker.check("reset", driver.reset)
+        driver.resets = 0
+        checker.check(
+            "step", driver.step, driver.reset, lambda: {"reset": driver.resets / driver.steps}
+        )
+        modes = getattr(instance, "metadata", {}).get("render_modes") or ()
+        own_mode = getattr(instance, "render_mode", None)
+    _check_render(
+        make, own_mode, [mode for mode in ("rgb_array", "ansi") if mode in modes], checker
+    )
+
+    def make_and_close() -> None:
+        with contextlib.closing(make()) as made:
+            made.reset()  # many envs start their simulator only here
+
+    checker.check("make and close", make_and_close, includes=lambda: {"reset": 1})
+    return checker.finish()
+
+
+def _check_render(
+    make: Callable[..., Any], own_mode: str | None, modes: list[str], checker: Checker
+) -> None:
+    if not (own_mode or modes):
+        checker.skip("render", "the env has no mode that draws off screen")
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            env = make() if own_mode else make(render_mode=modes[0])
+            stack.callback(env.close)
+            env.reset()
+            env.render()
+        except Exception as error:  # noqa: BLE001 - a missing renderer, whatever it raises
+            checker.skip("render", f"{type(error).__name__}: {' '.join(str(error).split())}")
+        else:
+            checker.check("render", env.render, env.reset)
+
+
+def _factory(name: str) -> Callable[..., Any]:
+    module_name, _, attribute = name.rpartition(":")
+    if module_name:
+        if module_name.endswith(".py"):
+            folder, module_name = os.path.split(os.path.abspath(module_name.removesuffix(".py")))
+            sys.path.insert(0, folder)
+        found = getattr(importlib.import_module(module_name), attribute, None)
+        if callable(found):
+            return found  # type: ignore[no-any-return]
+    with needs("gymnasium"):
+        import gymnasium
+    return partial(gymnasium.make, attribute)
+
+
+class Driver:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._observations: Any = None
+        self._infos: Any = None
+        self.resets = self.steps = 0
+        self._step = self._step_alone
+        if hasattr(env, "possible_agents"):
+            self._step = self._step_in_turn if hasattr(env, "agent_iter") else self._step_together
+
+    def reset(self) -> None:
+        self.resets += 1
+        if result := self._env.reset():  # an env whose agents take turns returns nothing
+            self._observations, self._infos = result
+
+    def step(self) -> None:
+        self.steps += 1
+        if self._step():
+            self.reset()
+
+    def _step_alone(self) -> bool:
+        _, _, terminated, truncated, _ = self._env.step(self._env.action_space.sample())
+        return bool(terminated or truncated)
+
+    def _step_in_turn(self) -> bool:
+        env = self._env
+        observation, _, terminated, truncated, info = env.last()
+        is_done = terminated or truncated
+        env.step(None if is_done else self._action(env.agent_selection, observation, info))
+        return not env.agents
+
+    def _step_together(self) -> bool:
+        actions = {
+            agent: self._action(agent, self._observations.get(agent), self._infos.get(agent))
+            for agent in self._env.agents
+        }
+        self._observations, _, _, _, self._infos = self._env.step(actions)
+        return not self._env.agents
+
+    def _action(self, agent: object, *carriers: object) -> Any:
+        masks = [
+            each["action_mask"]
+            for each in carriers
+            if isinstance(each, dict) and "action_mask" in each
+        ]
+        return self._env.action_space(agent).sample(*masks[:1])

@@ -1,0 +1,57 @@
+"""What the commands share: the settings as options, errors in one line, and printing."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import click
+
+from leakwatch.outputs.text import plain
+from leakwatch.settings import Options, Settings
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+class Failure(click.ClickException):
+    """The command could not do its job."""
+
+    exit_code = 2
+
+    def show(self, file: Any = None) -> None:
+        click.echo(f"leakwatch: {plain(self.message.removeprefix('leakwatch: '))}", err=True)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def settings_options(command: _Command) -> _Command:
+    options = [
+        click.option("--log-dir", metavar="DIR", help="The folder for the report and history."),
+        click.option("--ignore", metavar="PATTERN", multiple=True, help="Growth that is intended."),
+        click.option("--snapshots", metavar="auto|always", help="When tracemalloc runs."),
+        click.option("--memory-limit", metavar="SIZE", help="For the forecast, such as 16GiB."),
+        click.option("--on-finding", metavar="MODULE:FUNCTION", help="Called with each finding."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def read_settings(given: dict[str, Any]) -> Settings:
+    sys.path.insert(0, os.getcwd())  # as under `python -m`, for the user's own modules
+    try:
+        return Settings.read(cast(Options, {name: value or None for name, value in given.items()}))
+    except ValueError as error:
+        raise Failure(str(error)) from None
+
+
+def show(text: str, err: bool = False) -> None:
+    """Colours each heading, unless NO_COLOR is set. click drops the colours in a pipe."""
+    for line in text.splitlines():
+        if line.startswith("leakwatch:") and not os.environ.get("NO_COLOR"):
+            is_leak = " leak in " in line.partition("(")[0]
+            line = click.style(line, fg="red" if is_leak else None, bold=True)
+        click.echo(line, err=err)

@@ -1,0 +1,78 @@
+"""`leakwatch report`: the diagnosis of a live, finished or killed run."""
+
+from __future__ import annotations
+
+import socket
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import psutil
+
+from leakwatch.cli.common import Failure, json_option, show
+from leakwatch.outputs import text
+from leakwatch.outputs.folder import REPORT, read_report
+from leakwatch.outputs.html.page import render
+from leakwatch.report import Report
+
+# A run on another host that has written nothing for this long is taken for killed.
+SILENT_SECONDS = 120
+MOST_DEPTH = 3
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default="leakwatch_logs", type=Path)
+@click.option(
+    "--html",
+    metavar="[FILE]",
+    is_flag=False,
+    flag_value="",
+    help="Write one self-contained page; by default report.html in the run's folder.",
+)
+@json_option
+def report(folder: Path, html: str | None, as_json: bool) -> None:
+    """Print the diagnosis of the run in DIR, or of the latest run under it."""
+    if html and Path(html).is_dir() and folder == Path("leakwatch_logs"):  # `--html DIR`
+        folder, html = Path(html), ""
+    try:
+        folder = _find_run(folder)
+        found = _with_true_state(read_report(folder))
+        if html is not None:
+            page = Path(html) if html else folder / "report.html"
+            page.write_bytes(render(found, folder).encode(errors="backslashreplace"))
+            click.echo(f"leakwatch: wrote {text.plain(str(page))}", err=True)
+    except (OSError, ValueError) as error:
+        raise Failure(str(error)) from None
+    if as_json:
+        click.echo(found.to_json())
+    else:
+        show(f"{text.plain(str(folder))}: {text.circumstances(found)}\n{text.diagnosis(found)}")
+
+
+def _find_run(folder: Path) -> Path:
+    if folder.name == REPORT and folder.is_file():
+        return folder.parent
+    if not folder.is_dir():
+        raise Failure(f"there is no folder {folder}")
+    for depth in range(MOST_DEPTH + 1):
+        if reports := list(folder.glob("*/" * depth + REPORT)):
+            return max(reports, key=lambda path: path.stat().st_mtime).parent
+    raise Failure(f"there is no run in {folder}: it holds no {REPORT}")
+
+
+def _with_true_state(found: Report) -> Report:
+    """A run that was killed could not say so."""
+    if found.state != "running" or not found.processes:
+        return found
+    if any(node.host == socket.gethostname() for node in found.nodes[:1]):
+        try:
+            main = psutil.Process(found.processes[0].pid)
+            # A later process may have been given the same pid.
+            is_ours = main.create_time() < (found.started or 0) + 5
+            is_live = is_ours and main.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            is_live = False
+    else:
+        is_live = time.time() - (found.updated or 0) < SILENT_SECONDS
+    return found if is_live else replace(found, state="killed")
