@@ -1,0 +1,83 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+# A command to put in front of whatever starts Ray, such as one that cuts off the network.
+ISOLATE ?=
+ARGS ?=
+OTHER_PYTHONS ?= python3.10 python3.12 python3.13
+
+BIN := .venv/bin
+SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/*)
+export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
+
+.PHONY: demo test lint setup accuracy soak peers bench stress pythons sample-factory tf-agents
+
+demo: .venv/demo-ready
+	$(BIN)/python examples/demo.py
+	@echo "To see it in TensorBoard: $(BIN)/tensorboard --logdir leakwatch_logs"
+
+test: setup
+	$(ISOLATE) $(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+accuracy: setup
+	$(ISOLATE) $(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+# Two hours of healthy training, fourteen runs at a time.
+soak: setup
+	$(BIN)/python -m benchmarks.accuracy Policy. keras_fit lightning transformers fresh \
+		--part healthy --healthy-seconds 520 --jobs 14 $(ARGS)
+
+peers: setup
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+# An installed package has its bytecode, so the import is timed with it.
+bench: setup
+	$(BIN)/python -m compileall -q leakwatch
+	$(BIN)/python -m benchmarks.footprint
+	$(ISOLATE) $(BIN)/python -m benchmarks.cost $(ARGS)
+
+stress: setup
+	$(BIN)/python -m benchmarks.stress $(ARGS)
+
+pythons:
+	set -e; for python in $(OTHER_PYTHONS); do \
+		venv=.venv-$$($$python -c 'import sys; print(sys.implementation.cache_tag)'); \
+		$$python -m venv $$venv; \
+		$$venv/bin/pip install -q -e . pytest pytest-xdist hypothesis numpy; \
+		$$venv/bin/python -m pytest -n 3 tests/core; \
+	done
+
+# These two pin old dependencies.
+sample-factory: .venv-sample-factory/ready
+	.venv-sample-factory/bin/python -m benchmarks.accuracy --elsewhere sample_factory $(ARGS)
+
+tf-agents: .venv-tf-agents/ready
+	.venv-tf-agents/bin/python -m benchmarks.accuracy --elsewhere tf_agents $(ARGS)
+
+setup: .venv/ready
+
+# torch goes in first and alone, so that no other package chooses its version.
+.venv/demo-ready: $(SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e '.[sb3]'
+	touch $@
+
+.venv/ready: .venv/demo-ready requirements-dev.txt
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv-sample-factory/ready: $(SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0
+	$(@D)/bin/pip install -q -e . sample-factory==2.1.1 numba
+	touch $@
+
+.venv-tf-agents/ready: $(SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . tf-agents==0.19.0 tensorflow-cpu==2.15.1
+	touch $@

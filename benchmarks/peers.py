@@ -1,0 +1,127 @@
+"""Scores tracemalloc, memray and objgraph on the scenarios that leak in the main process.
+
+Each is started at the first step and read after 15 s. It is scored generously: it is told that
+there is a leak, and its largest growth is read at the innermost line of the scenario's own.
+"""
+
+import argparse
+import collections
+import itertools
+import json
+import os
+import runpy
+import sys
+import tempfile
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks import trial
+from benchmarks.catalog import GROUPS, SCENARIOS
+
+SECONDS = 15
+
+
+def _top_line(growths):
+    """From pairs of a stack, innermost first, and its bytes."""
+    totals = collections.Counter()
+    for stack, amount in growths:
+        own = [(Path(file).name, line) for file, line in stack if Path(file).parent == SCENARIOS]
+        totals[(own or [None])[0]] += amount
+    return next((line for line, _ in totals.most_common(1)), None)
+
+
+def with_tracemalloc():
+    tracemalloc.start(25)
+    before = tracemalloc.take_snapshot()
+    yield
+    diffs = tracemalloc.take_snapshot().compare_to(before, "traceback")
+    yield _top_line(
+        ([(f.filename, f.lineno) for f in reversed(d.traceback)], d.size_diff) for d in diffs
+    )
+
+
+def with_memray():
+    import memray
+
+    capture = Path(os.environ["LEAKWATCH_LOG_DIR"], "capture")
+    aggregated = memray.FileFormat.AGGREGATED_ALLOCATIONS
+    tracker = memray.Tracker(capture, file_format=aggregated)  # run with PYTHONMALLOC=malloc
+    # memray leaves out the frames above the call that starts it, so another thread does that.
+    with ThreadPoolExecutor(1) as starter:
+        starter.submit(tracker.__enter__).result()
+        yield
+        starter.submit(tracker.__exit__, None, None, None).result()
+    leaks = memray.FileReader(capture).get_leaked_allocation_records()
+    yield _top_line(([(file, line) for _, file, line in r.stack_trace()], r.size) for r in leaks)
+
+
+def with_objgraph():
+    """It gives no line, so it is scored on the names along its chain of references."""
+    import objgraph
+
+    objgraph.growth()
+    yield
+    names = []
+    for kind, _, _ in objgraph.growth(limit=1):
+        newest = objgraph.by_type(kind)[-1]
+        chain = objgraph.find_backref_chain(newest, objgraph.is_proper_module)
+        names = [objgraph._edge_label(a, b) for a, b in itertools.pairwise(chain)]
+    yield " ".join(names)
+
+
+TOOLS = {"tracemalloc": with_tracemalloc, "memray": with_memray, "objgraph": with_objgraph}
+
+
+def inside(tool, script, *arguments):
+    sys.path.insert(0, str(SCENARIOS))
+    sys.argv = [script, *arguments, "--seconds", str(SECONDS)]
+    import loop
+
+    stages, is_up, begun = TOOLS[tool](), loop.time_is_up, []
+
+    def time_is_up():
+        if not begun:
+            begun.append(next(stages))
+        if is_up():
+            Path(os.environ["LEAKWATCH_LOG_DIR"], "answer").write_text(json.dumps(next(stages)))
+            os._exit(0)
+
+    loop.time_is_up = time_is_up
+    runpy.run_path(script, run_name="__main__")
+
+
+def is_right(tool, case):
+    variables = {
+        "LEAKWATCH_ENABLED": "0",
+        **({"PYTHONMALLOC": "malloc"} if tool == "memray" else {}),
+    }
+    command = ["-m", "benchmarks.peers", "--inside", tool, case.script, *case.arguments]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        trial.running(command, folder, **variables) as process,
+    ):
+        process.wait()
+        answer = json.loads(Path(folder, "answer").read_text())
+    if tool == "objgraph":
+        return case.holder.split(" ")[0].split(".")[-1].split("[")[0] in answer
+    return tuple(answer or ()) in case.lines
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", default=["python", "graphs", "native", "sb3"])
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    options = parser.parse_args()
+    cases = [case for name in options.groups for case in GROUPS[name] if case.verdict == "leak"]
+    for tool in options.tools:
+        fair = [case for case in cases if (case.holder if tool == "objgraph" else case.has_line)]
+        with ThreadPoolExecutor(options.jobs) as pool:
+            marks = list(pool.map(is_right, [tool] * len(fair), fair))
+        missed = ", ".join(case.command for case, mark in zip(fair, marks, strict=True) if not mark)
+        print(f"{tool}: {sum(marks)} of {len(fair)}. Missed: {missed}", flush=True)
+
+
+if __name__ == "__main__":
+    inside(*sys.argv[2:]) if sys.argv[1:2] == ["--inside"] else main()

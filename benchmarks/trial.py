@@ -1,0 +1,188 @@
+"""Runs one scenario as a user would, follows its `report.json`, and marks the answer."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from leakwatch.boundary import RAISE_VARIABLE
+
+RATE_TOLERANCE = 0.25
+CEILING_TOLERANCE = 0.10
+LONGEST_START_SECONDS = 420
+
+# Left to itself Ray asks cloud metadata addresses for its provider, finds its own address by
+# routing towards a public DNS server, and reports that usage statistics are off.
+RAY_ON_THIS_HOST = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",  # with no scheme, it fails before any connection
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_LEADS_OUTWARDS = ("ray_address", "http_proxy", "https_proxy", "all_proxy")
+
+
+def on_this_host(home):
+    """The environment for a program that may start Ray. This file stops the metadata requests."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    kept = {
+        name: value for name, value in os.environ.items() if name.lower() not in _LEADS_OUTWARDS
+    }
+    return {
+        **kept,
+        **RAY_ON_THIS_HOST,
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def end(process):
+    """Kills a process that leads its own group, and its descendants in other groups."""
+    with contextlib.suppress(psutil.Error):
+        for child in (
+            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ()
+        ):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@dataclass
+class Outcome:
+    report: dict | None = None
+    seconds: float | None = None  # from the first step to the first answer that was all right
+    wrong: list[str] = field(default_factory=lambda: ["no report"])
+    false_alarms: list[dict] = field(default_factory=list)
+    watched_seconds: float = 0.0
+    output: str = ""
+
+
+@contextlib.contextmanager
+def running(command, folder, **environment):
+    """The program, in a process group of its own that is ended with the block."""
+    environment = {"LEAKWATCH_LOG_DIR": str(folder), RAISE_VARIABLE: "1", **environment}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        open(Path(folder, "output"), "wb") as output,
+    ):
+        process = subprocess.Popen(
+            [sys.executable, *map(str, command)],
+            env={**on_this_host(scratch), **environment},
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            # A shell's background job would hand down that Ctrl-C is ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        try:
+            yield process
+        finally:
+            end(process)
+
+
+def reports(process, folder):
+    """The run's report every so often, until the program ends or a fault ends its watch."""
+    path, launched = Path(folder, "report.json"), time.time()
+    while True:
+        has_ended = process.poll() is not None
+        if path.exists():
+            yield json.loads(path.read_bytes())
+        elif time.time() - launched > LONGEST_START_SECONDS:
+            return
+        if has_ended or b"Exception in thread leakwatch" in Path(folder, "output").read_bytes():
+            return
+        time.sleep(0.2)
+
+
+def run(case, folder, limit=40.0, healthy_seconds=20.0, options=(), **environment):
+    """Waits up to `limit` for the right answer. A healthy program is watched for longer if need be."""
+    command = [*case.launcher, case.script, *case.arguments, *options, "--seconds", 10**6]
+    outcome, began = Outcome(), None
+    with running(command, folder, **environment) as process:
+        for report in reports(process, folder):
+            began = began or _beginning(case, report, folder)
+            age = time.time() - (began or time.time())
+            outcome.report, outcome.wrong, outcome.watched_seconds = report, mark(case, report), age
+            alarms = [each for each in report["findings"] if _is_false_alarm(case, each)]
+            outcome.false_alarms = outcome.false_alarms or alarms
+            if not outcome.wrong and outcome.seconds is None:
+                outcome.seconds = age
+            is_done = not outcome.wrong and (case.verdict == "leak" or age >= healthy_seconds)
+            if is_done or age > max(limit, healthy_seconds):
+                break
+        else:
+            outcome.wrong.append(f"the reports ended; the exit status is {process.poll()}")
+    outcome.output = Path(folder, "output").read_text(errors="replace")
+    if "Traceback" in outcome.output and "/leakwatch/" in outcome.output:
+        outcome.wrong.append("a fault in leakwatch")
+    if outcome.false_alarms:
+        outcome.wrong.append("false alarm")
+    return outcome
+
+
+def _beginning(case, report, folder):
+    """The time of the first step. Most watches start with it."""
+    if "rllib" in case.command:  # its actors may still be starting; steps are heard of late
+        return report["updated"] - 3 if report["step"] else None
+    if not case.launcher:
+        return report["started"]
+    return time.time() if b"the loop begins" in Path(folder, "output").read_bytes() else None
+
+
+def _is_false_alarm(case, finding):
+    if finding["verdict"] != "leak":
+        return False
+    if case.verdict == "leak":
+        return not finding["process"].startswith(case.process)
+    return not (case.passes_as_leak and finding["confidence"] == "suspected")
+
+
+def mark(case, report):
+    """What is wrong with a report: any of verdict, process, kind, line, holder, rate and so on."""
+    allowed = (
+        {case.verdict, "stable"} if case.verdict == "bounded" and not case.kind else {case.verdict}
+    )
+    if report["verdict"] not in allowed:
+        return ["verdict"]
+    findings = report["findings"]
+    wrong = _mark_finding(case, findings[0]) if case.kind else []
+    if case.second:
+        others = [_mark_finding(case.second, finding) for finding in findings[1:]]
+        wrong += [f"second {what}" for what in min(others, key=len, default=["finding"])]
+    return wrong
+
+
+def _mark_finding(case, finding):
+    site = (finding["sites"] or [{}])[0]
+
+    def has(part, text):
+        return part is None or part in (text or "")
+
+    def near(expected, value, tolerance):
+        return expected is None or abs((value or 0) / expected - 1) <= tolerance
+
+    checks = {
+        "verdict": finding["verdict"] == case.verdict,
+        "process": finding["process"].startswith(case.process),
+        "kind": finding["kind"] == case.kind,
+        "line": not case.has_line
+        or (Path(site.get("file") or "").name, site.get("line")) in case.lines,
+        "holder": has(case.holder, finding["holder"]),
+        "rate": near(case.per_step, finding["per_step"], RATE_TOLERANCE),
+        "ceiling": near(case.ceiling, finding["ceiling"], CEILING_TOLERANCE),
+        "cause": has(case.cause, finding["cause"]),
+        "native": has(case.native, site.get("native")),
+    }
+    return [name for name, is_right in checks.items() if not is_right]

@@ -1,0 +1,21 @@
+"""A queue whose consumer is slower than its producer."""
+
+import queue
+import threading
+import time
+
+import numpy as np
+from loop import FIXED, KIB, watched
+
+batches = queue.Queue(maxsize=8 if FIXED else 0)
+
+
+def learn():
+    while True:
+        batches.get()
+        time.sleep(0.2)
+
+
+threading.Thread(target=learn, daemon=True).start()
+for _ in watched(7.5 * KIB):
+    batches.put(np.ones(KIB))  # leaks

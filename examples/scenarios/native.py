@@ -1,0 +1,21 @@
+"""Native memory that no Python object owns. The variant says how it is allocated."""
+
+from loop import FIXED, KIB, options, watched
+from simulator import library, module
+
+(how,) = options.variant
+if how == "thread":
+    library.start_solver(16 * KIB, int(15_000 / options.rate), FIXED)
+for _ in watched(16 * KIB):
+    if how == "malloc":
+        library.integrate(16 * KIB, FIXED)  # leaks: malloc
+    elif how == "mmap":
+        library.render(16 * KIB, FIXED)  # leaks: mmap
+    elif how == "new":
+        module.step(16 * KIB, FIXED)  # leaks: new
+    elif how == "decref":
+        module.observe(16 * KIB, FIXED)  # leaks: decref
+    elif how == "world":
+        world = library.world_open(16 * KIB)  # leaks: world
+        if FIXED:
+            library.world_close(world)
