@@ -1,0 +1,93 @@
+import pytest
+
+from leakwatch.analysis.causes import CAUSES, Evidence, describe, recognise
+from leakwatch.readings import Holding, Inspection
+from leakwatch.report import Finding, Frame, Site
+
+
+def evidence(kind, verdict="leak", path=None, frame=None, seen=None, **holding):
+    return Evidence(
+        Finding(verdict, kind),
+        Holding("name", "list", tuple(path or ()), **holding) if path or holding else None,
+        frozenset([Frame(f"/site-packages/{frame[0]}", 1, frame[1])] if frame else []),
+        Inspection(**(seen or {})),
+    )
+
+
+EXAMPLES = {
+    "autograd graph": evidence("retained", has_graph=True),
+    "figures": evidence("retained", path=[(".Gcf", "type"), (".figs", "OrderedDict")]),
+    "models": evidence("retained", entry_types=("keras.src.models.model.Model",)),
+    "retracing": evidence(
+        "native", frame=("a/tracing_compilation.py", "_create_concrete_function")
+    ),
+    "recompiling": evidence("native", frame=("jax/_src/compiler.py", "backend_compile_and_load")),
+    "kernel cache": Evidence(
+        Finding("leak", "native", sites=(Site("a.py", 1, "f", "libtorch_cpu.so: Xbyak::a::alloc"),))
+    ),
+    "graph growth": evidence(
+        "native", frame=("tensorflow/python/framework/ops.py", "_create_c_op")
+    ),
+    "hooks": evidence("retained", path=[(".handlers", "list")]),
+    "exit handlers": evidence("unowned", seen={"exit_handlers_grew": True}),
+    "unbounded cache": evidence("retained", path=[("._feature_cache", "dict")]),
+    "backlog": evidence("retained", path=[(".batches", "SimpleQueue")]),
+    "state never reset": evidence("retained", path=[(".auc", "BinaryAUROC"), (".preds", "list")]),
+    "exceptions": evidence("retained", entry_types=("builtins.traceback",)),
+    "collector disabled": evidence("garbage", seen={"collector_enabled": False}),
+    "cycles": evidence("garbage", seen={"garbage_types": ("Episode",)}),
+    "chain": evidence("retained", is_chain=True),
+    "container": evidence("retained", path=[(".replay_memory", "list")]),
+    "capped container": evidence("filling", "bounded", filled=0.5),
+    "retained": evidence("retained"),
+    "lost reference": evidence("unowned"),
+    "native": evidence("native"),
+    "threads": evidence("threads"),
+    "shared tensors": evidence("descriptors", seen={"commonest_descriptor": "/dev/shm/torch_*_*"}),
+    "descriptors": evidence("descriptors", seen={"commonest_descriptor": "/data/{x}"}),
+    "processes": evidence("processes"),
+    "preallocated buffer": evidence("filling", "bounded"),
+    "allocator arenas": evidence("allocator", "bounded"),
+    "copy on write": evidence("copy_on_write", "bounded"),
+    "mapped file": evidence("mapped", "bounded"),
+    "shared segments": evidence("shared"),
+    "shared memory": evidence("shared", "bounded"),
+    "device memory": evidence("gpu"),
+    "unexplained": evidence("unexplained"),
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: cause.name)
+def test_each_cause_is_recognised_and_has_one_sentence_of_each(cause):
+    assert recognise(EXAMPLES[cause.name]) is cause
+    finding = describe(EXAMPLES[cause.name])
+    for sentence in (finding.cause, finding.fix):
+        assert sentence.endswith(".")
+        assert ". " not in sentence
+
+
+@pytest.mark.parametrize("name", [".memory", ".memories", ".cached_rewards"])
+def test_a_list_is_not_taken_for_a_cache(name):
+    assert recognise(evidence("retained", path=[(name, "list")])).name == "container"
+    assert recognise(evidence("retained", path=[(".memory", "dict")])).name == "container"
+
+
+@pytest.mark.parametrize(
+    ("above", "cause"),
+    [
+        ([(".callbacks", "list"), ("[0]", "MetricsCallback")], "container"),
+        ([(".cache", "dict"), ("['env']", "Maze")], "container"),
+        ([(".jobs", "Queue"), (".queue", "deque"), ("[0]", "Job")], "container"),
+        ([(".metrics", "EpisodeMetrics"), (".env", "Maze")], "container"),
+        ([(".settings", "Hyperparameter")], "container"),
+        ([(".callbacks", "list"), ("[0]", "AverageMeter")], "state never reset"),
+        ([(".jobs", "Queue")], "backlog"),
+    ],
+)
+def test_only_the_holder_and_its_owner_tell_the_cause(above, cause):
+    assert recognise(evidence("retained", path=[*above, (".history", "list")])).name == cause
+
+
+def test_handlers_kept_by_event_are_still_handlers():
+    path = [(".listeners", "dict"), ("['reset']", "list")]
+    assert recognise(evidence("retained", path=path)).name == "hooks"

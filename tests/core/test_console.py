@@ -1,0 +1,88 @@
+import logging
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.made_up import MIB, leak, process_report
+from leakwatch.analysis.forecast import Pace
+from leakwatch.analysis.merge import merge
+from leakwatch.outputs import text
+from leakwatch.outputs.console import Console
+from leakwatch.report import HolderDetail
+
+MAIN = process_report(1, "main")
+
+
+@pytest.fixture
+def said(caplog):
+    caplog.set_level(logging.INFO, "leakwatch")
+    return caplog
+
+
+def with_workers(count, leaking, **changes):
+    workers = [
+        process_report(10 + n, "env worker", n, findings=[leak(**changes)] * (n < leaking))
+        for n in range(count)
+    ]
+    return merge([MAIN, *workers], pace=Pace(200_000, None, 10_000_000))
+
+
+def test_the_exact_message(said):
+    details = {"holder_detail": HolderDetail("dict", 10_800, 1.0), "explains": 0.96}
+    Console().update(with_workers(1, 1, confidence="confirmed", cause="It grows.", **details), 0)
+    assert said.messages == [
+        "leakwatch: leak in env worker 0 (pid 10): 180 MiB/min, 4.7 KiB per step\n"
+        "  at       maze.py:31 in step    self.trace[self.t] = obs.copy()\n"
+        "  held by  Maze.trace    dict, 10,800 entries, +1 per step\n"
+        "  explains 96% of this process's growth\n"
+        "  cause    It grows.\n"
+        "  the 16 GiB limit (machine) is reached in about 1 h 8 min, near step 2.9M of 10M"
+    ]
+
+
+def test_a_healthy_run_gets_one_line_at_its_end(said):
+    console, report = Console(), merge([process_report(1, "main", rules_out_per_second=MIB / 60)])
+    console.update(report, 0)
+    console.update(replace(report, state="finished"), 1)
+    assert said.messages == ["leakwatch: stable: no leak faster than 1 MiB/min"]
+
+
+def test_one_finding_in_sixteen_workers_is_one_message(said):
+    console = Console()
+    for seconds, leaking in enumerate([1, 5, 14, 15, 16, 16]):
+        console.update(with_workers(16, leaking), seconds)
+    (message,) = said.messages
+    assert message.startswith("leakwatch: suspected leak in 15 processes (env worker 0, ")
+
+
+def test_each_change_is_told_once(said):
+    console = Console()
+    states = [{}, {}, {"confidence": "confirmed"}, {"confidence": "confirmed", "active": False}]
+    for state in states:
+        console.update(with_workers(1, 1, **state), 0)
+    console.update(with_workers(1, 0), 0)
+    first, confirmed, stopped, withdrawn = said.messages
+    assert first.startswith("leakwatch: suspected leak")
+    assert confirmed.startswith("leakwatch: confirmed: leak")
+    assert stopped.endswith("now stopped")
+    assert withdrawn.startswith("leakwatch: withdrawn")
+
+
+@pytest.mark.parametrize(("gibibytes", "warnings"), [(100, 1), (1, 0)])
+def test_a_buffer_that_will_not_fit_is_warned_of_at_once(said, gibibytes, warnings):
+    console = Console()
+    for seconds in range(2):
+        console.update(
+            with_workers(1, 1, verdict="bounded", ceiling=gibibytes * 1024 * MIB), seconds
+        )
+    assert sum("will not fit" in message for message in said.messages) == warnings
+
+
+def test_a_users_text_cannot_drive_the_terminal():
+    message = text.diagnosis(with_workers(1, 1, holder="log['\x1b[2J\n\udcff']"))
+    assert r"log['\x1b[2J\n\udcff']" in message
+
+
+def test_two_findings_at_one_line_of_one_process_are_not_two_processes():
+    findings = process_report(1, "main", findings=[leak(), leak(id=2)]).findings
+    assert text.what(findings) == "suspected leak in main (pid 1)"

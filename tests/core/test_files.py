@@ -1,0 +1,138 @@
+"""The run's folder and what is written into it."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.boards import board
+from benchmarks.made_up import MIB, leak, process_report
+from benchmarks.stress import kill_at_random
+from leakwatch import LeakWatch
+from leakwatch.analysis.merge import merge
+from leakwatch.outputs.folder import read_report
+from leakwatch.outputs.history import HistoryWriter, read_history
+from leakwatch.outputs.tensorboard import Board
+from leakwatch.readings import Count, LineStat
+from tests.programs import run, start
+
+RELEASED = Path(__file__).parent / "released"
+WAITS = """
+    import time, leakwatch
+    with leakwatch.LeakWatch():
+        time.sleep(600)
+"""
+
+
+def made_up(runners=1, seconds=0, **changes):
+    parts = [process_report(2 + n, index=n, findings=[leak(**changes)]) for n in range(runners)]
+    return replace(merge([process_report(1, "main"), *parts]), started=0, updated=seconds, step=7)
+
+
+def test_tensorboards_reader_gets_the_scalars_and_the_text(tmp_path):
+    writer = Board()
+    writer.log_report(
+        tmp_path, 5, made_up(holder="a.__dict__['```|*']"), Count(9, 2, (("<b>/", 2),))
+    )
+    writer.log_snapshot(tmp_path, 6, [LineStat("/app/maze.py", 31, 2 * MIB, 20, MIB, 10)])
+    events = board(tmp_path)
+    expected = {
+        "rss": (5, 500), "rss_diff": (5, 0), "objects/total": (5, 9), "objects/diff/_b_": (5, 2),
+        "sites/maze.py:31/live": (5, 50), "workers/env_runner/worst": (5, 400),
+        "workers/env_runner_0": (5, 400), "tracemalloc/maze.py:31/bytes_diff_mib": (6, 1),
+        "tracemalloc/maze.py:31/blocks": (6, 20),
+    }  # fmt: skip
+    for tag, point in expected.items():
+        assert [(each.step, each.value) for each in events.Scalars(f"leakwatch/{tag}")] == [point]
+    (text,) = events.Tensors("leakwatch/diagnosis")[0].tensor_proto.string_val
+    assert b"a.__dict__['```|*']" in text
+    assert all(line.startswith(b"    ") for line in text.splitlines())
+
+
+def test_a_thousand_leaking_runners_make_few_tags(tmp_path):
+    Board().log_report(tmp_path, 1, made_up(runners=1000), None)
+    assert len(board(tmp_path).Tags()["scalars"]) < 50
+
+
+def test_a_record_cut_short_loses_only_itself(tmp_path):
+    writer = HistoryWriter()
+    for seconds in range(3):
+        writer.append(tmp_path, made_up(runners=30, seconds=seconds))
+    path = tmp_path / "history.jsonl"
+    path.write_bytes(path.read_bytes()[:-20])
+    first, _ = read_history(tmp_path)
+    assert (first.step, first.processes["main"]["rss_bytes"]) == (7, 500 * MIB)
+    assert first.processes["other processes"]["rss_bytes"] == 19 * 500 * MIB
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASED.iterdir()), ids=lambda folder: folder.name)
+def test_what_a_release_wrote_opens_whole(folder):
+    stored = json.loads((folder / "report.json").read_text())
+
+    def contains(new, old):
+        if isinstance(old, dict):
+            return all(contains(new[key], value) for key, value in old.items())
+        if isinstance(old, list):
+            return len(new) == len(old) and all(map(contains, new, old))
+        return new == old
+
+    assert contains(read_report(folder).to_dict(), stored)
+    assert len(list(read_history(folder))) == (folder / "history.jsonl").read_text().count("\n") - 1
+
+
+def test_the_default_folder_is_new_and_its_path_is_printed_once(caplog):
+    for _ in range(2):
+        with LeakWatch():
+            pass
+    folders = list(Path("leakwatch_logs").absolute().iterdir())
+    assert [caplog.text.count(f"{folder}\n") for folder in folders] == [1, 1]
+
+
+def test_a_second_run_keeps_the_firsts_files(tmp_path):
+    for steps in (3, 5):
+        with LeakWatch(log_dir=tmp_path) as watch:
+            watch.step(steps)
+    (aside,) = tmp_path.glob("run-*")
+    assert [read_report(folder).step for folder in (aside, tmp_path)] == [3, 5]
+    assert [list(read_history(folder))[-1].step for folder in (aside, tmp_path)] == [3, 5]
+
+
+def test_a_folder_that_a_live_run_holds_is_left_to_it():
+    with start(WAITS) as first:
+        first.until(bool)
+        with LeakWatch(log_dir=first.folder) as second:
+            pass
+        (own,) = first.folder.glob("run-*")
+        assert read_report(own).processes[0].pid == second.report.processes[0].pid
+        assert first.report["processes"][0]["pid"] == first.process.pid
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))",  # writes come up short, then fail
+        "os.environ['LEAKWATCH_LOG_DIR'] = '/proc/leakwatch'",
+        "import leakwatch.analysis.judge as j; j.Judge.review = None",
+    ],
+    ids=["full disk", "read-only folder", "a fault of ours"],
+)
+def test_trouble_gives_one_warning_and_training_goes_on(trouble):
+    source = f"""
+        import os, resource, time, leakwatch
+        {trouble}
+        with leakwatch.LeakWatch() as watch:
+            for _ in range(60):
+                time.sleep(0.1)
+                watch.step()
+        print("trained")
+    """
+    output = run(source, _LEAKWATCH_RAISE="").output
+    assert output.count("Training goes on") == 1
+    assert "trained" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_files_open_after_a_kill(seed):
+    assert kill_at_random(seed) > 0

@@ -1,0 +1,96 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.made_up import MIB, leak, process_report
+from leakwatch.analysis.forecast import Pace, forecast, is_imminent
+from leakwatch.probes.limits import read_limit
+from leakwatch.report import Finding, Limit, Node
+
+NODE = Node(None, Limit("cgroup", 1000 * MIB, 400 * MIB))
+
+
+def growth(per_second, **changes):
+    return Finding(**leak(per_second=per_second * MIB, per_step=per_second * MIB / 100, **changes))
+
+
+def filling(per_second, left):
+    return growth(per_second, verdict="bounded", kind="filling", size=0, ceiling=left * MIB)
+
+
+@given(st.floats(0.01, 100))
+def test_a_leak_fills_the_room_that_is_left(rate):
+    found = forecast([growth(rate)], [], [NODE], Pace(500))
+    assert found.seconds == pytest.approx(600 / rate)
+    assert found.seconds_range[0] < found.seconds < found.seconds_range[1]
+    assert found.step == pytest.approx(500 + 100 * 600 / rate, abs=1)
+
+
+@pytest.mark.parametrize(("planned", "fits"), [(50_000, True), (70_000, False), (None, None)])
+def test_whether_the_planned_steps_fit(planned, fits):
+    assert forecast([growth(1)], [], [NODE], Pace(0, None, planned)).fits is fits
+
+
+def test_a_buffer_counts_only_up_to_its_ceiling():
+    assert forecast([filling(10, 500)], [], [NODE], Pace()).seconds is None
+    assert forecast([filling(10, 700)], [], [NODE], Pace()).seconds == pytest.approx(60)
+    assert forecast([filling(10, 500), growth(1)], [], [NODE], Pace()).seconds == pytest.approx(100)
+
+
+def test_allocator_slack_lasts_as_long_as_a_leak_beside_it_and_alone_promises_nothing():
+    slack = growth(9, verdict="bounded", kind="allocator", pid=7)
+    assert forecast([slack, growth(1, pid=7)], [], [NODE], Pace()).seconds == pytest.approx(60)
+    assert forecast([slack, growth(1, pid=8)], [], [NODE], Pace()).seconds == pytest.approx(600)
+    assert forecast([slack], [], [NODE], Pace()) is None
+
+
+@pytest.mark.parametrize("changes", [{"active": False}, {"kind": "mapped"}, {"node": "other"}])
+def test_what_takes_no_room_here_gives_no_forecast(changes):
+    assert forecast([growth(1, **changes)], [], [NODE], Pace()) is None
+
+
+def test_descriptors_have_a_limit_of_their_own():
+    part = process_report(
+        7, descriptor_limit=1040, findings=[leak(kind="descriptors", per_second=5)]
+    )
+    found = forecast(part.findings, part.processes, [NODE], Pace())
+    assert (found.resource, found.limit, found.seconds) == ("descriptors", 1040, 200)
+
+
+def test_the_limit_is_imminent_within_ten_seconds():
+    assert [is_imminent(forecast([growth(n)], [], [NODE], Pace())) for n in (50, 70)] == [
+        False,
+        True,
+    ]
+
+
+def cgroup_tree(root, membership, mount, files):
+    (root / "cgroup").write_text(membership)
+    (root / "mountinfo").write_text(f"30 1 0:2 / /proc rw - proc proc rw\n{mount}\n")
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{content}\n")
+
+
+def test_a_v2_limit_on_a_parent_binds_and_cached_files_are_not_used(tmp_path):
+    files = {
+        "fs/job/task/memory.max": "max",
+        "fs/job/memory.max": 100 * MIB,
+        "fs/job/memory.current": 70 * MIB,
+        "fs/job/memory.stat": f"anon 1\ninactive_file {20 * MIB}\nactive_file {10 * MIB}",
+    }
+    cgroup_tree(tmp_path, "0::/job/task\n", f"31 1 0:3 / {tmp_path}/fs rw - cgroup2 none rw", files)
+    assert read_limit(tmp_path) == Limit("cgroup", 100 * MIB, 40 * MIB)
+    assert read_limit(tmp_path, ray_share=0.5) == Limit("Ray", 50 * MIB, 40 * MIB)
+
+
+@pytest.mark.parametrize(("limit", "source"), [(100 * MIB, "cgroup"), (2**63 - 4096, "machine")])
+def test_a_v1_limit_in_a_container(tmp_path, limit, source):
+    files = {
+        "fs/memory.limit_in_bytes": limit,
+        "fs/memory.usage_in_bytes": MIB,
+        "fs/memory.stat": "",
+    }
+    mount = f"31 1 0:3 /docker/abc {tmp_path}/fs rw - cgroup cgroup rw,memory"
+    cgroup_tree(tmp_path, "5:cpu:/\n4:memory:/docker/abc\n", mount, files)
+    assert read_limit(tmp_path).source == source

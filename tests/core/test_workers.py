@@ -1,0 +1,96 @@
+import os
+import signal
+
+import pytest
+
+from benchmarks.catalog import CASES
+from tests.programs import run, start
+
+
+def test_a_killed_worker_keeps_its_finding_and_the_run_goes_on():
+    with start(CASES["plain_workers fork"].script, "fork", "--seconds=600") as program:
+        (finding,) = program.until_leak()["findings"]
+        os.kill(finding["pid"], signal.SIGKILL)
+        report = program.until(lambda report: not report["findings"][0]["active"])
+        program.until(lambda later: later["step"] > report["step"])
+    assert report["findings"][0]["sites"][0]["line"] == finding["sites"][0]["line"]
+    (dead,) = [each for each in report["processes"] if not each["alive"]]
+    assert dead["pid"] == finding["pid"]
+    assert dead["vitals"]["private_bytes"] > 0
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_workers_watch_ends_with_the_run(method):
+    source = """
+        import multiprocessing, os, sys, time
+        def threads(_=None):
+            return len(os.listdir("/proc/self/task"))
+        if __name__ == "__main__":
+            import leakwatch
+            with leakwatch.LeakWatch() as watch:
+                pool = multiprocessing.get_context(sys.argv[1]).Pool(1)
+                while not any(each.watched == "inside" for each in watch.report.processes[1:]):
+                    time.sleep(0.1)
+                print("during", pool.apply(threads))
+            while pool.apply(threads) > 1:
+                time.sleep(0.1)
+            pool.terminate()
+    """
+    assert "during 2" in run(source, method).output
+
+
+def test_a_forked_child_that_leaves_the_block_does_not_end_its_parents_run():
+    program = run("""
+        import json, os, sys, warnings, leakwatch
+        warnings.simplefilter("ignore")
+        with leakwatch.LeakWatch():
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
+            print("state", json.load(open(os.environ["LEAKWATCH_LOG_DIR"] + "/report.json"))["state"])
+    """)
+    assert "state running" in program.output
+    assert program.output.count("leakwatch: undecided") == 1
+
+
+def test_a_workers_finding_stays_and_its_watch_resumes_when_a_watch_is_used_again():
+    program = run("""
+        import multiprocessing, os, time, leakwatch
+        def work(kept=[]):
+            while True:
+                kept.append(os.urandom(40_000)), time.sleep(0.02)
+        watch = leakwatch.LeakWatch()
+        with watch:
+            multiprocessing.get_context("fork").Process(target=work, daemon=True).start()
+            while not watch.report.findings:
+                time.sleep(0.1)
+        (first,) = watch.report.findings
+        with watch:
+            while watch.report.findings[0].size < first.size + 2**23:
+                time.sleep(0.1)
+        print("same", watch.report.findings[0].key == first.key)
+    """)
+    assert "same True" in program.output
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [("file.read(40_000)", "stable"), ("bytes(file.name, 'ascii') * 4000", "leak")],
+)
+def test_from_outside_python_that_reads_what_it_keeps_is_taken_to_be_importing(source, verdict):
+    child = f"""import time
+kept, file = [], open("/dev/zero", "rb")
+while True: kept.append({source}), time.sleep(0.02)"""
+    program = f"""
+        import subprocess, sys, leakwatch
+        with leakwatch.LeakWatch():
+            subprocess.run([sys.executable, "-c", {child!r}])
+    """
+    with start(program) as watched:
+        report = watched.until(
+            lambda report: (
+                report["verdict"] == "leak"
+                or (verdict == "stable" and report["updated"] > report["started"] + 30)
+            )
+        )
+    assert report["verdict"] == verdict

@@ -1,0 +1,73 @@
+"""The count and cap of every class that is known by name, read from the real class."""
+
+import asyncio
+import queue
+from dataclasses import dataclass
+
+import cachetools
+import numpy as np
+import pytest
+
+from leakwatch.probes.holders.capacity import counted, owners_cap
+from leakwatch.probes.holders.shapes import Shapes
+
+
+def count_and_cap(obj):
+    return counted(obj, Shapes().of(obj))
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.PriorityQueue, asyncio.Queue])
+@pytest.mark.parametrize(("maxsize", "cap"), [(100, 100), (0, None)])
+def test_a_queue(kind, maxsize, cap):
+    waiting = kind(maxsize)
+    for number in range(20):
+        waiting.put_nowait(number)
+    assert count_and_cap(waiting) == (20, cap)
+
+
+@pytest.mark.parametrize(("maxsize", "cap"), [(100, 100), (float("inf"), None)])
+def test_a_cachetools_cache(maxsize, cap):
+    cache = cachetools.LRUCache(maxsize)
+    cache.update(dict.fromkeys(range(20)))
+    assert count_and_cap(cache) == (20, cap)
+
+
+def test_rllibs_replay_buffers():
+    from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+    from ray.rllib.policy.sample_batch import SampleBatch
+    from ray.rllib.utils import replay_buffers as buffers
+
+    steps = {"observations": [0] * 21, "actions": [0] * 20, "rewards": [0.0] * 20}
+    joint = {name: [{"agent": value} for value in values] for name, values in steps.items()}
+    episode = SingleAgentEpisode(**steps, len_lookback_buffer=0)
+    joint_episode = MultiAgentEpisode(**joint, len_lookback_buffer=0)
+    batch = SampleBatch({"obs": np.zeros(20)})
+    for kind, experience in {
+        buffers.EpisodeReplayBuffer: episode,
+        buffers.PrioritizedEpisodeReplayBuffer: episode,
+        buffers.MultiAgentEpisodeReplayBuffer: joint_episode,
+        buffers.MultiAgentPrioritizedEpisodeReplayBuffer: joint_episode,
+        buffers.ReplayBuffer: batch,
+        buffers.PrioritizedReplayBuffer: batch,
+        buffers.MultiAgentReplayBuffer: batch,
+        buffers.MultiAgentPrioritizedReplayBuffer: batch,
+    }.items():
+        buffer = kind(capacity=100)
+        buffer.add(experience)
+        assert count_and_cap(buffer) == (20, 100), kind
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_hand_written_cap_counts_only_for_the_list_that_is_checked(slots):
+    @dataclass(slots=slots)
+    class Memory:
+        capacity: int
+        rows: list
+        log: list
+
+        def is_full(self):
+            return len(self.rows) >= self.capacity
+
+    memory = Memory(100, [], [])
+    assert (owners_cap(memory, "rows", 0), owners_cap(memory, "log", 0)) == (100, None)

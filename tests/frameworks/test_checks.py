@@ -1,0 +1,123 @@
+import json
+import os
+from collections import deque
+from pathlib import Path
+
+import gymnasium as gym
+import pettingzoo
+import pytest
+
+from leakwatch import check_callable, check_env
+from tests.core.test_command_line import command
+from tests.programs import ROOT
+
+MADE = []
+
+
+class Env(gym.Env):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, leaks_in=None, size=2000, render_mode=None):
+        self.leaks_in, self.size, self.render_mode, self.log = leaks_in, size, render_mode, []
+        if leaks_in == "make and close":
+            MADE.append(os.urandom(size))
+
+    def note(self, call):
+        if call == self.leaks_in:
+            self.log.append(os.urandom(self.size))
+
+    def reset(self, *, seed=None, options=None):
+        self.note("reset")
+        self.episode = []
+        return 0, {}
+
+    def step(self, action):
+        self.note("step")
+        self.episode.append(os.urandom(500))
+        return 0, 0.0, len(self.episode) == 20, False, {}
+
+    def render(self):
+        self.note("render")
+
+
+class Pair(pettingzoo.ParallelEnv):
+    metadata, possible_agents, render_mode = {}, ["a", "b"], None
+
+    def __init__(self, is_leaky):
+        self.is_leaky, self.log, self.space = is_leaky, [], gym.spaces.Discrete(2)
+
+    def action_space(self, agent):
+        return self.space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = self.possible_agents[:], 0
+        return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.steps += 1
+        self.log += [os.urandom(2000)] * self.is_leaky
+        zeros, ended = dict.fromkeys(actions, 0), dict.fromkeys(actions, self.steps == 9)
+        self.agents = [] if self.steps == 9 else self.agents
+        return zeros, zeros, ended, dict.fromkeys(actions, False), {agent: {} for agent in actions}
+
+
+@pytest.mark.parametrize("call", ["step", "reset", "render", "make and close", None])
+def test_the_call_that_leaks_is_named_with_its_bytes(call):
+    report = check_env(Env, {"leaks_in": call}, seconds=1.5, raise_on_leak=False)
+    MADE.clear()
+    expected = [(call, pytest.approx(2000, rel=0.25))] if call else []
+    assert [(finding.call, finding.per_step) for finding in report.findings] == expected
+    assert all(finding.holder.endswith(("Env.log", "MADE")) for finding in report.findings)
+
+
+@pytest.mark.parametrize("is_leaky", [True, False])
+@pytest.mark.parametrize(
+    "wrap", [lambda env: env, pettingzoo.utils.parallel_to_aec], ids=["parallel", "turns"]
+)
+def test_pettingzoo(wrap, is_leaky):
+    report = check_env(lambda: wrap(Pair(is_leaky)), seconds=1, raise_on_leak=False)
+    assert [finding.call for finding in report.findings] == ["step"] * is_leaky
+
+
+def test_the_growth_that_it_provokes_is_capped():
+    kept = []
+    with pytest.raises(AssertionError, match=r"leak in <lambda>: 1 MiB per call"):
+        check_callable(lambda: kept.append(b"x" * (2**20 + len(kept) % 2)), seconds=30)
+    assert len(kept) < 300
+
+
+def test_what_is_capped_or_only_waits_for_the_collector_passes(tmp_path):
+    recent = deque(maxlen=10**6)
+
+    def make_cycle():
+        cycle = [os.urandom(100_000)]
+        cycle.append(cycle)
+
+    assert check_callable(lambda: recent.append(os.urandom(5000)), seconds=1).verdict == "bounded"
+    assert check_callable(make_cycle, seconds=1).verdict == "stable"
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["CartPole-v1"], 0), ([f"{__name__}:Env", "leaks_in=step", "--kwargs", '{"size": 9000}'], 1)],
+)
+def test_the_command(arguments, status):
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), "LEAKWATCH_LOG_DIR": "logs"}
+    result = command(
+        "-m", "leakwatch", "check-env", "--json", "--seconds=1", *arguments, env=variables
+    )
+    assert result.returncode == status, result.stderr
+    assert "checking step" in result.stderr
+    report = json.loads(result.stdout)
+    assert report == json.loads(Path("logs/report.json").read_text())
+    assert [each["per_step"] for each in report["findings"]] == [
+        pytest.approx(9000, rel=0.25)
+    ] * status
+
+
+def test_an_unknown_env_gets_one_line():
+    result = command("-m", "leakwatch", "check-env", "Nowhere-v0")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "`Nowhere` doesn't exist" in result.stderr

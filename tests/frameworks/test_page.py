@@ -1,0 +1,56 @@
+"""The HTML page, as headless Chromium builds it."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.core.test_command_line import command
+from tests.programs import start
+
+CHROMIUM = (
+    shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+)
+QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+SOURCE = """
+    import os, sys, time, leakwatch
+    log = {"<script>alert(1)</script>": []}
+    with leakwatch.LeakWatch(memory_limit="1GiB") as watch:
+        while watch.report.verdict != sys.argv[1]:
+            log["<script>alert(1)</script>"].append(os.urandom(40_000 * (sys.argv[1] == "leak")))
+            watch.step(), time.sleep(0.02)
+        if "killed" in sys.argv:
+            os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+@pytest.mark.parametrize(
+    ("verdict", "ending"), [("leak", "finished"), ("stable", "finished"), ("leak", "killed")]
+)
+def test_the_page(verdict, ending, tmp_path):
+    with start(SOURCE, verdict, ending) as program:
+        program.finish(-9 if ending == "killed" else 0)
+    assert command("-m", "leakwatch", "report", "logs", "--html").returncode == 0
+    flags = [f"--{flag}" for flag in QUIET.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
+    address = (program.folder / "report.html").as_uri()
+    browser = [
+        CHROMIUM,
+        "--headless",
+        f"--user-data-dir={tmp_path}/profile",
+        *flags,
+        "--dump-dom",
+        address,
+    ]
+    page = subprocess.run(browser, capture_output=True, text=True, check=True, timeout=240).stdout
+
+    assert re.findall("<h[12]>(.*?)<", page)[0] == verdict.capitalize()
+    assert f"{ending} after" in page
+    assert page.count("<svg") == 3
+    assert "limit: 1 GiB" in page
+    assert not re.search(r"<script|\b(src|href)=|url\(", page)
+    is_leak = verdict == "leak"
+    assert ("<code>['&lt;script&gt;alert(1)&lt;/script&gt;']</code>" in page) == is_leak
+    assert ('<polygon class="forecast"' in page) == ('class="blamed"' in page) == is_leak

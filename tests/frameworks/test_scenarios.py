@@ -1,0 +1,18 @@
+"""A telling subset of `make accuracy`: real leaks in real frameworks, each with its twin."""
+
+import pytest
+
+from tests.programs import assert_right, name_of, with_twins
+
+CHOSEN = with_twins(
+    "sb3_training PPO MlpPolicy ring", "sb3_training DQN CnnPolicy pixels",
+    "sb3_workers fork ctypes", "one_file spawn", "loader_cache fork", "copy_on_write",
+    "keras_fit tensorflow", "keras_fit torch", "keras_trials jax",
+    "lightning_fit", "transformers_train", "loss_total", "cycles", "tf1_ops", "jax_history",
+    "graph_cycles",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CHOSEN, ids=name_of)
+def test_the_answer_is_right(case, tmp_path):
+    assert_right(case, tmp_path)

@@ -1,0 +1,52 @@
+"""The facts about the frameworks' objects and counters that the probes lean on."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+
+from leakwatch.probes import gpu
+from leakwatch.probes.holders.contents import measure
+from leakwatch.probes.holders.shapes import Shapes
+from tests.programs import run
+
+MIB = 2**20
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones])
+@pytest.mark.parametrize("entries", [4, 1000])
+def test_a_buffer_counts_once_however_many_views_it_has(make, entries):
+    base, own = make(4 * MIB), [make(10_000) for _ in range(entries)]
+    expected = base.nbytes + entries * own[0].nbytes
+    holder = [(base[number:], each, each[:5]) for number, each in enumerate(own)]
+    assert measure(holder, Shapes(), ()).bytes == pytest.approx(expected, rel=0.1)
+
+
+def test_a_tensor_subclass_is_measured_without_running_its_code():
+    class Hostile(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments, **keywords):
+            raise AssertionError
+
+    contents = measure([torch.ones(MIB, requires_grad=True).as_subclass(Hostile)], Shapes(), ())
+    assert (contents.bytes // MIB, contents.has_graph, contents.on_device) == (4, True, False)
+
+
+def test_reading_the_counters_does_not_start_cuda():
+    assert "device" in inspect.signature(torch.cuda.memory_stats_as_nested_dict).parameters
+    assert list(gpu._torch(torch.cuda)) == []
+    assert not torch.cuda.is_initialized()
+
+
+def test_tensorflows_and_jaxs_arrays_and_counters():
+    program = run("""
+        import sys, jax, tensorflow as tf
+        from leakwatch.probes import gpu
+        from leakwatch.probes.holders.contents import measure
+        from leakwatch.probes.holders.shapes import Shapes
+        sizes = [measure([ones(2**20)], Shapes(), ()).bytes // 2**20 for ones in (tf.ones, jax.numpy.ones)]
+        found = [list(read(sys.modules[name])) for name, read in list(gpu._READERS.items())[1:]]
+        print("sizes", sizes, found)
+    """, CUDA_VISIBLE_DEVICES="")  # fmt: skip
+    assert "sizes [4, 4] [[], []]" in program.output

@@ -1,0 +1,80 @@
+"""Runs real programs for the tests. Every wait is generous, and none is a measure of speed."""
+
+import contextlib
+import json
+import textwrap
+import time
+from pathlib import Path
+
+from benchmarks import trial
+from benchmarks.catalog import CASES, SCENARIOS
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 420
+IMPORT_PATH = f"{SCENARIOS}:{ROOT}"
+
+
+def assert_right(case, folder, **environment):
+    outcome = trial.run(case, folder, PATIENCE, healthy_seconds=16, **environment)
+    assert outcome.wrong == [], f"{outcome.output}\n{json.dumps(outcome.report, indent=1)[:6000]}"
+    return outcome.report
+
+
+def with_twins(*commands):
+    cases = [CASES[command] for command in commands]
+    return [each for case in cases for each in (case, *[case.fixed()] * bool(case.twin))]
+
+
+def name_of(case):
+    return case.command
+
+
+def write(source, name="program.py"):
+    path = Path(name).absolute()
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+class Program:
+    def __init__(self, process, folder):
+        self.process, self.folder = process, folder
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text(errors="replace")
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    def until(self, condition):
+        """The first report that meets the condition."""
+        deadline = time.monotonic() + PATIENCE
+        for report in trial.reports(self.process, self.folder):
+            if condition(report):
+                return report
+            assert time.monotonic() < deadline, f"{self.output}\n{report}"
+        raise AssertionError(f"the reports ended:\n{self.output}")
+
+    def until_leak(self):
+        return self.until(lambda report: report["verdict"] == "leak")
+
+    def finish(self, status=0):
+        assert self.process.wait(PATIENCE) == status, self.output
+        assert "Exception in thread" not in self.output, self.output
+        assert "Exception ignored" not in self.output, self.output
+        return self
+
+
+@contextlib.contextmanager
+def start(source, *arguments, launcher=(), folder="logs", **environment):
+    folder = Path(folder).absolute()
+    script = source if isinstance(source, Path) else write(source)
+    environment = {"PYTHONPATH": IMPORT_PATH, **environment}
+    with trial.running([*launcher, script, *arguments], folder, **environment) as process:
+        yield Program(process, folder)
+
+
+def run(source, *arguments, status=0, **more):
+    with start(source, *arguments, **more) as program:
+        return program.finish(status)

@@ -1,0 +1,65 @@
+"""Each way of installing gives a package that does the main job, away from the checkout."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.programs import ROOT, write
+
+PROGRAM = """
+    import os, time, leakwatch
+    kept = []
+    with leakwatch.LeakWatch() as watch:
+        while watch.report.verdict != "leak":
+            kept.append(os.urandom(40_000)), time.sleep(0.02)
+    assert "/fresh/" in leakwatch.__file__ and "<svg" in watch.report._repr_html_()
+    print(watch.report.findings[0].sites[0].line, len(watch.report.notes))
+"""
+
+
+def call(*command, **variables):
+    environment = {**os.environ, "PYTHONPATH": "", "LEAKWATCH_STRICT_BUILD": "0", **variables}
+    result = subprocess.run(
+        list(map(str, command)), env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git", "no compiler"])
+def test_installing(way):
+    source = Path("source").absolute()
+    shutil.copytree(
+        ROOT / "leakwatch",
+        source / "leakwatch",
+        ignore=shutil.ignore_patterns("*.so", "__pycache__"),
+    )
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    target = source
+    if way in ("wheel", "sdist"):
+        call(sys.executable, "-m", "build", "--no-isolation", f"--{way}", "--outdir=dist", source)
+        (target,) = Path("dist").absolute().iterdir()
+    elif way == "git":
+        for words in (
+            "init",
+            "add .",
+            "-c user.name=test -c user.email=test@example.org commit -m all",
+        ):
+            call("git", "-C", source, *words.split())
+        target = f"git+{source.as_uri()}"
+
+    # The tests run with no network, so the dependencies are lent from this environment.
+    call(sys.executable, "-m", "venv", "--without-pip", "fresh")
+    (packages,) = Path("fresh").absolute().glob("lib/*/site-packages")
+    (packages / "lent.pth").write_text(site.getsitepackages()[0])
+    compiler = {"CC": "/no/such/compiler"} if way == "no compiler" else {}
+    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
+    call("fresh/bin/python", "-m", "pip", "install", *flags, target, **compiler)
+    shutil.rmtree(source)
+    assert call("fresh/bin/leakwatch", "run", write(PROGRAM)) == f"6 {len(compiler)}\n"
