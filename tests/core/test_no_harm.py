@@ -24,6 +24,11 @@ EXPLORE = """
         Census().take(0)
         return inspector.found
 """
+with_and_without_extension = pytest.mark.parametrize(
+    "preamble",
+    ["", "    import sys; sys.modules['leakwatch.probes._native'] = None"],
+    ids=["extension", "no extension"],
+)
 
 
 def test_no_code_of_the_users_runs():
@@ -98,12 +103,58 @@ def test_threads_that_build_tuples_and_mutate_containers_meanwhile():
     assert program.output == "True True\n"
 
 
-@pytest.mark.parametrize("has_extension", [True, False])
-def test_a_walk_keeps_nothing_alive(has_extension):
-    block = (
-        "" if has_extension else "    import sys; sys.modules['leakwatch.probes._native'] = None"
-    )
-    program = run(block + EXPLORE + """
+@with_and_without_extension
+def test_a_thread_that_returns_during_a_collection_while_its_frames_are_read(preamble):
+    program = run(preamble + """
+    import gc, os, queue, threading
+    from leakwatch.probes.holders.roots import find_roots, resumable_locals
+    go, halted, settings, latest = queue.SimpleQueue(), queue.SimpleQueue(), set(), []
+    def halt():
+        settings.add(gc.isenabled()), halted.put(None), go.get()
+    def deep(depth):
+        return deep(depth - 1) if depth else halt()
+    def episode(length):
+        yield halt()
+    # Its locals overwrite the frames that `deep` has left.
+    exec(f"def wide(): {' = '.join(f'v{n}' for n in range(1000))} = {{}}; halt()")
+    def train():
+        while True:
+            deep(30), wide()
+            latest[:] = [episode(7)]
+            list(latest[0])
+    def let_it_run(phase, _):
+        if phase == "start" and threading.current_thread() is threading.main_thread():
+            go.put(None), halted.get()
+    threading.Thread(target=train, daemon=True).start()
+    halted.get()
+    gc.callbacks.append(let_it_run)
+    functions, lengths = set(), set()
+    for threshold in [*range(1, 40)] * 5:
+        gc.set_threshold(threshold, 10**6, 10**6)
+        functions |= {root.name for root in find_roots() if root.is_local}
+        lengths |= {resumable_locals(each).get("length") for each in latest[:]}
+    print({"deep", "wide", "episode"} <= functions, lengths - {None}, settings, flush=True)
+    os._exit(0)
+    """)  # fmt: skip
+    assert program.output == "True {7} {True}\n"
+
+
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_the_collector_is_left_as_it_was_by_a_read_that_fails(switch):
+    program = run(f"""
+        import gc, pytest
+        from leakwatch.probes.holders.uncollected import uncollected
+        gc.{switch}()
+        with pytest.raises(AttributeError):
+            uncollected(getattr, 1, "f_back")
+        print(gc.isenabled(), uncollected(getattr, 1, "real"), gc.isenabled())
+    """)
+    assert program.output == "{0} 1 {0}\n".format(switch == "enable")
+
+
+@with_and_without_extension
+def test_a_walk_keeps_nothing_alive(preamble):
+    program = run(preamble + EXPLORE + """
     class Batch: pass
     def train():
         batches = [Batch() for _ in range(20)]

@@ -12,6 +12,7 @@ from typing import Any
 
 from leakwatch.probes.holders.roots import resumable_locals
 from leakwatch.probes.holders.shapes import bases_of, members_of, name_of
+from leakwatch.probes.holders.uncollected import uncollected
 
 # Only this many of a container's newest entries are named.
 MOST_NAMED = 5000
@@ -25,7 +26,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
     for base in bases_of(type(obj)):
         descriptor: Any = members_of(base).get("__dict__")
         if type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType):
-            found = descriptor.__get__(obj)
+            found = uncollected(descriptor.__get__, obj)
             return found if type(found) is dict else {}
     return {}
 

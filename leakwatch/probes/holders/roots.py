@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from leakwatch.probes import code
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.holders.shapes import is_users_module, namespace_of
+from leakwatch.probes.holders.uncollected import uncollected
 
 _FUNCTION_FRAME = 0x1  # inspect.CO_OPTIMIZED
 _PREFIXES = {
@@ -59,7 +60,9 @@ def resumable_name(obj: object) -> str:
 
 def resumable_locals(obj: object) -> dict[str, Any]:
     """Such an object's locals. The collector gives no names, and while it runs, no values."""
-    frame = getattr(obj, f"{_PREFIXES[id(type(obj))]}_frame") if resumable_name(obj) else None
+    if not resumable_name(obj):
+        return {}
+    frame = uncollected(getattr, obj, f"{_PREFIXES[id(type(obj))]}_frame")
     return _locals(frame) if frame else {}
 
 
@@ -87,13 +90,13 @@ def _stacks() -> dict[int, list[types.FrameType]]:
     """Each thread's frames, outermost first, but for those of `find_roots` and this function:
     a frame that refers to itself would keep every other one alive until a collection."""
     stacks: dict[int, list[types.FrameType]] = {}
-    innermost: dict[int, Any] = sys._current_frames()
+    innermost: dict[int, Any] = uncollected(sys._current_frames)
     innermost[threading.get_ident()] = sys._getframe(2)
     for thread, frame in innermost.items():
         stacks[thread] = []
         while frame is not None:
             stacks[thread].append(frame)
-            frame = frame.f_back
+            frame = uncollected(getattr, frame, "f_back")
         stacks[thread].reverse()
     return stacks
 
@@ -105,7 +108,7 @@ def _locals(frame: types.FrameType) -> dict[str, Any]:
         names = tuple(dict.fromkeys(names))
     if AVAILABLE:
         return dict(zip(names, native.frame_locals(frame), strict=True))
-    view = frame.f_locals
+    view = uncollected(getattr, frame, "f_locals")
     values = dict(view)
     # Before 3.13 that is a copy left on the frame, which would keep the values alive. It is
     # emptied unless the user holds it too: the other three references are the frame's and ours.
