@@ -101,6 +101,18 @@ def test_a_local_of_a_generator_or_coroutine_whether_it_runs_or_waits(
     assert run(source).output == "[('seen (local of batches)', True)]\n"
 
 
+def test_a_local_of_the_users_coroutine_is_not_that_of_the_library_which_runs_it():
+    source = f"""{EXPLORE}{PRELUDE}
+    import asyncio
+    async def main():
+        seen = blocks()
+        found = explore(*seen)
+        print([(each.name, each.is_library_local) for each in found.holdings if each.shares])
+    asyncio.run(main())
+    """
+    assert run(source).output == "[('seen (local of main)', False)]\n"
+
+
 @pytest.mark.parametrize(("compiled", "counts"), [(0, True), (2, False), (8, True)])
 def test_a_compilers_garbage_counts_only_where_a_line_mostly_compiles(compiled, counts):
     line = Line("train.py", 3)

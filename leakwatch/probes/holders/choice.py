@@ -78,7 +78,7 @@ def _is_instance(spot: Spot) -> bool:
 def is_library_local(spot: Spot) -> bool:
     first, *rest = spot.path()
     in_package = first.root is not None and first.root.is_local and not first.root.is_users
-    return in_package and not any(map(_is_instance, rest))
+    return in_package and not any(each.function or _is_instance(each) for each in rest)
 
 
 def _written(spot: Spot) -> str:
