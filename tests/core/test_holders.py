@@ -113,6 +113,29 @@ def test_a_local_of_the_users_coroutine_is_not_that_of_the_library_which_runs_it
     assert run(source).output == "[('seen (local of main)', False)]\n"
 
 
+def test_a_stack_is_whole_although_its_generator_yields_whenever_its_thread_gets_a_turn():
+    source = """
+    import os, queue, sys, threading
+    from leakwatch.probes.holders.roots import find_roots
+    go, halted = queue.SimpleQueue(), queue.SimpleQueue()
+    def episode():
+        yield halted.put(None), go.get()
+    def train():
+        while True:
+            next(episode())
+    def let_it_run(frame, *_):
+        if frame.f_code.co_name == "_stacks":
+            go.put(None), halted.get()
+            return let_it_run
+    threading.Thread(target=train, daemon=True).start()
+    halted.get()
+    sys.settrace(let_it_run)
+    print([root.name for root in find_roots() if root.is_local and root.is_users], flush=True)
+    os._exit(0)
+    """
+    assert run(source).output == "['train', 'episode']\n"
+
+
 @pytest.mark.parametrize(("compiled", "counts"), [(0, True), (2, False), (8, True)])
 def test_a_compilers_garbage_counts_only_where_a_line_mostly_compiles(compiled, counts):
     line = Line("train.py", 3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import types
+from itertools import accumulate, chain, repeat, starmap, takewhile
 from typing import Any, NamedTuple
 
 from leakwatch.probes import code
@@ -88,17 +89,19 @@ def _namespaces(ours: bool) -> dict[str, dict[str, Any]]:
 
 def _stacks() -> dict[int, list[types.FrameType]]:
     """Each thread's frames, outermost first, but for those of `find_roots` and this function:
-    a frame that refers to itself would keep every other one alive until a collection."""
-    stacks: dict[int, list[types.FrameType]] = {}
-    innermost: dict[int, Any] = uncollected(sys._current_frames)
-    innermost[threading.get_ident()] = sys._getframe(2)
-    for thread, frame in innermost.items():
-        stacks[thread] = []
-        while frame is not None:
-            stacks[thread].append(frame)
-            frame = uncollected(getattr, frame, "f_back")
-        stacks[thread].reverse()
-    return stacks
+    a frame that refers to itself would keep every other one alive until a collection.
+
+    One C call takes them all. If another thread ran meanwhile, a generator of its could yield, and
+    would then lead to no caller.
+    """
+    innermost: dict[int, Any] = {}
+    sources = chain(starmap(sys._current_frames, [()]), [{threading.get_ident(): sys._getframe(2)}])
+    # For each frame, `accumulate` gives frame, frame.f_back, frame.f_back.f_back and so on.
+    links = map(chain, zip(chain.from_iterable([innermost.values()])), repeat(repeat("f_back")))
+    outwards = map(takewhile, repeat(bool), map(accumulate, links, repeat(getattr)))
+    stages = chain(filter(None, map(innermost.update, sources)), map(list, outwards))
+    stacks = uncollected(list, stages)
+    return {thread: frames[::-1] for thread, frames in zip(innermost, stacks, strict=True)}
 
 
 def _locals(frame: types.FrameType) -> dict[str, Any]:
