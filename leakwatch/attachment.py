@@ -38,6 +38,7 @@ class Attachment:
         self.headline: dict[str, float] = {}
         self._report = Report()
         self._starts = 0
+        self._counted = 0
         self._call: _Call | None = None
         self._told: set[object] = set()
 
@@ -66,6 +67,7 @@ class Attachment:
         `within` names the framework's functions that run the loop. Its end hook is skipped on an
         exception, so a later watch ends this one if that call is gone.
         """
+        self._counted = step or 0
         if not self.settings.enabled:
             return
         with self.boundary:
@@ -90,6 +92,11 @@ class Attachment:
             session.join(self)
             if self._starts == 1:
                 vector_envs.enter_gymnasium(session.family)
+
+    def follow(self, step: int) -> None:
+        """Counts the steps that the framework has made since `start`, or since the last call."""
+        self.progress.advance(step - self._counted)
+        self._counted = step
 
     def stop(self, for_good: bool = False) -> None:
         if self.session is not None:

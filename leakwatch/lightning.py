@@ -33,21 +33,19 @@ class LeakWatchCallback(Adapter, Callback):
 
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
-        self._counted = 0
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self._counted, last = trainer.global_step, trainer.max_steps
+        step, last = trainer.global_step, trainer.max_steps
         if last < 0:
             last = (trainer.max_epochs or -1) * trainer.num_training_batches  # type: ignore[assignment]
             last //= trainer.accumulate_grad_batches
-        to_go = int(last) - self._counted if math.isfinite(last) and last > 0 else None
+        to_go = int(last) - step if math.isfinite(last) and last > 0 else None
         rank = Rank(trainer.global_rank, trainer.world_size) if trainer.world_size > 1 else None
         folder = trainer.log_dir if trainer.loggers else None  # all ranks must ask together
-        self._watch.start(self._counted, to_go, lambda: folder, within=("_run",), rank=rank)
+        self._watch.start(step, to_go, lambda: folder, within=("_run",), rank=rank)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._watch.progress.advance(trainer.global_step - self._counted)
-        self._counted = trainer.global_step
+        self._watch.follow(trainer.global_step)
         if self._watch.settings.stop_before_limit:  # all ranks must stop together
             stop = self._watch.should_stop
             trainer.should_stop |= trainer.strategy.reduce_boolean_decision(stop, all=False)
@@ -56,7 +54,7 @@ class LeakWatchCallback(Adapter, Callback):
         self._watch.progress.cycle += 1
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        self._watch.progress.advance(trainer.global_step - self._counted)
+        self._watch.follow(trainer.global_step)
         self._watch.stop()
 
     def on_exception(self, *_: Any) -> None:

@@ -26,11 +26,9 @@ class LeakWatchCallback(Adapter, BaseCallback):
     def __init__(self, **settings: Unpack[Options]) -> None:
         super().__init__()
         self._watch = Attachment(settings)
-        self._counted = 0
 
     def _on_training_start(self) -> None:
         model, watch = self.model, self._watch
-        self._counted = model.num_timesteps
         to_go = model._total_timesteps - model.num_timesteps
         watch.start(model.num_timesteps, int(to_go), self._log_dir, within=("learn",))
         with watch.boundary:
@@ -39,8 +37,7 @@ class LeakWatchCallback(Adapter, BaseCallback):
                 self._enter("evaluation env", env)
 
     def _on_step(self) -> bool:
-        self._watch.progress.advance(self.num_timesteps - self._counted)
-        self._counted = self.num_timesteps
+        self._watch.follow(self.num_timesteps)
         return not self._watch.should_stop
 
     def _on_rollout_end(self) -> None:

@@ -23,20 +23,18 @@ class LeakWatchCallback(Adapter, TrainerCallback):
 
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
-        self._counted = 0
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._counted = state.global_step
         to_go = state.max_steps - state.global_step
         self._watch.start(state.global_step, to_go, lambda: args.output_dir, within=("train",))
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._watch.progress.advance(state.global_step - self._counted)
-        self._counted, stop = state.global_step, self._watch.should_stop
+        self._watch.follow(state.global_step)
+        stop = self._watch.should_stop
         if self._watch.settings.stop_before_limit and args.world_size > 1:  # all ranks together
             votes = torch.tensor(float(stop), device=args.device)
             torch.distributed.all_reduce(votes)

@@ -146,19 +146,16 @@ class Checker:
             )
             trace.add(reading)
             readings.append(replace(reading, traced=None))
-        if not any(_suspect(account, trace, readings) for account in ACCOUNTS):
+        suspects = [each for account in ACCOUNTS if (each := _suspect(account, trace, readings))]
+        if not suspects:
             return []
         settle()
         if gc.isenabled():
             gc.collect()
         settled, findings = vitals.read_own(), []
-        for account in ACCOUNTS:
-            suspect = _suspect(account, trace, readings)
-            if (
-                suspect
-                and (account.read(settled) or 0)
-                > suspect.measured.start_level + suspect.measured.amount / 2
-            ):
+        for suspect in suspects:
+            halfway = suspect.measured.start_level + suspect.measured.amount / 2
+            if (suspect.account.read(settled) or 0) > halfway:
                 findings += self._explain(suspect, lambda: self._run(call, calls), now)
         return findings
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from leakwatch.analysis.merge import merge
-from leakwatch.outputs.folder import read_report, write_report
+from leakwatch.outputs.folder import REPORT, read_report, write_report
 from leakwatch.report import Report
 
 # Rank 0 merges at each report. Another does when it has news, or rank 0 has been silent this long.
@@ -72,7 +72,7 @@ class Merger:
 
     def _is_fresh(self) -> bool:
         with contextlib.suppress(OSError):
-            return time.time() - (self._folder / "report.json").stat().st_mtime < TAKE_OVER_SECONDS
+            return time.time() - (self._folder / REPORT).stat().st_mtime < TAKE_OVER_SECONDS
         return False
 
     def _read(self, number: int) -> Report | None:
