@@ -1,31 +1,45 @@
-"""Builds the native sampler. Everything else is in pyproject.toml."""
+"""Builds the C extensions. Everything else is in pyproject.toml."""
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("leakwatch/probes/native")
-# Users get a working install even if the sampler does not compile; our own builds must not.
+# Users get a working install even if they do not compile; our own builds must not.
 STRICT = os.environ.get("LEAKWATCH_STRICT_BUILD") == "1"
-
-sampler = Extension(
-    "leakwatch.probes._native",
-    sources=sorted(str(path) for path in SOURCES.glob("*.c")),
-    depends=[str(SOURCES / "sampler.h")],
-    libraries=["dl", "m", "pthread"],
-    extra_compile_args=[
-        "-std=gnu11",
-        "-O2",
-        "-fexceptions",  # std::bad_alloc is thrown through the hooks
-        "-fvisibility=hidden",
-        "-Wall",
-        "-Wextra",
-        "-Wno-unused-parameter",
-        *(["-Werror"] if STRICT else []),
-    ],
-    optional=not STRICT,
+# They read the interpreter's memory, so they are built only where its layout is known.
+IS_KNOWN = (
+    sys.platform == "linux"
+    and sys.implementation.name == "cpython"
+    and sys.version_info < (3, 15)
+    and not sysconfig.get_config_var("Py_GIL_DISABLED")
 )
 
-setup(ext_modules=[sampler] if sys.platform == "linux" else [])
+
+def extension(name, folder):
+    return Extension(
+        name,
+        sources=sorted(map(str, Path(folder).glob("*.c"))),
+        depends=sorted(map(str, Path(folder).glob("*.h"))),
+        libraries=["dl", "m", "pthread"],
+        extra_compile_args=[
+            "-std=gnu11",
+            "-O2",
+            "-fexceptions",  # std::bad_alloc is thrown through the hooks
+            "-fvisibility=hidden",
+            "-Wall",
+            "-Wextra",
+            "-Wno-unused-parameter",
+            *(["-Werror"] if STRICT else []),
+        ],
+        optional=not STRICT,
+    )
+
+
+EXTENSIONS = [
+    extension("leakwatch.probes._native", "leakwatch/probes/native"),
+    extension("leakwatch.analysis.heap._graph", "leakwatch/analysis/heap"),
+]
+setup(ext_modules=EXTENSIONS if IS_KNOWN else [])

@@ -4,9 +4,12 @@ import argparse
 import gc
 import json
 import os
+import random
+import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import timeit
 from dataclasses import replace
@@ -72,9 +75,7 @@ def healthy_pause():
 
 
 def explaining_pause(objects):
-    """A lost reference makes the walk go on for as long as it may."""
     import ctypes
-    import threading
 
     def lose_references():
         while True:
@@ -89,17 +90,100 @@ def explaining_pause(objects):
     return f"longest pause, explaining, with {len(heap):,} more objects: {longest:.0f} ms; found {holders}"
 
 
-def walk(objects):
-    from leakwatch.probes.holders.walk import Walk
-    from leakwatch.probes.tracer import Sample
+def _peak_mib():
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    heap = [[[0] for _ in range(1000)] for _ in range(int(objects) // 1000)]
-    before, began = resident_mib(), time.process_time()
-    search = Walk({2**60: Sample(None, 100, 100, True)}, [None])  # a sample that it can never find
-    for _ in search.run():
-        pass
-    seconds, memory = time.process_time() - began, resident_mib() - before
-    return f"walk of {1000 * len(heap):,} objects: reached {len(search.ids):,} in {seconds:.2f} s and {memory:.0f} MiB"
+
+def copy(what):
+    """A copy of the heap with its analysis, beside the collector's own pass over the same objects."""
+    from leakwatch.inspector import inspect
+    from leakwatch.probes.sampler import Sampler
+
+    if what == "frameworks":
+        import stable_baselines3  # noqa: F401
+        import tensorflow  # noqa: F401
+    heap = [[number] for number in range(int(what) if what.isdigit() else 0)]
+    began = time.thread_time()
+    gc.collect()
+    collection, objects = time.thread_time() - began, len(gc.get_objects())
+    sampler = Sampler()
+    sampler.arm()
+    heap.append([os.urandom(50_000) for _ in range(200)])
+    lines = {source.line for source in sampler.by_source(sampler.capture())}
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, began, pauses, done = resident_mib(), time.perf_counter(), [0.0], []
+    thread = threading.Thread(target=lambda: done.append(inspect(sampler, lines)))
+    last = time.perf_counter()
+    thread.start()
+    while thread.is_alive():
+        time.sleep(0.001)
+        pauses[0], last = max(pauses[0], time.perf_counter() - last), time.perf_counter()
+    seconds, peak, kept = last - began, _peak_mib() - before, resident_mib() - before
+    return (
+        f"copy of {objects:,} tracked objects ({what}): a pause of {pauses[0]:.2f} s, "
+        f"{pauses[0] / collection:.1f} times a full collection; {seconds:.2f} s with the analysis; "
+        f"{peak * MIB / objects:.0f} bytes an object at the peak, {kept:.1f} MiB afterwards; "
+        f"whole: {done[0]._survey.is_whole}"
+    )
+
+
+def forked_worker():
+    """The private memory that a diagnosis costs a worker whose parent has 1 GiB of small objects."""
+    import multiprocessing
+
+    import psutil
+
+    from leakwatch import LeakWatch
+
+    def work(leaked):
+        kept = []
+        while True:
+            kept.append(os.urandom(40_000))
+            leaked.value += 40_000
+            time.sleep(0.02)
+
+    gc.disable()  # the worker's own collections would copy its parent's pages
+    heap = []
+    while resident_mib() < 1024:
+        heap += [{"id": number, "path": f"{number:0200}"} for number in range(50_000)]
+    context = multiprocessing.get_context("fork")
+    leaked = context.RawValue("q")
+    with LeakWatch() as watch:
+        worker = context.Process(target=work, args=(leaked,), daemon=True)
+        worker.start()
+        while not watch.report.findings:
+            time.sleep(0.2)
+        private = psutil.Process(worker.pid).memory_full_info().uss - leaked.value
+    found = [(each.kind, each.holder) for each in watch.report.findings]
+    return f"a forked worker after its diagnosis: {private / MIB:.1f} MiB private beyond its leak; found {found}"
+
+
+def holes():
+    """A healthy loop beside 2 GiB of records, of which every other one was dropped."""
+    from leakwatch import LeakWatch
+
+    records = [b"x" * (600 + number % 64) for number in range(3_100_000)]
+    random.Random(0).shuffle(records)
+    del records[len(records) // 2 :]
+    bytes(10**5)  # malloc sorts the freed blocks at the next few large requests, watched or not
+    for _ in range(300):
+        bytes(2000)
+    in_steps = longest = 0.0
+    began = last = time.perf_counter()
+    others = time.process_time() - time.thread_time()
+    with LeakWatch() as watch:
+        while last - began < 90:
+            sum(range(2000)), bytes(2000)
+            if watch._watch.progress.due:
+                started = time.thread_time()
+                watch.step()
+                in_steps += time.thread_time() - started
+            longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
+    share = (time.process_time() - time.thread_time() - others + in_steps) / (last - began)
+    return (
+        f"a healthy run on {resident_mib() / 1024:.1f} GiB full of holes: {share:.2%} of a core, "
+        f"longest pause {longest * 1000:.0f} ms; {watch.report.verdict}"
+    )
 
 
 def month():
@@ -151,7 +235,8 @@ def merge(runners):
 
 PLAN = [
     "start", "step", "healthy_pause", "explaining_pause 300000", "explaining_pause 5000000",
-    "walk 500000", "walk 1000000", "walk 5000000", "month", "history", "merge 100", "merge 1000",
+    "copy frameworks", "copy 5000000", "copy 20000000", "forked_worker", "holes",
+    "month", "history", "merge 100", "merge 1000",
 ]  # fmt: skip
 
 if __name__ == "__main__":

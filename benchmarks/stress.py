@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import trial
 from benchmarks.boards import board
-from leakwatch.outputs.folder import read_report
+from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.history import read_history
 
 ROOT = Path(__file__).parent.parent

@@ -34,4 +34,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-_entry.listen()
+_entry.prepare()

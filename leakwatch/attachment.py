@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from leakwatch.analysis.forecast import is_imminent
-from leakwatch.boundary import Boundary, log
+from leakwatch.background import Errands
+from leakwatch.boundary import Boundary
+from leakwatch.messages import say, wait_for_messages
 from leakwatch.outputs.headline import headline
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.progress import Progress
 from leakwatch.publisher import Publisher
 from leakwatch.report import Report
 from leakwatch.session import Remote, Session
-from leakwatch.settings import Options, Settings
+from leakwatch.settings import Options, Settings, unknown_variables
 from leakwatch.workers import entry, ranks, vector_envs
 
 _Call = tuple[int, int, object]  # the thread, frame and code that run a training loop
@@ -41,6 +45,7 @@ class Attachment:
         self._counted = 0
         self._call: _Call | None = None
         self._told: set[object] = set()
+        self._hooks = Errands()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, in this process or another, has the settings and none of the state."""
@@ -61,6 +66,7 @@ class Attachment:
         framework_dir: Callable[[], str | Path | None] = lambda: None,
         within: tuple[str, ...] = (),
         rank: ranks.Rank | None = None,
+        subfolder: str = "leakwatch",
     ) -> None:
         """`step` is the framework's count, which is followed unless it has been set back.
 
@@ -69,8 +75,11 @@ class Attachment:
         """
         self._counted = step or 0
         if not self.settings.enabled:
+            entry.switch_off()
             return
         with self.boundary:
+            for warning in () if self._starts else unknown_variables():
+                say(logging.WARNING, warning)
             self.stop()
             if self.session and not self.session.is_ours:
                 self.session = self.publisher = None
@@ -88,8 +97,9 @@ class Attachment:
                 weakref.finalize(self, session.release)
             rank = rank or ranks.from_environment()
             session.rank = rank and rank.number
-            self._choose_publisher(session, framework_dir, rank)
+            self._choose_publisher(session, framework_dir, subfolder, rank)
             session.join(self)
+            self._wait_for_outputs()
             if self._starts == 1:
                 vector_envs.enter_gymnasium(session.family)
 
@@ -99,9 +109,16 @@ class Attachment:
         self._counted = step
 
     def stop(self, for_good: bool = False) -> None:
-        if self.session is not None:
+        if self.session is not None and self.session.is_ours and self in self.session.members:
             with self.boundary:
                 self.session.leave(self, may_return=self._starts > 1 and not for_good)
+                self._hooks.wait()
+                self._wait_for_outputs()
+
+    def _wait_for_outputs(self) -> None:
+        if self.publisher:
+            self.publisher.wait()
+        wait_for_messages()
 
     def receive(self, report: Report) -> None:
         """Called on the watch's thread with each new report."""
@@ -112,18 +129,21 @@ class Attachment:
             and is_imminent(report.forecast)
         ):
             self.should_stop = True
-            log.warning("leakwatch: stopping training, as its limit is about to be reached")
+            say(
+                logging.WARNING, "leakwatch: stopping training, as its limit is about to be reached"
+            )
         keys = {(finding.key, finding.verdict): finding for finding in report.findings}
         fresh, self._told = [keys[key] for key in keys if key not in self._told], set(keys)
-        if self.settings.on_finding:
+        if hook := self.settings.on_finding:
             for finding in fresh:
-                with self.boundary:
-                    self.settings.on_finding(finding)
+                call = partial(self.boundary.call_hook, partial(hook, finding))
+                self._hooks.submit(call, key=(finding.key, finding.verdict))
 
     def _choose_publisher(
         self,
         session: Session,
         framework_dir: Callable[[], str | Path | None],
+        subfolder: str,
         rank: ranks.Rank | None,
     ) -> None:
         wanted = self.settings.log_dir
@@ -133,7 +153,7 @@ class Attachment:
                 return
         if self.publisher is None:
             if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
-                wanted = Path(parent).absolute() / "leakwatch"
+                wanted = Path(parent).absolute() / subfolder
             self.publisher = Publisher(wanted, rank, self.boundary)
 
 
@@ -147,7 +167,7 @@ def _stack() -> list[FrameType]:
 
 
 def _stop_abandoned(new_call: _Call | None) -> None:
-    for member in list(Session.current.members) if Session.current else ():
+    for member in Session.current.members if Session.current else ():
         if isinstance(member, Attachment) and member._call:
             is_ours = member._call[0] == threading.get_ident()
             # A new call may have been given the very frame of the one that ended.

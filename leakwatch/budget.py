@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import time
-from types import TracebackType
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Budget:
-    """Time spent inside `with budget:` is earned back at `share` of the time that passes."""
+    """Time spent inside `spending` is earned back at `share` of the time that passes."""
 
     def __init__(self, share: float, burst_seconds: float) -> None:
         self._share, self._burst = share, burst_seconds
         self._balance, self._updated = burst_seconds, time.monotonic()
-        self._began = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -21,8 +21,10 @@ class Budget:
         self._updated = now
         return self._balance > 0
 
-    def __enter__(self) -> None:
-        self._began = time.thread_time()
-
-    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
-        self._balance -= time.thread_time() - self._began
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            self._balance -= time.thread_time() - began

@@ -1,66 +1,68 @@
-"""The explain stage for one set of suspects, run in slices so that the watch stays responsive."""
+"""The explain stage for one set of suspects: a copy of the heap, and a later look."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from leakwatch.analysis import accounts
 from leakwatch.analysis.attribution import Suspect
 from leakwatch.analysis.judge import Judge
+from leakwatch.budget import Budget
+from leakwatch.inspector import Inspector, inspect
 from leakwatch.probes import handles
-from leakwatch.probes.holders.inspector import Inspector
 from leakwatch.probes.kernel import inspect_from_outside
 from leakwatch.probes.tracer import Tracer
-from leakwatch.readings import Inspection, Line, Moment
+from leakwatch.readings import Attempt, Inspection, Line, Moment
 from leakwatch.report import COUNTED_KINDS
 
-# The second look comes this long after the walk, so that a holder has had time to grow.
+# The second look comes this long after the copy, so that a holder has had time to grow.
 LOOK_AFTER_SECONDS = 1.0
 # If the lines have not allocated by then, the first answer waits this much longer at most.
 PATIENCE_SECONDS = 2.0
-# A better answer is still waited for until this long after the walk.
+# A better answer is still waited for until this long after the copy.
 LINGER_SECONDS = 30.0
 # The lines have allocated once they have gained this many samples.
 ENOUGH_SAMPLES = 6
 # Of this many lines, the fastest, the stacks and symbols are looked up.
 MOST_LINES = 12
-
-WORKING, WAITING = True, False
+# Copies of the heap may take this share of a core, once this much time is spent.
+COPY_SHARE = 0.02
+COPY_BURST_SECONDS = 4.0
+HOLDERS = "the search for holders"
 
 
 class Explainer:
-    """`may_walk_again` is False in a forked child, where each walk copies the parent's pages."""
-
     def __init__(
-        self, judge: Judge, tracer: Tracer, now: Callable[[], Moment], may_walk_again: bool
+        self, judge: Judge, tracer: Tracer, now: Callable[[], Moment], attempt: Attempt
     ) -> None:
-        self._judge, self._tracer, self._now = judge, tracer, now
-        self._may_walk_again = may_walk_again
-        self._inspector: Inspector | None = None
+        self._judge, self._tracer, self._now, self._attempt = judge, tracer, now, attempt
+        self._budget = Budget(COPY_SHARE, COPY_BURST_SECONDS)
         self.has_answered = False
         self.hurry = False  # the run is ending: answer with what there is
 
-    def explain(self, suspects: list[Suspect]) -> Generator[bool, None, None]:
-        """Yields WORKING between slices of work, and WAITING when it needs time to pass."""
+    def explain(self, suspects: list[Suspect]) -> Iterator[None]:
+        """Yields whenever it needs time to pass."""
         self.has_answered = False
         lines = [line for suspect in suspects for line in suspect.lines]
         described = describe_lines(suspects, self._tracer)
-        for suspect in [each for each in suspects if not self._needs_walk(each)]:
+        for suspect in [each for each in suspects if not _needs_copy(each)]:
             reserves = inspect_from_outside(suspect.account.kind, os.getpid()).reserves
             self._judge.conclude(suspect, replace(described, reserves=reserves))
-        suspects = [each for each in suspects if self._needs_walk(each)]
+        suspects = [each for each in suspects if _needs_copy(each)]
         if not suspects:
             return
         untraced = _lacks_lines(suspects, described)
         began_with = self._judge.traced_amount(lines) or 0.0
-        if self._inspector is None or self._may_walk_again:
-            self._inspector = Inspector()
-            for _ in self._inspector.walk(self._tracer, set(lines), also_others=untraced):
-                yield WORKING
-        walked = self._now()
-        yield WAITING  # for a fresh reading
+        while not (self._budget.is_open or self.hurry):
+            yield
+        with self._budget.spending():
+            search = partial(inspect, self._tracer, set(lines), also_others=untraced)
+            inspector = self._attempt(HOLDERS, search) or Inspector()
+        copied = self._now()
+        yield  # for a fresh reading
         start = self._judge.traced_amount(lines) or 0.0
         enough = (
             1 if all(map(_is_counted, suspects)) else ENOUGH_SAMPLES * self._tracer.sample_bytes
@@ -68,23 +70,17 @@ class Explainer:
         # Stairs far apart use up the time allowed, and cannot be waited for.
         pause = max(suspect.measured.pause_seconds for suspect in suspects)
         answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (pause < 1.5 * PATIENCE_SECONDS)
-        while (waited := self._now().seconds - walked.seconds) < LINGER_SECONDS + answer_by:
+        while (waited := self._now().seconds - copied.seconds) < LINGER_SECONDS + answer_by:
             amount = self._judge.traced_amount(lines) or 0.0
             if amount < began_with / 2:  # given back meanwhile
                 return
             grown = waited >= LOOK_AFTER_SECONDS and (not lines or amount - start >= enough)
             if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
-                for _ in self._inspector.look(walked, self._now(), grown):
-                    yield WORKING
-                self._conclude(suspects, self._inspector.found, described)
+                found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
+                self._conclude(suspects, found or Inspection(), described)
                 if grown:
                     return
-            yield WAITING
-
-    def _needs_walk(self, suspect: Suspect) -> bool:
-        if suspect.account is accounts.TOUCHED:
-            return self._may_walk_again
-        return bool(suspect.lines) or suspect.account is accounts.GPU
+            yield
 
     def _conclude(self, suspects: list[Suspect], found: Inspection, described: Inspection) -> None:
         if _lacks_lines(suspects, described) and any(h.grew for h in found.holdings):
@@ -99,6 +95,10 @@ class Explainer:
         for suspect in suspects:
             self._judge.conclude(suspect, found)
         self.has_answered = True
+
+
+def _needs_copy(suspect: Suspect) -> bool:
+    return bool(suspect.lines) or suspect.account in (accounts.TOUCHED, accounts.GPU)
 
 
 def _lacks_lines(suspects: list[Suspect], described: Inspection) -> bool:
@@ -138,7 +138,7 @@ def describe_lines(suspects: list[Suspect], tracer: Tracer) -> Inspection:
 
 
 def with_lines(found: Inspection, described: Inspection) -> Inspection:
-    """What the walk found, together with what `describe_lines` did."""
+    """What the copy found, together with what `describe_lines` did."""
     return replace(
         found,
         sites=described.sites,

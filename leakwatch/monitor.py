@@ -5,24 +5,22 @@ from __future__ import annotations
 import os
 import random
 import time
-from collections.abc import Generator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from leakwatch.analysis.judge import Judge
 from leakwatch.boundary import Boundary
+from leakwatch.explain import Explainer
 from leakwatch.probes import procfs, vitals
+from leakwatch.probes.abilities import LOST
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
-from leakwatch.probes.vitals import Care
+from leakwatch.probes.vitals import Care, OwnVitals
 from leakwatch.progress import Progress
 from leakwatch.readings import LineStat, Moment, Reading
 from leakwatch.report import Process, Report, Vitals
-
-if TYPE_CHECKING:
-    from leakwatch.explain import Explainer
 
 # Seconds between readings: while a young trace must answer quickly, and otherwise.
 TRACING_SECONDS = 0.3
@@ -33,17 +31,12 @@ CALM_SHARE = 0.001
 TRACING_SHARE = 0.02
 LONGEST_WAIT_SECONDS = 2.5
 REVIEW_SECONDS = 0.8
-# The explain stage hands back control this often.
-SLICE_SECONDS = 0.25
 # A longer gap between readings is a pause between calls, or a stopped process, not a slope.
 LONGEST_GAP_SECONDS = 10.0
 # The tracemalloc window that follows a new leak, for exact figures.
 EXACT_WINDOW_SECONDS = 1.5
 
-NO_SAMPLER = (
-    "The native sampler is not built here, so tracemalloc does the tracing: memory allocated by "
-    "native code, torch tensors included, is measured but gets no line, and tracing is slower."
-)
+TRACING, SNAPSHOTS = "the trace", "tracemalloc's snapshots"
 THINNED = "The sampler's table filled up and was thinned, so sites' bytes are less exact."
 
 
@@ -53,7 +46,6 @@ class Monitor:
         progress: Progress,
         boundary: Boundary,
         is_main: bool,
-        is_forked: bool = False,
         always: bool = False,
     ) -> None:
         self._boundary = boundary
@@ -61,14 +53,14 @@ class Monitor:
         self.children: int | None = None
         self.calm_share = CALM_SHARE
         self.vitals: Vitals | None = None
-        self._is_main, self._is_forked, self._always = is_main, is_forked, always
-        self._snapshots = Snapshots()
+        self._is_main, self._always = is_main, always
+        self._own_vitals = OwnVitals(boundary.attempt)
+        self._snapshots = Snapshots(always)
         self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
         # Training warms up at its start anyway, and a leak's first stairs are not missed.
         self._judge = Judge(trace_at_once=is_main and AVAILABLE)
-        self._explainer: Explainer | None = None
-        self._explaining: Generator[bool, None, None] | None = None
-        self._is_working = False
+        self._explainer = Explainer(self._judge, self._tracer, self._now, boundary.attempt)
+        self._explaining: Iterator[None] | None = None
         self._random = random.Random()  # never the global one
         self._anchor = (time.monotonic(), progress, progress.step, progress.cycle, Moment(0.0))
         self._between_steps: tuple[int, Moment, Vitals, object] | None = None
@@ -81,11 +73,7 @@ class Monitor:
 
     def tick(self) -> float:
         """Does what is due, and returns the seconds until more is."""
-        if self._is_working:
-            if self._is_tracing:
-                self._tracer.renew()  # a slow walk must not outlast the lease
-            self._explain()
-        elif time.monotonic() >= self._next_reading:
+        if time.monotonic() >= self._next_reading:
             began, self._lent_seconds = time.thread_time() - self._lent_seconds, 0.0
             self.read()
             self._review()
@@ -93,23 +81,24 @@ class Monitor:
             self._cost_seconds += (cost - self._cost_seconds) / (8 if self._cost_seconds else 1)
             self._next_reading = time.monotonic() + self._wait()
             self._explain()
-            self._escalate()
-        return 0.0 if self._is_working else max(self._next_reading - time.monotonic(), 0.0)
+            self._boundary.attempt(TRACING, self._escalate)
+            # Only now, or that reading would count the copy of the heap.
+            self.progress.due = self._measure_between_steps
+        return max(self._next_reading - time.monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:
-        """Finishes an explanation under way, and leaves nothing of the user's held."""
+        """Finishes an explanation under way."""
         self.progress.due = None
-        if self._explainer:
-            self._explainer.hurry = True
-            while self._explaining and (self._is_working or not self._explainer.has_answered):
-                self._explain()
-            self._explainer.hurry = False
+        self._explainer.hurry = True
+        while self._explaining and not self._explainer.has_answered:
+            self._explain()
+        self._explainer.hurry = False
         self._snapshots.disarm()
         if not keep_trace:
             self.disarm()
 
     def disarm(self) -> None:
-        self._explaining, self._is_working = None, False
+        self._explaining = None
         self._snapshots.disarm()
         self._tracer.disarm()
         self._judge.end_trace()
@@ -149,7 +138,7 @@ class Monitor:
         )
         findings = (replace(each, pid=process.pid, process=process.name) for each in judge.findings)
         thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
-        notes = (NO_SAMPLER,) * (not AVAILABLE) + (THINNED,) * thinned
+        notes = (*LOST, *[THINNED] * thinned, *self._own_vitals.notes, *self._boundary.notes)
         return Report(findings=tuple(findings), processes=(process,), notes=notes)
 
     def _now(self) -> Moment:
@@ -172,7 +161,7 @@ class Monitor:
         if self._tracer.armed or self.has_findings:
             care = Care.EXACT
         captured = self._tracer.capture() if self._tracer.armed else None
-        return number, self._now(), vitals.read_own(self.children, care), captured
+        return number, self._now(), self._own_vitals.read(self.children, care), captured
 
     @property
     def _is_one_of_many(self) -> bool:
@@ -189,7 +178,7 @@ class Monitor:
         progress.due = None
         taken, self._between_steps = self._between_steps, None
         if self._always and not self._snapshots.armed:
-            self._snapshots.arm()
+            self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
         # One that was being taken during the last reading may be older than that.
         if (
             not taken
@@ -199,14 +188,15 @@ class Monitor:
             taken = self._measure()
         self._anchor = (time.monotonic(), progress, progress.step, progress.cycle, self._now())
         _, moment, self.vitals, captured = taken
-        traced = self._tracer.by_source(captured) if self._is_tracing else None
+        attempt, traced = self._boundary.attempt, None
+        if self._is_tracing:
+            traced = attempt("the traced lines", lambda: self._tracer.by_source(captured))
         if self._snapshots.armed:
             if self._tracer is not self._snapshots or traced is None:
-                self._snapshots.by_source(None)
+                attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
             self._line_stats = self._snapshots.top_lines()
         self._judge.counts_steps = progress.counts_steps
         self._judge.add(Reading(moment, self.vitals, traced, self._tracer.sample_bytes))
-        progress.due = self._measure_between_steps
 
     @property
     def _is_tracing(self) -> bool:
@@ -217,30 +207,22 @@ class Monitor:
             return
         self._next_review = time.monotonic() + REVIEW_SECONDS
         suspects = self._judge.review()
-        explainer = self._explainer
-        if suspects and not (self._explaining and explainer and not explainer.has_answered):
-            if explainer is None:
-                from leakwatch.explain import Explainer  # a healthy process never loads this
-
-                explainer = Explainer(self._judge, self._tracer, self._now, not self._is_forked)
-            self._explainer, self._explaining = explainer, explainer.explain(suspects)
+        if suspects and not (self._explaining and not self._explainer.has_answered):
+            self._explaining = self._explainer.explain(suspects)
 
     def _explain(self) -> None:
-        if self._explaining is None:
+        explaining, self._explaining = self._explaining, None
+        if explaining is None:
             return
-        faults, until = procfs.count_thread_faults(), time.monotonic() + SLICE_SECONDS
-        for is_working in self._explaining:
-            self._is_working = is_working
-            if not is_working or time.monotonic() > until:
-                break
-        else:
-            self._explaining, self._is_working = None, False
+        faults = procfs.count_thread_faults()
+        if next(explaining, explaining) is None:  # it has yielded, and is not over
+            self._explaining = explaining
         self._own_faults += procfs.count_thread_faults() - faults
 
     def _escalate(self) -> None:
         tracer, now = self._tracer, time.monotonic()
         if tracer is not self._snapshots and not self._always:
-            self._time_exact_window(now)
+            self._boundary.attempt(SNAPSHOTS, lambda: self._time_exact_window(now))
         wanted = self._judge.wants_trace or (self._is_tracing and self.is_explaining)
         if self._is_tracing and not (tracer.renew() and (wanted or now < self._window_end)):
             if tracer is not self._snapshots or not self._always:

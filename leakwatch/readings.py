@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from leakwatch.report import Frame, Site, Vitals
 
 KIB = 1024
 MIB = 1024 * KIB
+
+
+_Result = TypeVar("_Result")
+
+
+class Attempt(Protocol):
+    """Runs one probe, so that it fails alone. None if it did."""
+
+    def __call__(self, name: str, probe: Callable[[], _Result], /) -> _Result | None: ...
 
 
 class Pool(IntEnum):
@@ -50,6 +59,15 @@ class Source(NamedTuple):
     inner: Line
     by_user: bool = True  # the innermost Python frame is the user's own
     phase: Phase = None
+
+
+class Sample(NamedTuple):
+    line: Line
+    size: int
+    bytes: float  # what it stands for
+    is_object: bool  # allocated by Python or NumPy, not by other native code
+    may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
+    is_compilers: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,7 +115,7 @@ class Reserve:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A line's sampled bytes that stayed alive during a walk of the heap."""
+    """A line's sampled bytes that stayed alive between two looks at the heap."""
 
     object_bytes: float = 0  # Python objects, and the data of arrays
     native_bytes: float = 0
@@ -119,7 +137,7 @@ class Inspection:
     context: Mapping[Line, str] = field(default_factory=dict)  # the user's code near each line
     frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)  # of its main stacks
     has_samples: bool = False  # tracemalloc gives none
-    complete: bool = False  # the walk reached everything
+    complete: bool = False  # the whole heap was searched for samples that no name leads to
     collector_enabled: bool = True
     exit_handlers_grew: bool = False
     garbage_types: tuple[str, ...] = ()

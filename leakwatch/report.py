@@ -121,7 +121,7 @@ class Process:
     growth_per_second: float | None = None
     vitals: Vitals | None = None
     descriptor_limit: int | None = None
-    own_faults: int = 0  # page faults that walking the heap caused
+    own_faults: int = 0  # page faults that explaining caused
     name: str = field(init=False)
 
     def __post_init__(self) -> None:

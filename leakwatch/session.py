@@ -6,20 +6,22 @@ import atexit
 import math
 import os
 import socket
-import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Protocol
 
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.merge import merge, relabel
+from leakwatch.background import Errands, new_lock
 from leakwatch.boundary import Boundary
 from leakwatch.budget import Budget
+from leakwatch.messages import say
 from leakwatch.monitor import Monitor
 from leakwatch.outputs.console import Console
 from leakwatch.probes.census import Census
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.limits import read_limit
 from leakwatch.progress import Progress
 from leakwatch.publisher import Publisher
@@ -37,6 +39,9 @@ CENSUS_SHARE = 0.0005
 PACE_SECONDS = 60.0
 # Workers are told the step this often, since their rates per step are no more exact than that.
 CLOCK_SECONDS = 0.25
+# The end of training waits this long at most for an explanation under way, and the last report.
+LAST_WORDS_SECONDS = 10.0
+WORKERS = "the workers"
 
 
 class Remote(Protocol):
@@ -57,23 +62,26 @@ class Member(Protocol):
 
     def receive(self, report: Report) -> None: ...
 
+    def stop(self, for_good: bool = False) -> None: ...
+
 
 class Session:
     current: ClassVar[Session | None] = None
 
     def __init__(self, first: Member, boundary: Boundary) -> None:
         always = first.settings.snapshots == "always"
-        self.members: list[Member] = []
+        self.members: tuple[Member, ...] = ()
+        self._active: list[Member] = []  # the members, as far as the watch's thread has got
         self.family = Family()
         self.rank: int | None = None
         self._boundary = boundary
         self._monitor = Monitor(first.progress, boundary, is_main=True, always=always)
-        self._console = Console()
+        self._console = Console(say)
         self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
         self._censuses = 0
-        self._lock = threading.RLock()
-        self._stop = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._lock = new_lock()  # never held while anything can block
+        self._errands = Errands(self._when_idle, LAST_WORDS_SECONDS)
+        self._next_tick = 0.0
         self._started = time.time()
         self._next_report, self._next_census = 0.0, time.monotonic() + CENSUS_SECONDS / 2
         self._findings: object = ()
@@ -86,75 +94,87 @@ class Session:
         return os.getpid() == self._pid
 
     def join(self, member: Member) -> None:
+        """This and `leave` only ask the watch's thread, and wait for it unless it is stuck."""
         with self._lock:
-            self.members.append(member)
-            self._monitor.set_progress(member.progress)
-            self._steps.clear()
-            if len(self.members) == 1:
+            if not self.members:
                 Session.current = self
                 atexit.register(self._leave_all)
-                with self._boundary:
-                    self.family.open(member.progress)
-            with self._boundary:
-                if self._monitor.vitals is None:
-                    self._monitor.read()
-                self._publish(is_brief=self._thread is None)
-            if len(self.members) == 1:
-                self._stop = threading.Event()
-                self._thread = threading.Thread(
-                    target=self._run, args=(self._stop,), name="leakwatch", daemon=True
-                )
-                self._thread.start()
+            self.members += (member,)
+            self._errands.submit(partial(self._guarded, self._add, member))
+        self._errands.wait()
 
     def leave(self, member: Member, may_return: bool) -> None:
         """With `may_return`, a trace goes on until its lease ends, to see what comes between."""
-        if not self.is_ours or member not in self.members:
-            return
-        is_last = len(self.members) == 1
-        if is_last:
-            self._stop.set()
-            if self._thread and self._thread is not threading.current_thread():
-                self._thread.join(timeout=10)
         with self._lock:
-            try:
-                with self._boundary:
-                    if is_last:
-                        self._monitor.pause(keep_trace=may_return)
-                    self._publish(leaving=member)
-            finally:
-                self.members.remove(member)
-                if is_last:
-                    Session.current = None
-                    atexit.unregister(self._leave_all)
-                    self.family.close(keep_workers=may_return)
-                elif self.members[-1].progress.counts_steps:
-                    self._monitor.set_progress(self.members[-1].progress)
+            self.members = tuple(each for each in self.members if each is not member)
+            if not self.members:
+                Session.current = None
+                atexit.unregister(self._leave_all)
+            self._errands.submit(partial(self._guarded, self._remove, member, may_return))
+        self._errands.wait()
 
     def release(self) -> None:
         """Ends what `may_return` left running."""
-        if self.is_ours and not self.members:
+        if self.is_ours and not self.members and self.family.is_open:
+            self._errands.submit(partial(self._guarded, self._release))
+            self._errands.wait()
+
+    def _leave_all(self) -> None:
+        for member in self.members[::-1] if self.is_ours else ():
+            member.stop(for_good=True)
+
+    # The rest runs on the watch's thread.
+
+    def _guarded(self, job: Callable[..., object], *arguments: object) -> None:
+        with self._boundary:
+            job(*arguments)
+
+    def _add(self, member: Member) -> None:
+        self._active.append(member)
+        self._monitor.set_progress(member.progress)
+        self._steps.clear()
+        self._next_tick = 0.0
+        if len(self._active) == 1:
+            self._boundary.attempt(WORKERS, partial(self.family.open, member.progress))
+        is_first = self._monitor.vitals is None
+        if is_first:
+            self._monitor.read()
+        self._publish(is_brief=is_first)
+
+    def _remove(self, member: Member, may_return: bool) -> None:
+        is_last = self._active == [member]
+        try:
+            with self._boundary:
+                if is_last:
+                    self._monitor.pause(keep_trace=may_return)
+            self._publish(leaving=member)
+        finally:
+            self._active.remove(member)
+            if is_last:
+                self.family.close(keep_workers=may_return)
+            elif self._active[-1].progress.counts_steps:
+                self._monitor.set_progress(self._active[-1].progress)
+
+    def _release(self) -> None:
+        if not self._active:
             self._monitor.disarm()
             self.family.close(keep_workers=False)
 
-    def _leave_all(self) -> None:
-        for member in self.members[::-1]:
-            self.leave(member, may_return=False)
-
-    def _run(self, stop: threading.Event) -> None:
-        if AVAILABLE:
-            native.ignore_this_thread()
-        wait = due = 0.0
-        while not stop.wait(wait):
-            with self._lock, self._boundary:
-                self.family.tell(self._monitor.progress)
-                if time.monotonic() >= due:
-                    due = time.monotonic() + REPORT_SECONDS  # after a fault
-                    due = self._tick() + time.monotonic()
-            wait = min(due - time.monotonic(), CLOCK_SECONDS if self.family.size else math.inf)
+    def _when_idle(self) -> float | None:
+        if not self._active:
+            return None
+        with self._boundary:
+            self.family.tell(self._monitor.progress)
+            if time.monotonic() >= self._next_tick:
+                self._next_tick = time.monotonic() + REPORT_SECONDS  # after a fault
+                self._next_tick = self._tick() + time.monotonic()
+        return min(
+            self._next_tick - time.monotonic(), CLOCK_SECONDS if self.family.size else math.inf
+        )
 
     def _tick(self) -> float:
         monitor = self._monitor
-        self.family.tick(monitor.progress)
+        self._boundary.attempt(WORKERS, partial(self.family.tick, monitor.progress))
         wait = monitor.tick()
         findings = monitor.standing
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
@@ -167,19 +187,19 @@ class Session:
         return min(wait, REPORT_SECONDS)
 
     def _take_census(self) -> Count | None:
-        vitals, monitor = self._monitor.vitals, self._monitor
+        monitor = self._monitor
         is_owed = self._censuses < 2 + monitor.has_findings
         if time.monotonic() < self._next_census or not (is_owed or self._census_budget.is_open):
             return None
-        if vitals is None or monitor.is_explaining or entry.is_forked():
+        if monitor.is_explaining:
             return None
         self._next_census = time.monotonic() + CENSUS_SECONDS
         self._censuses += 1
-        with self._census_budget:
-            return self._census.take(vitals.python_blocks or 0)
+        with self._census_budget.spending():
+            return self._boundary.attempt("the counts of objects", self._census.take)
 
     def _publishers(self) -> list[Publisher]:
-        return list(dict.fromkeys(each.publisher for each in self.members if each.publisher))
+        return list(dict.fromkeys(each.publisher for each in self._active if each.publisher))
 
     def _publish(
         self, count: Count | None = None, leaving: Member | None = None, is_brief: bool = False
@@ -190,28 +210,38 @@ class Session:
         finished = replace(report, state="finished")
         stats = self._monitor.take_line_stats()
         for publisher in self._publishers():
-            is_over = all(each is leaving for each in self.members if each.publisher is publisher)
+            is_over = all(each is leaving for each in self._active if each.publisher is publisher)
             publisher.log_snapshot(stats, progress)
             publisher.publish(finished if is_over else report, progress, count)
-        is_over = self.members == [leaving]
+        is_over = self._active == [leaving]
         entry.post_upwards(report)
         self._console.update(finished if is_over else report, time.monotonic())
-        for member in self.members:
+        for member in self._active:
             member.receive(finished if member is leaving else report)
 
     def _gather(self, is_brief: bool) -> Report:
         progress, now = self._monitor.progress, time.monotonic()
-        remotes = [(member.remote, member.progress) for member in self.members if member.remote]
-        nodes = [remotes[0][0].own_node() if remotes else Node(None, read_limit(), host=self._host)]
+        remotes = [(member.remote, member.progress) for member in self._active if member.remote]
+        attempt = self._boundary.attempt
+        own_node = (
+            remotes[0][0].own_node if remotes else lambda: Node(None, read_limit(), host=self._host)
+        )
+        nodes = [attempt("the memory limit", own_node) or Node(None, host=self._host)]
         node, host = nodes[0].name, nodes[0].host
-        far = [part for remote, steps in remotes for part in remote.gather(steps)]
+        far = [
+            part
+            for remote, steps in remotes
+            for part in attempt("Ray's actors", partial(remote.gather, steps)) or ()
+        ]
         known = {part.processes[0].pid for part in far if any(n.host == host for n in part.nodes)}
-        near = [self._monitor.report("main")]
-        near += () if is_brief else self.family.gather(progress, known)
+        workers = (
+            None if is_brief else attempt(WORKERS, partial(self.family.gather, progress, known))
+        )
+        near = [self._monitor.report("main"), *(workers or ())]
         self._monitor.children = self.family.size
         if node or self.rank is not None:
             near = [relabel(part, node=node, rank=self.rank) for part in near]
-        if limits := [m.settings.memory_limit for m in self.members if m.settings.memory_limit]:
+        if limits := [m.settings.memory_limit for m in self._active if m.settings.memory_limit]:
             nodes.append(Node(node, Limit("memory_limit", min(limits), _used(near + far, node))))
 
         self._steps.append((now, progress.step))
@@ -220,12 +250,9 @@ class Session:
         pace = (
             Pace(progress.step, speed, progress.planned_steps) if progress.counts_steps else Pace()
         )
-        ignore = [pattern for member in self.members for pattern in member.settings.ignore]
+        ignore = [pattern for member in self._active for pattern in member.settings.ignore]
         report = merge([replace(near[0], nodes=tuple(nodes)), *near[1:], *far], ignore, pace)
-        fault = (f"leakwatch met a fault: {self._boundary.fault}",) if self._boundary.fault else ()
-        return replace(
-            report, started=self._started, updated=time.time(), notes=report.notes + fault
-        )
+        return replace(report, started=self._started, updated=time.time())
 
 
 def _used(parts: list[Report], node: str | None) -> int:

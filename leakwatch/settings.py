@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import math
 import os
 import pkgutil
 import re
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from leakwatch.report import Finding
+from leakwatch.workers.entry import OFF_WORDS
 
 
 class Options(TypedDict, total=False):
@@ -58,6 +61,27 @@ class Settings:
         return cls(**values)
 
 
+def unknown_variables() -> list[str]:
+    """A warning for each. An error would stop a job that ran before, for the sake of a typo."""
+    known = [f"LEAKWATCH_{name.upper()}" for name in _PARSERS]
+    unknown = {name for name in os.environ if name.upper().startswith("LEAKWATCH_")}
+    warnings = []
+    for name in sorted(unknown - {*known, "LEAKWATCH_STRICT_BUILD"}):
+        close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.85)
+        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+        warnings.append(f"leakwatch: the variable {name!r} is no setting, and is ignored: {hint}")
+    return warnings
+
+
+def count_of_steps(value: object) -> int | None:
+    """As a config file may give it: 1000, 1e6 or "1_000". None for a run with no end."""
+    with contextlib.suppress(TypeError, ValueError):
+        number = float(value)  # type: ignore[arg-type]
+        if number > 0:
+            return math.ceil(number) if math.isfinite(number) else None
+    raise ValueError(f"leakwatch: planned_steps must be a positive number, not {value!r}")
+
+
 def _folder(value: object) -> Path:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
         raise ValueError("must be the path of a folder")
@@ -70,7 +94,7 @@ def _switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word in ("1", "true", "yes", "on"):
         return True
-    if word in ("0", "false", "no", "off"):
+    if word in OFF_WORDS:
         return False
     raise ValueError("must be true or false")
 

@@ -28,7 +28,11 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         to_go = state.max_steps - state.global_step
-        self._watch.start(state.global_step, to_go, lambda: args.output_dir, within=("train",))
+        # All of `output_dir` is uploaded but for `_*` and checkpoints, and ours has source lines.
+        name = "_leakwatch" if args.push_to_hub else "leakwatch"
+        self._watch.start(
+            state.global_step, to_go, lambda: args.output_dir, ("train",), subfolder=name
+        )
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any

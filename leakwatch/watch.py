@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from leakwatch.attachment import Adapter, Attachment
-from leakwatch.settings import Options
+from leakwatch.settings import Options, count_of_steps
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -16,11 +16,8 @@ class LeakWatch(Adapter):
 
     def __init__(self, *, planned_steps: int | None = None, **settings: Unpack[Options]) -> None:
         """With `planned_steps`, the forecast says whether that many steps fit in memory."""
-        if planned_steps is not None and not (planned_steps > 0):
-            raise ValueError(f"leakwatch: planned_steps must be positive, not {planned_steps!r}")
+        self._planned_steps = None if planned_steps is None else count_of_steps(planned_steps)
         self._watch = Attachment(settings)
-        self._progress = self._watch.progress
-        self._planned_steps = planned_steps
 
     def __enter__(self) -> LeakWatch:
         self._watch.start(steps_to_go=self._planned_steps)
@@ -31,14 +28,14 @@ class LeakWatch(Adapter):
 
     def step(self, n: int = 1) -> None:
         """Counts `n` steps."""
-        progress = self._progress
+        progress = self._watch.progress
         progress.step += n if type(n) is int else int(n)
         if progress.due is not None:
             progress.advance(0)
 
     def end_cycle(self) -> None:
         """Marks the end of an epoch or rollout. A leak that outlasts three is confirmed."""
-        self._progress.cycle += 1
+        self._watch.progress.cycle += 1
 
     @property
     def should_stop(self) -> bool:

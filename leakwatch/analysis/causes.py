@@ -45,7 +45,7 @@ class Cause:
     applies: Callable[[Evidence], bool]
     cause: str
     fix: str
-    kind: Kind | None = None  # for a cache whose Python side the walk cannot reach
+    kind: Kind | None = None  # for a cache whose Python side the copy of the heap cannot reach
 
 
 def _always(evidence: Evidence) -> bool:
@@ -201,7 +201,7 @@ CAUSES = (
         "retained",
         ("retained",),
         _always,
-        "Python objects made here stay alive; their holder was not found in the time allowed.",
+        "Python objects made here stay alive; their holder was not found.",
         "Look at where this line's result is stored.",
     ),
     Cause(

@@ -22,7 +22,7 @@ class Copying:
         """All in bytes. Pages also stop being shared when the parent writes to them, so only as
         many count as the worker itself has faulted on."""
         self._inherited = max(self._inherited, still_shared)
-        copied = min(self._inherited - still_shared, faulted) - faulted_by_us
+        copied = min(self._inherited - still_shared, faulted - faulted_by_us)
         self._recent.append((moment, max(copied, 0)))
         while len(self._recent) > 2 and moment.seconds - self._recent[1][0].seconds > RATE_SECONDS:
             del self._recent[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from leakwatch.readings import MIB, Blocks, Holding, Inspection, Line, Moment
 from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, Kind, Site
 
 # Holders have all of a line once this share of its samples is found in them. The rest is
-# their entries' inner parts, which the walk cannot match.
+# their entries' inner parts, which the copy cannot match.
 LEAST_FOUND = 0.15
 # Less garbage than this is what any line leaves between two collections.
 LEAST_GARBAGE_BYTES = MIB // 2
@@ -108,7 +107,7 @@ def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
 
 
 def _has_survivors(line: Line, rise: Rise, inspection: Inspection) -> bool:
-    """False for a noisy line whose blocks were all replaced while the heap was being walked."""
+    """False for a noisy line whose blocks were all replaced between two looks at the heap."""
     if rise.clean or not inspection.has_samples:
         return True
     blocks = inspection.blocks.get(line, Blocks())
@@ -138,7 +137,7 @@ def _holders(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple
     mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
     if mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes:
         return []
-    found = [each for each in inspection.holdings if each.shares.get(line) and _is_sound(each)]
+    found = [each for each in inspection.holdings if each.shares.get(line)]
     growing = [holding for holding in found if holding.grew is not False and holding.filled != 1]
     weight = sum(holding.shares[line] for holding in found)
     cut_short = not inspection.complete and blocks.object_bytes > blocks.native_bytes
@@ -151,11 +150,6 @@ def _holders(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple
     return (
         [(max(claims, key=lambda each: (each.has_graph, each.length or 0)), 1.0)] if claims else []
     )
-
-
-def _is_sound(holding: Holding) -> bool:
-    """False for a passing object through which the walk came upon far more than it contains."""
-    return bool(holding.grew) or 8 * (holding.deep_bytes or math.inf) > sum(holding.shares.values())
 
 
 def _claims(holding: Holding, line: Line, suspect: Suspect, inspection: Inspection) -> bool:

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from leakwatch.analysis import accounts, diagnosis, unattributed
@@ -17,15 +18,16 @@ from leakwatch.analysis.merge import merge
 from leakwatch.analysis.trend import rise_of
 from leakwatch.boundary import Boundary
 from leakwatch.explain import describe_lines, with_lines
-from leakwatch.monitor import NO_SAMPLER
+from leakwatch.inspector import inspect
+from leakwatch.messages import wait_for_messages
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
-from leakwatch.probes import vitals
+from leakwatch.probes.abilities import LOST
 from leakwatch.probes.extension import AVAILABLE
-from leakwatch.probes.holders.inspector import Inspector
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
+from leakwatch.probes.vitals import Care, OwnVitals
 from leakwatch.progress import Progress
 from leakwatch.publisher import Publisher
 from leakwatch.readings import KIB, MIB, Moment, Reading, Source
@@ -58,11 +60,13 @@ class Checker:
         say: Callable[[str], object] = lambda line: None,
     ) -> None:
         self._settings, self._seconds, self._say = settings, seconds, say
-        self._publisher = Publisher(folder, None, Boundary()) if folder else None
-        self._tracer: Tracer = Sampler(SAMPLE_BYTES) if AVAILABLE else Snapshots()
+        self._boundary = Boundary()
+        self._vitals = partial(OwnVitals(self._boundary.attempt).read, None, Care.AT_ANY_COST)
+        self._publisher = Publisher(folder, None, self._boundary) if folder else None
+        self._tracer: Tracer = Sampler(SAMPLE_BYTES) if AVAILABLE else Snapshots(always=True)
         self._progress = Progress()
         self._findings: list[Finding] = []
-        self._notes = [] if AVAILABLE else [NO_SAMPLER]
+        self._notes = list(LOST)
         self._started = time.time()
 
     def check(
@@ -118,11 +122,11 @@ class Checker:
     def _warm_up(self, call: Callable[[], object]) -> int:
         """Returns how many calls make a round that is within the time and the caps."""
         self._run(call, 1)
-        before, began, done = vitals.read_own(), time.monotonic(), 0
+        before, began, done = self._vitals(), time.monotonic(), 0
         while True:
             self._run(call, done + 1)
             done = 2 * done + 1
-            load = max(_load(before, vitals.read_own()), (time.monotonic() - began) / self._seconds)
+            load = max(_load(before, self._vitals()), (time.monotonic() - began) / self._seconds)
             if load > 1 / 16:
                 return max(1, int(done / load / ROUNDS))
 
@@ -142,7 +146,7 @@ class Checker:
             self._tracer.renew()
             traced = self._tracer.by_source(self._tracer.capture())
             reading = Reading(
-                now(), _without_own(vitals.read_own(), traced), traced, self._tracer.sample_bytes
+                now(), _without_own(self._vitals(), traced), traced, self._tracer.sample_bytes
             )
             trace.add(reading)
             readings.append(replace(reading, traced=None))
@@ -152,7 +156,7 @@ class Checker:
         settle()
         if gc.isenabled():
             gc.collect()
-        settled, findings = vitals.read_own(), []
+        settled, findings = self._vitals(), []
         for suspect in suspects:
             halfway = suspect.measured.start_level + suspect.measured.amount / 2
             if (suspect.account.read(settled) or 0) > halfway:
@@ -162,16 +166,13 @@ class Checker:
     def _explain(
         self, suspect: Suspect, run_round: Callable[[], None], now: Callable[[], Moment]
     ) -> list[Finding]:
-        described, inspector = describe_lines([suspect], self._tracer), Inspector()
+        described = describe_lines([suspect], self._tracer)
         if not suspect.lines:
             return [each.finding for each in unattributed.diagnose(suspect, described)]
-        for _ in inspector.walk(self._tracer, set(suspect.lines)):
-            pass
-        walked = now()
+        inspector, copied = inspect(self._tracer, set(suspect.lines)), now()
         run_round()
-        for _ in inspector.look(walked, now(), conclusive=True):
-            pass
-        diagnoses = diagnosis.diagnose(suspect, with_lines(inspector.found, described))
+        found = inspector.look(copied, now(), conclusive=True)
+        diagnoses = diagnosis.diagnose(suspect, with_lines(found, described))
         return [each.finding for each in diagnoses]
 
     def _is_known(self, finding: Finding, includes: dict[str, float]) -> bool:
@@ -184,11 +185,13 @@ class Checker:
 
     def _publish(self, state: str) -> Report:
         verdict = "stable" if state == "finished" and self._progress.step else "undecided"
-        process = Process(os.getpid(), "main", verdict=verdict, vitals=vitals.read_own())  # type: ignore[arg-type]
+        process = Process(os.getpid(), "main", verdict=verdict, vitals=self._vitals())  # type: ignore[arg-type]
         findings = tuple(
             replace(each, pid=process.pid, process=process.name) for each in self._findings
         )
-        part = Report(findings=findings, processes=(process,), notes=tuple(self._notes))
+        part = Report(
+            findings=findings, processes=(process,), notes=(*self._notes, *self._boundary.notes)
+        )
         report = replace(
             merge([part], self._settings.ignore),
             nodes=(Node(None, host=socket.gethostname()),),
@@ -199,6 +202,8 @@ class Checker:
         )
         if self._publisher:
             self._publisher.publish(report, self._progress, None)
+            self._publisher.wait()
+        wait_for_messages()
         return report
 
 

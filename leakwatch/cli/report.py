@@ -11,13 +11,13 @@ import click
 import psutil
 
 from leakwatch.cli.common import Failure, json_option, show
+from leakwatch.files import read_bytes
 from leakwatch.outputs import text
-from leakwatch.outputs.folder import REPORT, read_report
+from leakwatch.outputs.folder import SILENT_SECONDS
 from leakwatch.outputs.html.page import render
+from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
 from leakwatch.report import Report
 
-# A run on another host that has written nothing for this long is taken for killed.
-SILENT_SECONDS = 120
 MOST_DEPTH = 3
 
 
@@ -39,7 +39,7 @@ def report(folder: Path, html: str | None, as_json: bool) -> None:
         folder = _find_run(folder)
         found = _with_true_state(read_report(folder))
         if html is not None:
-            page = Path(html) if html else folder / "report.html"
+            page = Path(html) if html else _default_page(folder)
             page.write_bytes(render(found, folder).encode(errors="backslashreplace"))
             click.echo(f"leakwatch: wrote {text.plain(str(page))}", err=True)
     except (OSError, ValueError) as error:
@@ -55,15 +55,28 @@ def _find_run(folder: Path) -> Path:
         return folder.parent
     if not folder.is_dir():
         raise Failure(f"there is no folder {folder}")
+    strangers: list[Path] = []
     for depth in range(MOST_DEPTH + 1):
-        if reports := list(folder.glob("*/" * depth + REPORT)):
-            return max(reports, key=lambda path: path.stat().st_mtime).parent
+        reports = list(folder.glob("*/" * depth + REPORT))
+        if ours := [path for path in reports if not is_strangers(path.parent)]:
+            return max(ours, key=lambda path: path.stat().st_mtime).parent
+        strangers += reports
+    if strangers:  # reading it will say what is wrong with it
+        return strangers[0].parent
     raise Failure(f"there is no run in {folder}: it holds no {REPORT}")
+
+
+def _default_page(folder: Path) -> Path:
+    page = folder / "report.html"
+    if page.exists() and not (page.is_file() and b"<title>leakwatch: " in read_bytes(page, 1000)):
+        (folder / "leakwatch").mkdir(exist_ok=True)
+        return _default_page(folder / "leakwatch")
+    return page
 
 
 def _with_true_state(found: Report) -> Report:
     """A run that was killed could not say so."""
-    if found.state != "running" or not found.processes:
+    if found.state != "running":
         return found
     if any(node.host == socket.gethostname() for node in found.nodes[:1]):
         try:
@@ -71,7 +84,7 @@ def _with_true_state(found: Report) -> Report:
             # A later process may have been given the same pid.
             is_ours = main.create_time() < (found.started or 0) + 5
             is_live = is_ours and main.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
+        except (psutil.NoSuchProcess, ValueError, OverflowError):
             is_live = False
     else:
         is_live = time.time() - (found.updated or 0) < SILENT_SECONDS

@@ -21,7 +21,7 @@ from leakwatch import startup
 from leakwatch.cli.common import Failure, json_option, read_settings, settings_options, show
 from leakwatch.cli.supervisor import exit_like, supervise
 from leakwatch.outputs import text
-from leakwatch.outputs.folder import read_report, write_report
+from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.report import Report
 from leakwatch.workers.spool import remove_abandoned
 
@@ -77,11 +77,14 @@ def _variables(given: dict[str, Any]) -> dict[str, str]:
 def _last_report(folder: Path, status: int) -> Report | None:
     try:
         found = read_report(folder)
-    except OSError:  # the program has warned that it could not write there
+    except (OSError, ValueError):  # it could not write there, or the program has since
         return None
     if found.state == "running":  # it never reached its own last words
         found = replace(found, state="killed" if status < 0 else "finished")
         with contextlib.suppress(OSError):
             write_report(folder, found)
-        show(f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}", err=True)
+        with contextlib.suppress(OSError):  # a broken stream must not change the exit status
+            show(
+                f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}", err=True
+            )
     return found

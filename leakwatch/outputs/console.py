@@ -1,12 +1,10 @@
-"""Messages through `logging`: silent while all is well, and one for each piece of news."""
+"""What the console is told: it is silent while all is well, and has one message for each piece of news."""
 
 from __future__ import annotations
 
 import logging
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from leakwatch.boundary import log
 from leakwatch.outputs import text
 from leakwatch.report import Finding, Report
 
@@ -14,24 +12,9 @@ from leakwatch.report import Finding, Report
 FOLD_SECONDS = 3.0
 
 
-class _Fallback(logging.Handler):
-    """Prints to standard error, unless the program has set up logging of its own."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if log.handlers == [self] and not (log.propagate and logging.getLogger().handlers):
-            try:
-                print(self.format(record), file=sys.stderr, flush=True)
-            except (OSError, ValueError):  # the stream is closed
-                self.handleError(record)
-
-
-log.addHandler(_Fallback())
-if log.level == logging.NOTSET:
-    log.setLevel(logging.INFO)
-
-
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[int, str], object]) -> None:
+        self._say = say
         self._first_seen: dict[object, float] = {}
         self._told: dict[object, list[Finding]] = {}
         self._warned_of: object = None
@@ -43,16 +26,15 @@ class Console:
         for key in self._told.keys() - groups.keys():
             told = self._told.pop(key)
             if told[0].verdict == "leak" and not any(each.key in standing for each in told):
-                log.info(
-                    "leakwatch: withdrawn: %s; it proved temporary or bounded", text.what(told)
-                )
+                news = f"leakwatch: withdrawn: {text.what(told)}; it proved temporary or bounded"
+                self._say(logging.INFO, news)
         self._first_seen = {key: self._first_seen.get(key, now) for key in groups}
         for key, group in groups.items():
             if key in self._told:
                 self._tell_change(self._told[key], group, is_over)
             elif is_over or now - self._first_seen[key] >= _wait(group, report):
                 level = logging.WARNING if group[0].verdict == "leak" else logging.INFO
-                log.log(level, "%s", text.message(group, report.forecast))
+                self._say(level, text.message(group, report.forecast))
                 if level == logging.WARNING:
                     self._warned_of = report.forecast and report.forecast.resource
             else:
@@ -62,9 +44,8 @@ class Console:
         # A callback that serves many calls to `fit` says the same thing only once.
         if is_over and self._last_verdict != (verdict := (report.verdict, list(groups))):
             self._last_verdict = verdict
-            log.log(
+            self._say(
                 logging.WARNING if report.verdict == "leak" else logging.INFO,
-                "%s",
                 text.summary(report),
             )
 
@@ -74,7 +55,7 @@ class Console:
 
         if new[0].verdict == "leak" and state(old) != state(new) and not is_over:
             news = "confirmed: " if state(new)[1] > state(old)[1] else ""
-            log.warning("leakwatch: %s%s: %s", news, text.what(new), text.rate(new))
+            self._say(logging.WARNING, f"leakwatch: {news}{text.what(new)}: {text.rate(new)}")
 
     def _warn_of_limit(self, report: Report) -> None:
         """For growth that is no leak, or is ignored, but will not fit all the same."""
@@ -83,7 +64,9 @@ class Console:
             return
         if self._warned_of != forecast.resource:
             self._warned_of = forecast.resource
-            log.warning("leakwatch: this run will not fit: %s", text.outlook(forecast))
+            self._say(
+                logging.WARNING, f"leakwatch: this run will not fit: {text.outlook(forecast)}"
+            )
 
 
 def _wait(group: Sequence[Finding], report: Report) -> float:

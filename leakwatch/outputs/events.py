@@ -16,8 +16,9 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
-from leakwatch.outputs.folder import EVENTS_SUFFIX, append
+from leakwatch.files import append
 
+EVENTS_SUFFIX = ".leakwatch"
 _CASTAGNOLI = 0x82F63B78
 
 
@@ -48,7 +49,9 @@ def _record(event: Event) -> bytes:
 class EventFile:
     def __init__(self) -> None:
         self._name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        self._begun: Path | None = None
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / (self._name + EVENTS_SUFFIX)).exists()
 
     def write(
         self, folder: Path, step: int, scalars: Mapping[str, float], texts: Mapping[str, str]
@@ -61,8 +64,5 @@ class EventFile:
             entry.metadata.plugin_data.plugin_name = "text"
             entry.tensor.dtype = DT_STRING
             entry.tensor.string_val.append(text.encode())
-        path, data = folder / (self._name + EVENTS_SUFFIX), _record(event)
-        if path != self._begun:
-            data = _record(Event(wall_time=event.wall_time, file_version="brain.Event:2")) + data
-        append(path, data)
-        self._begun = path
+        header = _record(Event(wall_time=event.wall_time, file_version="brain.Event:2"))
+        append(folder / (self._name + EVENTS_SUFFIX), _record(event), header)

@@ -1,25 +1,31 @@
-"""A run's folder, and the `report.json` in it."""
+"""A run's folder: which one is ours to write in, and what to do with the files that are there."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
+import socket
 import sys
 import time
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from leakwatch.report import Report
+import psutil
 
-REPORT = "report.json"
-HISTORY = "history.jsonl"
-EVENTS_SUFFIX = ".leakwatch"
+from leakwatch.files import opener, read_bytes
+from leakwatch.outputs import history, report_file
+from leakwatch.outputs.events import EVENTS_SUFFIX
+
+if sys.platform != "win32":
+    import fcntl
+
 _LOCK = ".leakwatch.lock"
+# A run on another host that has written nothing for this long is taken for killed.
+SILENT_SECONDS = 120
 
-# A process's own locks never conflict with each other, so it keeps a list of them.
-_held: set[tuple[int, Path]] = set()
+_held: set[tuple[int, Path]] = set()  # by this process's runs
 _numbers = count(1)
 
 
@@ -33,58 +39,114 @@ def default_path(name: str | None = None) -> Path:
 
 
 class Folder:
-    """A folder that a live run holds is left to it; a finished run's files are moved aside."""
+    """A finished run's files are moved aside. A folder that a live run holds, or in which a
+    stranger's file has one of our names, is left to them, and a subfolder is used instead.
+
+    The lock file has the run's name and, while it is live, its process. No descriptor stays open on it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._name = ""
-        self._lock: int | None = None
+        self._lock_text = b""
 
     def claim(self) -> Path:
-        while self._lock is None:
-            self._name = self._name or _run_name()
+        """Called before each write, since anything may have happened to the folder."""
+        self._name = self._name or _run_name()
+        while True:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = _try_lock(self.path.resolve())
-            if self._lock is None:
-                self.path /= f"run-{self._name}"
-            elif (earlier := os.read(self._lock, 100).decode(errors="replace")) != self._name:
-                _move_aside(self.path, earlier)
-                os.lseek(self._lock, 0, os.SEEK_SET)
-                os.ftruncate(self._lock, os.write(self._lock, self._name.encode()))
-        return self.path
+            is_ours = self._is_ours()
+            if report_file.is_strangers(self.path) or history.is_strangers(self.path):
+                if is_ours:
+                    self._move_out(self.path / f"run-{self._name}")
+            elif (is_ours and self._lock_text) or self._take():
+                os.utime(self.path / _LOCK)
+                return self.path
+            self._forget()
+            self.path /= f"run-{self._name}"
 
     def release(self) -> None:
-        if self._lock is not None:
-            _held.discard((os.getpid(), self.path.resolve()))
-            os.close(self._lock)
-            self._lock = None
+        with contextlib.suppress(OSError):
+            if self._lock_text and self._is_ours():
+                os.truncate(self.path / _LOCK, len(self._name))
+        self._forget()
+
+    def _forget(self) -> None:
+        _held.discard((os.getpid(), self.path.resolve()))
+        self._lock_text = b""
+
+    def _is_ours(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return read_bytes(self.path / _LOCK) == (self._lock_text or self._name.encode())
+        return False
+
+    def _take(self) -> bool:
+        with _locked(self.path / _LOCK) as lock:
+            if lock is None:
+                return False
+            earlier, _, holder = os.read(lock, 1000).decode(errors="replace").partition("\n")
+            if earlier != self._name:
+                if _is_live(holder, self.path):
+                    return False
+                _move_aside(self.path, earlier)
+            started = psutil.Process().create_time()
+            self._lock_text = f"{self._name}\n{_machine()} {os.getpid()} {started}".encode()
+            os.lseek(lock, 0, os.SEEK_SET)
+            os.ftruncate(lock, os.write(lock, self._lock_text))
+        _held.add((os.getpid(), self.path.resolve()))
+        return True
+
+    def _move_out(self, subfolder: Path) -> None:
+        subfolder.mkdir(exist_ok=True)
+        history.move_ours(self.path, subfolder)
+        report = [] if report_file.is_strangers(self.path) else [self.path / report_file.REPORT]
+        for file in (*report, *_events(self.path), self.path / _LOCK):
+            with contextlib.suppress(FileNotFoundError):
+                file.rename(subfolder / file.name)
 
 
-def _try_lock(folder: Path) -> int | None:
-    if (os.getpid(), folder) in _held:
-        return None
-    descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[int | None]:
+    """None while another run claims the folder, or for as long as one of version 0.1.0 lives."""
+    descriptor = opener(path, os.O_RDWR | os.O_CREAT)
     try:
-        if sys.platform == "win32":
-            import msvcrt
+        is_taken = False
+        try:
+            if sys.platform != "win32":
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # any other: the file system has no locks
+            is_taken = error.errno in (errno.EACCES, errno.EAGAIN)
+        yield None if is_taken else descriptor
+    finally:
+        os.close(descriptor)
 
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
 
-            fcntl.lockf(
-                descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB
-            )  # forked workers do not inherit it
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: the file system has no locks
-            os.close(descriptor)
-            return None
-    _held.add((os.getpid(), folder))
-    return descriptor
+def _machine() -> str:
+    """Within which a pid means one process."""
+    with contextlib.suppress(OSError):
+        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return socket.gethostname()
+
+
+def _is_live(holder: str, folder: Path) -> bool:
+    with contextlib.suppress(ValueError, psutil.NoSuchProcess):
+        machine, pid, started = holder.rsplit(" ", 2)
+        if machine != _machine():
+            return time.time() - (folder / _LOCK).stat().st_mtime < SILENT_SECONDS
+        if int(pid) == os.getpid():
+            return (os.getpid(), folder.resolve()) in _held
+        process = psutil.Process(int(pid))
+        is_the_same = abs(process.create_time() - float(started)) < 5  # pids are reused
+        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _events(folder: Path) -> list[Path]:
+    return list(folder.glob(f"events.out.*{EVENTS_SUFFIX}"))
 
 
 def _move_aside(folder: Path, name: str) -> None:
-    files = [folder / REPORT, folder / HISTORY, *folder.glob(f"events.out.*{EVENTS_SUFFIX}")]
+    files = [folder / report_file.REPORT, folder / history.HISTORY, *_events(folder)]
     if files := [file for file in files if file.exists()]:
         base = f"run-{name if name.replace('-', '').isdecimal() else 'earlier'}"
         places = (folder / (f"{base}.{number}" if number else base) for number in count())
@@ -92,31 +154,3 @@ def _move_aside(folder: Path, name: str) -> None:
         aside.mkdir()
         for file in files:
             file.rename(aside / file.name)
-
-
-def write_report(folder: Path, report: Report) -> None:
-    draft = folder / f".report.{os.getpid()}.tmp"
-    try:
-        draft.write_bytes(report.to_json().encode())
-        draft.replace(folder / REPORT)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise
-
-
-def read_report(folder: Path) -> Report:
-    path = folder / REPORT
-    try:
-        return Report.from_dict(json.loads(path.read_bytes()))
-    except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not a leakwatch report ({error!r})") from None
-
-
-def append(path: Path, data: bytes) -> None:
-    """All of a record or, on a full disk, none of it: half of one would hide those after it."""
-    with open(path, "ab", buffering=0) as file:
-        size = file.tell()
-        if file.write(data) < len(data):
-            file.truncate(size)
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from leakwatch.outputs.folder import HISTORY, append
+from leakwatch.files import append, opener, write_bytes
 from leakwatch.readings import KIB
 from leakwatch.report import Process, Report
 
+HISTORY = "history.jsonl"
 FORMAT = 1
 COLUMNS = (
     "rss_bytes", "anonymous_bytes", "file_bytes", "shared_bytes", "heap_bytes",
@@ -22,6 +26,10 @@ LATER_SECONDS = 5.5
 # Beyond the main process and the largest of the others, processes are summed.
 MOST_PROCESSES = 12
 REST = "other processes"
+# How our lines begin. The last may have been cut short, or left as zeros by a crash.
+_HEADER = re.compile(rb'\{"format":\d+,"started":')
+_RECORD = re.compile(rb"\[[\d.]+,(\d+|null),\{|\[[\d.]*(,\w*,?)?$|\0")
+_LONGEST_LINE_BYTES = 16 * KIB
 
 
 @dataclass(frozen=True)
@@ -40,11 +48,47 @@ class HistoryWriter:
         if seconds < self._next_seconds and report.state == "running":
             return
         self._next_seconds = seconds + LATER_SECONDS * (seconds > YOUNG_SECONDS)
-        records: list[object] = [[round(seconds, 1), report.step, _rows(report)]]
-        if not (folder / HISTORY).exists() or not (folder / HISTORY).stat().st_size:
-            records.insert(0, {"format": FORMAT, "started": report.started, "columns": COLUMNS})
-        lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in records)
-        append(folder / HISTORY, "".join(lines).encode())
+        header = {"format": FORMAT, "started": report.started, "columns": COLUMNS}
+        append(
+            folder / HISTORY, _line([round(seconds, 1), report.step, _rows(report)]), _line(header)
+        )
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+
+
+def _is_ours(line: bytes) -> bool:
+    return bool(_HEADER.match(line) or _RECORD.match(line))
+
+
+def is_strangers(folder: Path) -> bool:
+    """Whether the file of this name is not ours, or has been added to by someone else."""
+    try:
+        with open(folder / HISTORY, "rb", opener=opener) as file:
+            if not _HEADER.match(file.read(100)):
+                return True
+            file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_LINE_BYTES, 0))
+            return not _is_ours(file.read().splitlines()[-1])
+    except FileNotFoundError:
+        return False
+    except (IsADirectoryError, PermissionError):
+        return True
+
+
+def move_ours(folder: Path, subfolder: Path) -> None:
+    """Leaves behind the lines that the program has added, in the very file that it may have open."""
+    if not is_strangers(folder):
+        with contextlib.suppress(FileNotFoundError):
+            (folder / HISTORY).rename(subfolder / HISTORY)
+        return
+    with open(folder / HISTORY, "r+b", buffering=0, opener=opener) as file:
+        lines = file.read().splitlines(keepends=True)
+        if lines and _HEADER.match(lines[0]):
+            write_bytes(subfolder / HISTORY, b"".join(line for line in lines if _is_ours(line)))
+            theirs = b"".join(line for line in lines if not _is_ours(line)) + file.read()
+            file.seek(0)
+            file.truncate(file.write(theirs))
 
 
 def _rows(report: Report) -> dict[str, list[int | None]]:
@@ -75,32 +119,36 @@ def _rows(report: Report) -> dict[str, list[int | None]]:
 
 
 def read_history(folder: Path) -> Iterator[Record]:
-    """A line that was cut short loses only itself. A folder with no history gives nothing."""
-    if not (folder / HISTORY).exists():
+    """A line that is cut short, or is none of ours, loses only itself."""
+    if not (folder / HISTORY).is_file():
         return
     columns: list[str] = []
     with open(folder / HISTORY, "rb") as file:
         for line in file:
             try:
-                record = json.loads(line)
-            except ValueError:
+                match json.loads(line):
+                    case {"format": int(version), "columns": list(names)}:
+                        columns = [str(name) for name in names]
+                    case [int() | float() as seconds, int() | None as step, dict(rows)] if columns:
+                        yield Record(
+                            seconds,
+                            step,
+                            {name: _named(columns, row) for name, row in rows.items()},
+                        )
+                        continue
+                    case _:
+                        continue
+            except (ValueError, TypeError, OverflowError, RecursionError):
                 continue
-            if isinstance(record, dict):
-                if record["format"] > FORMAT:
-                    raise ValueError(
-                        f"the history has format {record['format']} and this leakwatch reads up to "
-                        f"format {FORMAT}: upgrade leakwatch-ml"
-                    )
-                columns = record["columns"]
-            elif columns:
-                seconds, step, rows = record
-                yield Record(
-                    seconds, step, {name: _named(columns, row) for name, row in rows.items()}
+            if version > FORMAT:
+                raise ValueError(
+                    f"the history has format {version} and this leakwatch reads up to format "
+                    f"{FORMAT}: upgrade leakwatch-ml"
                 )
 
 
 def _named(columns: list[str], row: list[int | None]) -> dict[str, int | None]:
-    return {
-        name: value and value * KIB if name.endswith("_bytes") else value
+    return dict.fromkeys(COLUMNS) | {
+        name: None if value is None else int(value) * (KIB if name.endswith("_bytes") else 1)
         for name, value in zip(columns, row, strict=True)
     }

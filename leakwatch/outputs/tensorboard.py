@@ -48,7 +48,8 @@ class Board:
         age = (report.updated or 0) - (report.started or 0)
         states = [(f.key, f.confidence, f.active, f.holder) for f in report.findings]
         news, texts = (report.verdict, report.state, states, report.notes), {}
-        if news != self._news and (report.verdict != "undecided" or self._news is None):
+        has_news = news != self._news and (report.verdict != "undecided" or self._news is None)
+        if has_news or not self._file.is_in(folder):
             # Indented, so that Markdown shows it as it is, whatever the user's text holds.
             lines = text.diagnosis(report).splitlines()
             texts["leakwatch/diagnosis"] = "".join(f"    {line}\n" for line in lines)

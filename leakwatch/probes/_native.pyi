@@ -1,4 +1,7 @@
-from types import FrameType
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from types import CodeType
+from typing import Any
 
 def arm(interval_bytes: int, lease_seconds: float, /) -> None:
     """Start an empty trace, with one sample per `interval_bytes` allocated on average."""
@@ -9,8 +12,18 @@ def renew(interval_bytes: int, lease_seconds: float, /) -> bool:
 def disarm() -> None:
     """Drop the trace and take the hooks out."""
 
-def ignore_this_thread() -> None:
-    """Never sample what the calling thread allocates."""
+def run_as_ours(function: Callable[[], object], /) -> None:
+    """Run a thread of leakwatch's: it is never sampled, and never sets off a collection."""
+
+def rest(wait: Callable[..., bool], arguments: tuple[Any, ...], /) -> bool:
+    """Call something that waits, with Python's allocator left as it would be without this thread."""
+
+def start_listening(link: bytes, on_ring: Callable[[], object], /) -> None:
+    """Run `on_ring` once, as a thread of ours, when this process allocates and that link exists."""
+
+def stop_listening() -> None: ...
+def open_high(path: str | PathLike[str], flags: int, /) -> int:
+    """As `os.open`, but the descriptor is one that the program is unlikely to be given next."""
 
 def counters() -> tuple[int, int, int, int]:
     """Samples taken, times the table was thinned, samples dropped, and the interval."""
@@ -36,8 +49,42 @@ def frame(index: int, /) -> tuple[str, int, str]:
 def small_object_stats() -> bytes | None:
     """The text of `sys._debugmallocstats()`, or None if pymalloc is not in use."""
 
-def frame_locals(frame: FrameType, /) -> list[object]:
-    """The values of a frame's variables, cells and free variables, with None for the unbound."""
+def count_objects(seconds: float, /) -> list[tuple[str, int]] | None:
+    """How many objects the collector tracks of each type, by name. None if it takes longer."""
 
-def count_objects(young: int, middle: int, old: int, /) -> list[tuple[type, int]] | None:
-    """The tracked objects by type. None if the collector is not laid out as its thresholds say."""
+def list_functions(file: str, /) -> list[tuple[CodeType, str]]:
+    """The code of each function that was compiled from this file, and its globals' `__file__`."""
+
+def list_modules(modules: Mapping[str, Any], /) -> list[tuple[str, str]]:
+    """The name and file of each module that has one."""
+
+def list_frames() -> list[tuple[int, str, str]]:
+    """The thread, file and function of every running frame, each thread's innermost first."""
+
+def copy_heap(
+    modules: Mapping[str, Any],
+    users: list[str],
+    layouts: Sequence[Any],
+    seconds: float,
+    most_bytes: int,
+    /,
+) -> tuple[bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
+    """Buffers of copy.c's `Node`, `Edge`, `Block` and `Hit`; types and roots; and whether it is whole.
+
+    A type is its address, module, name and bases, and whether it is a heap type, is made by native
+    code and has `__del__`. A root is its node, kind and name and, for a frame, its thread, depth,
+    code's address, file and module's file.
+    """
+
+def follow(
+    modules: Mapping[str, Any],
+    layouts: Sequence[Any],
+    roots: Sequence[Any],
+    steps: Sequence[Any],
+    question: Callable[[Any], Any] = ...,
+    /,
+) -> Any:
+    """For each step the fields of a `Seen`, or None. With a question, which must be native code and
+    give plain data, its answer about the last step's object instead."""
+
+def count_graph_nodes(grad_fn_of: Callable[[Any], Any], most: int, tensor: Any, /) -> int: ...

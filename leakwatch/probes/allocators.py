@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from leakwatch.probes import holes
 from leakwatch.probes.extension import AVAILABLE, native
 
 
@@ -69,7 +70,7 @@ def _tcmalloc(process: ctypes.CDLL) -> Callable[[], Heap]:
 
 
 @cache
-def _malloc_reader() -> Callable[[], Heap] | None:
+def _malloc_reader() -> tuple[str, Callable[[], Heap]] | None:
     if sys.platform != "linux":
         return None
     process = ctypes.CDLL(None)
@@ -78,14 +79,20 @@ def _malloc_reader() -> Callable[[], Heap] | None:
         ("MallocExtension_GetNumericProperty", _tcmalloc),
         ("mallinfo", _mallinfo),
     ):
-        if hasattr(process, symbol) and (read := reader(process))().used_bytes:
-            return read
+        if hasattr(process, symbol) and (symbol == "mallinfo" or reader(process)().used_bytes):
+            return symbol, reader(process)
     return None
 
 
 def read_malloc() -> Heap | None:
     reader = _malloc_reader()
-    return reader() if reader else None
+    heap = reader and reader[1]()
+    return heap if heap and heap.used_bytes else None  # a replaced malloc leaves glibc's unused
+
+
+def is_malloc_slow_to_read() -> bool:
+    reader = _malloc_reader()
+    return reader is not None and reader[0] == "mallinfo" and holes.are_many()
 
 
 _SMALL_OBJECTS = re.compile(rb"bytes/arena += *([\d,]+)\s+# bytes in allocated blocks += *([\d,]+)")

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import is_
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_
 from types import CodeType, FunctionType
+from typing import Any
 
-from leakwatch.probes.census import tracked_objects
 from leakwatch.probes.code import BY_VALUE
+from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
 from leakwatch.report import Frame
 
 _files: dict[tuple[str, int], str] = {}  # by function and line
@@ -31,11 +34,30 @@ def with_files(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 def _places() -> Iterator[tuple[tuple[str, int], str]]:
-    for function in tracked_objects(is_, FunctionType):
-        if function.__code__.co_filename == BY_VALUE and "__file__" in function.__globals__:
-            file, programs = str(function.__globals__["__file__"]), [function.__code__]
-            for program in programs:
-                programs += (each for each in program.co_consts if type(each) is CodeType)
-                for _, _, line in program.co_lines():
-                    yield (program.co_name, line or 0), file
-                    yield ("", line or 0), file  # tracemalloc gives no function's name
+    for outermost, file in native.list_functions(BY_VALUE) if AVAILABLE else _list_functions():
+        programs = [outermost]
+        for program in programs:
+            programs += (each for each in program.co_consts if type(each) is CodeType)
+            for _, _, line in program.co_lines():
+                yield (program.co_name, line or 0), file
+                yield ("", line or 0), file  # tracemalloc gives no function's name
+
+
+def _list_functions() -> list[tuple[CodeType, str]]:
+    """Without the extension."""
+    everything: list[Any] = []
+
+    def functions(attribute: str) -> Iterator[Any]:
+        chosen = compress(everything, map(is_, map(type, everything), repeat(FunctionType)))
+        return map(attrgetter(attribute), chosen)
+
+    files = map(dict.get, functions("__globals__"), repeat("__file__"))
+    stages = chain(
+        map(everything.extend, [tracked_objects()]),
+        zip(functions("__code__"), files, strict=True),
+        map(list.clear, [everything]),
+    )
+    found = filter(None, in_one_hold(stages) if HAS_GIL else ())
+    return [
+        (code, file) for code, file in found if code.co_filename == BY_VALUE and type(file) is str
+    ]

@@ -7,23 +7,30 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
+
+from leakwatch.readings import Attempt
 
 _Figures = tuple[int, int]  # bytes allocated, bytes reserved
 
 
-def read() -> tuple[int | None, int | None]:
+def read(attempt: Attempt) -> tuple[int | None, int | None]:
     """Allocated and reserved bytes, over all devices in use."""
     figures: list[_Figures] = []
-    for name, reader in _READERS.items():
-        if module := sys.modules.get(name):
-            try:
-                figures += reader(module)
-            except AttributeError:  # it is still being imported
-                continue
+    for name in filter(sys.modules.__contains__, _READERS):
+        framework = name.partition(".")[0]
+        figures += attempt(f"{framework}'s GPU counters", partial(_read_one, name)) or ()
     if not figures:
         return None, None
     return sum(each[0] for each in figures), sum(each[1] for each in figures)
+
+
+def _read_one(name: str) -> list[_Figures]:
+    try:
+        return list(_READERS[name](sys.modules.get(name)))
+    except AttributeError:  # it is still being imported
+        return []
 
 
 def _torch(cuda: Any) -> Iterator[_Figures]:

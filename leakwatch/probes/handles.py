@@ -6,18 +6,23 @@ import contextlib
 import os
 import re
 import threading
-import types
 from collections import Counter
+
+from leakwatch.probes import code
+from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.redaction import masked
 
 
 def commonest_thread() -> str | None:
-    names: Counter[str] = Counter()
-    for thread in threading.enumerate():
-        target = vars(thread).get("_target")
-        named = type(target) in (types.FunctionType, types.MethodType)
-        names[f"{target.__qualname__}()" if named else f"{type(thread).__name__}.run()"] += 1  # type: ignore[union-attr]
-    name, count = names.most_common(1)[0]
-    return name if count > 2 else None
+    """The function that most threads were started to run."""
+    outermost = {
+        thread: f"{function.rpartition('<locals>.')[2]}()"
+        for thread, file, function in (native.list_frames() if AVAILABLE else ())
+        if file != threading.__file__ and not file.startswith(code.OURS)
+    }
+    return next(
+        (name for name, count in Counter(outermost.values()).most_common(1) if count > 2), None
+    )
 
 
 def commonest_descriptor(pid: int) -> str | None:
@@ -31,5 +36,5 @@ def commonest_descriptor(pid: int) -> str | None:
     for pattern in (r"$^", r"\d+(?=[^/]*$)", r"(?<=/)[^/]*$"):
         for name, count in Counter(re.sub(pattern, "*", each) for each in targets).most_common(1):
             if count > len(targets) / 3:
-                return name
+                return masked(name)
     return None

@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from leakwatch.probes.procfs import read_small
+from leakwatch.probes.procfs import HAS_PROC, read_small
+from leakwatch.readings import KIB
 from leakwatch.report import Limit
 
 # The limit, the usage, and the lines of memory.stat for pages that the kernel can take back.
@@ -26,13 +27,12 @@ _FILES = {
 
 def read_limit(proc: Path = Path("/proc/self"), ray_share: float | None = None) -> Limit:
     """The limit with the least room left. Ray kills a worker at `ray_share` of that."""
-    memory = psutil.virtual_memory()
-    limits = [Limit("machine", memory.total, memory.total - memory.available)]
+    limits = [_machine()]
     for folder, version in _cgroups(proc):
         limit_file, usage_file, reclaimable = _FILES[version]
         try:
             limit = read_small(f"{folder}/{limit_file}").strip()
-            if limit != b"max" and int(limit) < memory.total:
+            if limit != b"max" and int(limit) < limits[0].bytes:
                 cached = re.findall(reclaimable, read_small(f"{folder}/memory.stat"), re.MULTILINE)
                 used = int(read_small(f"{folder}/{usage_file}")) - sum(map(int, cached))
                 limits.append(Limit("cgroup", int(limit), used))
@@ -40,6 +40,17 @@ def read_limit(proc: Path = Path("/proc/self"), ray_share: float | None = None) 
             continue
     least = min(limits, key=lambda each: each.bytes - each.used_bytes)
     return Limit("Ray", int(least.bytes * ray_share), least.used_bytes) if ray_share else least
+
+
+def _machine() -> Limit:
+    """psutil would read the same file through a descriptor that the program may be about to reuse."""
+    found = HAS_PROC and re.match(
+        rb"(?s)MemTotal: +(\d+).*MemAvailable: +(\d+)", read_small("/proc/meminfo")
+    )
+    total, available = (
+        (int(each) * KIB for each in found.groups()) if found else psutil.virtual_memory()[:2]
+    )
+    return Limit("machine", total, total - available)
 
 
 @cache

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
+from leakwatch.files import opener, read_bytes
 from leakwatch.readings import KIB, Reserve
+from leakwatch.redaction import masked
 
 HAS_PROC = sys.platform == "linux"
 _STATUS = re.compile(rb"\n(Vm(?:RSS|Data|Swap)|Rss(?:Anon|File|Shmem)|Threads):\s+(\d+)")
@@ -38,7 +40,7 @@ class Rollup(NamedTuple):
 
 def read_small(path: str) -> bytes:
     """A file of /proc or /sys in one call, at a third of the cost of `open`."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = opener(path, os.O_RDONLY)
     try:
         return os.read(descriptor, 16 * KIB)
     finally:
@@ -89,7 +91,7 @@ def read_rollup(pid: int) -> Rollup | None:
     return Rollup(private, fields[b"Pss"], max(fields[b"Anonymous"] - fields[b"Private_Dirty"], 0))
 
 
-def count_faults(pid: int) -> int | None:
+def count_faults(pid: int | str) -> int | None:
     """Minor page faults. Each page that a forked child copies is one."""
     try:
         return int(read_small(f"/proc/{pid}/stat").rpartition(b")")[2].split()[7])
@@ -100,8 +102,7 @@ def count_faults(pid: int) -> int | None:
 def mapped_reserves(pid: int, shared: bool) -> tuple[Reserve, ...]:
     """The mapped data files or, with `shared`, the segments of shared memory. Slow."""
     try:
-        with open(f"/proc/{pid}/smaps", "rb") as file:
-            text = file.read()
+        text = read_bytes(f"/proc/{pid}/smaps")
     except OSError:
         return ()
     sizes: dict[str, tuple[int, int]] = {}
@@ -113,7 +114,7 @@ def mapped_reserves(pid: int, shared: bool) -> tuple[Reserve, ...]:
         size, resident = sizes.get(path, (0, 0))
         sizes[path] = size + int(match[3]) * KIB, resident + int(match[4]) * KIB
     return tuple(
-        Reserve(path, "shared memory" if shared else "mapped file", size, resident)
+        Reserve(masked(path), "shared memory" if shared else "mapped file", size, resident)
         for path, (size, resident) in sizes.items()
         # Ray's object store is shown once for its node.
         if path.startswith(_SHARED_MEMORY) == shared
@@ -125,19 +126,7 @@ def mapped_reserves(pid: int, shared: bool) -> tuple[Reserve, ...]:
 
 def count_thread_faults() -> int:
     """The calling thread's share of `count_faults`."""
-    if sys.platform != "linux":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-
-
-def catches_signal(pid: int, number: int) -> bool:
-    try:
-        caught = re.search(rb"SigCgt:\s+(\w+)", read_small(f"/proc/{pid}/status"))
-    except OSError:
-        return False
-    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+    return count_faults("thread-self") or 0
 
 
 def count_read_bytes(pid: int) -> int:

@@ -11,8 +11,8 @@ from typing import ClassVar, cast
 
 from leakwatch.probes import code, symbols
 from leakwatch.probes.extension import native
-from leakwatch.probes.tracer import Origin, Sample, origin_of
-from leakwatch.readings import KIB, Line, Pool, Source
+from leakwatch.probes.tracer import Origin, origin_of
+from leakwatch.readings import KIB, Line, Pool, Sample, Source
 from leakwatch.report import Frame
 
 # At this interval a leak of 1 MiB/s leaves some 300 samples in the shortest window.
@@ -77,9 +77,12 @@ class Sampler:
             totals[self._sources.get(site) or self._source(site)] += amount
         return totals
 
-    def samples(self, lines: Collection[Line] | None) -> dict[int, Sample]:
+    def samples(
+        self, lines: Collection[Line] | None, blocks: bytes | None = None
+    ) -> dict[int, Sample]:
         found, makers = {}, {}
-        for address, size, weight, site in struct.iter_unpack("QQdI4x", native.live_blocks()):
+        blocks = native.live_blocks() if blocks is None else blocks
+        for address, size, weight, site in struct.iter_unpack("QQdI4x", blocks):
             source = self._sources.get(site)
             if source and source.pool < Pool.THREAD and (lines is None or source.line in lines):
                 if site not in makers:

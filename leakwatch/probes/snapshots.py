@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import tracemalloc
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from leakwatch.probes import code
-from leakwatch.probes.tracer import Origin, Sample, origin_of
-from leakwatch.readings import KIB, MIB, Line, LineStat, Pool, Source
+from leakwatch.probes import code, tracemalloc_session
+from leakwatch.probes.tracer import Origin, origin_of
+from leakwatch.readings import KIB, MIB, Line, LineStat, Pool, Sample, Source
 from leakwatch.report import Frame
 
 # Enough to reach the user's line from inside most library calls; each one costs time.
 FRAMES = 12
 TOP_LINES = 10
-# A user's session with tables this large would pause training for too long at each snapshot.
+# Tables larger than this would pause training for too long at each snapshot.
 MOST_TABLE_BYTES = 32 * MIB
 
 _Frames = tuple[tuple[str, int], ...]  # innermost first
-_start = tracemalloc.start
-_owner: Snapshots | None = None
 
 
 class Snapshots:
@@ -29,8 +25,9 @@ class Snapshots:
 
     sample_bytes = 4 * KIB
 
-    def __init__(self) -> None:
-        self.armed = False
+    def __init__(self, always: bool = False) -> None:
+        """With `always`, the user has asked for tracemalloc, whatever it costs."""
+        self.armed, self._always = False, always
         self._totals: dict[Line, tuple[int, int]] = {}
         self._logged: dict[Line, tuple[int, int]] = {}
         self._stacks: dict[Line, tuple[Frame, ...]] = {}
@@ -38,24 +35,18 @@ class Snapshots:
 
     @property
     def is_affordable(self) -> bool:
-        return tracemalloc.get_tracemalloc_memory() < MOST_TABLE_BYTES
+        return self._always or tracemalloc.get_tracemalloc_memory() < MOST_TABLE_BYTES
 
     def arm(self) -> None:
-        global _owner
         self.armed, self._totals, self._logged = True, {}, {}
-        if not tracemalloc.is_tracing():
-            _start_without_raw_hooks()
-            _owner = self
-            # A second `start` does nothing, so a user's would be lost when we stop.
-            tracemalloc.start = _hand_over
+        tracemalloc_session.begin(self, FRAMES, is_hidden=not self._always)
 
     def disarm(self) -> None:
         self.armed, self._stacks, self._known = False, {}, {}
-        if _owner is self:
-            _stop_own_session()
+        tracemalloc_session.end(self)
 
     def renew(self) -> bool:
-        return tracemalloc.is_tracing()
+        return tracemalloc_session.is_tracing() and self.is_affordable
 
     def capture(self) -> object:
         return None  # a snapshot is too slow to take between two steps
@@ -63,7 +54,8 @@ class Snapshots:
     def by_source(self, captured: object) -> Mapping[Source, float]:
         # What `take_snapshot` wraps. Its wrappers are slow to group, since they are traced too.
         sizes: dict[_Frames, list[int]] = defaultdict(list)
-        for _, size, frames, _ in tracemalloc._get_traces():  # type: ignore[attr-defined]
+        traces = tracemalloc._get_traces() if self.is_affordable else ()  # type: ignore[attr-defined]
+        for _, size, frames, _ in traces:
             sizes[frames].append(size)
         by_source: dict[Source, float] = defaultdict(float)
         known, self._known, self._totals, self._stacks = self._known, {}, {}, {}
@@ -88,7 +80,9 @@ class Snapshots:
         self._logged = self._totals
         return sorted(stats, key=lambda stat: (-abs(stat.bytes_diff), -stat.bytes))[:TOP_LINES]
 
-    def samples(self, lines: Collection[Line] | None) -> dict[int, Sample]:
+    def samples(
+        self, lines: Collection[Line] | None, blocks: bytes | None = None
+    ) -> dict[int, Sample]:
         return {}  # tracemalloc gives no addresses
 
     def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
@@ -99,32 +93,3 @@ def _describe(frames: _Frames) -> tuple[Source, tuple[Frame, ...]]:
     stack = tuple(code.original(Frame(file, line, "")) for file, line in frames)
     stack = code.without_checker(stack)
     return code.source_of(Pool.PYTHON, stack), stack
-
-
-def _start_without_raw_hooks() -> None:
-    """tracemalloc's hooks on the raw allocator wait for the GIL, and before Python 3.12.9 and
-    3.13.2 crash if it is stopped meanwhile (CPython gh-128679). So they are taken out again."""
-    raw_domain, api = 0, ctypes.pythonapi
-    plain, hooked = (ctypes.c_void_p * 5)(), (ctypes.c_void_p * 5)()
-    api.PyMem_GetAllocator(raw_domain, plain)
-    _start(FRAMES)
-    api.PyMem_GetAllocator(raw_domain, hooked)
-    # The default functions ignore their context, and a hook in mid-call still needs its own.
-    plain[0] = plain[0] or hooked[0]
-    api.PyMem_SetAllocator(raw_domain, plain)
-
-
-def _stop_own_session() -> None:
-    global _owner
-    if _owner is not None:
-        _owner, tracemalloc.start = None, _start
-        tracemalloc.stop()
-
-
-def _hand_over(frames: int = 1, /) -> None:
-    _stop_own_session()
-    _start(frames)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_own_session)

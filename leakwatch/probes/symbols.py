@@ -11,6 +11,8 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 
+from leakwatch.files import opener
+
 _RUNTIME = re.compile(r"lib(c|stdc\+\+|c\+\+|gcc_s|pthread|jemalloc|tcmalloc\w*)[.-]")
 _FOREIGN_CALLS = re.compile(r"libffi|_ctypes|_cffi_backend")
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*(\.so.*)?$")
@@ -94,7 +96,10 @@ def _function_at(address: int) -> str:
 def _private_symbol(path: str, offset: int) -> bytes | None:
     """The loader knows only exported names; a static function's is in the file's symbol table."""
     try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as elf:
+        with (
+            open(path, "rb", opener=opener) as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as elf,
+        ):
             (start,), (size, count) = (
                 struct.unpack_from("Q", elf, 40),
                 struct.unpack_from("HH", elf, 58),

@@ -4,24 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import astuple, dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from leakwatch.probes import by_value, code
-from leakwatch.readings import Line, Source
+from leakwatch.readings import Line, Sample, Source
+from leakwatch.redaction import masked_source
 from leakwatch.report import Frame, Site
 
 MOST_FRAMES_SHOWN = 64
 # Lines on either side of a user's frame in which a holder's name is looked for.
 CONTEXT_MARGIN = 3
-
-
-class Sample(NamedTuple):
-    line: Line
-    size: int
-    bytes: float  # what it stands for
-    is_object: bool  # allocated by Python or NumPy, not by other native code
-    may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
-    is_compilers: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,8 +41,10 @@ class Tracer(Protocol):
 
     def by_source(self, captured: object) -> Mapping[Source, float]: ...
 
-    def samples(self, lines: Collection[Line] | None) -> dict[int, Sample]:
-        """The live blocks of some lines, or of all, by address."""
+    def samples(
+        self, lines: Collection[Line] | None, blocks: bytes | None = None
+    ) -> dict[int, Sample]:
+        """The blocks of some lines, or of all, by address: those given, or else the live ones."""
 
     def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
         """A line's stack and native function, leaving out some of its sources."""
@@ -70,7 +64,7 @@ def origin_of(line: Line, stacks: list[tuple[Frame, ...]], native: str | None) -
         for frame in shown
         if not frame.file.startswith(code.OURS)
     )
-    source = code.text_near(line.file, line.line)[:200] or None
+    source = masked_source(code.text_near(line.file, line.line)[:1000])[:200] or None
     users = [frame for frame in stack if code.is_users(frame.file)][:3] or [
         stack[code.blamed(stack)]
     ]

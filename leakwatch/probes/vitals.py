@@ -10,11 +10,12 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Generic, TypeVar
 
+from leakwatch.budget import Budget
 from leakwatch.probes import gpu
-from leakwatch.probes.allocators import read_malloc, read_small_objects
+from leakwatch.probes.allocators import is_malloc_slow_to_read, read_malloc, read_small_objects
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.procfs import count_descriptors, read_status
-from leakwatch.readings import MIB
+from leakwatch.readings import MIB, Attempt
 from leakwatch.report import Vitals
 
 if sys.platform != "win32":
@@ -22,6 +23,14 @@ if sys.platform != "win32":
 
 # While the kernel's figures stand still, a rough reading uses the allocators' last ones this long.
 REUSE_SECONDS = 30.0
+# Each allocator's figures may take this share of a core, once this much time is spent.
+ALLOCATOR_SHARE = 0.003
+ALLOCATOR_BURST_SECONDS = 0.1
+
+TOO_MANY_HOLES = (
+    "malloc's heap has so many free blocks that asking for its figures would stall training, so "
+    "memory that it has freed but not returned counts as in use."
+)
 
 _Figures = TypeVar("_Figures")
 
@@ -30,6 +39,7 @@ class Care(IntEnum):
     GLANCE = 0  # for one of many workers
     ROUGH = 1  # while nothing is known to grow
     EXACT = 2
+    AT_ANY_COST = 3  # in a check, where no training waits
 
 
 def _stack_bytes() -> int:
@@ -46,59 +56,90 @@ def descriptor_limit() -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
-class _Reused(Generic[_Figures]):
-    """The allocators' figures are most of a reading's cost."""
+class _Rationed(Generic[_Figures]):
+    """An allocator's figures are most of a reading's cost, which grows with the heap."""
 
-    def __init__(self, read: Callable[[], _Figures]) -> None:
-        self._read = read
-        self._last: tuple[object, float, _Figures] | None = None
+    def __init__(self, read: Callable[[], _Figures], is_slow: Callable[[], bool] = bool) -> None:
+        self.figures: _Figures | None = None
+        self.was_too_slow = False
+        self._read, self._is_slow = read, is_slow
+        self._budget = Budget(ALLOCATOR_SHARE, ALLOCATOR_BURST_SECONDS)
+        self._signs: object = None
+        self._expires = 0.0
 
-    def read(self, signs: object, may_reuse: bool) -> _Figures:
-        """`signs` are cheaper figures that change when these grow."""
-        now, last = time.monotonic(), self._last
-        if not (may_reuse and last and last[0] == signs and now < last[1]):
-            self._last = last = signs, now + REUSE_SECONDS, self._read()
-        return last[2]
+    def update(self, signs: object, may_reuse: bool, care: Care) -> bool:
+        """Whether `figures` are current. `signs` are cheaper figures that change when these grow."""
+        if may_reuse and signs == self._signs and time.monotonic() < self._expires:
+            return True
+        if not (self._budget.is_open or care is Care.AT_ANY_COST):
+            return False
+        with self._budget.spending():
+            self.was_too_slow = care is not Care.AT_ANY_COST and self._is_slow()
+            if not self.was_too_slow:
+                self.figures = self._read()
+                self._signs, self._expires = signs, time.monotonic() + REUSE_SECONDS
+        return not self.was_too_slow
 
 
-_malloc, _small_objects = _Reused(read_malloc), _Reused(read_small_objects)
+class OwnVitals:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._malloc = _Rationed(read_malloc, is_malloc_slow_to_read)
+        self._small_objects = _Rationed(read_small_objects)
+        self._mapping_bytes = 0  # when the allocators' figures were last current
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (TOO_MANY_HOLES,) * self._malloc.was_too_slow
 
-def read_own(children: int | None = None, care: Care = Care.EXACT) -> Vitals:
-    pid = os.getpid()
-    status = read_status(pid)
-    if status is None:
-        raise OSError(f"cannot read the memory of process {pid}")
-    # Small objects cannot grow far without more address space. malloc can, in what it has kept.
-    small, blocks = _small_objects.read(status.data_bytes, care <= Care.ROUGH)
-    malloc = _malloc.read((status.data_bytes, status.anonymous_bytes), care <= Care.GLANCE)
-    heap: int = status.anonymous_bytes
-    free = mappings = None
-    if status.data_bytes:
-        ours = native.reserved_bytes() if AVAILABLE else 0
-        heaps = [each for each in (malloc, small) if each]
-        heap = sum(each.used_bytes for each in heaps)
-        free = sum(each.held_bytes for each in heaps) - heap
-        reserved = sum(each.reserved_bytes for each in heaps)
-        mappings = status.data_bytes - reserved - ours - status.threads * _stack_bytes()
-        if len(heaps) < 2:  # the allocator without figures lies among the mappings
-            heap, mappings = heap + mappings, None
-    allocated, held = gpu.read()
-    return Vitals(
-        rss_bytes=status.rss_bytes,
-        anonymous_bytes=status.anonymous_bytes,
-        file_bytes=status.file_bytes,
-        shared_bytes=status.shared_bytes,
-        heap_bytes=heap - tracemalloc.get_tracemalloc_memory(),
-        allocator_free_bytes=free,
-        mapping_bytes=mappings,
-        python_blocks=blocks,
-        threads=status.threads,
-        descriptors=count_descriptors(pid),
-        children=children,
-        gpu_allocated_bytes=allocated,
-        gpu_reserved_bytes=held,
-    )
+    def read(self, children: int | None, care: Care) -> Vitals:
+        pid, attempt = os.getpid(), self._attempt
+        status = read_status(pid)
+        if status is None:
+            raise OSError(f"cannot read the memory of process {pid}")
+        # Small objects cannot grow far without more address space. malloc can, in what it has kept.
+        data, signs = status.data_bytes, (status.data_bytes, status.anonymous_bytes)
+        are_current = [
+            attempt(
+                "pymalloc's figures",
+                lambda: self._small_objects.update(data, care <= Care.ROUGH, care),
+            ),
+            attempt(
+                "malloc's figures", lambda: self._malloc.update(signs, care <= Care.GLANCE, care)
+            ),
+        ]
+        small, blocks = self._small_objects.figures or (None, None)
+        heap: int = status.anonymous_bytes
+        free = mappings = None
+        if data:
+            ours = native.reserved_bytes() if AVAILABLE else 0
+            heaps = [each for each in (self._malloc.figures, small) if each]
+            heap = sum(each.used_bytes for each in heaps)
+            free = sum(each.held_bytes for each in heaps) - heap
+            reserved = sum(each.reserved_bytes for each in heaps)
+            mappings = data - reserved - ours - status.threads * _stack_bytes()
+            if len(heaps) < 2:  # the allocator without figures lies among the mappings
+                heap, mappings = heap + mappings, None
+            elif all(are_current):
+                self._mapping_bytes = mappings
+            else:  # until they are read again, new address space counts as heap in use
+                heap, mappings = heap + mappings - self._mapping_bytes, self._mapping_bytes
+        allocated, held = gpu.read(attempt)
+        return Vitals(
+            rss_bytes=status.rss_bytes,
+            anonymous_bytes=status.anonymous_bytes,
+            file_bytes=status.file_bytes,
+            shared_bytes=status.shared_bytes,
+            heap_bytes=heap - tracemalloc.get_tracemalloc_memory(),
+            allocator_free_bytes=free,
+            mapping_bytes=mappings,
+            python_blocks=blocks,
+            threads=status.threads,
+            descriptors=count_descriptors(pid),
+            children=children,
+            gpu_allocated_bytes=allocated,
+            gpu_reserved_bytes=held,
+        )
 
 
 def read_other(pid: int) -> Vitals | None:

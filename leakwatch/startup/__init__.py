@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 
 _SUPERVISOR, _NOTE = "_LEAKWATCH_SUPERVISOR", "_LEAKWATCH_FOLDER_NOTE"
+SPOOL = "_LEAKWATCH_SPOOL"
 
 
 def variables(note: os.PathLike[str]) -> dict[str, str]:
@@ -19,19 +19,15 @@ def variables(note: os.PathLike[str]) -> dict[str, str]:
 
 
 def begin() -> None:
-    if os.environ.get(_SUPERVISOR) != str(os.getppid()):
-        from leakwatch.workers import entry
+    from leakwatch.startup.imports import hidden_by_the_program, privately
+    from leakwatch.workers import entry
 
-        entry.enter(None)
+    if os.environ.get(_SUPERVISOR) == str(os.getppid()):
+        with privately():
+            from leakwatch.startup.program import watch_program
+        watch_program(os.environ[_NOTE])
         return
-    from leakwatch.startup.program import ProgramWatch
-
-    sys.path.insert(0, os.getcwd())  # for `on_finding`: the script's folder is not there yet
-    try:
-        watch = ProgramWatch({}, counts_steps=False)
-    finally:
-        del sys.path[0]
-    watch.start()
-    if watch.publisher:
-        with watch.boundary, open(os.environ[_NOTE], "wb") as note:
-            note.write(os.fsencode(watch.publisher.path))
+    if hidden_by_the_program():  # otherwise these are imported only if the child is entered
+        with privately():
+            import leakwatch.workers.agent  # noqa: F401
+    entry.expect(os.environ.get(SPOOL) or None)

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import signal
+import sys
+from functools import partial
+from pathlib import Path
 
 from leakwatch.attachment import Attachment
-from leakwatch.report import Report
+from leakwatch.files import write_bytes
+from leakwatch.report import Finding, Report
+from leakwatch.startup import SPOOL
+from leakwatch.workers import entry
 
 
 class ProgramWatch(Attachment):
@@ -14,6 +21,33 @@ class ProgramWatch(Attachment):
         had_to_stop = self.should_stop
         super().receive(report)
         # A callback in the program stops it more gently.
-        is_alone = self.session is not None and self.session.members == [self]
+        is_alone = self.session is not None and self.session.members == (self,)
         if self.should_stop and not had_to_stop and is_alone and report.state == "running":
             os.kill(os.getpid(), signal.SIGINT)
+
+
+def _call_by_name(name: str, folder: str, finding: Finding) -> None:
+    """The hook's module is the program's, so it is not imported ahead of the program's own imports."""
+    sys.path.append(folder)
+    try:
+        hook = pkgutil.resolve_name(name)
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+    hook(finding)
+
+
+def watch_program(note: str) -> None:
+    """Keeps the run's folder in the file `note`, for the supervisor."""
+
+    def write_note(folder: Path) -> None:
+        write_bytes(note, os.fsencode(folder))
+
+    hook = os.environ.get("LEAKWATCH_ON_FINDING", "").strip()
+    on_finding = partial(_call_by_name, hook, os.getcwd()) if hook else None
+    watch = ProgramWatch({"on_finding": on_finding}, counts_steps=False)
+    watch.start()
+    os.environ[SPOOL] = entry.offered() or ""
+    if watch.publisher:
+        watch.publisher.on_new_folder = write_note
+        with watch.boundary:
+            write_note(watch.publisher.path)

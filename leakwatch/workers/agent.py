@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import math
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
 import psutil
 
+from leakwatch import background
 from leakwatch.boundary import Boundary
 from leakwatch.monitor import CALM_SHARE, Monitor
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.progress import Progress
 from leakwatch.report import Report
 from leakwatch.workers import spool
@@ -40,36 +41,34 @@ class Link(Protocol):
     def send(self, monitor: Monitor) -> None: ...
 
 
-def _turn() -> threading.Lock:
+def _turn() -> _thread.LockType:
     """An agent that is being replaced finishes first. A forked child gets a lock of its own."""
-    return _turns.setdefault(os.getpid(), threading.Lock())
+    return _turns.setdefault(os.getpid(), background.new_lock())
 
 
-_turns: dict[int, threading.Lock] = {}
+_turns: dict[int, _thread.LockType] = {}
 _last: tuple[tuple[int, int], Monitor] | None = None
 
 
-def _monitor_for(clock: Clock, is_forked: bool, boundary: Boundary) -> Monitor:
+def _monitor_for(clock: Clock, boundary: Boundary) -> Monitor:
     """A callback's next call goes on with what its last one knew."""
     global _last
     if _last is None or _last[0] != (os.getpid(), clock.run):
         progress = Progress()
         progress.step, progress.cycle = clock.step, clock.cycle
-        _last = (os.getpid(), clock.run), Monitor(progress, boundary, False, is_forked)
+        _last = (os.getpid(), clock.run), Monitor(progress, boundary, False)
     return _last[1]
 
 
-def serve(link: Link, is_forked: bool) -> None:
+def serve(link: Link) -> None:
     """Runs until the run ends."""
     with _turn():
-        _serve(link, is_forked)
+        _serve(link)
 
 
-def _serve(link: Link, is_forked: bool) -> None:
-    if AVAILABLE:
-        native.ignore_this_thread()
+def _serve(link: Link) -> None:
     boundary, clock = Boundary(), link.clock()
-    monitor = _monitor_for(clock, is_forked, boundary)
+    monitor = _monitor_for(clock, boundary)
     progress = monitor.progress
     sent, sent_at = None, 0.0
     try:
@@ -86,7 +85,7 @@ def _serve(link: Link, is_forked: bool) -> None:
                 if standing != sent or time.monotonic() - sent_at >= period:
                     sent, sent_at = standing, time.monotonic()
                     link.send(monitor)
-            time.sleep(wait)
+            background.sleep(wait)
     finally:
         monitor.disarm()
 
@@ -96,24 +95,22 @@ class _SpoolLink:
 
     def __init__(self, path: str, is_wanted: Callable[[], bool]) -> None:
         self._path, self._owner, self._is_wanted = path, spool.owner_of(path), is_wanted
-        self._clock = spool.open_clock(path)
+        self._clock = Clock()
 
     def clock(self) -> Clock:
         if not psutil.pid_exists(self._owner):
             spool.remove(self._path)
             return Clock(is_open=False)
-        return spool.read_clock(self._clock) if self._is_wanted() else Clock(is_open=False)
+        with contextlib.suppress(OSError):  # out of descriptors, which may be the very leak
+            self._clock = spool.read_clock(self._path)
+        return self._clock if self._is_wanted() else Clock(is_open=False)
 
     def send(self, monitor: Monitor) -> None:
         spool.post(self._path, _report(monitor))
 
 
-def serve_spool(path: str, is_forked: bool, is_wanted: Callable[[], bool]) -> None:
-    try:
-        link = _SpoolLink(path, is_wanted)
-    except FileNotFoundError:  # the run is over
-        return
-    serve(link, is_forked)
+def serve_spool(path: str, is_wanted: Callable[[], bool]) -> None:
+    serve(_SpoolLink(path, is_wanted))
 
 
 def _report(monitor: Monitor) -> Report:

@@ -18,13 +18,13 @@ from leakwatch.analysis.merge import relabel
 from leakwatch.probes import procfs, vitals
 from leakwatch.probes.kernel import inspect_from_outside
 from leakwatch.readings import MIB, Moment, Reading
+from leakwatch.redaction import masked_source
 from leakwatch.report import Process, Report, Vitals
-from leakwatch.workers.entry import KNOCK
 from leakwatch.workers.spool import nearest_spool, owner_of
 
-# A Python child that was not entered is knocked at each time it has grown by this much.
-KNOCK_AT_BYTES = 1.5 * MIB
-MOST_KNOCKS = 5
+# Growth that is far from any verdict, and enough to enter a child for.
+ENTER_AT_BYTES = 1 * MIB
+ENTER_AT_DESCRIPTORS = 8
 # Its private memory is not read again until it has touched this many pages.
 LEAST_NEW_FAULTS = 512
 # Ray's daemons keep capped logs of every task, which take this much before they level off.
@@ -42,7 +42,7 @@ class Child:
         self._judge: Judge | None = Judge(can_trace=False)
         self._command, self._seen = "", time.monotonic()
         self._read_bytes: deque[int] = deque(maxlen=16)
-        self._knocked_at, self._knocks = 0, 0
+        self._first_vitals: Vitals | None = None
         self._rollup: procfs.Rollup | None = None
         self._rollup_faults = -LEAST_NEW_FAULTS
         self._copying: Copying | None = None
@@ -58,6 +58,7 @@ class Child:
         if seen is None:
             return False
         self.vitals, self.readings = seen, self.readings + 1
+        self._first_vitals = self._first_vitals or seen
         if self.readings <= 2:  # it may have run another program since it was first seen
             with contextlib.suppress(psutil.Error):
                 self._command = _command(self._process)
@@ -72,8 +73,6 @@ class Child:
                     self._judge.conclude(
                         suspect, inspect_from_outside(suspect.account.kind, self.pid)
                     )
-            copied = self._copying and self._copying.finding
-            self._knock_if_growing(seen.anonymous_bytes + ((copied and copied.size) or 0))
         return True
 
     def read_private(self, moment: Moment) -> None:
@@ -159,18 +158,27 @@ class Child:
             else 0
         )
 
-    def _knock_if_growing(self, anonymous_bytes: int) -> None:
-        self._knocked_at = self._knocked_at or anonymous_bytes
-        if anonymous_bytes - self._knocked_at < KNOCK_AT_BYTES or self._knocks == MOST_KNOCKS:
-            return
-        self._knocked_at = anonymous_bytes
-        self.knock()
-
-    def knock(self) -> None:
-        with contextlib.suppress(OSError, psutil.Error):
-            if self._is_python() and KNOCK and procfs.catches_signal(self.pid, KNOCK):
-                self._knocks += 1
-                self._process.send_signal(KNOCK)
+    @property
+    def is_worth_entering(self) -> bool:
+        """A thread of ours would keep a process that has no other from calling `unshare`, so such a
+        one is entered only once something in it grows."""
+        first, now = self._first_vitals, self.vitals
+        if self.inside or first is None or now is None:
+            return False
+        copied = self._copying and self._copying.finding
+        gained = (
+            now.anonymous_bytes
+            + (now.shared_bytes or 0)
+            - first.anonymous_bytes
+            - (first.shared_bytes or 0)
+        )
+        opened = (now.descriptors or 0) - (first.descriptors or 0)
+        return (
+            (now.threads or 0) > 1
+            or bool(copied)
+            or gained >= ENTER_AT_BYTES
+            or opened >= ENTER_AT_DESCRIPTORS
+        )
 
 
 def _command(process: psutil.Process) -> str:
@@ -179,4 +187,8 @@ def _command(process: psutil.Process) -> str:
     if not (name.startswith("python") and words):
         return name
     imported = re.match(r"(?:from|import) ([\w.]+)", words[0])
-    return imported[1] if imported else os.path.basename(words[0].partition("\n")[0])[:40]
+    return (
+        imported[1]
+        if imported
+        else os.path.basename(masked_source(words[0].partition("\n")[0]))[:40]
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing  # noqa: F401 - for `entry.offer`, which must not import on our thread
 import os
 import time
 from collections import deque
@@ -31,6 +32,7 @@ class Family:
         self._turns: deque[Child] = deque()
         self._roles: dict[int, tuple[str, int]] = {}
         self._invited: set[int] = set()
+        self._knocked: set[int] = set()
         self._departed = Departed()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
         self._began, self._run = time.monotonic(), time.monotonic_ns()
@@ -39,20 +41,24 @@ class Family:
         self._elsewhere: Collection[int] = ()
         self.size = 0
 
+    @property
+    def is_open(self) -> bool:
+        return self._spool is not None
+
     def open(self, progress: Progress) -> None:
         is_new, self._spool = self._spool is None, self._spool or Spool()
         self.tell(progress)
         entry.offer(self._spool.path)
         for child in self._children.values() if is_new else ():
             if child.inside:  # its watch ended with the last call
-                child.knock()
+                self._spool.knock(child.pid)
 
     def close(self, keep_workers: bool) -> None:
         if self._spool and not keep_workers:
             if entry.offered() == self._spool.path:
                 entry.offer(None)
             self._spool.close()
-            self._spool, self._invited = None, set()
+            self._spool, self._invited, self._knocked = None, set(), set()
 
     def invite(self, pid: int | None, role: str, index: int, as_text: str) -> entry.Ticket | None:
         """Names a running child, and gives a ticket to send it unless it has had one."""
@@ -60,9 +66,10 @@ class Family:
             return None
         self._roles[pid] = role, index
         self._invited.add(pid)
-        return entry.Ticket(self._spool.path, as_text)
+        return entry.Ticket("enter", self._spool.path, as_text)
 
     def tick(self, progress: Progress) -> None:
+        self._search_if_affordable()
         urgent = [child for child in self._children.values() if child.is_urgent]
         if urgent and time.monotonic() - self._read_at >= READ_SECONDS:
             self._read_at = time.monotonic()
@@ -72,11 +79,9 @@ class Family:
         """`elsewhere` are the pids whose reports come by another way."""
         nested = (c.inside.processes[1:] for c in self._children.values() if c.inside)
         self._elsewhere = {*elsewhere, *(process.pid for part in nested for process in part)}
-        if self._search.is_open:
-            with self._search:
-                self._find_new()
+        self._search_if_affordable()
         for pid in self._children.keys() & self._elsewhere:
-            del self._children[pid]
+            self._drop(pid)
         children = list(self._children.values())
         self._read([each for each in children if not (each.is_urgent and each.readings)], progress)
         self._read_private(self._moment(progress))
@@ -93,6 +98,18 @@ class Family:
 
     def _moment(self, progress: Progress) -> Moment:
         return Moment(time.monotonic() - self._began, progress.step, progress.cycle)
+
+    def _search_if_affordable(self) -> None:
+        if self._search.is_open:
+            with self._search.spending():
+                self._find_new()
+
+    def _drop(self, pid: int) -> None:
+        del self._children[pid]
+        self._invited.discard(pid)
+        if self._spool and pid in self._knocked:
+            self._knocked.remove(pid)
+            self._spool.stop_knocking(pid)
 
     def _find_new(self) -> None:
         pids = psutil.pids() if has_children() else []
@@ -113,11 +130,13 @@ class Family:
         for child in children:
             child.inside = (self._spool and self._spool.news(child.pid)) or child.inside
             if not child.read(moment, progress.counts_steps):
-                del self._children[child.pid]
-                self._invited.discard(child.pid)
+                self._drop(child.pid)
                 role = self._roles.pop(child.pid, None)
                 if child.inside or child.readings > 2 or role:
                     self._departed.add(child.report(role))
+            elif self._spool and child.is_worth_entering and child.pid not in self._knocked:
+                self._knocked.add(child.pid)
+                self._spool.knock(child.pid)
 
     def _read_private(self, moment: Moment) -> None:
         self._turns = deque(
@@ -126,7 +145,7 @@ class Family:
         for _ in range(len(self._turns)):
             if not self._private.is_open:
                 return
-            with self._private:
+            with self._private.spending():
                 self._turns[0].read_private(moment)
             self._turns.rotate(-1)
 

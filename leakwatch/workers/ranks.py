@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from leakwatch.analysis.merge import merge
-from leakwatch.outputs.folder import REPORT, read_report, write_report
+from leakwatch.outputs.report_file import REPORT, read_report, write_report
 from leakwatch.report import Report
 
 # Rank 0 merges at each report. Another does when it has news, or rank 0 has been silent this long.
@@ -41,6 +41,7 @@ def from_environment() -> Rank | None:
 class Merger:
     def __init__(self, folder: Path, rank: Rank) -> None:
         self._folder, self._rank = folder, rank
+        self._merged_folder = folder
         self._born = psutil.Process().create_time()
         self._standing: object = None
 
@@ -58,21 +59,23 @@ class Merger:
         # The merge counts every rank's growth against the host; a rank knows its own pace.
         soonest = min(forecasts, key=lambda each: each.seconds or 0, default=None)
         running = any(part.state == "running" for part in present)
-        write_report(
-            self._folder,
-            replace(
-                merged,
-                forecast=merged.forecast if len(forecasts) > 1 else soonest or merged.forecast,
-                state="running" if running else "finished",
-                step=own.step,
-                started=min(part.started or 0 for part in present),
-                updated=own.updated,
-            ),
+        merged = replace(
+            merged,
+            forecast=merged.forecast if len(forecasts) > 1 else soonest or merged.forecast,
+            state="running" if running else "finished",
+            step=own.step,
+            started=min(part.started or 0 for part in present),
+            updated=own.updated,
         )
+        while True:
+            self._merged_folder.mkdir(parents=True, exist_ok=True)
+            if write_report(self._merged_folder, merged):
+                return
+            self._merged_folder /= "all-ranks"  # a name that every rank arrives at
 
     def _is_fresh(self) -> bool:
         with contextlib.suppress(OSError):
-            return time.time() - (self._folder / REPORT).stat().st_mtime < TAKE_OVER_SECONDS
+            return time.time() - (self._merged_folder / REPORT).stat().st_mtime < TAKE_OVER_SECONDS
         return False
 
     def _read(self, number: int) -> Report | None:

@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Mapping
@@ -22,6 +21,7 @@ import ray
 from ray.exceptions import RayError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+from leakwatch import background
 from leakwatch.analysis.merge import ended, relabel
 from leakwatch.boundary import Boundary
 from leakwatch.monitor import Monitor
@@ -117,9 +117,7 @@ def _start_agent(run: str, seat: Seat, samples: bool, actor: object) -> None:
         if _served_run != run:
             entry.stop_agent()  # as a descendant of the driver it may have been entered already
             _served_run, link = run, _Link(run, seat, samples)
-            threading.Thread(
-                target=agent.serve, args=(link, False), name="leakwatch", daemon=True
-            ).start()
+            background.start_thread(partial(agent.serve, link))
 
 
 @dataclass

@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import json
-import mmap
 import os
 import shutil
 import struct
 import tempfile
 import time
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from leakwatch.files import opener, read_bytes, write_bytes
 from leakwatch.report import Report
+from leakwatch.workers.entry import knock_path
 
 ABANDONED_SECONDS = 3600
 _CLOCK = struct.Struct("qqi??q")
@@ -35,9 +37,15 @@ class Clock(NamedTuple):
     run: int = 0  # the same for each call of a callback that is used again
 
 
+@cache
+def _temporary_folder() -> str:
+    """`gettempdir` would keep its answer for the program too, which may yet set TMPDIR."""
+    return tempfile.tempdir or tempfile._get_default_tempdir()  # type: ignore[attr-defined]
+
+
 def _spools(pid: int | str) -> list[Path]:
     found = []
-    for path in Path(tempfile.gettempdir()).glob(f"leakwatch-spool-{pid}-*"):
+    for path in Path(_temporary_folder()).glob(f"leakwatch-spool-{pid}-*"):
         with contextlib.suppress(OSError):
             if not hasattr(os, "getuid") or path.stat().st_uid == os.getuid():
                 found.append(path)
@@ -62,15 +70,20 @@ class Spool:
 
     def __init__(self) -> None:
         _sweep()
-        self.path = tempfile.mkdtemp(prefix=f"leakwatch-spool-{os.getpid()}-")
-        clock = Path(self.path, "clock")
-        clock.write_bytes(_CLOCK.pack(*Clock()))
-        with clock.open("r+b") as file:
-            self._clock = mmap.mmap(file.fileno(), 0)
+        self.path = tempfile.mkdtemp(
+            prefix=f"leakwatch-spool-{os.getpid()}-", dir=_temporary_folder()
+        )
         self._versions: dict[int, tuple[int, int]] = {}
+        self._told: Clock | None = None
 
     def tell(self, clock: Clock) -> None:
-        _CLOCK.pack_into(self._clock, 0, *clock)
+        """In place, so that a worker never finds the file empty."""
+        if clock != self._told:
+            with contextlib.suppress(OSError):
+                descriptor = opener(f"{self.path}/clock", os.O_WRONLY | os.O_CREAT)
+                with open(descriptor, "wb", buffering=0) as file:
+                    file.write(_CLOCK.pack(*clock))
+                self._told = clock
 
     def news(self, pid: int) -> Report | None:
         """A worker's report, if it has posted one since this was last asked."""
@@ -80,10 +93,19 @@ class Spool:
             if self._versions.get(pid) == (status.st_ino, status.st_mtime_ns):
                 return None
             self._versions[pid] = status.st_ino, status.st_mtime_ns
-            with open(path, "rb") as file:
-                return Report.from_dict(json.load(file))
+            return Report.from_dict(json.loads(read_bytes(path)))
         except FileNotFoundError:
             return None
+
+    def knock(self, pid: int) -> None:
+        """Asks a child to start its watch. One that has no leakwatch in it never notices."""
+        self.stop_knocking(pid)
+        with contextlib.suppress(OSError):
+            os.symlink(self.path, knock_path(pid))
+
+    def stop_knocking(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(knock_path(pid))
 
     def keep_only(self, pids: set[int]) -> None:
         with contextlib.suppress(OSError):
@@ -94,13 +116,16 @@ class Spool:
                     os.unlink(f"{self.path}/{name}")
 
     def close(self) -> None:
-        self.tell(Clock(is_open=False))
-        self._clock.close()
         remove(self.path)
 
 
 def remove(spool: str | Path) -> None:
     shutil.rmtree(spool, ignore_errors=True)
+    knocks = Path(knock_path("*"))
+    for knock in knocks.parent.glob(knocks.name):
+        with contextlib.suppress(OSError):
+            if not knock.exists():  # its spool has gone
+                knock.unlink()
 
 
 def remove_abandoned(pid: int) -> None:
@@ -119,21 +144,16 @@ def _sweep() -> None:
                 remove(spool)
 
 
-def open_clock(spool: str) -> mmap.mmap:
-    with open(os.path.join(spool, "clock"), "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def read_clock(clock: mmap.mmap) -> Clock:
-    return Clock(*_CLOCK.unpack_from(clock))
+def read_clock(spool: str) -> Clock:
+    try:
+        return Clock(*_CLOCK.unpack(read_bytes(f"{spool}/clock")))
+    except (FileNotFoundError, struct.error):  # the run is over
+        return Clock(is_open=False)
 
 
 def post(spool: str, report: Report) -> None:
     """A report that cannot be posted is dropped: the run is over, or the next one will do."""
     path = f"{spool}/{os.getpid()}"
     with contextlib.suppress(OSError):
-        with open(f"{path}.new", "wb", buffering=0) as file:
-            data = report.to_json().encode()
-            if file.write(data) < len(data):
-                return
+        write_bytes(f"{path}.new", report.to_json().encode())
         os.replace(f"{path}.new", f"{path}.json")

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.boards import board
 from leakwatch import LeakWatch
-from leakwatch.outputs.folder import read_report
+from leakwatch.outputs.report_file import read_report
 from tests.programs import run, start
 
 LEAKS = """

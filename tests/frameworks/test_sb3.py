@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.logger import configure
 
 from benchmarks.boards import board
-from leakwatch.outputs.folder import read_report
+from leakwatch.outputs.report_file import read_report
 from leakwatch.sb3 import LeakWatchCallback
 
 

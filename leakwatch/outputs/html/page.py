@@ -10,6 +10,7 @@ import jinja2
 from leakwatch.outputs import text, units
 from leakwatch.outputs.history import read_history
 from leakwatch.outputs.html.charts import charts
+from leakwatch.redaction import masked_source
 from leakwatch.report import Report, Site
 
 SOURCE_MARGIN = 3
@@ -40,12 +41,13 @@ def _source_lines(site: Site) -> list[tuple[int, str]]:
     """The lines around a site if its file is still as it was, or else the one that was recorded."""
     if site.line is None or site.file is None or not site.source:
         return []
-    if (
-        Path(site.file).is_file()
-        and linecache.getline(site.file, site.line).strip()[:200] == site.source
-    ):
-        numbers = range(max(site.line - SOURCE_MARGIN, 1), site.line + SOURCE_MARGIN + 1)
-        return [
-            (n, line.rstrip()[:200]) for n in numbers if (line := linecache.getline(site.file, n))
-        ]
-    return [(site.line, site.source)]
+    numbers = range(max(site.line - SOURCE_MARGIN, 1), site.line + SOURCE_MARGIN + 1)
+    lines = {
+        n: linecache.getline(site.file, n)[:1000].rstrip()
+        for n in numbers
+        if Path(site.file).is_file()
+    }
+    blamed = lines.get(site.line, "").strip()
+    if site.source in (blamed[:200], masked_source(blamed)[:200]):  # 0.1.0 stored it unmasked
+        return [(n, masked_source(line)[:200]) for n, line in lines.items() if line]
+    return [(site.line, masked_source(site.source))]

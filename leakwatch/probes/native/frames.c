@@ -1,43 +1,59 @@
 /* Reads the interpreter's frames in place. The public API would create frame objects, which
  * needs the GIL and can start a collection in the middle of a realloc. */
 #define Py_BUILD_CORE_MODULE 1
-#include <Python.h>
+#include "heap.h"
+
 #include <frameobject.h>
 
-#include "sampler.h"
-
-#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
-#error "the sampler knows the frames of CPython 3.10 to 3.13, with the GIL"
+#if PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
+#error "the extension knows the frames of CPython 3.10 to 3.14, with the GIL"
 #elif PY_VERSION_HEX >= 0x030B0000
 #include <internal/pycore_frame.h>
 typedef _PyInterpreterFrame RawFrame;
 #define OUTER(frame) ((frame)->previous)
 #define OFFSET(frame) _PyInterpreterFrame_LASTI(frame)
 #define INCOMPLETE(frame) _PyFrame_IsIncomplete(frame)
-#define RAW(object) ((object)->f_frame)
-#define LOCALS(frame) ((frame)->localsplus)
+#define SLOTS(frame) ((uintptr_t *)(frame)->localsplus)
+#define LOCAL_COUNT(frame) (CODE(frame)->co_nlocalsplus)
+#define GENERATOR_FRAME(generator) ((RawFrame *)&(generator)->gi_iframe)
+#define GENERATOR_STATE(generator) ((generator)->gi_frame_state)
+#define HAS_ENDED(generator) (GENERATOR_STATE(generator) >= FRAME_COMPLETED)
 #else
 typedef PyFrameObject RawFrame;
 #define OUTER(frame) ((frame)->f_back)
 #define OFFSET(frame) ((frame)->f_lasti)
 #define INCOMPLETE(frame) false
-#define RAW(object) (object)
-#define LOCALS(frame) ((frame)->f_localsplus)
+#define SLOTS(frame) ((uintptr_t *)(frame)->f_localsplus)
+#define LOCAL_COUNT(frame) ((frame)->f_valuestack - (frame)->f_localsplus)
+#define GENERATOR_FRAME(generator) ((generator)->gi_frame)
+#define GENERATOR_STATE(generator) ((generator)->gi_frame->f_state)
+#define HAS_ENDED(generator) (!(generator)->gi_frame || _PyFrameHasCompleted((generator)->gi_frame))
+#endif
+
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#define CODE(frame) _PyFrame_GetCode(frame)
+#elif PY_VERSION_HEX >= 0x030D0000
+#define CODE(frame) ((PyCodeObject *)(frame)->f_executable)
+#else
+#define CODE(frame) ((frame)->f_code)
 #endif
 
 #if PY_VERSION_HEX >= 0x030D0000
 #define INNERMOST(state) ((state)->current_frame)
-#define CODE(frame) ((PyCodeObject *)(frame)->f_executable)
-#define FINALIZING() Py_IsFinalizing()
-#else
-#define CODE(frame) ((frame)->f_code)
-#define FINALIZING() _Py_IsFinalizing()
-#if PY_VERSION_HEX >= 0x030B0000
+#elif PY_VERSION_HEX >= 0x030B0000
 #define INNERMOST(state) ((state)->cframe ? (state)->cframe->current_frame : NULL)
 #else
 #define INNERMOST(state) ((state)->frame)
 #endif
+
+bool is_finalizing(void) {
+#if PY_VERSION_HEX >= 0x030D0000
+    return Py_IsFinalizing();
+#else
+    return _Py_IsFinalizing();
 #endif
+}
 
 static Text text_of(PyObject *string) {
     return (Text){PyUnicode_DATA(string), (int32_t)PyUnicode_GET_LENGTH(string),
@@ -66,7 +82,7 @@ void stack_capture(Stack *stack) {
     stack->depth = 0;
     stack->key = 0;
     /* At shutdown the states of daemon threads are freed while those threads still run. */
-    PyThreadState *state = FINALIZING() ? NULL : PyGILState_GetThisThreadState();
+    PyThreadState *state = is_finalizing() ? NULL : PyGILState_GetThisThreadState();
     if (!state) return;
     for (RawFrame *frame = INNERMOST(state); frame && stack->depth < MAX_DEPTH;
          frame = OUTER(frame)) {
@@ -85,18 +101,111 @@ void stack_describe(const Stack *stack, int index, Frame *frame) {
     frame->line = PyCode_Addr2Line(code, stack->frames[index].offset * 2);
 }
 
-/* Before 3.13, `f_locals` leaves a copy of the locals on the frame, which keeps them alive. */
-PyObject *frame_local(PyFrameObject *frame, Py_ssize_t index) {
-    PyObject *value = LOCALS(RAW(frame))[index];
-    return Py_NewRef(value ? value : Py_None);
+/* The rest needs the GIL, which keeps the frames of every thread still. */
+
+static long depth_of(RawFrame *frame) {
+    long depth = 0;
+    for (; frame; frame = OUTER(frame)) depth += !INCOMPLETE(frame);
+    return depth;
 }
 
-Py_ssize_t frame_local_count(PyFrameObject *frame) {
-    PyCodeObject *code = CODE(RAW(frame));
+int each_frame(int (*visit)(const FramePlace *, void *), void *context) {
+    PyThreadState *state = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    for (; state; state = PyThreadState_Next(state)) {
+        RawFrame *frame = INNERMOST(state);
+        for (long depth = depth_of(frame); frame; frame = OUTER(frame)) {
+            if (INCOMPLETE(frame)) continue;
+            FramePlace place = {(RunningFrame *)frame, CODE(frame), frame->f_globals,
+                                state->thread_id, --depth};
+            if (visit(&place, context)) return 1;
+        }
+    }
+    return 0;
+}
+
+/* Since 3.14 the lowest bit of a slot says that it is borrowed, and the next that it is a number. */
+static PyObject *object_in(uintptr_t slot) { return slot & 2 ? NULL : (PyObject *)(slot & ~(uintptr_t)1); }
+
+static int each_slot(RawFrame *frame, Py_ssize_t first, Py_ssize_t count, Visit visit, void *context) {
+    for (Py_ssize_t slot = 0; slot < count; slot++) {
+        PyObject *value = object_in(SLOTS(frame)[first + slot]);
+        if (value && visit(value, slot, NULL, context)) return 1;
+    }
+    return 0;
+}
+
+int frame_each_local(RunningFrame *running, Visit visit, void *context) {
+    RawFrame *frame = (RawFrame *)running;
+    return each_slot(frame, 0, LOCAL_COUNT(frame), visit, context);
+}
+
+/* A running frame does not record how much of its value stack is in use, so all of it is given. */
+int frame_each_temporary(RunningFrame *running, Visit visit, void *context) {
+    RawFrame *frame = (RawFrame *)running;
+    return each_slot(frame, LOCAL_COUNT(frame), CODE(frame)->co_stacksize, visit, context);
+}
+
+PyCodeObject *frame_code(RunningFrame *running) { return CODE((RawFrame *)running); }
+
+/* NULL if there is no such slot. */
+PyObject *frame_local_name(RunningFrame *running, Py_ssize_t slot) {
+    PyCodeObject *code = frame_code(running);
 #if PY_VERSION_HEX >= 0x030B0000
-    return code->co_nlocalsplus;
+    PyObject *parts[] = {code->co_localsplusnames, NULL};
 #else
-    return code->co_nlocals + PyTuple_GET_SIZE(code->co_cellvars) +
-           PyTuple_GET_SIZE(code->co_freevars);
+    PyObject *parts[] = {code->co_varnames, code->co_cellvars, code->co_freevars, NULL};
 #endif
+    for (PyObject **names = parts; *names; slot -= PyTuple_GET_SIZE(*names), names++)
+        if (slot < PyTuple_GET_SIZE(*names)) return PyTuple_GET_ITEM(*names, slot);
+    return NULL;
+}
+
+/* Coroutines and asynchronous generators are laid out as generators are. */
+bool is_generator(PyObject *object) {
+    return PyGen_CheckExact(object) || PyCoro_CheckExact(object) || PyAsyncGen_CheckExact(object);
+}
+
+/* NULL once it has ended: its slots are then being cleared, or are stale. */
+RunningFrame *generator_frame(PyObject *object) {
+    PyGenObject *generator = (PyGenObject *)object;
+    return HAS_ENDED(generator) ? NULL : (RunningFrame *)GENERATOR_FRAME(generator);
+}
+
+typedef struct {
+    RawFrame *frame;
+    Visit visit;
+    void *context;
+} Suspended;
+
+static int visit_unless_local(PyObject *child, void *argument) {
+    Suspended *suspended = argument;
+    for (Py_ssize_t slot = 0; slot < LOCAL_COUNT(suspended->frame); slot++)
+        if (object_in(SLOTS(suspended->frame)[slot]) == child) return 0;
+    return suspended->visit(child, NO_POSITION, NULL, suspended->context);
+}
+
+/* Its locals are found by slot, since the collector is not shown those of one that is running. */
+int generator_each_child(PyObject *object, Visit visit, void *context) {
+    RunningFrame *frame = generator_frame(object);
+    if (!frame) return 0;
+    if (frame_each_local(frame, visit, context)) return 1;
+    if (GENERATOR_STATE((PyGenObject *)object) == FRAME_EXECUTING) return 0;
+    Suspended suspended = {(RawFrame *)frame, visit, context};
+    return Py_TYPE(object)->tp_traverse(object, visit_unless_local, &suspended);
+}
+
+static int add_frame_row(const FramePlace *place, void *rows) {
+#if PY_VERSION_HEX >= 0x030B0000
+    PyObject *name = place->code->co_qualname;
+#else
+    PyObject *name = place->code->co_name;
+#endif
+    return !append_new(rows, Py_BuildValue("kNN", place->thread, text_copy(place->code->co_filename),
+                                           text_copy(name)));
+}
+
+PyObject *list_frames(PyObject *self, PyObject *unused) {
+    PyObject *rows = PyList_New(0);
+    WITHOUT_COLLECTIONS(if (rows && each_frame(add_frame_row, rows)) Py_CLEAR(rows));
+    return rows;
 }

@@ -1,12 +1,11 @@
-/* The Python face of the sampler. _native.pyi documents each function. */
-#include <Python.h>
-#include <frameobject.h>
+/* The Python face of the extension. _native.pyi documents each function. */
+#include "heap.h"
 
-#include "sampler.h"
+#include <fcntl.h>
+#include <sys/resource.h>
 
-PyObject *frame_local(PyFrameObject *frame, Py_ssize_t index);
-Py_ssize_t frame_local_count(PyFrameObject *frame);
-PyObject *count_objects(PyObject *self, PyObject *arguments);
+PyObject *start_listening(PyObject *self, PyObject *arguments);
+PyObject *stop_listening(PyObject *self, PyObject *unused);
 
 static void patch_without_gil(bool install, bool only_if_stale) {
     Py_BEGIN_ALLOW_THREADS
@@ -45,9 +44,21 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *ignore_this_thread(PyObject *self, PyObject *unused) {
-    this_thread.inside = true;
-    Py_RETURN_NONE;
+PyObject *run_as_ours(PyObject *self, PyObject *function) {
+    pymem_set_working(true);
+    PyObject *result = PyObject_CallNoArgs(function);
+    pymem_set_working(false);
+    return result;
+}
+
+static PyObject *rest(PyObject *self, PyObject *arguments) {
+    PyObject *wait, *given;
+    if (!PyArg_ParseTuple(arguments, "OO!", &wait, &PyTuple_Type, &given)) return NULL;
+    bool is_ours = this_thread.is_ours;
+    if (is_ours) pymem_set_working(false);
+    PyObject *result = PyObject_Call(wait, given, NULL);
+    if (is_ours) pymem_set_working(true);
+    return result;
 }
 
 static PyObject *counters(PyObject *self, PyObject *unused) {
@@ -127,20 +138,36 @@ static PyObject *small_object_stats(PyObject *self, PyObject *unused) {
     return PyBytes_FromString(text);
 }
 
-static PyObject *frame_locals(PyObject *self, PyObject *argument) {
-    if (!PyFrame_Check(argument)) return PyErr_Format(PyExc_TypeError, "expected a frame");
-    PyFrameObject *running = (PyFrameObject *)argument;
-    PyObject *values = PyList_New(frame_local_count(running));
-    for (Py_ssize_t index = 0; values && index < PyList_GET_SIZE(values); index++)
-        PyList_SET_ITEM(values, index, frame_local(running, index));
-    return values;
+static PyObject *open_high(PyObject *self, PyObject *arguments) {
+    PyObject *path, *encoded;
+    int flags, descriptor;
+    if (!PyArg_ParseTuple(arguments, "Oi", &path, &flags) || !PyUnicode_FSConverter(path, &encoded))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    descriptor = open(PyBytes_AS_STRING(encoded), flags | O_CLOEXEC, 0666);
+    int least = (int)Py_MIN(limit.rlim_cur, 1024) / 16 * 15;
+    int high = descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, least);
+    if (high >= 0) {
+        close(descriptor);
+        descriptor = high;
+    }
+    Py_END_ALLOW_THREADS
+    if (descriptor < 0) PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
+    Py_DECREF(encoded);
+    return descriptor < 0 ? NULL : PyLong_FromLong(descriptor);
 }
 
 static PyMethodDef methods[] = {
     {"arm", arm, METH_VARARGS, NULL},
     {"renew", renew, METH_VARARGS, NULL},
     {"disarm", disarm, METH_NOARGS, NULL},
-    {"ignore_this_thread", ignore_this_thread, METH_NOARGS, NULL},
+    {"run_as_ours", run_as_ours, METH_O, NULL},
+    {"rest", rest, METH_VARARGS, NULL},
+    {"start_listening", start_listening, METH_VARARGS, NULL},
+    {"stop_listening", stop_listening, METH_NOARGS, NULL},
+    {"open_high", open_high, METH_VARARGS, NULL},
     {"counters", counters, METH_NOARGS, NULL},
     {"reserved_bytes", reserved_bytes, METH_NOARGS, NULL},
     {"live_sites", live_sites, METH_NOARGS, NULL},
@@ -148,8 +175,13 @@ static PyMethodDef methods[] = {
     {"site", site, METH_O, NULL},
     {"frame", frame, METH_O, NULL},
     {"small_object_stats", small_object_stats, METH_NOARGS, NULL},
-    {"frame_locals", frame_locals, METH_O, NULL},
-    {"count_objects", count_objects, METH_VARARGS, NULL},
+    {"count_objects", count_objects, METH_O, NULL},
+    {"list_functions", list_functions, METH_O, NULL},
+    {"list_modules", list_modules, METH_O, NULL},
+    {"list_frames", list_frames, METH_NOARGS, NULL},
+    {"copy_heap", copy_heap, METH_VARARGS, NULL},
+    {"follow", follow, METH_VARARGS, NULL},
+    {"count_graph_nodes", count_graph_nodes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -159,6 +191,8 @@ static struct PyModuleDef module = {
 PyMODINIT_FUNC PyInit__native(void) {
     static bool initialised; /* fork handlers registered twice would lock twice */
     if (!initialised) {
+        if (!collector_init() || !column_init()) return NULL;
+        doorbell_init();
         table_init();
         patch_init();
         pymem_init();

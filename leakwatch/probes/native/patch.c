@@ -21,33 +21,22 @@
 #endif
 
 typedef struct {
-    char *name;
-    void *handle; /* held while we work, so that the library cannot be unloaded */
+    const char *name;
     uintptr_t base, start, end, read_only_start, read_only_end;
     const ElfW(Dyn) *dynamic;
+    const ElfW(Phdr) *headers;
+    int header_count;
 } Library;
-
-typedef struct {
-    Library *items;
-    size_t count, capacity;
-    unsigned long long loads;
-} Libraries;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static unsigned long long loads_when_patched;
-static bool locked_for_fork;
+static __thread bool locked_for_fork __attribute__((tls_model("initial-exec")));
 
-static int add_library(struct dl_phdr_info *info, size_t size, void *argument) {
-    Libraries *all = argument;
-    all->loads = info->dlpi_adds;
-    if (all->count == all->capacity) {
-        Library *larger = realloc(all->items, (all->capacity + 256) * sizeof *larger);
-        if (!larger) return 1;
-        all->items = larger;
-        all->capacity += 256;
-    }
+/* Valid within a callback of dl_iterate_phdr, during which the loader unmaps nothing. */
+static Library library_of(const struct dl_phdr_info *info) {
     uintptr_t page_mask = ~((uintptr_t)getpagesize() - 1);
-    Library library = {.name = strdup(info->dlpi_name), .base = info->dlpi_addr, .start = ~0ul};
+    Library library = {.name = info->dlpi_name, .base = info->dlpi_addr, .start = ~0ul,
+                       .headers = info->dlpi_phdr, .header_count = info->dlpi_phnum};
     for (int index = 0; index < info->dlpi_phnum; index++) {
         const ElfW(Phdr) *header = &info->dlpi_phdr[index];
         uintptr_t start = library.base + header->p_vaddr, end = start + header->p_memsz;
@@ -59,20 +48,20 @@ static int add_library(struct dl_phdr_info *info, size_t size, void *argument) {
             library.read_only_end = end & page_mask;
         }
     }
-    if (library.name) all->items[all->count++] = library;
+    return library;
+}
+
+/* An entry of the dynamic section, or 0. */
+static uintptr_t dynamic_value(const Library *library, ElfW(Sxword) tag) {
+    for (const ElfW(Dyn) *entry = library->dynamic; entry && entry->d_tag != DT_NULL; entry++)
+        if (entry->d_tag == tag) return entry->d_un.d_val;
     return 0;
 }
 
-/* A library is listed before it is relocated; dlopen returns once that is done. */
-static void hold(Library *library) {
-    struct link_map *map;
-    library->handle = dlopen(*library->name ? library->name : NULL, RTLD_LAZY | RTLD_NOLOAD);
-    if (!library->handle) return;
-    if (dlinfo(library->handle, RTLD_DI_LINKMAP, &map) || map->l_addr != library->base ||
-        map->l_ld != library->dynamic) { /* unloaded since it was listed, and loaded again */
-        dlclose(library->handle);
-        library->handle = NULL;
-    }
+/* The loader relocates these in place, unless the section is read-only. */
+static const void *dynamic_address(const Library *library, ElfW(Sxword) tag) {
+    uintptr_t value = dynamic_value(library, tag);
+    return (void *)(value && value < library->base ? library->base + value : value);
 }
 
 static bool contains(const Library *library, const void *address) {
@@ -89,22 +78,41 @@ static bool is_runtime(const Library *library) {
            is_named(library, "libpthread.so") || is_named(library, "librt.so");
 }
 
+typedef struct {
+    Library items[64];
+    size_t count;
+    bool has_seen_runtime;
+} Providers;
+
+/* The runtime's libraries, and those before them, among which is any that was preloaded. */
+static int add_provider(struct dl_phdr_info *info, size_t size, void *argument) {
+    Providers *providers = argument;
+    Library library = library_of(info);
+    if (*library.name && (is_runtime(&library) || !providers->has_seen_runtime) &&
+        (library.name = strdup(library.name)))
+        providers->items[providers->count++] = library;
+    providers->has_seen_runtime |= library.name && is_named(&library, "libc.so");
+    return providers->count == sizeof providers->items / sizeof library;
+}
+
 /* The first definition in load order is what an import binds to, a preloaded allocator included.
  * RTLD_DEFAULT would not do: it gives a non-PIE executable's own stub, which we patch. */
-static void find_real_functions(const Libraries *all) {
-    for (size_t at = 1; at < all->count; at++) {
-        const Library *library = &all->items[at];
+static void find_real_functions(void) {
+    Providers providers = {0};
+    dl_iterate_phdr(add_provider, &providers);
+    for (const Library *library = providers.items; providers.count--; library++) {
         bool past_preloads = *redirects[0].real && !contains(library, *redirects[0].real);
-        if (!library->handle || (past_preloads && !is_runtime(library))) continue;
-        for (size_t index = 0; index < redirect_count; index++) {
-            if (*redirects[index].real) continue;
-            void *address = dlsym(library->handle, redirects[index].name);
-            if (!contains(library, address)) continue;
-            *redirects[index].real = address;
-            /* Code that we call must outlive its users. */
-            dlopen(library->name, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+        /* Never closed: code that we call must outlive its users. */
+        void *handle = past_preloads && !is_runtime(library)
+                           ? NULL
+                           : dlopen(library->name, RTLD_LAZY | RTLD_NOLOAD);
+        for (const Redirect *to = redirects; handle && to < redirects + redirect_count; to++) {
+            void *address = *to->real ? NULL : dlsym(handle, to->name);
+            if (contains(library, address)) *to->real = address;
         }
+        free((char *)library->name);
     }
+    dlerror(); /* a failed look-up of ours is not the next caller's error */
 }
 
 static bool must_stay_unpatched(const Library *library) {
@@ -114,18 +122,32 @@ static bool must_stay_unpatched(const Library *library) {
 }
 
 typedef struct {
+    bool install, is_lazy;
     const ElfW(Sym) *symbols;
     const char *names;
-    bool install, is_lazy;
     uintptr_t open_page;
-    const uint8_t *wanted; /* a filter of the values to replace: most slots hold none of them */
+    uint8_t wanted[1 << WANTED_BITS]; /* a filter of the values to replace: most slots hold none */
+    enum { UNKNOWN, ONE_DEFINITION, SEVERAL_DEFINITIONS } definitions[MOST_REDIRECTS];
+    unsigned long long loads; /* how many libraries had been loaded when all were last complete */
+    size_t left;              /* the libraries that the loader has yet to list */
 } Pass;
 
 static size_t wanted_cell(const void *value) { return spread((uintptr_t)value) >> (64 - WANTED_BITS); }
 
+/* Some linkers put the table in a segment that also holds code. */
+static int protection_of(const Library *library, uintptr_t page) {
+    for (const ElfW(Phdr) *each = library->headers; each < library->headers + library->header_count; each++) {
+        uintptr_t start = library->base + each->p_vaddr;
+        if (each->p_type == PT_LOAD && each->p_flags & PF_X && page < start + each->p_memsz &&
+            page + (uintptr_t)getpagesize() > start)
+            return PROT_READ | PROT_EXEC;
+    }
+    return PROT_READ;
+}
+
 static void close_page(const Library *library, Pass *pass) {
     if (pass->open_page >= library->read_only_start && pass->open_page < library->read_only_end)
-        mprotect((void *)pass->open_page, (size_t)getpagesize(), PROT_READ);
+        mprotect((void *)pass->open_page, (size_t)getpagesize(), protection_of(library, pass->open_page));
     pass->open_page = 0;
 }
 
@@ -135,22 +157,48 @@ static void write_slot(const Library *library, Pass *pass, void **slot, void *va
     if (page != pass->open_page) {
         close_page(library, pass);
         /* Also where it should be writable already: another tool may have protected it. */
-        if (mprotect((void *)page, page_size, PROT_READ | PROT_WRITE)) return;
+        if (mprotect((void *)page, page_size, protection_of(library, page) | PROT_WRITE)) return;
         pass->open_page = page;
     }
     __atomic_store_n(slot, value, __ATOMIC_RELEASE);
 }
 
-/* Whether an import that is not bound yet would bind to the function that the hook calls. */
-static bool would_bind_to_real(const Libraries *all, const Library *library, const Redirect *to) {
-    void *local = dlsym(library->handle, to->name);
-    for (size_t at = 0; at < all->count; at++)
-        if (contains(&all->items[at], local) && is_runtime(&all->items[at])) return true;
-    return local == *to->real || !*library->name;
+/* dlsym would take the loader's two locks in the wrong order, so this reads the library's own table. */
+static bool defines(const Library *library, const char *name) {
+    const ElfW(Sym) *symbols = dynamic_address(library, DT_SYMTAB);
+    const char *names = dynamic_address(library, DT_STRTAB);
+    const uint32_t *table = dynamic_address(library, DT_GNU_HASH), *old = dynamic_address(library, DT_HASH);
+    uint32_t index = 1, hash = 5381;
+    const uint32_t *chain = NULL;
+    if (table) { /* buckets, first symbol, filter words, shift; then the filter, buckets and chains */
+        const uint32_t *buckets = table + 4 + 2 * table[2];
+        for (const char *letter = name; *letter; letter++) hash = hash * 33 + (uint8_t)*letter;
+        chain = buckets + table[0] - table[1];
+        index = buckets[hash % table[0]];
+    }
+    for (; index && (chain || (old && index < old[1])); index++) {
+        if (symbols[index].st_shndx != SHN_UNDEF && !strcmp(names + symbols[index].st_name, name)) return true;
+        if (chain && chain[index] & 1) break;
+    }
+    return false;
 }
 
-static void patch_table(const Libraries *all, const Library *library, Pass *pass,
-                        const ElfW(Rela) *entries, size_t count) {
+static int has_rival_definition(struct dl_phdr_info *info, size_t size, void *argument) {
+    const Redirect *to = argument;
+    Library library = library_of(info);
+    return !is_runtime(&library) && !contains(&library, *to->real) && defines(&library, to->name);
+}
+
+/* Whether an import that is not bound yet would bind to the function that the hook calls. */
+static bool would_bind_to_real(const Library *library, Pass *pass, const Redirect *to) {
+    if (!*library->name) return true; /* the program itself sees only the first definition */
+    if (pass->definitions[to - redirects] == UNKNOWN)
+        pass->definitions[to - redirects] =
+            dl_iterate_phdr(has_rival_definition, (void *)to) ? SEVERAL_DEFINITIONS : ONE_DEFINITION;
+    return pass->definitions[to - redirects] == ONE_DEFINITION;
+}
+
+static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *entries, size_t count) {
     for (const ElfW(Rela) *entry = entries; count--; entry++) {
         if (!IS_IMPORT(ELF64_R_TYPE(entry->r_info))) continue;
         void **slot = (void **)(library->base + entry->r_offset), *value = LOAD(*slot);
@@ -165,7 +213,7 @@ static void patch_table(const Libraries *all, const Library *library, Pass *pass
             if (!*to->real) continue;
             /* Only a slot that leads to the real function is taken; any other keeps its own. */
             if (value == (pass->install ? *to->real : to->hook) ||
-                (unbound && !strcmp(unbound, to->name) && would_bind_to_real(all, library, to))) {
+                (unbound && !strcmp(unbound, to->name) && would_bind_to_real(library, pass, to))) {
                 write_slot(library, pass, slot, pass->install ? to->hook : *to->real);
                 break;
             }
@@ -173,57 +221,50 @@ static void patch_table(const Libraries *all, const Library *library, Pass *pass
     }
 }
 
-static void patch_library(const Libraries *all, const Library *library, Pass pass) {
-    const ElfW(Rela) *data = NULL, *calls = NULL;
-    size_t data_count = 0, call_count = 0, relative_count = 0;
-    for (const ElfW(Dyn) *entry = library->dynamic; entry->d_tag != DT_NULL; entry++) {
-        uintptr_t value = entry->d_un.d_val;
-        /* The loader relocates these in place, unless the section is read-only. */
-        void *address = (void *)(value < library->base ? library->base + value : value);
-        switch (entry->d_tag) {
-            case DT_SYMTAB: pass.symbols = address; break;
-            case DT_STRTAB: pass.names = address; break;
-            /* The loader puts its resolver in the third entry only if it binds lazily. */
-            case DT_PLTGOT: pass.is_lazy = ((void **)address)[2]; break;
-            case DT_RELA: data = address; break;
-            case DT_JMPREL: calls = address; break;
-            case DT_RELASZ: data_count = value / sizeof *data; break;
-            case DT_PLTRELSZ: call_count = value / sizeof *calls; break;
-            case DT_RELACOUNT: relative_count = value; break;
-        }
-    }
-    if (data) patch_table(all, library, &pass, data + relative_count, data_count - relative_count);
-    if (calls) patch_table(all, library, &pass, calls, call_count);
-    close_page(library, &pass);
+static void patch_library(const Library *library, Pass *pass) {
+    const ElfW(Rela) *data = dynamic_address(library, DT_RELA), *calls = dynamic_address(library, DT_JMPREL);
+    void *const *table = dynamic_address(library, DT_PLTGOT);
+    size_t relative = dynamic_value(library, DT_RELACOUNT);
+    pass->symbols = dynamic_address(library, DT_SYMTAB);
+    pass->names = dynamic_address(library, DT_STRTAB);
+    pass->is_lazy = table && table[2]; /* the loader puts its resolver there only if it binds lazily */
+    if (data) patch_table(library, pass, data + relative, dynamic_value(library, DT_RELASZ) / sizeof *data - relative);
+    if (calls) patch_table(library, pass, calls, dynamic_value(library, DT_PLTRELSZ) / sizeof *calls);
+    close_page(library, pass);
 }
 
-void patch_libraries(bool install) {
-    Libraries all = {0};
-    pthread_mutex_lock(&mutex);
-    dl_iterate_phdr(add_library, &all);
-    for (size_t at = 0; at < all.count; at++) hold(&all.items[at]);
-    find_real_functions(&all);
-    uint8_t wanted[1 << WANTED_BITS] = {0};
-    for (const Redirect *to = redirects; to < redirects + redirect_count; to++)
-        wanted[wanted_cell(install ? *to->real : to->hook)] = 1;
-    for (size_t at = 0; at < all.count; at++) {
-        const Library *library = &all.items[at];
-        if (library->handle && library->dynamic && !must_stay_unpatched(library))
-            patch_library(&all, library, (Pass){.install = install, .wanted = wanted});
-    }
-    for (size_t at = 0; at < all.count; at++) {
-        if (all.items[at].handle) dlclose(all.items[at].handle);
-        free(all.items[at].name);
-    }
-    free(all.items);
-    dlerror(); /* a failed look-up of ours is not the next caller's error */
-    loads_when_patched = all.loads;
-    pthread_mutex_unlock(&mutex);
+static int count_library(struct dl_phdr_info *info, size_t size, void *count) {
+    ++*(size_t *)count;
+    return 0;
+}
+
+/* A library is listed before it is relocated. New ones come last, and wait for the next pass. */
+static int patch_if_complete(struct dl_phdr_info *info, size_t size, void *argument) {
+    Pass *pass = argument;
+    if (!pass->left) dl_iterate_phdr(count_library, &pass->left);
+    if (pass->left-- <= info->dlpi_adds - pass->loads) return 1;
+    Library library = library_of(info);
+    if (!must_stay_unpatched(&library)) patch_library(&library, pass);
+    return 0;
 }
 
 static int read_loads(struct dl_phdr_info *info, size_t size, void *loads) {
     *(unsigned long long *)loads = info->dlpi_adds;
     return 1;
+}
+
+/* No library is opened for this: one that the program closed meanwhile would stay loaded, and its
+ * next `dlopen` would give the old code. */
+void patch_libraries(bool install) {
+    Pass pass = {.install = install};
+    pthread_mutex_lock(&mutex);
+    dl_iterate_phdr(read_loads, &pass.loads);
+    find_real_functions(); /* its `dlopen` also waits for any that is under way to finish */
+    for (const Redirect *to = redirects; to < redirects + redirect_count; to++)
+        pass.wanted[wanted_cell(install ? *to->real : to->hook)] = 1;
+    dl_iterate_phdr(patch_if_complete, &pass);
+    loads_when_patched = pass.loads;
+    pthread_mutex_unlock(&mutex);
 }
 
 /* New libraries are noticed by polling: a hook on dlopen would break its caller's RUNPATH. */

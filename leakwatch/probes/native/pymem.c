@@ -4,17 +4,22 @@
 
 #include "sampler.h"
 
+#include <pthread.h>
+
 /* Exported by every supported version, but declared in an internal header since 3.13. */
 PyAPI_FUNC(int) _PyObject_DebugMallocStats(FILE *out);
 PyAPI_FUNC(const char *) _PyMem_GetCurrentAllocatorName(void);
 
 /* pymalloc serves up to this size from its own arenas, and passes the rest on to malloc. */
 #define LARGEST_POOLED 512
+/* A worker that waits to be entered reads the clock each time that it has allocated this much. */
+#define DOORBELL_BYTES 512
 
 static PyMemAllocatorEx pristine, below_memory, below_objects;
 static PyObjectArenaAllocator below_arenas;
 static size_t largest_pooled; /* 0 unless pymalloc lies directly beneath us */
 static bool reached;
+static int working_threads; /* of our own */
 
 /* Nearly every call ends here: nothing beneath can count it again, so it is passed straight on. */
 static inline bool passes_unsampled(size_t size) {
@@ -33,6 +38,15 @@ static void *allocate_arena(void *context, size_t size) {
     return arena;
 }
 
+static void before_uncounted(size_t size) {
+    if (this_thread.is_ours) {
+        collector_postpone();
+    } else if (is_listening && (this_thread.until_sample -= (int64_t)size) < 0) {
+        this_thread.until_sample = DOORBELL_BYTES;
+        doorbell_look();
+    }
+}
+
 static inline void *finish(void *block, size_t size, void *caller) {
     this_thread.inside = false;
     if (UNLIKELY(LOAD(orphan))) table_adopt();
@@ -43,6 +57,7 @@ static inline void *finish(void *block, size_t size, void *caller) {
 static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size, void *caller) {
     Block taken;
     bool was_sampled = note_release(old, &taken), counted = counting();
+    if (!counted) before_uncounted(size);
     this_thread.inside |= counted;
     void *block = below->realloc(below->ctx, old, size);
     if (!block && was_sampled) table_put_back(&taken);
@@ -51,7 +66,10 @@ static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size
 
 /* `inside` keeps the malloc or mmap beneath from counting the same block again. */
 static NOINLINE void *allocate(const PyMemAllocatorEx *below, size_t size, void *caller) {
-    if (!counting()) return below->malloc(below->ctx, size);
+    if (!counting()) {
+        before_uncounted(size);
+        return below->malloc(below->ctx, size);
+    }
     this_thread.inside = true;
     return finish(below->malloc(below->ctx, size), size, caller);
 }
@@ -98,6 +116,7 @@ bool pymem_is_wrapped(void) {
 
 void pymem_wrap(void) {
     if (pymem_is_wrapped()) return;
+    STORE(armed, false); /* a trace in progress has missed calls */
     const char *name = _PyMem_GetCurrentAllocatorName();
     largest_pooled = name && !strcmp(name, "pymalloc") ? LARGEST_POOLED : 0;
     if (!below_arenas.alloc) { /* once and for good: arenas are rare */
@@ -113,12 +132,26 @@ void pymem_wrap(void) {
 void pymem_unwrap(void) {
     PyMemAllocatorEx top;
     PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
-    if (top.malloc != below_objects_malloc) return;
+    if (top.malloc != below_objects_malloc || LOAD(armed) || working_threads || is_listening) return;
     PyMem_SetAllocator(PYMEM_DOMAIN_MEM, &below_memory);
     PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &below_objects);
 }
 
-void pymem_init(void) { PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &pristine); }
+/* The wrappers are in place while a thread of ours works, so that it sets off no collection. */
+void pymem_set_working(bool is_working) {
+    this_thread.inside = this_thread.is_ours = true;
+    this_thread.until_sample = 0;
+    working_threads += is_working ? 1 : -1;
+    if (is_working) pymem_wrap();
+    else pymem_unwrap();
+}
+
+static void in_child(void) { working_threads = this_thread.is_ours; }
+
+void pymem_init(void) {
+    PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &pristine);
+    pthread_atfork(NULL, NULL, in_child);
+}
 
 /* CPython gives its small-object figures only while its allocator is unwrapped. Nothing else
  * allocates an object during the swap, as we hold the GIL. */

@@ -25,6 +25,7 @@ typedef struct {
     uint64_t random;
     uint32_t interval; /* the mean of the gap last drawn; 0 before the first */
     bool inside;       /* in an allocator that is counted already, or in our own thread */
+    bool is_ours;      /* one of leakwatch's own threads */
     bool locked;       /* holds the table's lock: a signal handler must not wait for it */
 } ThreadState;
 
@@ -41,6 +42,7 @@ typedef struct {
     size_t size;
     double weight; /* how many blocks of this size the sample stands for */
     uint32_t site;
+    uint32_t generation; /* of the trace that `site` belongs to */
 } Block;
 
 typedef struct {
@@ -127,6 +129,7 @@ const Frame *frame_at(uint32_t index);
 
 /* frames.c: the interpreter's frames. Safe without the GIL, for the calling thread. */
 
+bool is_finalizing(void);
 void stack_capture(Stack *stack);
 uint64_t stack_frame_key(const Stack *stack, int index);
 void stack_describe(const Stack *stack, int index, Frame *frame);
@@ -139,6 +142,7 @@ typedef struct {
     void **real;
 } Redirect;
 
+#define MOST_REDIRECTS 64
 extern const Redirect redirects[];
 extern const size_t redirect_count;
 
@@ -153,7 +157,15 @@ void pymem_init(void);
 bool pymem_is_wrapped(void);
 void pymem_wrap(void);
 void pymem_unwrap(void);
+void pymem_set_working(bool is_working);
 bool pymem_print_stats(char *text, size_t size);
+
+/* collector.c and doorbell.c: what else is done from within Python's allocator */
+
+void collector_postpone(void);
+extern bool is_listening;
+void doorbell_init(void);
+void doorbell_look(void);
 
 /* The fast paths, inlined into every hook. */
 

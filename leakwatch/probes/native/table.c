@@ -187,6 +187,7 @@ static void record(Block block, Pool pool, void *caller) {
     uint32_t as_of = generation;
     if (table) {
         if (++counters.samples % 64 == 0 && now() > lease_end) STORE(armed, false);
+        block.generation = generation;
         block.site = sites_find(&stack, pool, caller);
         if (block.site == NO_SITE) {
             counters.dropped++;
@@ -220,11 +221,11 @@ void table_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
         note_allocation((void *)address, size, pool, caller);
         return;
     }
-    record_quietly((Block){address, size, weight_of(size, drawn_at), 0}, pool, caller);
+    record_quietly((Block){address, size, weight_of(size, drawn_at), 0, 0}, pool, caller);
 }
 
 void table_count(uintptr_t key, Pool pool, void *caller) {
-    record_quietly((Block){key, 1, 1, 0}, pool, caller);
+    record_quietly((Block){key, 1, 1, 0, 0}, pool, caller);
 }
 
 /* A pool's thread has no frames, but the first Python code to run after it is often the call
@@ -261,7 +262,7 @@ bool table_take(uintptr_t address, Block *taken) {
 
 void table_put_back(const Block *block) {
     table_lock();
-    if (table && block->site < sites_count()) insert(block);
+    if (table && block->generation == generation) insert(block);
     table_unlock();
 }
 

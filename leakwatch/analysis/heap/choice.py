@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from leakwatch.probes.holders.buffers import MOST_GRAPH_NODES
-from leakwatch.probes.holders.spots import Spot
+from leakwatch.analysis.heap.spots import Spot
+from leakwatch.heap import MOST_GRAPH_NODES, RootKind
 
 # A child with this share of a container's samples is where they really gather.
 DOMINANT = 0.75
@@ -33,11 +33,11 @@ def holders(spot: Spot, conclusive: bool) -> Iterator[Spot]:
 
 
 def _is_fan_out(spot: Spot, conclusive: bool) -> bool:
-    if spot.length is None or spot.shape.buffer:
+    if spot.length is None or spot.seen.buffer_bytes is not None:
         return spot.length is not None
     gathering = [child for child in spot.children if child.hits > 1]
     growing = [child for child in gathering if any(map(grew, child.below()))]
-    if not spot.shape.length:  # a queue or a replay buffer, which keeps its own count
+    if spot.seen.length is None:  # a queue or a replay buffer, which keeps its own count
         return True
     if 2 * len(growing) > len(gathering) and spot.length <= MOST_SIBLINGS:
         return False
@@ -46,7 +46,8 @@ def _is_fan_out(spot: Spot, conclusive: bool) -> bool:
     fixed = all(_FIXED_KEY.fullmatch(child.label) for child in spot.children if child.hits)
     if fixed and spot.length <= MOST_SIBLINGS and any(child.hits for child in spot.children):
         return False
-    if any(child.hits > DOMINANT * spot.hits and not child.shape.buffer for child in gathering):
+    dominant = (child for child in gathering if child.hits > DOMINANT * spot.hits)
+    if any(child.seen.buffer_bytes is None for child in dominant):
         return False
     instances = [child for child in gathering if child.length is None]
     siblings = len(instances) == spot.length <= MOST_SIBLINGS
@@ -60,7 +61,7 @@ def starts_chain(spot: Spot) -> bool:
         following = [
             child
             for child in link.children
-            if child.hits > DOMINANT * link.hits and child.shape.lineage == spot.shape.lineage
+            if child.hits > DOMINANT * link.hits and child.type.lineage == spot.type.lineage
         ]
         if not following or spot.root:
             return False
@@ -69,23 +70,23 @@ def starts_chain(spot: Spot) -> bool:
 
 
 def _is_instance(spot: Spot) -> bool:
-    standard = spot.shape.lineage[:1] and spot.shape.lineage[0].startswith(
+    standard = spot.type.lineage[:1] and spot.type.lineage[0].startswith(
         ("builtins.", "functools.")
     )
-    return spot.shape.role == "other" and not standard
+    return spot.type.role == "other" and not standard
 
 
 def is_library_local(spot: Spot) -> bool:
     first, *rest = spot.path()
-    in_package = first.root is not None and first.root.is_local and not first.root.is_users
-    return in_package and not any(each.function or _is_instance(each) for each in rest)
+    in_package = first.root is not None and first.root.is_local and first.root.owner != "user"
+    return in_package and not any(each.seen.function or _is_instance(each) for each in rest)
 
 
 def _written(spot: Spot) -> str:
     """An object that is reached by no name is shown by its type; plumbing is left out."""
     if not spot.label.startswith("<"):
         return spot.label
-    return f".<{spot.shape.name}>" if _is_instance(spot) else ""
+    return f".<{spot.type.name}>" if _is_instance(spot) else ""
 
 
 def name_of(spot: Spot) -> str:
@@ -104,15 +105,20 @@ def name_of(spot: Spot) -> str:
     for at in reversed(range(1, len(path) - 1)):
         if path[at].label == ".__globals__":
             return tail(at + 1).removeprefix(".")
-        if path[at].function and path[at + 1].label.startswith("."):
-            return local(at + 1, path[at].function)
-        if path[at].shape.is_users and at in owners:
-            return path[at].shape.name + tail(at + 1)
-    if owners and (len(path) > LONGEST_PATH or (root.is_local and not root.is_users)):
-        return path[owners[-1]].shape.name + tail(owners[-1] + 1)
+        if path[at].seen.function and path[at + 1].label.startswith("."):
+            return local(at + 1, path[at].seen.function)
+        if path[at].type.owner == "user" and at in owners:
+            return path[at].type.name + tail(at + 1)
+    is_nameless = root.kind is RootKind.TEMPORARIES
+    if owners and (
+        len(path) > LONGEST_PATH or is_nameless or (root.is_local and root.owner != "user")
+    ):
+        return path[owners[-1]].type.name + tail(owners[-1] + 1)
+    if is_nameless:
+        return f"{path[1].label}{tail(2)} (local of {root.name})"
     if root.is_local:
         return local(1, root.name)
-    if root.name in ("__main__", "__mp_main__"):
+    if root.kind is RootKind.GLOBALS or root.name in ("__main__", "__mp_main__"):
         return tail(1).removeprefix(".")
     return root.name + tail(1)
 
@@ -121,7 +127,6 @@ def steps_of(spot: Spot) -> tuple[tuple[str, str], ...]:
     """Each name from the root on, with its type."""
     first, *rest = spot.path()
     assert first.root is not None
-    start = (
-        (f"{first.root.name}()", "frame") if first.root.is_local else (first.root.name, "module")
-    )
-    return (start, *((re.sub(r"^<.*", "", each.label), each.shape.name) for each in rest))
+    module = "__main__" if first.root.kind is RootKind.GLOBALS else first.root.name
+    start = (f"{first.root.name}()", "frame") if first.root.is_local else (module, "module")
+    return (start, *((re.sub(r"^<.*", "", each.label), each.type.name) for each in rest))

@@ -1,0 +1,1 @@
+"""Holders, garbage and lost references, from a copy of the heap."""

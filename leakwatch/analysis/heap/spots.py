@@ -1,0 +1,136 @@
+"""The paths that were followed, as a tree of names, each with its size then and now."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from leakwatch.analysis.heap.capacity import counted, owners_cap
+from leakwatch.heap import Contents, Link, ObjectType, Paths, Root, Seen
+from leakwatch.redaction import MASK, masked
+
+# In a container longer than this, an index may lead to another entry at the next look.
+SHORT = 16
+_LONGEST_KEY = 40
+_NAMESPACE = ObjectType("dict", ("builtins.dict",), "container")
+_KEYED_BY_SECRETS = re.compile(r"(?i)password|secret|credential|api_?key|by_token")
+
+
+@dataclass(eq=False)
+class Spot:
+    label: str  # as it would be written in code; empty for a root
+    type: ObjectType
+    seen: Seen  # at the latest look
+    step: int = -1
+    root: Root | None = None
+    contents: Contents = field(default_factory=Contents)
+    children: list[Spot] = field(default_factory=list)
+    length: int | None = None  # entries; for a buffer, bytes; for a graph, nodes
+    later_length: int | None = None
+    cap: int | None = None
+    is_graph: bool = False
+    resident: int | None = None
+    later_resident: int | None = None
+    # Weak, or the tree would be garbage for the collector, and for the next copy to find.
+    parent: weakref.ref[Spot] | None = None
+
+    @property
+    def hits(self) -> int:
+        return self.contents.hits
+
+    @property
+    def grew(self) -> bool:
+        return self.length is not None and (self.later_length or 0) > self.length
+
+    @property
+    def is_one_of_many(self) -> bool:
+        return any((above.length or 0) > SHORT for above in self.path()[-3:-1])
+
+    def below(self) -> Iterator[Spot]:
+        yield self
+        for child in self.children:
+            yield from child.below()
+
+    def path(self) -> list[Spot]:
+        parent = self.parent and self.parent()
+        return [*parent.path(), self] if parent else [self]
+
+
+def build_spots(
+    paths: Paths, contents: Sequence[Contents], first_look: Sequence[Seen | None]
+) -> list[Spot]:
+    """A tree for each root. An instance's dict and a closure's cells have no place in a path."""
+    roots = [Spot("", _NAMESPACE, Seen(0), root=root) for root in paths.roots]
+    # For each root and step: the spot that its children belong to, and the name that it hands on.
+    places: list[tuple[Spot, str | None]] = [(spot, ".") for spot in roots]
+    for index, (step, seen) in enumerate(zip(paths.steps, first_look, strict=True)):
+        parent, handed_on = places[step.parent]
+        label = _label(seen, step.type, handed_on, parent) if seen else ""
+        if seen is None or seen.link is Link.NAMESPACE or label == ".__closure__":
+            places.append((parent, "."))
+        elif step.type.lineage == ("builtins.cell",):
+            places.append((parent, label))
+        else:
+            spot = Spot(label, step.type, seen, index, contents=contents[index])
+            spot.parent = weakref.ref(parent)
+            parent.children.append(spot)
+            places.append((spot, "." if label == ".__globals__" else None))
+            _measure(spot, seen)
+            spot.length = spot.later_length
+            if seen.length is not None and spot.cap is None and parent.seen.members:
+                spot.cap = owners_cap(parent.seen.members, label[1:], seen.length)
+            continue
+        parent.contents.samples += contents[index].samples
+    for root in roots:
+        root.contents.hits = sum(child.hits for child in root.children)
+    return roots
+
+
+def look_again(spot: Spot, look: Sequence[Seen | None]) -> None:
+    """Measures the spots beneath this one that still are what they were."""
+    for child in spot.children:
+        seen, before = look[child.step], child.seen
+        by_name = before.link is not Link.UNNAMED and not (
+            before.link is Link.INDEX and (spot.length or 0) > SHORT
+        )
+        if seen and (seen.address == before.address or (by_name and seen.label == before.label)):
+            _measure(child, seen)
+            look_again(child, look)
+
+
+def _measure(spot: Spot, seen: Seen) -> None:
+    spot.seen = seen
+    if spot.label == ".__globals__" or spot.is_graph:
+        return
+    if count := counted(spot.type, seen):
+        spot.later_length, spot.cap = count[0], count[1] or spot.cap
+    else:
+        spot.later_length = seen.buffer_bytes
+
+
+def _label(seen: Seen, kind: ObjectType, handed_on: str | None, parent: Spot) -> str:
+    """`handed_on` is "." where keys are attributes, or the name of the cell that holds this."""
+    if handed_on not in (None, "."):
+        return handed_on or ""
+    is_name = isinstance(seen.label, str) and seen.label.isidentifier()
+    if seen.link is Link.ATTRIBUTE or (seen.link is Link.KEY and handed_on and is_name):
+        return f".{seen.label}"
+    if seen.link is Link.CLOSURE_CELL:
+        return f".<closure>.{seen.label}"
+    if seen.link is Link.KEY and _KEYED_BY_SECRETS.search(parent.label):
+        return f"[{MASK!r}]"
+    if seen.link in (Link.KEY, Link.INDEX):
+        return f"[{_key_text(seen.label)}]"
+    return f"<{kind.name}>"
+
+
+def _key_text(key: object) -> str:
+    if isinstance(key, str):
+        return repr(masked(key)[:_LONGEST_KEY])
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_key_text, key))})"
+    if isinstance(key, list):
+        return f"<{key[0]} {key[1]:#x}>"
+    return "<int>" if isinstance(key, int) and abs(key) >= 2**128 else repr(key)

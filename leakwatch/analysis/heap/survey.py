@@ -1,0 +1,198 @@
+"""What a heap's copy has to tell: where the samples hang, and which few paths are worth following."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from leakwatch.analysis.heap.tracing import NO_PARENT, Tracing
+from leakwatch.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step
+
+# How many paths are followed for their samples, for the native owners beneath them, for their
+# length and for their buffers.
+MOST_OF_EACH = 250
+MOST_DEPTH = 60
+# Containers this long are measured again even if no sample is in them.
+LONG = 8
+# For this many containers of arrays whose size the copy lacks, one array is asked for its size.
+MOST_EXAMPLES = 32
+# How far below a holder an object still counts as one of its entries, and how many are looked at.
+ENTRY_DEPTH = 4
+MOST_ENTRIES = 12
+# The garbage is described by this many of its objects, and a type counts from this many on.
+MOST_GARBAGE = 100_000
+SEVERAL = 5
+_GRAPH_LIBRARIES = ("libtorch_cpu", "libc10")
+
+
+@dataclass(frozen=True)
+class Survey:
+    paths: Paths
+    contents: list[Contents]  # one for each step
+    reached: frozenset[int] = frozenset()  # the samples that some name leads to
+    in_garbage: frozenset[int] = frozenset()  # those that only cycles hold
+    garbage_types: tuple[str, ...] = ()
+    garbage_extensions: frozenset[str] = field(default_factory=frozenset)
+    is_whole: bool = False
+
+
+def survey(copy: HeapCopy) -> Survey:
+    tracing = Tracing(copy)
+    owners = _owners_of_samples(tracing)
+    reached = {address: rank for address, rank in owners.items() if rank < tracing.named_end}
+    ranks = _with_ancestors(tracing, set(_worth_following(tracing, reached)))
+    root_ranks = [rank for rank in ranks if tracing.parents[rank] == NO_PARENT]
+    step_ranks = [rank for rank in ranks if tracing.parents[rank] != NO_PARENT]
+    index = {rank: at for at, rank in enumerate(root_ranks + step_ranks)}
+    steps = [
+        Step(
+            index[tracing.parents[rank]],
+            tracing.type_at(rank),
+            copy.positions[tracing.edges[rank]],
+            copy.addresses[tracing.nodes[rank]],
+        )
+        for rank in step_ranks
+    ]
+    # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
+    garbage = range(tracing.garbage_start, len(copy.types) if copy.is_whole else 0)
+    return Survey(
+        Paths([tracing.roots[tracing.nodes[rank]] for rank in root_ranks], steps),
+        _contents(tracing, step_ranks, reached),
+        frozenset(reached),
+        frozenset(address for address, rank in owners.items() if rank in garbage),
+        *_describe_garbage(tracing, garbage),
+        is_whole=copy.is_whole,
+    )
+
+
+def _owners_of_samples(tracing: Tracing) -> dict[int, int]:
+    """The rank of the object that each sampled block is or, failing that, of the first that owns it."""
+    best: dict[int, tuple[bool, int]] = {}
+    for hit in tracing.copy.hits:
+        rank = tracing.ranks[hit.node]
+        kind = tracing.type_at(rank)
+        if hit.is_the_object or kind.owns_native or kind.role in ("container", "buffer"):
+            claim = (not hit.is_the_object, rank)
+            best[hit.address] = min(claim, best.get(hit.address, claim))
+    return {address: rank for address, (_, rank) in best.items()}
+
+
+def _native_owners(tracing: Tracing) -> memoryview[float]:
+    return tracing.beneath(
+        tracing.weights(
+            lambda kind: kind.owns_native or kind.is_unsized,
+            lambda flags: bool(flags & (Flag.HAS_GRAPH | Flag.ON_DEVICE)),
+        )
+    )
+
+
+def _worth_following(tracing: Tracing, reached: Mapping[int, int]) -> Iterator[int]:
+    users, named = tracing.users_end, tracing.named_end
+    yield from tracing.largest(tracing.count_beneath(reached.values()), MOST_OF_EACH, 0, named)
+    yield from (
+        rank
+        for rank in tracing.longest(MOST_OF_EACH, users)
+        if tracing.copy.lengths[tracing.nodes[rank]] >= LONG
+    )
+    for flag in (Flag.LARGE_BUFFER, Flag.HAS_GRAPH):
+        yield from _few_from_each_parent(tracing, tracing.weights(of_flags=flag.__and__))
+    owners = _native_owners(tracing)
+    yield from (
+        rank for rank in tracing.largest(owners, MOST_OF_EACH, 0, users) if owners[rank] > 1
+    )
+    del owners
+    unsized = tracing.beneath(tracing.weights(lambda kind: kind.is_unsized))
+    for rank in tracing.largest(unsized, MOST_EXAMPLES, 0, users):
+        yield _descend(tracing, rank, unsized)
+
+
+def _few_from_each_parent(tracing: Tracing, weights: memoryview[float]) -> Iterator[int]:
+    """So that a list of a thousand buffers does not crowd out the one beside it."""
+    taken: Counter[int] = Counter()
+    for rank in tracing.largest(weights, 40 * MOST_OF_EACH, 0, tracing.users_end):
+        taken[tracing.parents[rank]] += 1
+        if len(taken) <= MOST_OF_EACH and taken[tracing.parents[rank]] <= 64:
+            yield rank
+
+
+def _descend(tracing: Tracing, rank: int, totals: memoryview[float]) -> int:
+    """One of the objects beneath a rank that make up its total."""
+    for _ in range(MOST_DEPTH):
+        children = tracing.referents(rank, 200)
+        found = [each for each in children if tracing.parents[each] == rank and totals[each]]
+        if not found:
+            break
+        rank = found[0]
+    return rank
+
+
+def _with_ancestors(tracing: Tracing, wanted: set[int]) -> list[int]:
+    paths = (list(islice(tracing.upwards(rank), MOST_DEPTH + 1)) for rank in wanted)
+    return sorted({rank for path in paths if len(path) <= MOST_DEPTH for rank in path})
+
+
+def _contents(tracing: Tracing, ranks: list[int], reached: Mapping[int, int]) -> list[Contents]:
+    def at_ranks(totals: memoryview[float]) -> list[float]:
+        """Only these are kept, so that one array over the whole heap exists at a time."""
+        return [totals[rank] for rank in ranks]
+
+    weights, beneath = tracing.weights, tracing.beneath
+    sizes = at_ranks(beneath(weights(lambda kind: kind.overhead_bytes, with_sizes=True)))
+    hits = at_ranks(tracing.count_beneath(reached.values()))
+    unsized = at_ranks(beneath(weights(lambda kind: kind.is_unsized)))
+    owners = at_ranks(_native_owners(tracing))
+    on_device = at_ranks(beneath(weights(of_flags=Flag.ON_DEVICE.__and__)))
+    graphs = tracing.largest(
+        weights(of_flags=Flag.HAS_GRAPH.__and__), 40 * MOST_OF_EACH, 0, tracing.named_end
+    )
+    above_graphs = {
+        rank for graph in graphs for rank in islice(tracing.upwards(graph), ENTRY_DEPTH + 1)
+    }
+    contents = []
+    for at, rank in enumerate(ranks):
+        entries = _entry_types(tracing, rank)
+        contents.append(
+            Contents(
+                bytes=sizes[at],
+                hits=round(hits[at]),
+                entry_types=tuple(dict.fromkeys(name for each in entries for name in each.lineage)),
+                unsized_arrays=round(unsized[at]),
+                owns_native=bool(owners[at]) or any(each.owns_native for each in entries),
+                has_graph=rank in above_graphs,
+                on_device=bool(on_device[at]),
+            )
+        )
+    for address, step in zip(reached, tracing.nearest_above(ranks, reached.values()), strict=True):
+        if step is not None:
+            contents[step].samples.append(address)
+    return contents
+
+
+def _entry_types(tracing: Tracing, rank: int) -> list[ObjectType]:
+    """Of a few of its entries, and of what those refer to."""
+    copy, path = tracing.copy, set(tracing.upwards(rank))
+    entries = [each for each in tracing.referents(rank, MOST_ENTRIES) if each not in path]
+    entries = [each for each in entries if tracing.type_at(each).role not in ("class", "module")]
+    parts = (part for each in entries[::3] for part in tracing.referents(each, 4 * MOST_ENTRIES))
+    numbers = {copy.types[tracing.nodes[each]] for each in (*entries, *parts) if each not in path}
+    kinds = (copy.object_types[number] for number in sorted(numbers))
+    return [kind for kind in kinds if kind.role not in ("class", "module")]
+
+
+def _describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Its commonest types, and the modules and libraries whose native memory it holds."""
+    copy, nodes = tracing.copy, tracing.nodes[ranks.start : ranks.stop]
+    nodes = nodes[:: len(nodes) // MOST_GARBAGE + 1]
+    counts = Counter(map(copy.types.__getitem__, nodes)).most_common()
+    kinds = [(copy.object_types[number], count) for number, count in counts]
+    names = dict.fromkeys(kind.name for kind, _ in kinds if kind.owner != "leakwatch")
+    modules = {
+        name.split(".")[-2]
+        for kind, count in kinds
+        if kind.owns_native and count >= SEVERAL
+        for name in kind.lineage
+    }
+    graphs = sum(bool(copy.flags[node] & Flag.HAS_GRAPH.value) for node in nodes)
+    return tuple(names)[:SEVERAL], frozenset(modules.union(_GRAPH_LIBRARIES * (graphs >= SEVERAL)))

@@ -1,0 +1,145 @@
+"""One path to each object of a heap's copy: the one that the user is most likely to recognise."""
+
+from __future__ import annotations
+
+import mmap
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+from typing import Any
+
+from leakwatch.analysis.heap import _graph
+from leakwatch.heap import Flag, HeapCopy, ObjectType, Root, RootKind
+
+NO_PARENT = 2**32 - 1
+_NOTHING = memoryview(array("I"))
+_FLAGS = [Flag(number) for number in range(2 ** len(Flag))]
+
+
+class Level(IntEnum):
+    """The order of the search. The path found first is followed again later, so it must last: the
+    user's globals come first, and then each frame in turn, from the outermost."""
+
+    USER = 0
+    CAPPED = 1  # what is in a ring and in a leak at once belongs to the leak
+    LIBRARY = 2
+    LAST = 3
+    # For a class, to which its module leads by a better path than its instances do.
+    LAST_UNLESS_NAMED_BY_A_ROOT = 4
+
+
+def _level_of_type(kind: ObjectType) -> Level:
+    if kind.role == "module" or kind.owner == "leakwatch":
+        return Level.LAST
+    return Level.LAST_UNLESS_NAMED_BY_A_ROOT if kind.role == "class" else Level.USER
+
+
+def _level_of_flags(flags: Flag) -> Level:
+    if Flag.LIKE_LOCALS in flags:
+        return Level.LIBRARY
+    return Level.CAPPED if Flag.CAPPED in flags else Level.USER
+
+
+def _level_of_root(root: Root) -> Level:
+    if root.owner == "leakwatch":
+        return Level.LAST
+    return Level.USER if root.is_local or root.owner == "user" else Level.LIBRARY
+
+
+def zeros(count: int, code: Any = "I") -> memoryview[Any]:
+    """In a mapping of its own, since malloc would keep the pages of so large an array."""
+    return memoryview(mmap.mmap(-1, 4 * count + 4, mmap.MAP_PRIVATE)).cast(code)[:count]
+
+
+class Tracing:
+    """A tree over the copy's nodes. A node's rank is its place in the order of reaching, so a parent
+    always ranks before its children."""
+
+    def __init__(self, copy: HeapCopy) -> None:
+        self.copy = copy
+        self.roots = dict(copy.roots)
+        count = len(copy.types)
+        self.nodes, self.parents, self.edges = zeros(count), zeros(count), zeros(count)  # by rank
+        self.ranks = zeros(count)  # by node
+        ordered = sorted(
+            copy.roots, key=lambda each: (_level_of_root(each[1]), each[1].kind != RootKind.MODULE)
+        )
+        entries = array("I")
+        for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
+            together = root.kind == following.kind == RootKind.MODULE
+            entries.extend(
+                [node, _level_of_root(root), root.kind == RootKind.TEMPORARIES, together]
+            )
+        _, self.users_end, _, self.named_end, self.garbage_start = _graph.trace(
+            *(copy.first_edges, copy.targets, copy.references, copy.types, copy.flags),
+            memoryview(array("I", map(_level_of_type, copy.object_types))),
+            memoryview(array("I", map(_level_of_flags, _FLAGS))),
+            memoryview(entries),
+            *(self.nodes, self.parents, self.edges, self.ranks),
+        )
+
+    def type_at(self, rank: int) -> ObjectType:
+        return self.copy.object_types[int(self.copy.types[self.nodes[rank]])]
+
+    def flags_at(self, rank: int) -> Flag:
+        return _FLAGS[int(self.copy.flags[self.nodes[rank]]) % len(_FLAGS)]
+
+    def referents(self, rank: int, most: int) -> list[int]:
+        """The ranks of the first few that it refers to, whether or not it is their parent."""
+        node, first_edges = self.nodes[rank], self.copy.first_edges
+        targets = self.copy.targets[first_edges[node] : first_edges[node + 1]]
+        return [self.ranks[target] for target in targets[:most]]
+
+    def upwards(self, rank: int) -> Iterator[int]:
+        """This rank, its parent, and so on up to its root."""
+        while rank != NO_PARENT:
+            yield rank
+            rank = self.parents[rank]
+
+    def weights(
+        self,
+        of_type: Callable[[ObjectType], float] = lambda _: 0,
+        of_flags: Callable[[Flag], float] = lambda _: 0,
+        with_sizes: bool = False,
+    ) -> memoryview[float]:
+        """By rank."""
+        totals, copy = zeros(len(self.nodes), "f"), self.copy
+        for keys, table in (
+            (copy.types, array("f", map(of_type, copy.object_types))),
+            (copy.flags, array("f", map(of_flags, _FLAGS))),
+        ):
+            if any(table):
+                _graph.weigh(self.nodes, keys, memoryview(table), totals)
+        if with_sizes:
+            _graph.weigh(self.nodes, _NOTHING, copy.sizes, totals)
+        return totals
+
+    def beneath(self, weights: memoryview[float]) -> memoryview[float]:
+        """Turns weights into each rank's own together with those of all beneath it."""
+        _graph.add_upwards(self.parents, weights)
+        return weights
+
+    def count_beneath(self, ranks: Iterable[int]) -> memoryview[float]:
+        counts = zeros(len(self.nodes), "f")
+        for rank in ranks:
+            counts[rank] += 1
+        return self.beneath(counts)
+
+    def nearest_above(self, marked: list[int], ranks: Iterable[int]) -> list[int | None]:
+        """For each rank, the index in `marked` of itself or its nearest ancestor there."""
+        marks = zeros(len(self.nodes))
+        for index, rank in enumerate(marked):
+            marks[rank] = index + 1
+        _graph.inherit(self.parents, marks)
+        return [marks[rank] - 1 if marks[rank] else None for rank in ranks]
+
+    def largest(self, values: memoryview[float], most: int, start: int, end: int) -> list[int]:
+        """The ranks in a range with the largest values above 0, the earlier of equals first."""
+        found = memoryview(array("I", [0]) * most)
+        count = _graph.largest(_NOTHING, values[start:end], found)
+        return [start + place for place in found[:count]]
+
+    def longest(self, most: int, end: int) -> list[int]:
+        found = memoryview(array("I", [0]) * most)
+        count = _graph.largest(self.nodes[:end], self.copy.lengths, found) if end else 0
+        return list(found[:count])

@@ -1,0 +1,85 @@
+"""Takes the copy of the heap: one C call, which writes to no object and keeps no reference."""
+
+from __future__ import annotations
+
+import struct
+import sys
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from leakwatch.heap import HeapCopy, Hit, ObjectType, Owner, Root, RootKind
+from leakwatch.probes import code, symbols
+from leakwatch.probes.extension import native
+from leakwatch.probes.heap.layouts import layouts
+from leakwatch.probes.heap.object_types import Base, describe, owner_of, users_modules
+
+# Every thread of the program waits for the copy, which is cut short after this much CPU time.
+LONGEST_PAUSE_SECONDS = 1.3
+
+_FRAME = ObjectType("frame")
+
+
+def copy_heap(most_bytes: int, seconds: float = LONGEST_PAUSE_SECONDS) -> tuple[HeapCopy, bytes]:
+    """The copy, and the sampler's live blocks at that moment. `most_bytes` covers its analysis too."""
+    users = users_modules(dict(native.list_modules(sys.modules)))
+    nodes, edges, blocks, hits, (types, roots), is_whole = native.copy_heap(
+        sys.modules, users, layouts(), seconds, most_bytes
+    )
+    # `Node`, `Edge`, `Block` and `Hit` in the C. The last node only ends the edges.
+    words, pairs = memoryview(nodes).cast("I"), memoryview(edges).cast("I")
+    sampled = memoryview(blocks).cast("Q")[::4]
+    copy = HeapCopy(
+        addresses=memoryview(nodes).cast("Q")[:-4:4],
+        types=words[2:-8:8],
+        references=words[3:-8:8],
+        lengths=words[4:-8:8],
+        first_edges=words[5::8],
+        flags=words[6:-8:8],
+        sizes=memoryview(nodes).cast("f")[7:-8:8],
+        targets=pairs[::2],
+        positions=pairs[1::2],
+        object_types=_object_types(types, set(users)),
+        roots=_roots(roots, set(users)),
+        hits=[
+            Hit(sampled[at], node, bool(is_it))
+            for at, node, is_it in struct.iter_unpack("III", hits)
+        ],
+        is_whole=is_whole,
+    )
+    return copy, bytes(blocks)
+
+
+def _object_types(rows: Sequence[Any], users: Collection[str]) -> list[ObjectType]:
+    bases = [Base("", "")] * 2
+    for address, module, name, _, is_heap, is_native, has_finalizer in rows:
+        # An extension's type may give no module of its own, as Pillow's do not.
+        is_unplaced = module == "builtins" and not is_heap
+        is_extensions = is_unplaced and not symbols.is_interpreter(symbols.library_at(address + 1))
+        bases.append(Base(module, name, bool(is_native), is_extensions, bool(has_finalizer)))
+    described = (
+        describe([bases[at] for at in numbers] or [itself], users, address)
+        for itself, (address, _, _, numbers, *_) in zip(bases[2:], rows, strict=True)
+    )
+    return [_FRAME, _FRAME, *described]
+
+
+def _roots(rows: Sequence[Any], users: Collection[str]) -> list[tuple[int, Root]]:
+    roots = []
+    for node, kind, name, *frame in rows:
+        if frame:
+            thread, depth, code_address, file, module_file = frame
+            owner = _owner_of_code(module_file if file == code.BY_VALUE else file)
+            roots.append((node, Root(RootKind(kind), name, thread, depth, code_address, owner)))
+        else:
+            roots.append((node, Root(RootKind.MODULE, name, owner=owner_of(name, users))))
+    main = threading.main_thread().ident
+    return sorted(roots, key=lambda each: (each[1].thread != main, each[1].thread, each[1].depth))
+
+
+def _owner_of_code(file: str) -> Owner:
+    if file.startswith(code.CHECKS) and not file.endswith("checker.py"):
+        return "user"  # it holds the env that is being checked
+    if file.startswith(code.OURS):
+        return "leakwatch"
+    return "user" if code.is_users(file) or file == "<string>" else "library"

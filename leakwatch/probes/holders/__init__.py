@@ -1,1 +1,0 @@
-"""The explain stage: one walk of the heap, from names that the user knows to what grows."""

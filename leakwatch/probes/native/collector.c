@@ -1,0 +1,162 @@
+/* Goes along the collector's lists, and writes to no object. `gc.get_objects()` takes five times as
+ * long, keeps every object alive, and makes a process copy the pages that it shares with workers. */
+#include "heap.h"
+
+#include <time.h>
+
+#define TYPE_BITS 15
+#define TYPE_SLOTS (1u << TYPE_BITS)
+#define GENERATIONS 3
+
+/* PyGC_Head, which lies just before each object, and gc_generation, in CPython 3.10 to 3.14. */
+typedef struct Link {
+    uintptr_t next, previous; /* the lowest two bits of each are flags */
+} Link;
+
+typedef struct {
+    Link head;
+    int threshold, count;
+} Generation;
+
+static Generation *generations, *frozen;
+
+static inline Link *link_at(uintptr_t word) { return (Link *)(word & ~(uintptr_t)3); }
+
+/* The lists' place in the interpreter's state differs between patch releases, so it is found: a new
+ * object is the last of the youngest generation, and the link after it is that one's head. */
+bool collector_init(void) {
+    int young, middle, old;
+    PyObject *gc = PyImport_ImportModule("gc");
+    PyObject *thresholds = gc ? PyObject_CallMethod(gc, "get_threshold", NULL) : NULL;
+    bool parsed = thresholds && PyArg_ParseTuple(thresholds, "iii", &young, &middle, &old);
+    Py_XDECREF(gc);
+    Py_XDECREF(thresholds);
+    PyObject *newest = parsed ? PyList_New(0) : NULL;
+    if (!newest) return false;
+    Generation *found = (Generation *)link_at(((Link *)newest - 1)->next);
+    Py_DECREF(newest);
+    if (found[0].threshold != young || found[1].threshold != middle) {
+        PyErr_SetString(PyExc_ImportError, "the collector's lists are not laid out as expected");
+        return false;
+    }
+    generations = found;
+    /* Before 3.14 a pointer to the youngest lies between them and what `gc.freeze` has set aside. */
+    void **after = (void **)(found + GENERATIONS);
+    frozen = (Generation *)(after + (*after == found));
+    return true;
+}
+
+/* A collection runs the program's finalizers on whichever thread sets it off. This is called as
+ * one of ours allocates, and leaves the collection to the program's next allocation. */
+void collector_postpone(void) {
+    if (generations->count >= generations->threshold && generations->threshold > 0 &&
+        PyGC_IsEnabled())
+        generations->count = generations->threshold - 1;
+}
+
+static int each_in(const Generation *generation, int (*visit)(PyObject *, void *), void *context) {
+    /* From both ends at once: the time goes in waiting for memory, and two waits overlap. */
+    Link *front = link_at(generation->head.next), *back = link_at(generation->head.previous);
+    for (; front != &generation->head; front = link_at(front->next), back = link_at(back->previous)) {
+        /* One with no references is being destroyed. */
+        PyObject *first = (PyObject *)(front + 1), *last = (PyObject *)(back + 1);
+        if (Py_REFCNT(first) && visit(first, context)) return 1;
+        if (front != back && Py_REFCNT(last) && visit(last, context)) return 1;
+        if (front == back || link_at(front->next) == back) break;
+    }
+    return 0;
+}
+
+int each_tracked(int (*visit)(PyObject *, void *), void *context) {
+    for (int age = 0; age < GENERATIONS; age++)
+        if (each_in(&generations[age], visit, context)) return 1;
+    return each_in(frozen, visit, context);
+}
+
+double thread_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+typedef struct {
+    struct {
+        PyTypeObject *type;
+        Py_ssize_t count;
+    } slots[TYPE_SLOTS];
+    size_t types, objects;
+    double deadline;
+} Census;
+
+static int tally(PyObject *object, void *context) {
+    Census *census = context;
+    PyTypeObject *type = Py_TYPE(object);
+    size_t slot = spread((uintptr_t)type) >> (64 - TYPE_BITS);
+    while (census->slots[slot].type && census->slots[slot].type != type)
+        slot = (slot + 1) % TYPE_SLOTS;
+    if (census->slots[slot].type || census->types++ < TYPE_SLOTS / 2) {
+        census->slots[slot].type = type;
+        census->slots[slot].count++;
+    }
+    return ++census->objects % 16384 == 0 && thread_seconds() > census->deadline;
+}
+
+static PyObject *rows_of(const Census *census) {
+    PyObject *rows = PyList_New(0);
+    for (size_t slot = 0; rows && slot < TYPE_SLOTS; slot++) {
+        PyTypeObject *type = census->slots[slot].type;
+        if (type && !append_new(rows, Py_BuildValue("Nn", type_name(type), census->slots[slot].count)))
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
+
+PyObject *count_objects(PyObject *self, PyObject *argument) {
+    double seconds = PyFloat_AsDouble(argument);
+    Column memory = {0};
+    if (PyErr_Occurred()) return NULL;
+    Census *census = column_add(&memory, sizeof *census);
+    if (!census) return PyErr_NoMemory();
+    census->deadline = thread_seconds() + seconds;
+    PyObject *rows;
+    WITHOUT_COLLECTIONS(rows = each_tracked(tally, census) ? Py_NewRef(Py_None) : rows_of(census));
+    column_free(&memory);
+    return rows;
+}
+
+typedef struct {
+    PyObject *file;
+    Column found;
+} Search;
+
+static int note_function(PyObject *object, void *context) {
+    Search *search = context;
+    if (!PyFunction_Check(object)) return 0;
+    PyCodeObject *code = (PyCodeObject *)PyFunction_GET_CODE(object);
+    if (PyUnicode_Compare(code->co_filename, search->file)) return 0;
+    PyObject **item = column_add(&search->found, sizeof *item);
+    if (item) *item = object;
+    return !item;
+}
+
+/* The rows are made afterwards, since making them changes the list that is being followed. */
+static PyObject *functions_from(Search *search) {
+    each_tracked(note_function, search);
+    PyObject *rows = PyList_New(0);
+    for (size_t at = 0; rows && at < COUNT(search->found, PyObject *); at++) {
+        PyObject *function = ITEMS(search->found, PyObject *)[at];
+        PyObject *file = string_entry(PyFunction_GET_GLOBALS(function), "__file__");
+        if (file && !append_new(rows, Py_BuildValue("ON", PyFunction_GET_CODE(function), text_copy(file))))
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
+
+PyObject *list_functions(PyObject *self, PyObject *file) {
+    if (!PyUnicode_Check(file)) return PyErr_Format(PyExc_TypeError, "expected a file's name");
+    Search search = {.file = file};
+    PyObject *rows;
+    WITHOUT_COLLECTIONS(rows = functions_from(&search));
+    column_free(&search.found);
+    return rows;
+}

@@ -1,0 +1,61 @@
+/* Arrays that bypass malloc, which would keep their pages and raise its threshold for mapping. */
+#include "heap.h"
+
+#include <sys/mman.h>
+
+#define GRAIN ((size_t)1 << 16)
+
+bool column_reserve(Column *column, size_t capacity) {
+    capacity = (capacity / GRAIN + 1) * GRAIN;
+    char *data = column->data ? mremap(column->data, column->capacity, capacity, MREMAP_MAYMOVE)
+                              : mmap(NULL, capacity, PROT_READ | PROT_WRITE,
+                                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) return false;
+#ifdef MADV_WIPEONFORK
+    madvise(data, capacity, MADV_WIPEONFORK); /* a child has no thread that would free it */
+#endif
+    column->data = data;
+    column->capacity = capacity;
+    return true;
+}
+
+void column_free(Column *column) {
+    if (column->data) munmap(column->data, column->capacity);
+    *column = (Column){0};
+}
+
+typedef struct {
+    PyObject_HEAD
+    Column column;
+} Exported;
+
+static int get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    Column *column = &((Exported *)self)->column;
+    return PyBuffer_FillInfo(view, self, column->data, (Py_ssize_t)column->size, 1, flags);
+}
+
+static void destroy(PyObject *self) {
+    column_free(&((Exported *)self)->column);
+    PyObject_Free(self);
+}
+
+static PyTypeObject exported_type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "leakwatch.probes._native.Column",
+    .tp_basicsize = sizeof(Exported),
+    .tp_dealloc = destroy,
+    .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = get_buffer},
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+};
+
+bool column_init(void) { return !PyType_Ready(&exported_type); }
+
+/* Hands the mapping over to a Python buffer, without the pages that lie past its end. */
+PyObject *column_export(Column *column) {
+    if (!column_reserve(column, column->size)) return PyErr_NoMemory();
+    Exported *exported = PyObject_New(Exported, &exported_type);
+    if (!exported) return NULL;
+    exported->column = *column;
+    *column = (Column){0};
+    return (PyObject *)exported;
+}

@@ -1,0 +1,453 @@
+/* Copies the graph of Python's objects into plain arrays, within one hold of the GIL. It goes
+ * breadth first from the user's roots, so that a copy which is cut short has the part that matters. */
+#include "heap.h"
+
+/* Exported by every supported version, but declared in an internal header since 3.13. */
+PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
+
+#define TYPE_BITS 17
+#define MOST_TYPES (1u << (TYPE_BITS - 1))
+/* The set of objects that were met has one bit for each 16 bytes, in a leaf for each MiB. */
+#define LEAF_SHIFT 20
+#define LEAF_BYTES (1u << (LEAF_SHIFT - 4 - 3))
+#define DIRECTORY_BITS 17
+#define SAMPLE_FILTER_BITS 20
+/* A longer container waits until the rest is copied, so that a data set cannot use up the time. */
+#define LONG_CONTAINER 100000
+#define LARGE_BUFFER_BYTES (256 * 1024)
+#define MOST_POINTER_WORDS 16
+/* What the analysis needs for each node, besides the node itself. */
+#define ANALYSIS_BYTES 28
+
+/* `HeapCopy` in heap.py documents these fields and flags. */
+typedef struct {
+    uintptr_t address;
+    uint32_t type, references, length, first_edge, flags;
+    float bytes;
+} Node;
+
+enum { CAPPED = 1, LIKE_LOCALS = 2, LARGE_BUFFER = 4, HAS_GRAPH = 8, ON_DEVICE = 16, MODULE_GLOBALS = 32 };
+/* The first two types stand for a frame's locals and its temporaries, which are no objects. */
+enum { LOCALS_TYPE, TEMPORARIES_TYPE, FIRST_REAL_TYPE };
+
+/* While the GIL is held an edge is an address and a position. Numbering the nodes can wait. */
+typedef union {
+    uint64_t unresolved;
+    struct {
+        uint32_t target, position;
+    };
+} Edge;
+
+typedef struct {
+    PyTypeObject *type;
+    const Layout *layout;
+    bool is_plain; /* a number or a string: no node, unless it is sampled or large */
+    uint8_t header_bytes, pointer_words;
+} Type;
+
+typedef struct {
+    uint32_t block, node, is_the_object;
+} Hit;
+
+typedef struct {
+    uint32_t node;
+    RootKind kind;
+    PyObject *module_name;
+    FramePlace place;
+} Root;
+
+typedef struct {
+    Layouts layouts;
+    Column nodes, edges, types, leaves, roots, hits, blocks, postponed, tables;
+    struct Tables {
+        uint32_t types[1 << TYPE_BITS]; /* position + 1 */
+        struct {
+            uint32_t number, leaf; /* position + 1 */
+        } directory[1 << DIRECTORY_BITS];
+        uint8_t sampled[(1 << SAMPLE_FILTER_BITS) / 8];
+    } *table;
+    size_t expanded, visits, most_bytes; /* `expanded` is the node whose edges are being written */
+    double deadline;
+    bool is_cut_short;
+    PyObject *self_name;
+} Copy;
+
+static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
+
+static bool must_stop(Copy *copy) {
+    if (++copy->visits % 8192) return copy->is_cut_short;
+    size_t bytes = copy->nodes.size + copy->edges.size + copy->leaves.size +
+                   COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
+    if (bytes > copy->most_bytes || thread_seconds() > copy->deadline) give_up(copy);
+    return copy->is_cut_short;
+}
+
+/* True the first time that an address is given. */
+static bool meet(Copy *copy, uintptr_t address) {
+    uint32_t number = (uint32_t)(address >> LEAF_SHIFT);
+    size_t slot = spread(number) >> (64 - DIRECTORY_BITS);
+    while (copy->table->directory[slot].leaf && copy->table->directory[slot].number != number)
+        slot = (slot + 1) % (1 << DIRECTORY_BITS);
+    if (UNLIKELY(!copy->table->directory[slot].leaf)) {
+        bool is_full = copy->leaves.size / LEAF_BYTES > (1 << DIRECTORY_BITS) / 2;
+        if (is_full || !column_add(&copy->leaves, LEAF_BYTES)) return !give_up(copy);
+        copy->table->directory[slot].number = number;
+        copy->table->directory[slot].leaf = (uint32_t)(copy->leaves.size / LEAF_BYTES);
+    }
+    size_t bit = address % (1 << LEAF_SHIFT) >> 4;
+    char *byte = copy->leaves.data + (size_t)(copy->table->directory[slot].leaf - 1) * LEAF_BYTES + bit / 8;
+    bool is_new = !(*byte >> bit % 8 & 1);
+    *byte |= (char)(1 << bit % 8);
+    return is_new;
+}
+
+static Type describe(const Copy *copy, PyTypeObject *type) {
+    Type described = {type, layout_of(&copy->layouts, type), false, 0, 0};
+    described.is_plain = described.layout && described.layout->kind == PLAIN_VALUE && !PyType_IS_GC(type);
+    described.header_bytes = PyType_IS_GC(type) ? 16 : 0;
+#if PY_VERSION_HEX >= 0x030C0000
+    if (type->tp_flags & Py_TPFLAGS_PREHEADER) described.header_bytes += 16;
+#elif PY_VERSION_HEX >= 0x030B0000
+    if (type->tp_flags & Py_TPFLAGS_MANAGED_DICT) described.header_bytes += 16;
+#endif
+    if (!type->tp_itemsize && !described.is_plain && type != &PyFunction_Type)
+        described.pointer_words = (uint8_t)Py_MIN(type->tp_basicsize / 8, MOST_POINTER_WORDS);
+    return described;
+}
+
+/* Its place among the copy's types, or 0 if there is no room. */
+static inline uint32_t number_of(Copy *copy, PyTypeObject *type) {
+    size_t slot = spread((uintptr_t)type) >> (64 - TYPE_BITS);
+    for (; copy->table->types[slot]; slot = (slot + 1) % (1 << TYPE_BITS))
+        if (ITEMS(copy->types, Type)[copy->table->types[slot] - 1].type == type)
+            return copy->table->types[slot] - 1;
+    Type *added = COUNT(copy->types, Type) < MOST_TYPES ? column_add(&copy->types, sizeof *added) : NULL;
+    if (!added) return !give_up(copy);
+    *added = describe(copy, type);
+    copy->table->types[slot] = (uint32_t)COUNT(copy->types, Type);
+    return copy->table->types[slot] - 1;
+}
+
+static int by_address(const void *first, const void *second) {
+    uintptr_t a = ((const Block *)first)->address, b = ((const Block *)second)->address;
+    return (a > b) - (a < b);
+}
+
+static size_t sample_cell(uintptr_t address) { return (address >> 4) % (1 << SAMPLE_FILTER_BITS); }
+
+static inline const Block *sample_at(const Copy *copy, uintptr_t address) {
+    size_t cell = sample_cell(address);
+    if (!address || address % 8 || !(copy->table->sampled[cell / 8] >> cell % 8 & 1)) return NULL;
+    return bsearch(&(Block){.address = address}, copy->blocks.data, COUNT(copy->blocks, Block),
+                   sizeof(Block), by_address);
+}
+
+static inline void note_sample(Copy *copy, uintptr_t address, bool is_the_object) {
+    const Block *block = sample_at(copy, address);
+    Hit *hit = block ? column_add(&copy->hits, sizeof *hit) : NULL;
+    if (hit)
+        *hit = (Hit){(uint32_t)(block - ITEMS(copy->blocks, Block)),
+                     (uint32_t)COUNT(copy->nodes, Node) - 1, is_the_object};
+}
+
+/* The object itself, and a container's table of entries. */
+static size_t own_bytes(PyObject *object, const Type *type, const Figures *figures) {
+    size_t bytes = type->header_bytes + (size_t)type->type->tp_basicsize;
+    if (PyList_Check(object)) return bytes + 8 * (size_t)Py_MAX(((PyListObject *)object)->allocated, 0);
+    if (PyDict_Check(object)) return type->header_bytes + (size_t)_PyDict_SizeOf((PyDictObject *)object);
+    if (figures->length <= 0) return bytes;
+    return bytes + (size_t)figures->length * (type->layout || PyTuple_Check(object) ? 8 : 40);
+}
+
+static Node *add_bare_node(Copy *copy, void *address, uint32_t type) {
+    Node *node = column_add(&copy->nodes, sizeof *node);
+    if (node) *node = (Node){.address = (uintptr_t)address, .type = type};
+    else give_up(copy);
+    return node;
+}
+
+static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
+    uint32_t number = number_of(copy, Py_TYPE(object));
+    if (!number) return;
+    const Type *type = &ITEMS(copy->types, Type)[number];
+    Figures figures = figures_of(object, type->layout);
+    if (may_postpone && figures.length > LONG_CONTAINER) {
+        PyObject **later = column_add(&copy->postponed, sizeof *later);
+        if (later) *later = object;
+        else give_up(copy);
+        return;
+    }
+    Node *node = add_bare_node(copy, object, number);
+    if (!node) return;
+    /* Tensors that share a storage count it once. */
+    bool owns_buffer = figures.buffer_bytes > 0 && (!figures.storage || meet(copy, figures.storage));
+    node->bytes = (float)(own_bytes(object, type, &figures) + (owns_buffer ? (size_t)figures.buffer_bytes : 0));
+    node->references = (uint32_t)Py_MIN(Py_REFCNT(object), UINT32_MAX);
+    node->length = (uint32_t)Py_MIN(Py_MAX(figures.length, 0), UINT32_MAX);
+    node->flags = (figures.capacity >= 0) * CAPPED | figures.has_graph * HAS_GRAPH |
+                  figures.on_device * ON_DEVICE | (figures.buffer_bytes >= LARGE_BUFFER_BYTES) * LARGE_BUFFER;
+    note_sample(copy, (uintptr_t)object - type->header_bytes, true);
+    if (figures.storage) note_sample(copy, figures.data, false);
+    for (int word = 2; word < type->pointer_words; word++)
+        note_sample(copy, ((uintptr_t *)object)[word], false);
+}
+
+static int add_edge(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
+    Copy *copy = context;
+    Edge *edge = column_add(&copy->edges, sizeof *edge);
+    if (!edge) return give_up(copy);
+    edge->unresolved = (uint64_t)(uintptr_t)child << 16 | (uint64_t)Py_MIN(position, NO_POSITION);
+    return 0;
+}
+
+static int add_child(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
+    Copy *copy = context;
+    uint32_t number = number_of(copy, Py_TYPE(child));
+    if (must_stop(copy)) return 1;
+    const Type *type = &ITEMS(copy->types, Type)[number];
+    Node *parent = &ITEMS(copy->nodes, Node)[copy->expanded];
+    if (key == copy->self_name) parent->flags |= LIKE_LOCALS;
+    if (type->is_plain) {
+        Py_ssize_t bytes = Py_MAX(figures_of(child, type->layout).buffer_bytes, 0);
+        if (bytes < LARGE_BUFFER_BYTES && !sample_at(copy, (uintptr_t)child)) {
+            /* Each of those that refer to it is charged an equal share. */
+            parent->bytes += (float)(bytes + type->type->tp_basicsize) / (float)Py_REFCNT(child);
+            return 0;
+        }
+    }
+    if (meet(copy, (uintptr_t)child)) add_node(copy, child, true);
+    return add_edge(child, position, key, copy);
+}
+
+/* Writes the edges of every node that has none yet, and so of all that those lead to. */
+static void expand(Copy *copy) {
+    for (; copy->expanded < COUNT(copy->nodes, Node); copy->expanded++) {
+        Node *node = &ITEMS(copy->nodes, Node)[copy->expanded];
+        void *object = (void *)node->address;
+        node->first_edge = (uint32_t)COUNT(copy->edges, Edge);
+        if (must_stop(copy)) continue;
+        if (node->type == LOCALS_TYPE) frame_each_local(object, add_child, copy);
+        else if (node->type == TEMPORARIES_TYPE) frame_each_temporary(object, add_edge, copy);
+        else each_child(object, ITEMS(copy->types, Type)[node->type].layout, add_child, copy);
+    }
+}
+
+static Root *add_root(Copy *copy, RootKind kind) {
+    Root *root = column_add(&copy->roots, sizeof *root);
+    if (root) *root = (Root){.kind = kind, .node = UINT32_MAX};
+    else give_up(copy);
+    return root;
+}
+
+static void add_namespace(Copy *copy, Root *root, PyObject *namespace) {
+    size_t count = COUNT(copy->nodes, Node);
+    add_node(copy, namespace, false);
+    if (COUNT(copy->nodes, Node) == count) return;
+    root->node = (uint32_t)count;
+    if (root->kind == MODULE_ROOT) ITEMS(copy->nodes, Node)[count].flags |= MODULE_GLOBALS;
+}
+
+/* Code that is run by exec, or was sent by cloudpickle, has globals that no module has. They are
+ * reached through the outermost frame that has them, which will last longest. */
+static void add_frames_globals(Copy *copy, const FramePlace *place) {
+    bool is_new = meet(copy, (uintptr_t)place->globals);
+    Root *root = is_new ? add_root(copy, GLOBALS_ROOT) : NULL;
+    if (root) {
+        root->place = *place;
+        add_namespace(copy, root, place->globals);
+    }
+    for (size_t at = COUNT(copy->roots, Root); !is_new && at--;) {
+        root = &ITEMS(copy->roots, Root)[at];
+        if (root->place.thread != place->thread) break;
+        if (root->kind == GLOBALS_ROOT && root->place.globals == place->globals) root->place = *place;
+    }
+}
+
+static int add_frame(const FramePlace *place, void *context) {
+    Copy *copy = context;
+    for (RootKind kind = LOCALS_ROOT; kind <= TEMPORARIES_ROOT; kind++) {
+        Root *root = add_root(copy, kind);
+        if (!root) return 1;
+        root->place = *place;
+        if (add_bare_node(copy, place->frame, kind == LOCALS_ROOT ? LOCALS_TYPE : TEMPORARIES_TYPE))
+            root->node = (uint32_t)COUNT(copy->nodes, Node) - 1;
+    }
+    add_frames_globals(copy, place);
+    return 0;
+}
+
+static void claim_module(Copy *copy, PyObject *modules, PyObject *name) {
+    PyObject *namespace = module_namespace(modules, name);
+    Root *root = namespace && meet(copy, (uintptr_t)namespace) ? add_root(copy, MODULE_ROOT) : NULL;
+    if (root) root->module_name = name;
+}
+
+static void add_modules(Copy *copy, PyObject *modules, size_t first, size_t end) {
+    for (Root *root = ITEMS(copy->roots, Root) + first; first < end; first++, root++)
+        add_namespace(copy, root, module_namespace(modules, root->module_name));
+}
+
+/* The shortest first. Those that there is no time for still get a node, with their length. */
+static void add_postponed(Copy *copy) {
+    for (size_t count; (count = COUNT(copy->postponed, PyObject *));) {
+        PyObject **waiting = ITEMS(copy->postponed, PyObject *), **shortest = waiting;
+        Py_ssize_t least = PY_SSIZE_T_MAX;
+        for (size_t at = 0; at < count && !copy->is_cut_short; at++) {
+            const Layout *layout = layout_of(&copy->layouts, Py_TYPE(waiting[at]));
+            Py_ssize_t length = figures_of(waiting[at], layout).length;
+            if (length < least) least = length, shortest = &waiting[at];
+        }
+        PyObject *container = *shortest;
+        *shortest = waiting[count - 1];
+        copy->postponed.size -= sizeof *waiting;
+        add_node(copy, container, false);
+        expand(copy);
+    }
+}
+
+static int add_unreached(PyObject *object, void *context) {
+    Copy *copy = context;
+    if (meet(copy, (uintptr_t)object)) add_node(copy, object, false);
+    return must_stop(copy);
+}
+
+static void take(Copy *copy, PyObject *modules, PyObject *users) {
+    size_t count = table_copy_blocks(ITEMS(copy->blocks, Block), 2 * MAX_BLOCKS);
+    copy->blocks.size = count * sizeof(Block);
+    qsort(copy->blocks.data, count, sizeof(Block), by_address);
+    for (size_t at = 0; at < count; at++) {
+        size_t cell = sample_cell(ITEMS(copy->blocks, Block)[at].address);
+        copy->table->sampled[cell / 8] |= (uint8_t)(1 << cell % 8);
+    }
+    /* Every module is claimed first, or any function would lead from the user's into a library's. */
+    PyObject *name, *module;
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(users); at++)
+        claim_module(copy, modules, PyList_GET_ITEM(users, at));
+    size_t user_count = COUNT(copy->roots, Root);
+    for (Py_ssize_t next = 0; PyDict_Next(modules, &next, &name, &module);)
+        claim_module(copy, modules, name);
+    size_t module_count = COUNT(copy->roots, Root);
+
+    add_modules(copy, modules, 0, user_count);
+    each_frame(add_frame, copy);
+    expand(copy);
+    add_modules(copy, modules, user_count, module_count);
+    expand(copy);
+    add_postponed(copy);
+    each_tracked(add_unreached, copy);
+    expand(copy);
+    add_postponed(copy);
+}
+
+static PyObject *type_row(Copy *copy, PyTypeObject *type) {
+    bool is_heap = type->tp_flags & Py_TPFLAGS_HEAPTYPE;
+    PyObject *members = is_heap ? type->tp_dict : NULL, *named = string_entry(members, "__module__");
+    const char *dot = strrchr(type->tp_name, '.');
+    PyObject *module = named ? text_copy(named)
+                       : dot ? PyUnicode_DecodeUTF8(type->tp_name, dot - type->tp_name, "replace")
+                             : PyUnicode_FromString(is_heap ? "" : "builtins");
+    PyObject *bases = PyList_New(0), *order = type->tp_mro;
+    for (Py_ssize_t at = 0; bases && order && at < PyTuple_GET_SIZE(order) - 1; at++) {
+        uint32_t number = number_of(copy, (PyTypeObject *)PyTuple_GET_ITEM(order, at));
+        if (number && !append_new(bases, PyLong_FromLong(number))) Py_CLEAR(bases);
+    }
+    PyObject *constructor = members ? PyDict_GetItemString(members, "__new__") : NULL;
+    return Py_BuildValue("KNNNiii", (unsigned long long)(uintptr_t)type, module, type_name(type), bases,
+                         is_heap, !is_heap || (constructor && PyCFunction_Check(constructor)),
+                         members && PyDict_GetItemString(members, "__del__"));
+}
+
+static PyObject *root_row(const Root *root) {
+    if (root->kind == MODULE_ROOT)
+        return Py_BuildValue("IiN", root->node, root->kind, text_copy(root->module_name));
+    const FramePlace *place = &root->place;
+    PyObject *module_file = string_entry(place->globals, "__file__");
+    return Py_BuildValue("IiNklKNN", root->node, root->kind, text_copy(place->code->co_name),
+                         place->thread, place->depth, (unsigned long long)(uintptr_t)place->code,
+                         text_copy(place->code->co_filename),
+                         text_copy(module_file ? module_file : place->code->co_filename));
+}
+
+/* The types and roots by name, which can be read only while nothing else has run. */
+static PyObject *names(Copy *copy) {
+    PyObject *types = PyList_New(0), *roots = PyList_New(0);
+    for (size_t at = FIRST_REAL_TYPE; types && at < COUNT(copy->types, Type); at++)
+        if (!append_new(types, type_row(copy, ITEMS(copy->types, Type)[at].type))) Py_CLEAR(types);
+    for (size_t at = 0; types && roots && at < COUNT(copy->roots, Root); at++) {
+        const Root *root = &ITEMS(copy->roots, Root)[at];
+        if (root->node != UINT32_MAX && !append_new(roots, root_row(root))) Py_CLEAR(roots);
+    }
+    return Py_BuildValue("NN", types, roots);
+}
+
+/* Turns each edge's address into a node's number, without the GIL. It drops the edges that lead to
+ * no node, and those to a module's globals, which are a root anyway and which every function has. */
+static bool resolve(Copy *copy) {
+    size_t count = COUNT(copy->nodes, Node), slots = count + count / 2 + 1, kept = 0;
+    Column memory = {0};
+    Node *end = column_add(&copy->nodes, sizeof *end), *nodes = ITEMS(copy->nodes, Node);
+    uint32_t *index = end ? column_add(&memory, slots * sizeof *index) : NULL; /* position + 1 */
+    if (!index) return false;
+    Edge *edges = ITEMS(copy->edges, Edge);
+    end->first_edge = (uint32_t)COUNT(copy->edges, Edge);
+#define HOME(address) ((spread(address) >> 32) * slots >> 32)
+    for (size_t at = 0; at < count; at++) {
+        if (nodes[at].type < FIRST_REAL_TYPE || nodes[at].flags & MODULE_GLOBALS) continue;
+        size_t slot = HOME(nodes[at].address);
+        while (index[slot]) slot = (slot + 1) % slots;
+        index[slot] = (uint32_t)at + 1;
+    }
+    for (size_t at = 0; at < count; at++) {
+        size_t edge = nodes[at].first_edge;
+        for (nodes[at].first_edge = (uint32_t)kept; edge < nodes[at + 1].first_edge; edge++) {
+            uint64_t word = edges[edge].unresolved;
+            size_t slot = HOME(word >> 16);
+            while (index[slot] && nodes[index[slot] - 1].address != word >> 16) slot = (slot + 1) % slots;
+            if (index[slot]) edges[kept++] = (Edge){.target = index[slot] - 1, .position = word & 0xFFFF};
+        }
+    }
+    end->first_edge = (uint32_t)kept;
+    copy->edges.size = kept * sizeof *edges;
+    column_free(&memory);
+    return true;
+}
+
+static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users) {
+    copy->table = column_add(&copy->tables, sizeof *copy->table);
+    if (!copy->table || !column_add(&copy->types, FIRST_REAL_TYPE * sizeof(Type)) ||
+        !column_reserve(&copy->blocks, 2 * MAX_BLOCKS * sizeof(Block)))
+        return PyErr_NoMemory();
+    PyObject *named;
+    WITHOUT_COLLECTIONS(take(copy, modules, users); named = names(copy));
+    if (!named) return NULL;
+    bool resolved;
+    Py_BEGIN_ALLOW_THREADS
+    column_free(&copy->leaves);
+    column_free(&copy->tables);
+    resolved = resolve(copy);
+    Py_END_ALLOW_THREADS
+    if (!resolved) return Py_DECREF(named), PyErr_NoMemory();
+    return Py_BuildValue("NNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
+                         column_export(&copy->blocks), column_export(&copy->hits), named,
+                         copy->is_cut_short ? Py_False : Py_True);
+}
+
+PyObject *copy_heap(PyObject *self, PyObject *arguments) {
+    Copy copy = {0};
+    PyObject *modules, *users;
+    double seconds;
+    Py_ssize_t most_bytes;
+    if (!PyArg_ParseTuple(arguments, "O!O!O&dn", &PyDict_Type, &modules, &PyList_Type, &users,
+                          layouts_parse, &copy.layouts, &seconds, &most_bytes) ||
+        !(copy.self_name = PyUnicode_InternFromString("self")))
+        return NULL;
+    copy.most_bytes = (size_t)Py_MAX(most_bytes, 0);
+    copy.deadline = thread_seconds() + seconds;
+    bool was_inside = this_thread.inside; /* in a check, this thread's allocations are sampled */
+    this_thread.inside = true;
+    PyObject *result = take_and_export(&copy, modules, users);
+    this_thread.inside = was_inside;
+    for (Column *column = &copy.nodes; column <= &copy.tables; column++) column_free(column);
+    Py_DECREF(copy.self_name);
+    return result;
+}

@@ -1,0 +1,269 @@
+/* Follows a few paths of a heap's copy through the live heap, for their names and present figures.
+ * An address from the copy is only ever compared: each step is found among its parent's children. */
+#include "heap.h"
+
+/* Only this many of a container's entries are looked at. */
+#define MOST_CHILDREN 20000
+#define MOST_KEY_PARTS 4
+
+/* The order is that of `Link` in heap.py. */
+typedef enum { UNNAMED, ATTRIBUTE, KEY, INDEX, NAMESPACE, CLOSURE_CELL } Link;
+
+typedef struct {
+    PyObject *object, *key;
+    Py_ssize_t position;
+} Child;
+
+/* Where a root or a step leads today. All NULL if it leads nowhere. */
+typedef struct {
+    PyObject *object;
+    PyObject *parent;
+    RunningFrame *frame;
+    bool is_temporaries;
+} Place;
+
+typedef struct {
+    Layouts layouts;
+    Column places, children, temporaries;
+    Py_ssize_t listed; /* the place whose children these are */
+} Follower;
+
+static int add_child(PyObject *object, Py_ssize_t position, PyObject *key, void *context) {
+    Column *children = context;
+    Child *child = column_add(children, sizeof *child);
+    if (child) *child = (Child){object, key, position};
+    return !child || COUNT(*children, Child) >= MOST_CHILDREN;
+}
+
+/* A temporary's address may be stale, so it counts only if the collector tracks an object there. */
+static int confirm_temporary(PyObject *object, void *context) {
+    Column *temporaries = context;
+    for (size_t at = 0; at < COUNT(*temporaries, Child); at++)
+        if (ITEMS(*temporaries, Child)[at].object == object) ITEMS(*temporaries, Child)[at].key = object;
+    return 0;
+}
+
+static int add_if_confirmed(PyObject *object, Py_ssize_t position, PyObject *key, void *context) {
+    Follower *follower = context;
+    for (size_t at = 0; at < COUNT(follower->temporaries, Child); at++)
+        if (ITEMS(follower->temporaries, Child)[at].key == object)
+            return add_child(object, position, NULL, &follower->children);
+    return 0;
+}
+
+static void list_children(Follower *follower, Py_ssize_t parent) {
+    const Place *place = &ITEMS(follower->places, Place)[parent];
+    if (follower->listed == parent) return;
+    follower->listed = parent;
+    follower->children.size = 0;
+    if (place->is_temporaries) frame_each_temporary(place->frame, add_if_confirmed, follower);
+    else if (place->frame) frame_each_local(place->frame, add_child, &follower->children);
+    else if (place->object)
+        each_child(place->object, layout_of(&follower->layouts, Py_TYPE(place->object)), add_child,
+                   &follower->children);
+}
+
+/* A variable or attribute is the same one when it has a new value. An entry is the same one when it
+ * has moved. Failing that, what is in the same position stands for it. */
+static const Child *find_child(const Follower *follower, bool are_entries, Py_ssize_t position,
+                               PyObject *address, PyTypeObject *type) {
+    const Child *same_object = NULL, *same_position = NULL;
+    for (size_t at = 0; at < COUNT(follower->children, Child); at++) {
+        const Child *child = &ITEMS(follower->children, Child)[at];
+        if (child->object != address && (child->position != position || position == NO_POSITION)) continue;
+        if (Py_TYPE(child->object) != type) continue;
+        if (child->object == address && child->position == position) return child;
+        if (child->object == address && !same_object) same_object = child;
+        if (child->object != address && !same_position) same_position = child;
+    }
+    return same_object && (are_entries || !same_position) ? same_object : same_position;
+}
+
+/* A key as plain data. One that is no number, string or tuple of those is its type and address. */
+static PyObject *plain_key(PyObject *key, bool is_part) {
+    if (PyUnicode_CheckExact(key)) return text_copy(key);
+    if (key == Py_None || PyBool_Check(key) || PyLong_CheckExact(key) || PyFloat_CheckExact(key))
+        return Py_NewRef(key);
+    if (is_part || !PyTuple_CheckExact(key))
+        return Py_BuildValue("[NK]", type_name(Py_TYPE(key)), (unsigned long long)(uintptr_t)key);
+    PyObject *parts = PyTuple_New(Py_MIN(PyTuple_GET_SIZE(key), MOST_KEY_PARTS));
+    for (Py_ssize_t at = 0; parts && at < PyTuple_GET_SIZE(parts); at++) {
+        PyObject *part = plain_key(PyTuple_GET_ITEM(key, at), true);
+        if (part) PyTuple_SET_ITEM(parts, at, part);
+        else Py_CLEAR(parts);
+    }
+    return parts;
+}
+
+typedef struct {
+    PyObject *value;
+    const char *name;
+} NameSearch;
+
+static int is_sought(const char *name, PyObject *value, void *context) {
+    NameSearch *search = context;
+    if (value == search->value) search->name = name;
+    return value == search->value;
+}
+
+static PyObject *link_to(const Place *place, const Child *child) {
+    PyObject *parent = place->object, *key = child->key, *value;
+    RunningFrame *frame = parent && is_generator(parent) ? generator_frame(parent) : place->frame;
+    if (frame) {
+        PyObject *name = place->is_temporaries ? NULL : frame_local_name(frame, child->position);
+        return name ? Py_BuildValue("iN", ATTRIBUTE, text_copy(name)) : Py_BuildValue("is", UNNAMED, NULL);
+    }
+    if (key) return Py_BuildValue("iN", KEY, plain_key(key, false));
+    PyObject *function = place->parent;
+    if (function && PyFunction_Check(function) && PyFunction_GET_CLOSURE(function) == parent) {
+        PyObject *names = PyObject_GetAttrString(PyFunction_GET_CODE(function), "co_freevars");
+        PyObject *name = names ? PyTuple_GetItem(names, child->position) : NULL;
+        PyObject *link = name ? Py_BuildValue("iO", CLOSURE_CELL, name) : NULL;
+        Py_XDECREF(names);
+        return link;
+    }
+    if (PyList_CheckExact(parent) || PyTuple_CheckExact(parent))
+        return Py_BuildValue("in", INDEX, child->position);
+    if (child->object == namespace_of(parent)) return Py_BuildValue("is", NAMESPACE, NULL);
+    NameSearch search = {child->object, NULL};
+    if (each_direct_attribute(parent, is_sought, &search)) return Py_BuildValue("is", ATTRIBUTE, search.name);
+    for (Py_ssize_t next = 0; PyDict_Check(parent) && next < MOST_CHILDREN && PyDict_Next(parent, &next, &key, &value);)
+        if (value == child->object) return Py_BuildValue("iN", KEY, plain_key(key, false));
+    if (!strcmp(Py_TYPE(parent)->tp_name, "collections.deque")) /* since 3.12 its type comes first */
+        return Py_BuildValue("in", INDEX, child->position - (PY_VERSION_HEX >= 0x030C0000));
+    return Py_BuildValue("is", UNNAMED, NULL);
+}
+
+typedef struct {
+    const Layouts *layouts;
+    PyObject *numbers, *lengths, *methods;
+} Members;
+
+static int note_member(const char *name, PyObject *value, void *context) {
+    Members *members = context;
+    if (PyLong_CheckExact(value) || PyFloat_CheckExact(value))
+        return PyDict_SetItemString(members->numbers, name, value);
+    if (PyFunction_Check(value) && strcmp(name, "__init__")) {
+        PyObject *names = ((PyCodeObject *)PyFunction_GET_CODE(value))->co_names;
+        for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(names); at++)
+            if (!PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, at), "len"))
+                return PyList_Append(members->methods, names);
+    }
+    Py_ssize_t length = figures_of(value, layout_of(members->layouts, Py_TYPE(value))).length;
+    if (length < 0) return 0;
+    PyObject *number = PyLong_FromSsize_t(length);
+    int failed = !number || PyDict_SetItemString(members->lengths, name, number);
+    Py_XDECREF(number);
+    return failed;
+}
+
+static int note_members(PyObject *dict, Members *members) {
+    PyObject *key, *value;
+    for (Py_ssize_t next = 0; dict && PyDict_Check(dict) && next < 1000 && PyDict_Next(dict, &next, &key, &value);)
+        if (PyUnicode_CheckExact(key) && PyUnicode_IS_COMPACT_ASCII(key) &&
+            note_member(PyUnicode_DATA(key), value, members))
+            return 1;
+    return 0;
+}
+
+/* What may tell a buffer's count and cap: `Members` in heap.py. */
+static PyObject *members_of(PyObject *object, const Layouts *layouts) {
+    Members members = {layouts, PyDict_New(), PyDict_New(), PyList_New(0)};
+    PyObject *result = Py_BuildValue("NNN", members.numbers, members.lengths, members.methods);
+    PyObject *order = Py_TYPE(object)->tp_mro;
+    bool failed = !result;
+    for (Py_ssize_t at = order ? PyTuple_GET_SIZE(order) : 0; !failed && at--;) {
+        PyTypeObject *base = (PyTypeObject *)PyTuple_GET_ITEM(order, at);
+        failed = base->tp_flags & Py_TPFLAGS_HEAPTYPE && note_members(base->tp_dict, &members);
+    }
+    if (failed || note_members(namespace_of(object), &members) ||
+        each_direct_attribute(object, note_member, &members))
+        Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *step_row(const Follower *follower, const Place *parent, const Child *child, bool wants_members) {
+    PyObject *object = child->object;
+    Figures figures = figures_of(object, layout_of(&follower->layouts, Py_TYPE(object)));
+    RunningFrame *frame = is_generator(object) ? generator_frame(object) : NULL;
+    PyCodeObject *code = frame ? frame_code(frame) : NULL;
+    return Py_BuildValue(
+        "KNnnnKiiNN", (unsigned long long)(uintptr_t)object, link_to(parent, child), figures.length,
+        figures.capacity, figures.buffer_bytes, (unsigned long long)figures.data, figures.on_device,
+        figures.has_graph,
+        code ? Py_BuildValue("NN", text_copy(code->co_filename), text_copy(code->co_name)) : Py_NewRef(Py_None),
+        wants_members ? members_of(object, &follower->layouts) : Py_NewRef(Py_None));
+}
+
+static int is_frame(const FramePlace *place, void *context) {
+    FramePlace *sought = context;
+    if (place->thread != sought->thread || place->depth != sought->depth || place->code != sought->code)
+        return 0;
+    *sought = *place;
+    return 1;
+}
+
+static bool find_root(Follower *follower, PyObject *modules, PyObject *root, Place *place) {
+    RootKind kind;
+    PyObject *name;
+    FramePlace frame = {0};
+    if (!PyArg_ParseTuple(root, "iUklK", &kind, &name, &frame.thread, &frame.depth, &frame.code)) return false;
+    if (kind == MODULE_ROOT) {
+        place->object = module_namespace(modules, name);
+    } else if (each_frame(is_frame, &frame)) {
+        if (kind == GLOBALS_ROOT) place->object = frame.globals;
+        else *place = (Place){.frame = frame.frame, .is_temporaries = kind == TEMPORARIES_ROOT};
+        if (place->is_temporaries) frame_each_temporary(frame.frame, add_child, &follower->temporaries);
+    }
+    return true;
+}
+
+static PyObject *follow_all(Follower *follower, PyObject *modules, PyObject *roots, PyObject *steps) {
+    Py_ssize_t root_count = PyList_GET_SIZE(roots), count = root_count + PyList_GET_SIZE(steps);
+    Place *places = column_add(&follower->places, (size_t)(count + 1) * sizeof *places);
+    if (!places) return PyErr_NoMemory();
+    for (Py_ssize_t at = 0; at < root_count; at++)
+        if (!find_root(follower, modules, PyList_GET_ITEM(roots, at), &places[at])) return NULL;
+    if (follower->temporaries.size) each_tracked(confirm_temporary, &follower->temporaries);
+
+    PyObject *rows = PyList_New(0);
+    for (Py_ssize_t at = root_count; rows && at < count; at++) {
+        Py_ssize_t parent, position;
+        PyObject *address;
+        PyTypeObject *type;
+        int wants_members;
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(steps, at - root_count), "nnKKp", &parent, &position,
+                              &address, &type, &wants_members))
+            return Py_DECREF(rows), NULL;
+        if (parent < 0 || parent >= at)
+            return Py_DECREF(rows), PyErr_Format(PyExc_ValueError, "a step must come after its parent");
+        list_children(follower, parent);
+        PyObject *owner = places[parent].object;
+        bool are_entries = owner && !PyDict_CheckExact(owner) &&
+                           figures_of(owner, layout_of(&follower->layouts, Py_TYPE(owner))).length >= 0;
+        const Child *child = find_child(follower, are_entries, position, address, type);
+        if (child) places[at] = (Place){.object = child->object, .parent = owner};
+        if (!append_new(rows, child ? step_row(follower, &places[parent], child, wants_members) : Py_NewRef(Py_None)))
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
+
+PyObject *follow(PyObject *self, PyObject *arguments) {
+    Follower follower = {.listed = -1};
+    PyObject *modules, *roots, *steps, *question = NULL, *result;
+    if (!PyArg_ParseTuple(arguments, "O!O&O!O!|O", &PyDict_Type, &modules, layouts_parse, &follower.layouts,
+                          &PyList_Type, &roots, &PyList_Type, &steps, &question))
+        return NULL;
+    WITHOUT_COLLECTIONS(result = follow_all(&follower, modules, roots, steps));
+    if (result && question) {
+        Py_ssize_t count = PyList_GET_SIZE(roots) + PyList_GET_SIZE(steps);
+        PyObject *last = count ? Py_XNewRef(ITEMS(follower.places, Place)[count - 1].object) : NULL;
+        Py_SETREF(result, last ? PyObject_CallOneArg(question, last) : Py_NewRef(Py_None));
+        Py_XDECREF(last);
+    }
+    column_free(&follower.places);
+    column_free(&follower.children);
+    column_free(&follower.temporaries);
+    return result;
+}

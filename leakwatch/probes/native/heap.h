@@ -1,0 +1,131 @@
+/* What the files that read the heap share. All of it is called with the GIL, and never lets it go
+ * or runs Python code while it has an object's address, so it needs no reference to the object. */
+#ifndef LEAKWATCH_HEAP_H
+#define LEAKWATCH_HEAP_H
+
+#include <Python.h>
+
+#include "sampler.h"
+
+#pragma GCC visibility push(hidden)
+
+/* Told of one reference: where it lies in its parent and, in a dict, its key. Nonzero stops. */
+typedef int (*Visit)(PyObject *child, Py_ssize_t position, PyObject *key, void *context);
+#define NO_POSITION 0xFFFF
+
+/* column.c: an array in a mapping of its own, which goes back to the kernel when it is dropped */
+
+typedef struct {
+    char *data;
+    size_t size, capacity;
+} Column;
+
+bool column_init(void);
+bool column_reserve(Column *column, size_t capacity);
+void column_free(Column *column);
+PyObject *column_export(Column *column);
+
+/* Room for one more item, zeroed; NULL if there is no memory. Earlier items may move. */
+static inline void *column_add(Column *column, size_t size) {
+    size_t end = column->size + size;
+    if (UNLIKELY(end > column->capacity) && !column_reserve(column, end + end / 4)) return NULL;
+    column->size = end;
+    return column->data + end - size;
+}
+
+#define ITEMS(column, Item) ((Item *)(column).data)
+#define COUNT(column, Item) ((column).size / sizeof(Item))
+
+/* collector.c: the collector's lists */
+
+bool collector_init(void);
+int each_tracked(int (*visit)(PyObject *, void *), void *context);
+double thread_seconds(void);
+
+/* frames.c: running frames, and those of generators and coroutines */
+
+typedef struct RunningFrame RunningFrame;
+typedef struct {
+    RunningFrame *frame;
+    PyCodeObject *code;
+    PyObject *globals;
+    unsigned long thread;
+    long depth; /* 0 for the outermost */
+} FramePlace;
+
+int each_frame(int (*visit)(const FramePlace *, void *), void *context);
+int frame_each_local(RunningFrame *frame, Visit visit, void *context);
+/* These "children" may be stale. They are addresses to look up, and must never be read. */
+int frame_each_temporary(RunningFrame *frame, Visit visit, void *context);
+PyObject *frame_local_name(RunningFrame *frame, Py_ssize_t slot);
+PyCodeObject *frame_code(RunningFrame *frame);
+bool is_generator(PyObject *object);
+RunningFrame *generator_frame(PyObject *generator);
+int generator_each_child(PyObject *generator, Visit visit, void *context);
+
+/* attributes.c: an instance's attributes, without making its `__dict__` */
+
+typedef int (*VisitAttribute)(const char *name, PyObject *value, void *context);
+PyObject *namespace_of(PyObject *object);
+int each_direct_attribute(PyObject *object, VisitAttribute visit, void *context);
+
+/* objects.c: one object's references and figures */
+
+/* The words to follow from an object to a figure. `Layout` in layouts.py documents each. */
+typedef struct {
+    uint8_t count, words[7];
+} Route;
+
+typedef enum { PLAIN_VALUE, NUMPY_ARRAY, BY_ROUTES } LayoutKind;
+
+typedef struct {
+    PyTypeObject *base;
+    LayoutKind kind;
+    Route length, capacity, bytes, data, storage, device, graph;
+} Layout;
+
+#define MOST_LAYOUTS 32
+typedef struct {
+    Layout items[MOST_LAYOUTS];
+    Py_ssize_t count;
+} Layouts;
+
+typedef struct {
+    Py_ssize_t length, capacity, buffer_bytes; /* -1 where it has none */
+    uintptr_t data, storage;
+    bool on_device, has_graph;
+} Figures;
+
+int layouts_parse(PyObject *rows, void *layouts);
+const Layout *layout_of(const Layouts *layouts, PyTypeObject *type);
+int each_child(PyObject *object, const Layout *layout, Visit visit, void *context);
+Figures figures_of(PyObject *object, const Layout *layout);
+PyObject *text_copy(PyObject *text);
+PyObject *type_name(PyTypeObject *type);
+PyObject *module_namespace(PyObject *modules, PyObject *name);
+PyObject *string_entry(PyObject *dict, const char *name);
+bool append_new(PyObject *list, PyObject *item);
+
+/* The kinds of root. The order is that of `RootKind` in heap.py. */
+typedef enum { MODULE_ROOT, LOCALS_ROOT, TEMPORARIES_ROOT, GLOBALS_ROOT } RootKind;
+
+/* The module's functions. _native.pyi documents each. */
+
+PyObject *copy_heap(PyObject *self, PyObject *arguments);
+PyObject *follow(PyObject *self, PyObject *arguments);
+PyObject *count_graph_nodes(PyObject *self, PyObject *arguments);
+PyObject *count_objects(PyObject *self, PyObject *seconds);
+PyObject *list_functions(PyObject *self, PyObject *file);
+PyObject *list_modules(PyObject *self, PyObject *modules);
+PyObject *list_frames(PyObject *self, PyObject *unused);
+
+/* Making the result must not start a collection, whose finalizers would let other threads run. */
+#define WITHOUT_COLLECTIONS(statement)    \
+    do {                                  \
+        int was_enabled = PyGC_Disable(); \
+        statement;                        \
+        if (was_enabled) PyGC_Enable();   \
+    } while (0)
+
+#pragma GCC visibility pop
+#endif

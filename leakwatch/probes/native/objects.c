@@ -1,0 +1,194 @@
+/* One object's references and figures, read without running any of the program's code. */
+#include "heap.h"
+
+/* The start of NumPy's PyArrayObject_fields and PyArray_Descr, the same in NumPy 1 and 2. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int dimension_count;
+    Py_ssize_t *dimensions, *strides;
+    PyObject *base;
+    struct {
+        PyObject_HEAD
+        void *scalar_type;
+        char kind;
+    } *element;
+    int flags;
+} Array;
+
+enum { CONTIGUOUS = 0x3, OWNS_DATA = 0x4 };
+
+int layouts_parse(PyObject *rows, void *result) {
+    Layouts *layouts = result;
+    if (!PyList_Check(rows) || (layouts->count = PyList_GET_SIZE(rows)) > MOST_LAYOUTS) {
+        PyErr_SetString(PyExc_TypeError, "expected a short list of layouts");
+        return 0;
+    }
+    for (Py_ssize_t at = 0; at < layouts->count; at++) {
+        Layout *layout = &layouts->items[at];
+        Route *routes[] = {&layout->length,  &layout->capacity, &layout->bytes, &layout->data,
+                           &layout->storage, &layout->device,   &layout->graph};
+        PyObject *words[7];
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(rows, at), "O!iSSSSSSS", &PyType_Type, &layout->base,
+                              &layout->kind, &words[0], &words[1], &words[2], &words[3], &words[4],
+                              &words[5], &words[6]))
+            return 0;
+        for (int each = 0; each < 7; each++) {
+            routes[each]->count = (uint8_t)Py_MIN(PyBytes_GET_SIZE(words[each]), 7);
+            memcpy(routes[each]->words, PyBytes_AS_STRING(words[each]), routes[each]->count);
+        }
+    }
+    return 1;
+}
+
+/* `tp_base` is the base whose memory an instance begins with, whatever else it inherits from. */
+const Layout *layout_of(const Layouts *layouts, PyTypeObject *type) {
+    for (; type; type = type->tp_base)
+        for (Py_ssize_t at = 0; at < layouts->count; at++)
+            if (layouts->items[at].base == type) return &layouts->items[at];
+    return NULL;
+}
+
+static intptr_t read_route(PyObject *object, const Route *route, intptr_t if_none) {
+    intptr_t value = (intptr_t)object;
+    for (int at = 0; value && at < route->count; at++) value = ((intptr_t *)value)[route->words[at]];
+    return route->count ? value : if_none;
+}
+
+static Py_ssize_t array_count(const Array *array) {
+    Py_ssize_t count = 1;
+    for (int axis = 0; axis < array->dimension_count; axis++) count *= array->dimensions[axis];
+    return count;
+}
+
+/* An array that owns its data is dense, so its widest axis spans all of it. */
+static Py_ssize_t array_bytes(const Array *array) {
+    Py_ssize_t bytes = 0;
+    for (int axis = 0; array->flags & OWNS_DATA && axis < array->dimension_count; axis++)
+        bytes = Py_MAX(bytes, array->dimensions[axis] * array->strides[axis]);
+    return array_count(array) ? bytes : 0;
+}
+
+Figures figures_of(PyObject *object, const Layout *layout) {
+    Figures figures = {.length = -1, .capacity = -1, .buffer_bytes = -1};
+    if (PyList_Check(object) || PyTuple_Check(object)) {
+        figures.length = Py_SIZE(object);
+    } else if (PyDict_Check(object)) {
+        figures.length = PyDict_GET_SIZE(object);
+    } else if (PyUnicode_Check(object)) {
+        figures.buffer_bytes = PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object);
+    } else if (PyBytes_Check(object)) {
+        figures.buffer_bytes = Py_SIZE(object);
+    } else if (!layout) {
+        if (PyAnySet_Check(object)) figures.length = PySet_GET_SIZE(object);
+    } else if (layout->kind == NUMPY_ARRAY) {
+        const Array *array = (Array *)object;
+        figures.buffer_bytes = array->data ? array_bytes(array) : 0;
+        figures.data = (uintptr_t)array->data;
+    } else if (layout->kind == BY_ROUTES) {
+        figures.length = read_route(object, &layout->length, -1);
+        figures.capacity = read_route(object, &layout->capacity, -1);
+        figures.buffer_bytes = read_route(object, &layout->bytes, -1);
+        figures.data = (uintptr_t)read_route(object, &layout->data, 0);
+        figures.storage = (uintptr_t)read_route(object, &layout->storage, 0);
+        figures.has_graph = read_route(object, &layout->graph, 0);
+        /* A meta or fake tensor has a size, and no memory. */
+        if (layout->data.count && !figures.data) figures.buffer_bytes = 0;
+        figures.on_device = figures.data && (uint8_t)read_route(object, &layout->device, 0);
+    }
+    return figures;
+}
+
+/* The newest first, since those are the ones that were sampled. */
+static int each_item(PyObject **items, Py_ssize_t count, Visit visit, void *context) {
+    while (count--)
+        if (items[count] && visit(items[count], count, NULL, context)) return 1;
+    return 0;
+}
+
+static int each_entry(PyObject *dict, Visit visit, void *context) {
+    PyObject *key, *value;
+    for (Py_ssize_t next = 0; PyDict_Next(dict, &next, &key, &value);)
+        if (visit(value, next - 1, key, context) || visit(key, NO_POSITION, NULL, context)) return 1;
+    return 0;
+}
+
+/* NumPy does not tell the collector of these. */
+static int array_each_child(const Array *array, Visit visit, void *context) {
+    if (array->base && visit(array->base, 0, NULL, context)) return 1;
+    bool has_objects = array->data && array->flags & OWNS_DATA && array->flags & CONTIGUOUS &&
+                       array->element->kind == 'O';
+    return has_objects && each_item((PyObject **)array->data, array_count(array), visit, context);
+}
+
+typedef struct {
+    Visit visit;
+    void *context;
+    Py_ssize_t position;
+} Traversal;
+
+static int visit_next(PyObject *child, void *argument) {
+    Traversal *traversal = argument;
+    return child && traversal->visit(child, traversal->position++, NULL, traversal->context);
+}
+
+int each_child(PyObject *object, const Layout *layout, Visit visit, void *context) {
+    if (PyList_CheckExact(object) || PyTuple_CheckExact(object))
+        return each_item(PySequence_Fast_ITEMS(object), Py_SIZE(object), visit, context);
+    if (PyDict_CheckExact(object)) return each_entry(object, visit, context);
+    if (layout && layout->kind == NUMPY_ARRAY && array_each_child((Array *)object, visit, context))
+        return 1;
+    /* Any other object that the collector does not track may be half made, or half destroyed. */
+    if (!PyObject_GC_IsTracked(object)) return 0;
+    if (is_generator(object)) return generator_each_child(object, visit, context);
+    Traversal traversal = {visit, context, 0};
+    return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
+}
+
+/* A string of our own: a reference to the program's would write to its page. */
+PyObject *text_copy(PyObject *text) {
+    return PyUnicode_FromKindAndData(PyUnicode_KIND(text), PyUnicode_DATA(text),
+                                     Py_MIN(PyUnicode_GET_LENGTH(text), 4096));
+}
+
+PyObject *type_name(PyTypeObject *type) {
+    if (type->tp_flags & Py_TPFLAGS_HEAPTYPE) return text_copy(((PyHeapTypeObject *)type)->ht_name);
+    const char *dot = strrchr(type->tp_name, '.');
+    return PyUnicode_FromFormat("%s", dot ? dot + 1 : type->tp_name);
+}
+
+/* The value under a name, if it is a string. */
+PyObject *string_entry(PyObject *dict, const char *name) {
+    PyObject *value = dict && PyDict_Check(dict) ? PyDict_GetItemString(dict, name) : NULL;
+    return value && PyUnicode_Check(value) ? value : NULL;
+}
+
+/* `sys.modules` may hold anything. */
+PyObject *module_namespace(PyObject *modules, PyObject *name) {
+    PyObject *module = PyUnicode_CheckExact(name) ? PyDict_GetItem(modules, name) : NULL;
+    return module && PyModule_Check(module) ? namespace_of(module) : NULL;
+}
+
+/* Takes over `item`, which is NULL after an error. */
+bool append_new(PyObject *list, PyObject *item) {
+    bool appended = item && !PyList_Append(list, item);
+    Py_XDECREF(item);
+    return appended;
+}
+
+static PyObject *module_rows(PyObject *modules) {
+    PyObject *rows = PyList_New(0), *name, *module;
+    for (Py_ssize_t next = 0; rows && PyDict_Next(modules, &next, &name, &module);) {
+        PyObject *file = string_entry(module_namespace(modules, name), "__file__");
+        if (file && !append_new(rows, Py_BuildValue("NN", text_copy(name), text_copy(file))))
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
+
+PyObject *list_modules(PyObject *self, PyObject *modules) {
+    if (!PyDict_Check(modules)) return PyErr_Format(PyExc_TypeError, "expected sys.modules");
+    PyObject *rows;
+    WITHOUT_COLLECTIONS(rows = module_rows(modules));
+    return rows;
+}
