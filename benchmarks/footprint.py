@@ -96,12 +96,13 @@ def _peak_mib():
 
 def copy(what):
     """A copy of the heap with its analysis, beside the collector's own pass over the same objects."""
+    from leakwatch.background import start_thread
     from leakwatch.inspector import inspect
     from leakwatch.probes.sampler import Sampler
 
     if what == "frameworks":
-        import stable_baselines3  # noqa: F401
         import tensorflow  # noqa: F401
+        import torch  # noqa: F401
     heap = [[number] for number in range(int(what) if what.isdigit() else 0)]
     began = time.thread_time()
     gc.collect()
@@ -112,10 +113,9 @@ def copy(what):
     lines = {source.line for source in sampler.by_source(sampler.capture())}
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, began, pauses, done = resident_mib(), time.perf_counter(), [0.0], []
-    thread = threading.Thread(target=lambda: done.append(inspect(sampler, lines)))
     last = time.perf_counter()
-    thread.start()
-    while thread.is_alive():
+    start_thread(lambda: done.append(inspect(sampler, lines)))
+    while not done:
         time.sleep(0.001)
         pauses[0], last = max(pauses[0], time.perf_counter() - last), time.perf_counter()
     seconds, peak, kept = last - began, _peak_mib() - before, resident_mib() - before

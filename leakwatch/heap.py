@@ -71,9 +71,9 @@ class HeapCopy:
     sampled; otherwise its bytes are shared among those that refer to it."""
 
     # One item for each node.
-    addresses: memoryview
+    addresses: memoryview  # in the lowest 48 bits
     types: memoryview  # indexes of `object_types`
-    references: memoryview  # as the object itself counts them
+    references: memoryview  # as the object itself counts them, in the lowest 24 bits
     lengths: memoryview
     flags: memoryview
     sizes: memoryview[float]  # in bytes, with the buffer that it owns
@@ -82,7 +82,7 @@ class HeapCopy:
     targets: memoryview
     positions: memoryview  # the slot, index or entry in which the parent has it
 
-    object_types: Sequence[ObjectType]
+    object_types: Sequence[ObjectType]  # the first two are for locals and for temporaries
     roots: Sequence[tuple[int, Root]]  # each with its node; the main thread's frames come first
     hits: Sequence[Hit] = ()
     is_whole: bool = True  # False if it was cut short for time or memory

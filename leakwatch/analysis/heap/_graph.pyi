@@ -1,6 +1,6 @@
 from typing import Any
 
-_Array = memoryview[Any]  # of four-byte numbers
+_Array = memoryview[Any]  # of four-byte numbers, but for types and flags
 
 def trace(
     first_edges: _Array,
@@ -13,11 +13,10 @@ def trace(
     roots: _Array,
     nodes: _Array,
     parents: _Array,
-    edges: _Array,
     ranks: _Array,
     /,
 ) -> tuple[int, int, int, int, int]:
-    """Ranks every node, breadth first from each root, and fills in the last four arrays.
+    """Ranks every node, breadth first from each root, and fills in the last three arrays.
 
     A node is not reached before the level that its type and its flags give it. Returns the rank at
     which each of the four levels ends, and that at which garbage begins.
@@ -35,3 +34,6 @@ def inherit(parents: _Array, marks: _Array, /) -> None:
 def largest(nodes: _Array, values: _Array, found: _Array, /) -> int:
     """Finds the places, among `nodes` if there are any, of the largest values above 0, the earlier
     of equals first. Returns how many it found."""
+
+def find(values: _Array, value: int, /) -> int:
+    """The place of the first that is equal to it."""

@@ -7,13 +7,18 @@
 #define NONE UINT32_MAX
 #define MOST_ARRAYS 12
 
-/* Of four-byte items, which need not be adjacent. */
+/* Its items need not be adjacent. */
 typedef struct {
     char *data;
-    Py_ssize_t count, stride;
+    Py_ssize_t count, stride, item_bytes;
 } Array;
 
 #define AT(array, index) (*(uint32_t *)((array).data + (Py_ssize_t)(index) * (array).stride))
+/* Types and flags may be narrower than the rest. */
+#define KEY_AT(array, index)                                                                  \
+    ((array).item_bytes == 4   ? AT(array, index)                                             \
+     : (array).item_bytes == 2 ? *(uint16_t *)((array).data + (index) * (array).stride) \
+                               : *(uint8_t *)((array).data + (index) * (array).stride))
 #define REAL_AT(array, index) (*(float *)((array).data + (Py_ssize_t)(index) * (array).stride))
 
 typedef struct {
@@ -32,9 +37,9 @@ static bool acquire(PyObject *buffers, Array *arrays, Py_ssize_t count, Py_ssize
     for (Py_buffer *view = views->views; views->count < count; view++) {
         int flags = PyBUF_STRIDES | (views->count >= count - outputs ? PyBUF_WRITABLE : 0);
         if (PyObject_GetBuffer(PyTuple_GET_ITEM(buffers, views->count), view, flags)) return release(views, NULL);
-        arrays[views->count++] = (Array){view->buf, view->len / 4, view->ndim == 1 ? view->strides[0] : 0};
-        if (view->itemsize != 4 || view->ndim != 1)
-            return release(views, PyErr_Format(PyExc_TypeError, "expected arrays of four-byte numbers"));
+        arrays[views->count++] = (Array){view->buf, view->len / view->itemsize, view->ndim == 1 ? view->strides[0] : 0, view->itemsize};
+        if (view->itemsize > 4 || view->ndim != 1)
+            return release(views, PyErr_Format(PyExc_TypeError, "expected arrays of numbers of up to four bytes"));
     }
     return true;
 }
@@ -44,11 +49,14 @@ static bool acquire(PyObject *buffers, Array *arrays, Py_ssize_t count, Py_ssize
 
 /* `Level` in tracing.py. */
 enum { LEVELS = 4, UNLESS_NAMED_BY_A_ROOT = 4 };
+/* heap.py. An edge from a frame's temporaries may be stale. It is followed only to an object that
+ * has a reference which nothing else explains. */
+enum { TEMPORARIES_TYPE = 1 };
 
 typedef struct {
     struct {
         Array first_edges, targets, references, types, flags, type_levels, flag_levels, roots;
-        Array nodes, parents, edges, ranks;
+        Array nodes, parents, ranks;
     } in;
     uint32_t reached, expanded;
 } Tracing;
@@ -56,29 +64,27 @@ typedef struct {
 /* Until a node is reached, its rank holds the count of its references that the copy does not
  * explain, marked by the highest bit. */
 #define UNREACHED 0x80000000u
-/* A root's entry is its node, its level, whether it is a frame's temporaries, and whether the next
- * root is searched along with it. */
-#define ROOT(in, root, field) AT((in).roots, 4 * (root) + (field))
+/* A root's entry is its node, its level, and whether the next root is searched along with it. */
+#define ROOT(in, root, field) AT((in).roots, 3 * (root) + (field))
 
-static void reach(Tracing *tracing, uint32_t node, uint32_t parent, uint32_t edge) {
+static void reach(Tracing *tracing, uint32_t node, uint32_t parent) {
     uint32_t rank = tracing->reached++;
     AT(tracing->in.nodes, rank) = node;
     AT(tracing->in.parents, rank) = parent;
-    AT(tracing->in.edges, rank) = edge;
     AT(tracing->in.ranks, node) = rank;
 }
 
 static void expand_one(Tracing *tracing, uint32_t rank, uint32_t level) {
     __typeof__(tracing->in) *in = &tracing->in;
     uint32_t node = AT(in->nodes, rank);
-    bool is_root = AT(in->parents, rank) == NONE, are_guesses = is_root && AT(in->edges, rank) == 1;
+    bool is_root = AT(in->parents, rank) == NONE, are_guesses = KEY_AT(in->types, node) == TEMPORARIES_TYPE;
     for (uint32_t edge = AT(in->first_edges, node); edge < AT(in->first_edges, node + 1); edge++) {
         uint32_t child = AT(in->targets, edge), state = AT(in->ranks, child);
         if (state < UNREACHED || (are_guesses && state == UNREACHED)) continue;
-        uint32_t least = AT(in->type_levels, AT(in->types, child));
+        uint32_t least = AT(in->type_levels, KEY_AT(in->types, child));
         if (least == UNLESS_NAMED_BY_A_ROOT) least = is_root ? 0 : LEVELS - 1;
-        if (Py_MAX(least, AT(in->flag_levels, AT(in->flags, child) % in->flag_levels.count)) <= level)
-            reach(tracing, child, rank, edge);
+        if (Py_MAX(least, AT(in->flag_levels, KEY_AT(in->flags, child) % in->flag_levels.count)) <= level)
+            reach(tracing, child, rank);
     }
 }
 
@@ -89,10 +95,10 @@ static void expand(Tracing *tracing, uint32_t level) {
 static void count_unexplained(Tracing *tracing) {
     __typeof__(tracing->in) *in = &tracing->in;
     for (Py_ssize_t node = 0; node < in->ranks.count; node++)
-        AT(in->ranks, node) = UNREACHED | Py_MIN(AT(in->references, node), UNREACHED / 2);
+        AT(in->ranks, node) = UNREACHED | (AT(in->references, node) & 0xFFFFFF);
     for (Py_ssize_t edge = 0; edge < in->targets.count; edge++) AT(in->ranks, AT(in->targets, edge))--;
-    for (Py_ssize_t root = 0; root < in->roots.count / 4; root++) {
-        uint32_t node = ROOT(*in, root, 0), end = ROOT(*in, root, 2) ? AT(in->first_edges, node + 1) : 0;
+    for (Py_ssize_t root = 0; root < in->roots.count / 3; root++) {
+        uint32_t node = ROOT(*in, root, 0), end = KEY_AT(in->types, node) == TEMPORARIES_TYPE ? AT(in->first_edges, node + 1) : 0;
         for (uint32_t edge = AT(in->first_edges, node); edge < end; edge++) AT(in->ranks, AT(in->targets, edge))++;
     }
     for (Py_ssize_t node = 0; node < in->ranks.count; node++) /* a borrowed reference is an edge too */
@@ -105,9 +111,9 @@ static void trace_all(Tracing *tracing, uint32_t *ends) {
     Py_ssize_t root = 0;
     for (uint32_t level = 0; level < LEVELS; level++) {
         uint32_t earlier = tracing->reached;
-        for (; root < in->roots.count / 4 && ROOT(*in, root, 1) == level; root++) {
-            if (AT(in->ranks, ROOT(*in, root, 0)) >= UNREACHED) reach(tracing, ROOT(*in, root, 0), NONE, ROOT(*in, root, 2));
-            if (!ROOT(*in, root, 3)) expand(tracing, level);
+        for (; root < in->roots.count / 3 && ROOT(*in, root, 1) == level; root++) {
+            if (AT(in->ranks, ROOT(*in, root, 0)) >= UNREACHED) reach(tracing, ROOT(*in, root, 0), NONE);
+            if (!ROOT(*in, root, 2)) expand(tracing, level);
         }
         expand(tracing, level);
         for (uint32_t rank = 0; rank < earlier; rank++) expand_one(tracing, rank, level); /* what was put off */
@@ -116,18 +122,18 @@ static void trace_all(Tracing *tracing, uint32_t *ends) {
     }
     /* The collector's own test: an object with a reference from outside the heap is alive. */
     for (Py_ssize_t node = 0; node < in->ranks.count; node++)
-        if (AT(in->ranks, node) > UNREACHED) reach(tracing, (uint32_t)node, NONE, 0);
+        if (AT(in->ranks, node) > UNREACHED) reach(tracing, (uint32_t)node, NONE);
     expand(tracing, LEVELS);
     *ends = tracing->reached;
     for (Py_ssize_t node = 0; node < in->ranks.count; node++)
-        if (AT(in->ranks, node) >= UNREACHED) reach(tracing, (uint32_t)node, NONE, 0);
+        if (AT(in->ranks, node) >= UNREACHED) reach(tracing, (uint32_t)node, NONE);
 }
 
 static PyObject *trace(PyObject *self, PyObject *arguments) {
     Tracing tracing = {0};
     Views views = {0};
     uint32_t ends[LEVELS + 1];
-    if (!ACQUIRE(arguments, tracing.in, 4, views)) return NULL;
+    if (!ACQUIRE(arguments, tracing.in, 3, views)) return NULL;
     Py_BEGIN_ALLOW_THREADS
     trace_all(&tracing, ends);
     Py_END_ALLOW_THREADS
@@ -143,7 +149,7 @@ static PyObject *weigh(PyObject *self, PyObject *arguments) {
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t rank = 0; rank < in.nodes.count; rank++) {
         uint32_t node = AT(in.nodes, rank);
-        REAL_AT(in.totals, rank) += REAL_AT(in.weights, in.keys.count ? AT(in.keys, node) % in.weights.count : node);
+        REAL_AT(in.totals, rank) += REAL_AT(in.weights, in.keys.count ? KEY_AT(in.keys, node) % in.weights.count : node);
     }
     Py_END_ALLOW_THREADS
     return release(&views, Py_NewRef(Py_None));
@@ -202,12 +208,28 @@ static PyObject *largest(PyObject *self, PyObject *arguments) {
     return release(&views, PyLong_FromSsize_t(count));
 }
 
+static PyObject *find(PyObject *self, PyObject *arguments) {
+    PyObject *buffer;
+    uint32_t value;
+    Array values;
+    Views views = {0};
+    if (!PyArg_ParseTuple(arguments, "OI", &buffer, &value)) return NULL;
+    PyObject *buffers = PyTuple_Pack(1, buffer);
+    bool acquired = buffers && acquire(buffers, &values, 1, 0, &views);
+    Py_XDECREF(buffers);
+    if (!acquired) return NULL;
+    Py_ssize_t place = 0;
+    while (place < values.count && AT(values, place) != value) place++;
+    return release(&views, PyLong_FromSsize_t(place));
+}
+
 static PyMethodDef methods[] = {
     {"trace", trace, METH_VARARGS, NULL},
     {"weigh", weigh, METH_VARARGS, NULL},
     {"add_upwards", add_upwards, METH_VARARGS, NULL},
     {"inherit", inherit, METH_VARARGS, NULL},
     {"largest", largest, METH_VARARGS, NULL},
+    {"find", find, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

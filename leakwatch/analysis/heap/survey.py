@@ -50,8 +50,8 @@ def survey(copy: HeapCopy) -> Survey:
         Step(
             index[tracing.parents[rank]],
             tracing.type_at(rank),
-            copy.positions[tracing.edges[rank]],
-            copy.addresses[tracing.nodes[rank]],
+            tracing.position_of(rank),
+            copy.addresses[tracing.nodes[rank]] % 2**48,
         )
         for rank in step_ranks
     ]

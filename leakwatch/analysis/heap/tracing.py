@@ -59,7 +59,7 @@ class Tracing:
         self.copy = copy
         self.roots = dict(copy.roots)
         count = len(copy.types)
-        self.nodes, self.parents, self.edges = zeros(count), zeros(count), zeros(count)  # by rank
+        self.nodes, self.parents = zeros(count), zeros(count)  # by rank
         self.ranks = zeros(count)  # by node
         ordered = sorted(
             copy.roots, key=lambda each: (_level_of_root(each[1]), each[1].kind != RootKind.MODULE)
@@ -67,15 +67,13 @@ class Tracing:
         entries = array("I")
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
-            entries.extend(
-                [node, _level_of_root(root), root.kind == RootKind.TEMPORARIES, together]
-            )
+            entries.extend([node, _level_of_root(root), together])
         _, self.users_end, _, self.named_end, self.garbage_start = _graph.trace(
             *(copy.first_edges, copy.targets, copy.references, copy.types, copy.flags),
             memoryview(array("I", map(_level_of_type, copy.object_types))),
             memoryview(array("I", map(_level_of_flags, _FLAGS))),
             memoryview(entries),
-            *(self.nodes, self.parents, self.edges, self.ranks),
+            *(self.nodes, self.parents, self.ranks),
         )
 
     def type_at(self, rank: int) -> ObjectType:
@@ -89,6 +87,12 @@ class Tracing:
         node, first_edges = self.nodes[rank], self.copy.first_edges
         targets = self.copy.targets[first_edges[node] : first_edges[node + 1]]
         return [self.ranks[target] for target in targets[:most]]
+
+    def position_of(self, rank: int) -> int:
+        """Where its parent has it."""
+        parent, first_edges = self.nodes[self.parents[rank]], self.copy.first_edges
+        start, end = first_edges[parent], first_edges[parent + 1]
+        return self.copy.positions[start + _graph.find(self.copy.targets[start:end], self.nodes[rank])]
 
     def upwards(self, rank: int) -> Iterator[int]:
         """This rank, its parent, and so on up to its root."""

@@ -25,8 +25,8 @@ from typing import NamedTuple
 _MARK = 12347
 _WORD = 8
 _LENGTH = 2  # the word after an object's header: `ob_size`, or a dict's `ma_used`
-# c10::DataPtr is the data, a context with its deleter, and then the device's type.
-_DEVICE_AFTER_DATA, _CPU, _META = 3, 0, 9
+# c10::DataPtr is the data, a context with its deleter, and then the device's type, 0 for CPU.
+_DEVICE_AFTER_DATA = 3
 
 
 class Kind(IntEnum):
@@ -118,9 +118,9 @@ def _torch() -> Iterator[Layout]:
     data, size = (_find(value, storage._cdata, 9) for value in (storage.data_ptr(), _MARK))
     device = data + _DEVICE_AFTER_DATA
     autograd = to_storage[1] + 1  # TensorImpl's `autograd_meta_` follows its `storage_`
-    devices = [_word(each.untyped_storage()._cdata, device) % 256 for each in (plain, meta)]
+    on_host, on_meta = [_word(each.untyped_storage()._cdata, device) % 256 for each in (plain, meta)]
     if (
-        devices != [_CPU, _META]
+        on_host or not on_meta
         or _word(plain._cdata, autograd)
         or not _word(leaf._cdata, autograd)
     ):

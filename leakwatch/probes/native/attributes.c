@@ -44,6 +44,15 @@ static int each_inline_value(PyObject *object, VisitAttribute visit, void *conte
 }
 #endif
 
+/* Without reading any of them, and so false where that cannot be told. */
+bool has_string_keys(PyObject *dict) {
+#if PY_VERSION_HEX >= 0x030B0000
+    return DK_IS_UNICODE(((PyDictObject *)dict)->ma_keys);
+#else
+    return false;
+#endif
+}
+
 /* The dict of an instance's or a class's attributes, or NULL. */
 PyObject *namespace_of(PyObject *object) {
 #if PY_VERSION_HEX >= 0x030B0000

@@ -19,6 +19,15 @@ bool column_reserve(Column *column, size_t capacity) {
     return true;
 }
 
+/* Takes the pages for an empty column's first items now, in huge pages where the kernel has them.
+ * That can be slow, so it is done without the GIL, and later pages are taken the usual way. */
+void column_prepare(Column *column, size_t size) {
+    if (!column_reserve(column, size)) return;
+    madvise(column->data, column->capacity, MADV_HUGEPAGE);
+    for (size_t at = 0; at < size; at += 4096) ((volatile char *)column->data)[at] = 0;
+    madvise(column->data, column->capacity, MADV_NOHUGEPAGE);
+}
+
 void column_free(Column *column) {
     if (column->data) munmap(column->data, column->capacity);
     *column = (Column){0};

@@ -17,13 +17,19 @@ PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
 #define LARGE_BUFFER_BYTES (256 * 1024)
 #define MOST_POINTER_WORDS 16
 /* What the analysis needs for each node, besides the node itself. */
-#define ANALYSIS_BYTES 28
+#define ANALYSIS_BYTES 20
+#define MOST_PREPARED 1000000
+/* Nearly all the time goes in waiting for memory. So references are gathered in batches, and what
+ * each leads to is asked for this many turns before it is read. */
+#define BATCH 512
+#define AHEAD 12
 
 /* `HeapCopy` in heap.py documents these fields and flags. */
 typedef struct {
-    uintptr_t address;
-    uint32_t type, references, length, first_edge, flags;
+    uint64_t address : 48, type : 16;
+    uint32_t first_edge, length;
     float bytes;
+    uint32_t references : 24, flags : 8;
 } Node;
 
 enum { CAPPED = 1, LIKE_LOCALS = 2, LARGE_BUFFER = 4, HAS_GRAPH = 8, ON_DEVICE = 16, MODULE_GLOBALS = 32 };
@@ -57,7 +63,14 @@ typedef struct {
 } Root;
 
 typedef struct {
+    PyObject *child;
+    uint32_t parent, position;
+} Reference;
+
+typedef struct {
     Layouts layouts;
+    Reference batch[BATCH + AHEAD];
+    size_t batched;
     Column nodes, edges, types, leaves, roots, hits, blocks, postponed, tables;
     struct Tables {
         uint32_t types[1 << TYPE_BITS]; /* position + 1 */
@@ -66,21 +79,24 @@ typedef struct {
         } directory[1 << DIRECTORY_BITS];
         uint8_t sampled[(1 << SAMPLE_FILTER_BITS) / 8];
     } *table;
-    size_t expanded, visits, most_bytes; /* `expanded` is the node whose edges are being written */
+    size_t expanded;   /* the node whose references are being gathered */
+    size_t with_edges; /* how many nodes have had their first edge set */
+    size_t visits, most_bytes;
     double deadline;
-    bool is_cut_short;
+    bool is_cut_short, follows_lists;
     PyObject *self_name;
 } Copy;
 
 static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
 
 static bool must_stop(Copy *copy) {
-    if (++copy->visits % 8192) return copy->is_cut_short;
     size_t bytes = copy->nodes.size + copy->edges.size + copy->leaves.size +
                    COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
     if (bytes > copy->most_bytes || thread_seconds() > copy->deadline) give_up(copy);
     return copy->is_cut_short;
 }
+
+static inline bool is_over(Copy *copy) { return ++copy->visits % 16384 ? copy->is_cut_short : must_stop(copy); }
 
 /* True the first time that an address is given. */
 static bool meet(Copy *copy, uintptr_t address) {
@@ -142,26 +158,25 @@ static inline const Block *sample_at(const Copy *copy, uintptr_t address) {
                    sizeof(Block), by_address);
 }
 
-static inline void note_sample(Copy *copy, uintptr_t address, bool is_the_object) {
+static inline void note_sample(Copy *copy, size_t node, uintptr_t address, bool is_the_object) {
     const Block *block = sample_at(copy, address);
     Hit *hit = block ? column_add(&copy->hits, sizeof *hit) : NULL;
     if (hit)
-        *hit = (Hit){(uint32_t)(block - ITEMS(copy->blocks, Block)),
-                     (uint32_t)COUNT(copy->nodes, Node) - 1, is_the_object};
+        *hit = (Hit){(uint32_t)(block - ITEMS(copy->blocks, Block)), (uint32_t)node, is_the_object};
 }
 
 /* The object itself, and a container's table of entries. */
 static size_t own_bytes(PyObject *object, const Type *type, const Figures *figures) {
     size_t bytes = type->header_bytes + (size_t)type->type->tp_basicsize;
     if (PyList_Check(object)) return bytes + 8 * (size_t)Py_MAX(((PyListObject *)object)->allocated, 0);
-    if (PyDict_Check(object)) return type->header_bytes + (size_t)_PyDict_SizeOf((PyDictObject *)object);
+    if (PyDict_Check(object)) return type->header_bytes; /* the rest is added when its keys are read */
     if (figures->length <= 0) return bytes;
     return bytes + (size_t)figures->length * (type->layout || PyTuple_Check(object) ? 8 : 40);
 }
 
 static Node *add_bare_node(Copy *copy, void *address, uint32_t type) {
     Node *node = column_add(&copy->nodes, sizeof *node);
-    if (node) *node = (Node){.address = (uintptr_t)address, .type = type};
+    if (node) *node = (Node){.address = (uintptr_t)address, .type = (uint16_t)type};
     else give_up(copy);
     return node;
 }
@@ -182,54 +197,91 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
     /* Tensors that share a storage count it once. */
     bool owns_buffer = figures.buffer_bytes > 0 && (!figures.storage || meet(copy, figures.storage));
     node->bytes = (float)(own_bytes(object, type, &figures) + (owns_buffer ? (size_t)figures.buffer_bytes : 0));
-    node->references = (uint32_t)Py_MIN(Py_REFCNT(object), UINT32_MAX);
+    node->references = Py_MIN(Py_REFCNT(object), 0xFFFFFF) & 0xFFFFFF;
     node->length = (uint32_t)Py_MIN(Py_MAX(figures.length, 0), UINT32_MAX);
-    node->flags = (figures.capacity >= 0) * CAPPED | figures.has_graph * HAS_GRAPH |
-                  figures.on_device * ON_DEVICE | (figures.buffer_bytes >= LARGE_BUFFER_BYTES) * LARGE_BUFFER;
-    note_sample(copy, (uintptr_t)object - type->header_bytes, true);
-    if (figures.storage) note_sample(copy, figures.data, false);
-    for (int word = 2; word < type->pointer_words; word++)
-        note_sample(copy, ((uintptr_t *)object)[word], false);
+    node->flags = (uint8_t)((figures.capacity >= 0) * CAPPED | figures.has_graph * HAS_GRAPH | figures.on_device * ON_DEVICE |
+                            (figures.buffer_bytes >= LARGE_BUFFER_BYTES) * LARGE_BUFFER);
+    note_sample(copy, COUNT(copy->nodes, Node) - 1, (uintptr_t)object - type->header_bytes, true);
+    if (figures.data) note_sample(copy, COUNT(copy->nodes, Node) - 1, figures.data, false);
 }
 
-static int add_edge(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
-    Copy *copy = context;
-    Edge *edge = column_add(&copy->edges, sizeof *edge);
-    if (!edge) return give_up(copy);
-    edge->unresolved = (uint64_t)(uintptr_t)child << 16 | (uint64_t)Py_MIN(position, NO_POSITION);
-    return 0;
+/* Whether it needs no edge, in which case its bytes go to its parent. */
+static inline bool absorb(Copy *copy, const Reference *reference) {
+    PyObject *child = reference->child;
+    const Type *type = &ITEMS(copy->types, Type)[number_of(copy, Py_TYPE(child))];
+    /* A class that is written in C is never freed, and gains nothing. */
+    if (type->type && PyType_FastSubclass(type->type, Py_TPFLAGS_TYPE_SUBCLASS))
+        return !(((PyTypeObject *)child)->tp_flags & Py_TPFLAGS_HEAPTYPE);
+    if (!type->is_plain) return false;
+    Py_ssize_t bytes = Py_MAX(figures_of(child, type->layout).buffer_bytes, 0);
+    if (bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)child)) return false;
+    /* Each of those that refer to it is charged an equal share. */
+    ITEMS(copy->nodes, Node)[reference->parent].bytes += (float)(bytes + type->type->tp_basicsize) / (float)Py_REFCNT(child);
+    return true;
 }
 
-static int add_child(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
-    Copy *copy = context;
-    uint32_t number = number_of(copy, Py_TYPE(child));
-    if (must_stop(copy)) return 1;
-    const Type *type = &ITEMS(copy->types, Type)[number];
-    Node *parent = &ITEMS(copy->nodes, Node)[copy->expanded];
-    if (key == copy->self_name) parent->flags |= LIKE_LOCALS;
-    if (type->is_plain) {
-        Py_ssize_t bytes = Py_MAX(figures_of(child, type->layout).buffer_bytes, 0);
-        if (bytes < LARGE_BUFFER_BYTES && !sample_at(copy, (uintptr_t)child)) {
-            /* Each of those that refer to it is charged an equal share. */
-            parent->bytes += (float)(bytes + type->type->tp_basicsize) / (float)Py_REFCNT(child);
-            return 0;
+static void start_edges_up_to(Copy *copy, size_t count) {
+    while (copy->with_edges < count)
+        ITEMS(copy->nodes, Node)[copy->with_edges++].first_edge = (uint32_t)COUNT(copy->edges, Edge);
+}
+
+static void write_batch(Copy *copy) {
+    for (const Reference *each = copy->batch; each < copy->batch + copy->batched; each++) {
+        __builtin_prefetch(each[AHEAD].child);
+        start_edges_up_to(copy, each->parent + 1);
+        if (ITEMS(copy->nodes, Node)[each->parent].type != TEMPORARIES_TYPE) {
+            if (absorb(copy, each)) continue;
+            bool comes_by_itself = copy->follows_lists && PyObject_GC_IsTracked(each->child);
+            if (!comes_by_itself && meet(copy, (uintptr_t)each->child)) add_node(copy, each->child, true);
         }
+        Edge *edge = column_add(&copy->edges, sizeof *edge);
+        if (edge) edge->unresolved = (uint64_t)(uintptr_t)each->child << 16 | each->position;
+        else give_up(copy);
     }
-    if (meet(copy, (uintptr_t)child)) add_node(copy, child, true);
-    return add_edge(child, position, key, copy);
+    copy->batched = 0;
+}
+
+static int add_reference(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
+    Copy *copy = context;
+    if (key == copy->self_name) ITEMS(copy->nodes, Node)[copy->expanded].flags |= LIKE_LOCALS;
+    if (position == NAME_POSITION && !sample_at(copy, (uintptr_t)child)) return 0;
+    position = position < 0 ? NO_POSITION : Py_MIN(position, NO_POSITION);
+    copy->batch[copy->batched++] = (Reference){child, (uint32_t)copy->expanded, (uint32_t)position};
+    if (copy->batched == BATCH) write_batch(copy);
+    return is_over(copy);
+}
+
+static void prefetch_ahead(const Copy *copy) {
+    const Node *near = ITEMS(copy->nodes, Node) + copy->expanded + AHEAD / 2, *far = near + AHEAD / 2;
+    if (copy->expanded + AHEAD >= COUNT(copy->nodes, Node)) return;
+    for (int line = -1; line < 3; line++) __builtin_prefetch((char *)(uintptr_t)far->address + (line < 0 ? -16 : 60 * line));
+    PyObject *object = (PyObject *)(uintptr_t)near->address;
+    PyTypeObject *type = ITEMS(copy->types, Type)[near->type].type;
+    char *entries = type == &PyDict_Type ? (char *)((PyDictObject *)object)->ma_keys
+                    : type == &PyList_Type ? (char *)((PyListObject *)object)->ob_item : NULL;
+    for (uint32_t line = 0; entries && line < Py_MIN(2 + near->length / 4, 6); line++) __builtin_prefetch(entries + 64 * line);
+}
+
+static void expand_one(Copy *copy) {
+    Node *node = &ITEMS(copy->nodes, Node)[copy->expanded];
+    void *object = (void *)(uintptr_t)node->address;
+    const Type *type = &ITEMS(copy->types, Type)[node->type];
+    if (node->type >= FIRST_REAL_TYPE && PyDict_Check(object)) node->bytes += (float)_PyDict_SizeOf(object);
+    for (int word = 2; word < type->pointer_words; word++)
+        note_sample(copy, copy->expanded, ((uintptr_t *)object)[word], false);
+    if (node->type == LOCALS_TYPE) frame_each_local(object, add_reference, copy);
+    else if (node->type == TEMPORARIES_TYPE) frame_each_temporary(object, add_reference, copy);
+    else each_child(object, type->layout, add_reference, copy);
 }
 
 /* Writes the edges of every node that has none yet, and so of all that those lead to. */
 static void expand(Copy *copy) {
-    for (; copy->expanded < COUNT(copy->nodes, Node); copy->expanded++) {
-        Node *node = &ITEMS(copy->nodes, Node)[copy->expanded];
-        void *object = (void *)node->address;
-        node->first_edge = (uint32_t)COUNT(copy->edges, Edge);
-        if (must_stop(copy)) continue;
-        if (node->type == LOCALS_TYPE) frame_each_local(object, add_child, copy);
-        else if (node->type == TEMPORARIES_TYPE) frame_each_temporary(object, add_edge, copy);
-        else each_child(object, ITEMS(copy->types, Type)[node->type].layout, add_child, copy);
+    while (copy->expanded < COUNT(copy->nodes, Node) && !is_over(copy)) {
+        prefetch_ahead(copy);
+        expand_one(copy);
+        if (++copy->expanded == COUNT(copy->nodes, Node)) write_batch(copy);
     }
+    write_batch(copy);
 }
 
 static Root *add_root(Copy *copy, RootKind kind) {
@@ -308,7 +360,8 @@ static void add_postponed(Copy *copy) {
 static int add_unreached(PyObject *object, void *context) {
     Copy *copy = context;
     if (meet(copy, (uintptr_t)object)) add_node(copy, object, false);
-    return must_stop(copy);
+    if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH) expand(copy);
+    return copy->is_cut_short;
 }
 
 static void take(Copy *copy, PyObject *modules, PyObject *users) {
@@ -332,9 +385,13 @@ static void take(Copy *copy, PyObject *modules, PyObject *users) {
     each_frame(add_frame, copy);
     expand(copy);
     add_modules(copy, modules, user_count, module_count);
-    expand(copy);
-    add_postponed(copy);
-    each_tracked(add_unreached, copy);
+    if (copy->postponed.size) {
+        expand(copy);
+        add_postponed(copy);
+    }
+    /* The rest goes in the collector's order, which is close to that in memory, and so much faster. */
+    copy->follows_lists = true;
+    if (!copy->is_cut_short) each_tracked(add_unreached, copy);
     expand(copy);
     add_postponed(copy);
 }
@@ -385,6 +442,7 @@ static PyObject *names(Copy *copy) {
 static bool resolve(Copy *copy) {
     size_t count = COUNT(copy->nodes, Node), slots = count + count / 2 + 1, kept = 0;
     Column memory = {0};
+    start_edges_up_to(copy, count);
     Node *end = column_add(&copy->nodes, sizeof *end), *nodes = ITEMS(copy->nodes, Node);
     uint32_t *index = end ? column_add(&memory, slots * sizeof *index) : NULL; /* position + 1 */
     if (!index) return false;
@@ -392,8 +450,9 @@ static bool resolve(Copy *copy) {
     end->first_edge = (uint32_t)COUNT(copy->edges, Edge);
 #define HOME(address) ((spread(address) >> 32) * slots >> 32)
     for (size_t at = 0; at < count; at++) {
+        if (at + AHEAD < count) __builtin_prefetch(&index[HOME((uint64_t)nodes[at + AHEAD].address)]);
         if (nodes[at].type < FIRST_REAL_TYPE || nodes[at].flags & MODULE_GLOBALS) continue;
-        size_t slot = HOME(nodes[at].address);
+        size_t slot = HOME((uint64_t)nodes[at].address);
         while (index[slot]) slot = (slot + 1) % slots;
         index[slot] = (uint32_t)at + 1;
     }
@@ -412,7 +471,24 @@ static bool resolve(Copy *copy) {
     return true;
 }
 
-static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users) {
+static int count_down(PyObject *object, void *left) { return !--*(size_t *)left; }
+
+/* A quarter of the pause would go in taking pages. A framework's heap has a little over a node
+ * and about three edges for each tracked object. */
+static void prepare(Copy *copy) {
+    size_t most = Py_MIN(copy->most_bytes / (sizeof(Node) + 3 * sizeof(Edge) + ANALYSIS_BYTES) + 1, MOST_PREPARED);
+    size_t left = most;
+    each_tracked(count_down, &left);
+    Py_BEGIN_ALLOW_THREADS
+    column_prepare(&copy->tables, sizeof *copy->table);
+    column_prepare(&copy->nodes, (most - left) * sizeof(Node) * 5 / 4);
+    column_prepare(&copy->edges, (most - left) * sizeof(Edge) * 3);
+    Py_END_ALLOW_THREADS
+}
+
+static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users, double seconds) {
+    prepare(copy);
+    copy->deadline = thread_seconds() + seconds;
     copy->table = column_add(&copy->tables, sizeof *copy->table);
     if (!copy->table || !column_add(&copy->types, FIRST_REAL_TYPE * sizeof(Type)) ||
         !column_reserve(&copy->blocks, 2 * MAX_BLOCKS * sizeof(Block)))
@@ -442,10 +518,9 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
         !(copy.self_name = PyUnicode_InternFromString("self")))
         return NULL;
     copy.most_bytes = (size_t)Py_MAX(most_bytes, 0);
-    copy.deadline = thread_seconds() + seconds;
     bool was_inside = this_thread.inside; /* in a check, this thread's allocations are sampled */
     this_thread.inside = true;
-    PyObject *result = take_and_export(&copy, modules, users);
+    PyObject *result = take_and_export(&copy, modules, users, seconds);
     this_thread.inside = was_inside;
     for (Column *column = &copy.nodes; column <= &copy.tables; column++) column_free(column);
     Py_DECREF(copy.self_name);

@@ -12,6 +12,7 @@
 /* Told of one reference: where it lies in its parent and, in a dict, its key. Nonzero stops. */
 typedef int (*Visit)(PyObject *child, Py_ssize_t position, PyObject *key, void *context);
 #define NO_POSITION 0xFFFF
+#define NAME_POSITION -1 /* most likely a name, as a short dict's key is: read only if it is sampled */
 
 /* column.c: an array in a mapping of its own, which goes back to the kernel when it is dropped */
 
@@ -22,6 +23,7 @@ typedef struct {
 
 bool column_init(void);
 bool column_reserve(Column *column, size_t capacity);
+void column_prepare(Column *column, size_t size);
 void column_free(Column *column);
 PyObject *column_export(Column *column);
 
@@ -66,6 +68,7 @@ int generator_each_child(PyObject *generator, Visit visit, void *context);
 /* attributes.c: an instance's attributes, without making its `__dict__` */
 
 typedef int (*VisitAttribute)(const char *name, PyObject *value, void *context);
+bool has_string_keys(PyObject *dict);
 PyObject *namespace_of(PyObject *object);
 int each_direct_attribute(PyObject *object, VisitAttribute visit, void *context);
 

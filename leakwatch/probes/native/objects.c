@@ -16,6 +16,8 @@ typedef struct {
     int flags;
 } Array;
 
+#define MOST_NAMES 500
+
 enum { CONTIGUOUS = 0x3, OWNS_DATA = 0x4 };
 
 int layouts_parse(PyObject *rows, void *result) {
@@ -108,8 +110,9 @@ static int each_item(PyObject **items, Py_ssize_t count, Visit visit, void *cont
 
 static int each_entry(PyObject *dict, Visit visit, void *context) {
     PyObject *key, *value;
+    Py_ssize_t of_keys = PyDict_GET_SIZE(dict) <= MOST_NAMES && has_string_keys(dict) ? NAME_POSITION : NO_POSITION;
     for (Py_ssize_t next = 0; PyDict_Next(dict, &next, &key, &value);)
-        if (visit(value, next - 1, key, context) || visit(key, NO_POSITION, NULL, context)) return 1;
+        if (visit(value, next - 1, key, context) || visit(key, of_keys, NULL, context)) return 1;
     return 0;
 }
 
@@ -132,6 +135,25 @@ static int visit_next(PyObject *child, void *argument) {
     return child && traversal->visit(child, traversal->position++, NULL, traversal->context);
 }
 
+/* Functions are a fifth of a framework's objects, and most of what they refer to is only text. */
+static int function_each_child(const PyFunctionObject *function, Visit visit, void *context) {
+    PyObject *texts[] = {function->func_code, function->func_name, function->func_qualname,
+                         function->func_doc, function->func_module};
+    PyObject *others[] = {function->func_globals,    function->func_closure,
+                          function->func_defaults,   function->func_kwdefaults,
+                          function->func_dict,       function->func_annotations,
+#if PY_VERSION_HEX >= 0x030C0000
+                          function->func_typeparams,
+#endif
+#if PY_VERSION_HEX >= 0x030E0000
+                          function->func_annotate,
+#endif
+    };
+    for (size_t at = 0; at < sizeof texts / sizeof *texts; at++)
+        if (texts[at] && visit(texts[at], NAME_POSITION, NULL, context)) return 1;
+    return each_item(others, sizeof others / sizeof *others, visit, context);
+}
+
 int each_child(PyObject *object, const Layout *layout, Visit visit, void *context) {
     if (PyList_CheckExact(object) || PyTuple_CheckExact(object))
         return each_item(PySequence_Fast_ITEMS(object), Py_SIZE(object), visit, context);
@@ -140,6 +162,7 @@ int each_child(PyObject *object, const Layout *layout, Visit visit, void *contex
         return 1;
     /* Any other object that the collector does not track may be half made, or half destroyed. */
     if (!PyObject_GC_IsTracked(object)) return 0;
+    if (PyFunction_Check(object)) return function_each_child((PyFunctionObject *)object, visit, context);
     if (is_generator(object)) return generator_each_child(object, visit, context);
     Traversal traversal = {visit, context, 0};
     return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
