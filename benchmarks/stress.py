@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks import trial
 from benchmarks.boards import board
-from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.history import read_history
+from leakwatch.outputs.report_file import read_report
 
 ROOT = Path(__file__).parent.parent
 SETTINGS = ("plain", "sanitizers", "jemalloc", "tcmalloc", "tracemalloc", "coverage", "cprofile")

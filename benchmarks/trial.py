@@ -69,7 +69,7 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def running(command, folder, **environment):
+def running(command, folder, cwd=None, **environment):
     """The program, in a process group of its own that is ended with the block."""
     environment = {"LEAKWATCH_LOG_DIR": str(folder), RAISE_VARIABLE: "1", **environment}
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -80,6 +80,7 @@ def running(command, folder, **environment):
         process = subprocess.Popen(
             [sys.executable, *map(str, command)],
             env={**on_this_host(scratch), **environment},
+            cwd=cwd,
             stdout=output,
             stderr=output,
             start_new_session=True,

@@ -30,6 +30,8 @@ _ARENA = re.compile(
 _FREE_BLOCK = re.compile(rb"(?s)(?=[%b]...\0{4}(.{5}[^\0]\0\0|.{4}\0{4}).{6}\0\0)" % re.escape(
     bytes(size + flags for size in range(0, 256, 16) for flags in (1, 5))
 ))  # fmt: skip
+# Kept, since a type that ctypes makes for one use is garbage for the program's collector.
+_Window = ctypes.c_char * (WINDOW_BYTES + 16)
 _random = random.Random()  # never the global one
 
 
@@ -43,10 +45,8 @@ def _arenas(pid: int, strides: int) -> list[range]:
 def are_many() -> bool:
     status = read_status(os.getpid())
     arenas = _arenas(os.getpid(), ((status and status.data_bytes) or 0) // STRIDE_BYTES)
-    try:
-        memory = opener(
-            "/proc/self/mem", os.O_RDONLY
-        )  # reading it cannot crash, as a pointer could
+    try:  # reading this cannot crash, as a pointer could
+        memory = opener("/proc/self/mem", os.O_RDONLY)
     except OSError:  # a process that may not be dumped
         return False
     try:
@@ -81,6 +81,6 @@ def _pread() -> ctypes._NamedFuncPointer:
 
 def _read(memory: int, address: int, size: int) -> bytes:
     """Zeros where nothing is mapped."""
-    buffer = ctypes.create_string_buffer(size)
+    buffer = _Window()
     _pread()(memory, buffer, size, address)
-    return buffer.raw
+    return buffer.raw[:size]

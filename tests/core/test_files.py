@@ -11,8 +11,8 @@ from benchmarks.made_up import MIB, leak, process_report
 from benchmarks.stress import kill_at_random
 from leakwatch import LeakWatch
 from leakwatch.analysis.merge import merge
-from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.history import HistoryWriter, read_history
+from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.tensorboard import Board
 from leakwatch.readings import Count, LineStat
 from tests.programs import run, start

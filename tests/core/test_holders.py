@@ -1,8 +1,8 @@
 """Which name the walk gives to what holds a set of blocks."""
 
 import pytest
-
 from leakwatch.probes.holders.inspector import _blocks
+
 from leakwatch.probes.tracer import Sample
 from leakwatch.readings import Line
 from tests.core.test_no_harm import EXPLORE

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import cachetools
 import numpy as np
 import pytest
-
 from leakwatch.probes.holders.capacity import counted, owners_cap
 from leakwatch.probes.holders.shapes import Shapes
 

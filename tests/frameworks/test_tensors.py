@@ -5,10 +5,10 @@ import inspect
 import numpy as np
 import pytest
 import torch
-
-from leakwatch.probes import gpu
 from leakwatch.probes.holders.contents import measure
 from leakwatch.probes.holders.shapes import Shapes
+
+from leakwatch.probes import gpu
 from tests.programs import run
 
 MIB = 2**20

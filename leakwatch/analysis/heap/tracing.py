@@ -92,7 +92,9 @@ class Tracing:
         """Where its parent has it."""
         parent, first_edges = self.nodes[self.parents[rank]], self.copy.first_edges
         start, end = first_edges[parent], first_edges[parent + 1]
-        return self.copy.positions[start + _graph.find(self.copy.targets[start:end], self.nodes[rank])]
+        return self.copy.positions[
+            start + _graph.find(self.copy.targets[start:end], self.nodes[rank])
+        ]
 
     def upwards(self, rank: int) -> Iterator[int]:
         """This rank, its parent, and so on up to its root."""

@@ -118,12 +118,10 @@ def _torch() -> Iterator[Layout]:
     data, size = (_find(value, storage._cdata, 9) for value in (storage.data_ptr(), _MARK))
     device = data + _DEVICE_AFTER_DATA
     autograd = to_storage[1] + 1  # TensorImpl's `autograd_meta_` follows its `storage_`
-    on_host, on_meta = [_word(each.untyped_storage()._cdata, device) % 256 for each in (plain, meta)]
-    if (
-        on_host or not on_meta
-        or _word(plain._cdata, autograd)
-        or not _word(leaf._cdata, autograd)
-    ):
+    on_host, on_meta = [
+        _word(each.untyped_storage()._cdata, device) % 256 for each in (plain, meta)
+    ]
+    if on_host or not on_meta or _word(plain._cdata, autograd) or not _word(leaf._cdata, autograd):
         return
     node = result.grad_fn
     graph = _find(_word(id(node), 2), _word(result._cdata, autograd), 12)

@@ -72,18 +72,22 @@ def ask_array(path: Paths) -> tuple[int, bool] | None:
         return None
 
 
+# Made once, since ctypes' types are garbage for the program's collector when they are dropped.
+_PageFlags, _mincore = ctypes.c_char * 64, ctypes.PyDLL(None).mincore
+
+
 def resident_bytes(address: int, size: int) -> int | None:
     """How much of a buffer has been written, judged from up to 65,536 of its pages."""
-    if sys.platform != "linux" or not address:
+    if not address:
         return None
-    page, run = mmap.PAGESIZE, 64
+    page, flags = mmap.PAGESIZE, _PageFlags()
+    run = len(flags)
     first, pages = -(-address // page), size // page - 1
     stride = max(run, pages // 1024)
-    mincore, flags = ctypes.PyDLL(None).mincore, ctypes.create_string_buffer(run)
     resident = asked = 0
     for start in range(0, pages, stride):
         count = min(run, pages - start)
-        if mincore(ctypes.c_void_p((first + start) * page), ctypes.c_size_t(count * page), flags):
+        if _mincore(ctypes.c_void_p((first + start) * page), ctypes.c_size_t(count * page), flags):
             return None
         resident, asked = resident + count - flags.raw[:count].count(0), asked + count
     return size * resident // asked if asked else None

@@ -1,0 +1,50 @@
+"""A watch that does its most intrusive work many times a second, whatever the program does."""
+
+import contextlib
+import itertools
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+from leakwatch import LeakWatch
+from leakwatch.inspector import inspect
+from leakwatch.monitor import Monitor
+from leakwatch.probes.census import Census
+from leakwatch.probes.snapshots import Snapshots
+from leakwatch.readings import Moment
+
+LEAST_REST_SECONDS = 0.02
+# Rounds between two starts of tracemalloc, and between two starts of the sampler.
+SNAPSHOT_ROUNDS, TRACE_ROUNDS = 5, 23
+
+
+@contextlib.contextmanager
+def forced_watch():
+    """Gives an object whose `copies` counts the copies of the heap, each with its later look."""
+    counts, snapshots, rounds = SimpleNamespace(copies=0), Snapshots(), itertools.count(1)
+    tick, pause = Monitor.tick, Monitor.pause
+
+    def forced_tick(monitor):
+        began, number = time.thread_time(), next(rounds)
+        snapshots.disarm()
+        if number % TRACE_ROUNDS == 0:
+            monitor.disarm()
+        monitor._judge.wants_trace, monitor._next_review = True, float("inf")
+        monitor._next_reading = 0.0
+        tick(monitor)
+        tracer = monitor._tracer
+        lines = {source.line for source in tracer.by_source(tracer.capture())}
+        inspect(tracer, lines, also_others=True).look(Moment(0), Moment(1), True)
+        Census().take()
+        counts.copies += 1
+        if number % SNAPSHOT_ROUNDS == 0:
+            snapshots.arm()
+        # The program gets at least half of the time, or its own time limits would fail it.
+        return max(LEAST_REST_SECONDS, time.thread_time() - began)
+
+    def last_pause(monitor, keep_trace):
+        snapshots.disarm()
+        pause(monitor, keep_trace)
+
+    with mock.patch.multiple(Monitor, tick=forced_tick, pause=last_pause), LeakWatch():
+        yield counts

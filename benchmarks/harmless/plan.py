@@ -1,0 +1,56 @@
+"""Which suites are run, and which of their tests may differ."""
+
+import importlib.util
+import pkgutil
+from typing import NamedTuple
+
+
+class Suite(NamedTuple):
+    kind: str  # the function of suite.py that runs it
+    name: str
+
+
+QUICK_CPYTHON = """
+    generators coroutines asyncgen yield_from gc finalization weakref frame sys_settrace sys_setprofile
+""".split()  # noqa: SIM905
+OTHER_CPYTHON = """
+    weakset threading thread threading_local queue signal subprocess fork1 io fileio monitoring
+    trace tracemalloc cprofile bdb pdb exceptions asyncio
+    multiprocessing_fork multiprocessing_forkserver multiprocessing_spawn
+""".split()  # noqa: SIM905
+QUICK_NUMPY = ["numpy._core.tests.test_regression", "numpy.lib.tests.test_io"]
+NUMPY = ["numpy._core.tests", "numpy.lib.tests", "numpy.random.tests", "numpy.linalg.tests"]
+# It switches stacks under the interpreter, and so tries the reading of frames as nothing else does.
+GREENLET = "greenlet.tests"
+
+COUNTS_THREADS = "it counts the process's threads, and the watch has its own"
+COUNTS_OBJECTS = "it counts the objects that all threads make, and the watch's threads make some"
+MAY_DIFFER = {
+    "test.test_gc.GCTests.test_get_count*": COUNTS_OBJECTS,
+    "test.test_gc.GCTogglingTests.*": COUNTS_OBJECTS,
+    "greenlet.tests.test_leaks.TestLeaks.test_issue251*": COUNTS_OBJECTS,
+}
+
+
+def _modules(name):
+    """Each test module at or under a name, so that none runs for long or has a large heap."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError:
+        return []
+    if spec is None or not spec.submodule_search_locations:
+        return [name] * bool(spec)
+    found = pkgutil.iter_modules(spec.submodule_search_locations)
+    return [f"{name}.{each.name}" for each in found if each.name.startswith("test_")] or [name]
+
+
+def suites(is_short):
+    """CPython's own are left out where the interpreter ships none, as conda-forge's does."""
+    cpython = [f"test.test_{name}" for name in QUICK_CPYTHON + OTHER_CPYTHON * (not is_short)]
+    numpy = QUICK_NUMPY if is_short else NUMPY
+    seeds = range(0, 25 if is_short else 200, 25)
+    return [
+        *(Suite("unittest", each) for name in [*cpython, GREENLET] for each in _modules(name)),
+        *(Suite("pytest", each) for name in numpy for each in _modules(name)),
+        *(Suite("lifetimes", f"{first}-{first + 25}") for first in seeds),
+    ]
