@@ -57,8 +57,7 @@ def _build_sanitized(folder):
     from examples.scenarios import simulator  # noqa: F401 - compiled before the copy
 
     for name in ("leakwatch", "benchmarks", "examples"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("_native*.so"))
-    probes = folder / "leakwatch" / "probes"
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("_native*", "_graph*"))
     flags = [
         "-fsanitize=address,undefined",
         "-fno-sanitize-recover=all",
@@ -67,8 +66,10 @@ def _build_sanitized(folder):
         "-fexceptions",
         "-DNDEBUG",
     ]
-    output = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-o", probes / "_native.so"]
-    subprocess.run(["cc", *flags, *output, *probes.glob("native/*.c")], check=True)
+    flags += ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
+    for output, sources in (("probes/_native.so", "native/*.c"), ("analysis/heap/_graph.so", "*.c")):
+        path = folder / "leakwatch" / output
+        subprocess.run(["cc", *flags, "-o", path, *path.parent.glob(sources)], check=True)
     runtimes = [
         subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -62,4 +62,4 @@ def test_installing(way):
     flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
     call("fresh/bin/python", "-m", "pip", "install", *flags, target, **compiler)
     shutil.rmtree(source)
-    assert call("fresh/bin/leakwatch", "run", write(PROGRAM)) == f"6 {len(compiler)}\n"
+    assert call("fresh/bin/leakwatch", "run", write(PROGRAM)) == f"6 {2 * len(compiler)}\n"

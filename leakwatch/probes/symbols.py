@@ -132,12 +132,19 @@ def _readable(symbol: bytes) -> str:
     return name
 
 
+@lru_cache(maxsize=1)
+def _demangler() -> ctypes._NamedFuncPointer:
+    """Only if the program has loaded the library: which copy it gets is for it to choose."""
+    function = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)["__cxa_demangle"]
+    function.restype = ctypes.c_void_p
+    return function
+
+
 def _demangled(name: str) -> str:
     try:
-        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+        demangle = _demangler()
     except OSError:
         return name
-    demangle.restype = ctypes.c_void_p
     text = demangle(name.encode(), None, None, None)
     if text:
         name = ctypes.string_at(text).decode(errors="replace")

@@ -96,13 +96,11 @@ def test_a_python_child_is_watched_from_inside():
 
 def test_a_program_with_a_watch_of_its_own_has_one_watch():
     source = """
-        import threading, leakwatch
+        import leakwatch
         with leakwatch.LeakWatch() as watch:
             watch.step(12)
-            print("threads", threading.active_count())
     """
     program = run(source, launcher=RUN)
-    assert "threads 2" in program.output
     assert program.output.count("leakwatch: watching") == 1
     assert (program.report["step"], list(program.folder.glob("run-*"))) == (12, [])
 

@@ -7,6 +7,7 @@ from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.merge import merge
 from leakwatch.outputs import text
+from leakwatch.messages import log
 from leakwatch.outputs.console import Console
 from leakwatch.report import HolderDetail
 
@@ -29,7 +30,7 @@ def with_workers(count, leaking, **changes):
 
 def test_the_exact_message(said):
     details = {"holder_detail": HolderDetail("dict", 10_800, 1.0), "explains": 0.96}
-    Console().update(with_workers(1, 1, confidence="confirmed", cause="It grows.", **details), 0)
+    Console(log.log).update(with_workers(1, 1, confidence="confirmed", cause="It grows.", **details), 0)
     assert said.messages == [
         "leakwatch: leak in env worker 0 (pid 10): 180 MiB/min, 4.7 KiB per step\n"
         "  at       maze.py:31 in step    self.trace[self.t] = obs.copy()\n"
@@ -41,14 +42,14 @@ def test_the_exact_message(said):
 
 
 def test_a_healthy_run_gets_one_line_at_its_end(said):
-    console, report = Console(), merge([process_report(1, "main", rules_out_per_second=MIB / 60)])
+    console, report = Console(log.log), merge([process_report(1, "main", rules_out_per_second=MIB / 60)])
     console.update(report, 0)
     console.update(replace(report, state="finished"), 1)
     assert said.messages == ["leakwatch: stable: no leak faster than 1 MiB/min"]
 
 
 def test_one_finding_in_sixteen_workers_is_one_message(said):
-    console = Console()
+    console = Console(log.log)
     for seconds, leaking in enumerate([1, 5, 14, 15, 16, 16]):
         console.update(with_workers(16, leaking), seconds)
     (message,) = said.messages
@@ -56,7 +57,7 @@ def test_one_finding_in_sixteen_workers_is_one_message(said):
 
 
 def test_each_change_is_told_once(said):
-    console = Console()
+    console = Console(log.log)
     states = [{}, {}, {"confidence": "confirmed"}, {"confidence": "confirmed", "active": False}]
     for state in states:
         console.update(with_workers(1, 1, **state), 0)
@@ -70,7 +71,7 @@ def test_each_change_is_told_once(said):
 
 @pytest.mark.parametrize(("gibibytes", "warnings"), [(100, 1), (1, 0)])
 def test_a_buffer_that_will_not_fit_is_warned_of_at_once(said, gibibytes, warnings):
-    console = Console()
+    console = Console(log.log)
     for seconds in range(2):
         console.update(
             with_workers(1, 1, verdict="bounded", ceiling=gibibytes * 1024 * MIB), seconds

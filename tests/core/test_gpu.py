@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.made_up import MIB, Run
+from leakwatch.boundary import RAISE_VARIABLE, Boundary
 from leakwatch.probes import gpu
 from leakwatch.readings import Holding, Inspection
 
@@ -24,7 +25,7 @@ def test_torch_is_read_only_once_cuda_is_in_use(monkeypatch, in_use, expected):
     cuda = SimpleNamespace(is_initialized=lambda: in_use, device_count=lambda: 2)
     cuda.memory_stats_as_nested_dict = stats.__getitem__
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
-    assert gpu.read() == expected
+    assert gpu.read(Boundary().attempt) == expected
 
 
 def test_jax_and_tensorflow_add_up(monkeypatch):
@@ -43,7 +44,7 @@ def test_jax_and_tensorflow_add_up(monkeypatch):
         "tensorflow.python.eager.context",
         SimpleNamespace(context_safe=lambda: context),
     )
-    assert gpu.read() == (3, 30)
+    assert gpu.read(Boundary().attempt) == (3, 30)
 
 
 class OnDevice(Run):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.programs import ROOT
 
-DATA = {"report", "readings"}
-ALLOWED = {"probes": DATA, "analysis": DATA, "outputs": {*DATA, "boundary"}}
+DATA = {"report", "readings", "heap", "redaction"}
+ALLOWED = {"probes": {*DATA, "files", "budget"}, "analysis": DATA, "outputs": {*DATA, "files"}}
 IMPURE = {"time", "os", "sys", "threading", "pathlib", "psutil", "logging", "random", "gc"}
 FRAMEWORKS = {
     "torch",
@@ -53,7 +53,7 @@ def test_a_layer_imports_only_itself_and_the_data_types(layer):
 
 def test_analysis_has_no_clock_and_no_io():
     assert (
-        not {name[0] for path in (PACKAGE / "analysis").glob("*.py") for name in imports(path)}
+        not {name[0] for path in (PACKAGE / "analysis").rglob("*.py") for name in imports(path)}
         & IMPURE
     )
 

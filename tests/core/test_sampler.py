@@ -191,8 +191,8 @@ def test_the_census_counts_each_object_once():
         for count in range(1, 9):
             kept.append(Probe())
             gc.collect(count % 3)
-            assert dict(native.count_objects(*gc.get_threshold()))[Probe] == count
+            assert dict(native.count_objects(60))["Probe"] == count
         gc.disable()
-        counted = sum(number for _, number in native.count_objects(*gc.get_threshold()))
+        counted = sum(number for _, number in native.count_objects(60))
         assert abs(counted - len(gc.get_objects())) < 5
     """)

@@ -20,23 +20,27 @@ def test_a_killed_worker_keeps_its_finding_and_the_run_goes_on():
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
-def test_a_workers_watch_ends_with_the_run(method):
+def test_a_worker_has_a_thread_of_ours_only_from_its_growth_to_the_runs_end(method):
     source = """
         import multiprocessing, os, sys, time
-        def threads(_=None):
+        def threads(size=0, kept=[]):
+            kept.append(os.urandom(size))
             return len(os.listdir("/proc/self/task"))
         if __name__ == "__main__":
             import leakwatch
             with leakwatch.LeakWatch() as watch:
                 pool = multiprocessing.get_context(sys.argv[1]).Pool(1)
+                print("at first", pool.apply(threads))
                 while not any(each.watched == "inside" for each in watch.report.processes[1:]):
-                    time.sleep(0.1)
-                print("during", pool.apply(threads))
+                    pool.apply(threads, [200_000]), time.sleep(0.1)
+                print("once it has grown", pool.apply(threads))
             while pool.apply(threads) > 1:
                 time.sleep(0.1)
             pool.terminate()
     """
-    assert "during 2" in run(source, method).output
+    output = run(source, method).output
+    assert "at first 1" in output
+    assert "once it has grown 2" in output
 
 
 def test_a_forked_child_that_leaves_the_block_does_not_end_its_parents_run():
