@@ -3,13 +3,16 @@ PYTHON ?= python3
 # A command to put in front of whatever starts Ray, such as one that cuts off the network.
 ISOLATE ?=
 ARGS ?=
-OTHER_PYTHONS ?= python3.10 python3.12 python3.13
+# Releases from conda-forge, for the targets whose names end in `pythons`. They need micromamba.
+PYTHONS ?= 3.10 3.12 3.13.0 3.13 3.14
 
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/*)
+SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatch/analysis/heap/*.c)
+OTHERS := $(PYTHONS:%=.venv-python-%)
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
-.PHONY: demo test lint setup accuracy soak peers bench stress pythons sample-factory tf-agents
+.PHONY: demo test lint setup accuracy soak peers bench stress harmless
+.PHONY: pythons harmless-pythons sample-factory tf-agents
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -43,13 +46,14 @@ bench: setup
 stress: setup
 	$(BIN)/python -m benchmarks.stress $(ARGS)
 
-pythons:
-	set -e; for python in $(OTHER_PYTHONS); do \
-		venv=.venv-$$($$python -c 'import sys; print(sys.implementation.cache_tag)'); \
-		$$python -m venv $$venv; \
-		$$venv/bin/pip install -q -e . pytest pytest-xdist hypothesis numpy; \
-		$$venv/bin/python -m pytest -n 3 tests/core; \
-	done
+harmless: setup
+	$(ISOLATE) $(BIN)/python -m benchmarks.harmless $(ARGS)
+
+pythons: $(OTHERS:%=%/ready)
+	set -e; for each in $(OTHERS); do $$each/bin/python -m pytest -n 4 --dist worksteal tests/core $(ARGS); done
+
+harmless-pythons: $(OTHERS:%=%/ready)
+	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done
 
 # These two pin old dependencies.
 sample-factory: .venv-sample-factory/ready
@@ -67,8 +71,13 @@ setup: .venv/ready
 	$(BIN)/pip install -q -e '.[sb3]'
 	touch $@
 
-.venv/ready: .venv/demo-ready requirements-dev.txt
+.venv/ready: .venv/demo-ready requirements-dev.txt requirements-core.txt
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv-python-%/ready: $(SOURCES) requirements-core.txt
+	test -d $(@D) || micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=$* pip
+	$(@D)/bin/python -m pip install -q -e . -r requirements-core.txt
 	touch $@
 
 .venv-sample-factory/ready: $(SOURCES)

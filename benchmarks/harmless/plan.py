@@ -23,11 +23,13 @@ NUMPY = ["numpy._core.tests", "numpy.lib.tests", "numpy.random.tests", "numpy.li
 # It switches stacks under the interpreter, and so tries the reading of frames as nothing else does.
 GREENLET = "greenlet.tests"
 
-COUNTS_THREADS = "it counts the process's threads, and the watch has its own"
 COUNTS_OBJECTS = "it counts the objects that all threads make, and the watch's threads make some"
+NEEDS_ONE_THREAD = "it expects that no other thread allocates between two of its lines"
 MAY_DIFFER = {
     "test.test_gc.GCTests.test_get_count*": COUNTS_OBJECTS,
     "test.test_gc.GCTogglingTests.*": COUNTS_OBJECTS,
+    "test.test_tracemalloc.TestTracemallocEnabled.test_new_reference": NEEDS_ONE_THREAD,
+    "test.test_tracemalloc.TestTracemallocEnabled.test_snapshot": NEEDS_ONE_THREAD,
     "greenlet.tests.test_leaks.TestLeaks.test_issue251*": COUNTS_OBJECTS,
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
 import struct
@@ -20,6 +21,7 @@ CAN_RUN = _CAN_STOP or not (_IS_FREE_THREADED or hasattr(sys, "gettotalrefcount"
 _RAW_DOMAIN, _PYTHONS_DOMAINS = 0, (1, 2)
 _Allocator = ctypes.c_void_p * 5  # PyMemAllocatorEx: a context, and four functions
 
+_changing = _thread.RLock()  # the program may start its session as ours begins or ends
 _owner: object = None
 _frames = 0
 _replaced: list[int | None] = []  # where tracemalloc keeps the allocators that it has wrapped
@@ -30,14 +32,18 @@ def begin(owner: object, frames: int, is_hidden: bool) -> None:
     global _owner, _frames
     if is_tracing() or not CAN_RUN:
         return
-    # A second `start` does nothing, so the program's own session would be lost when ours ends.
-    tracemalloc.start, tracemalloc.stop = _start_for_the_program, _end
-    tracemalloc.is_tracing = bool if is_hidden else is_tracing
-    _owner, _frames = owner, frames
-    if _CAN_STOP:
-        start(frames)
-    else:
-        _start_without_raw_hooks(frames)
+    with _changing:
+        # A second `start` does nothing, so the program's own session would be lost when ours ends.
+        tracemalloc.start = _start_for_the_program
+        if is_tracing():  # the program was quicker
+            tracemalloc.start = start
+            return
+        tracemalloc.stop, tracemalloc.is_tracing = _end, bool if is_hidden else is_tracing
+        _owner, _frames = owner, frames
+        if _CAN_STOP:
+            start(frames)
+        else:
+            _start_without_raw_hooks(frames)
 
 
 def end(owner: object) -> None:
@@ -47,19 +53,21 @@ def end(owner: object) -> None:
 
 def _end() -> None:
     global _owner
-    if _owner is None:
-        return
-    _owner = None
-    if _CAN_STOP:
-        stop()
-    elif is_tracing():
-        _switch_off()
-    tracemalloc.start, tracemalloc.stop, tracemalloc.is_tracing = start, stop, is_tracing
+    with _changing:
+        if _owner is None:
+            return
+        _owner = None
+        if _CAN_STOP:
+            stop()
+        elif is_tracing():
+            _switch_off()
+        tracemalloc.start, tracemalloc.stop, tracemalloc.is_tracing = start, stop, is_tracing
 
 
 def _start_for_the_program(frames: int = 1, /) -> None:
-    _end()
-    start(frames)
+    with _changing:
+        _end()
+        start(frames)
 
 
 def _allocator(domain: int) -> ctypes.Array[ctypes.c_void_p]:
@@ -96,5 +104,12 @@ def _switch_off() -> None:
     ctypes.c_int.from_address(address + offset + 4).value = 0
 
 
+def _end_in_child() -> None:
+    _end()
+    _changing.release()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_end)
+    os.register_at_fork(
+        before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_end_in_child
+    )

@@ -1,11 +1,14 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from click.testing import CliRunner
 
 from benchmarks.catalog import RUN
@@ -152,6 +155,30 @@ def test_bad_input_gets_one_line_that_names_the_cause(arguments, cause):
     result = command("-m", "leakwatch", *arguments.split())
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert cause in result.stderr
+
+
+def places(value):
+    """Each container within a JSON value, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], (dict, list)):
+            yield from places(value[key])
+
+
+ODD_VALUES = [None, -1, 0, 1e300, float("nan"), "", "x", [], [None], [[]], {}, {"x": 1}, True]
+
+
+@settings(max_examples=150)
+@given(st.randoms(use_true_random=False), st.sampled_from(ODD_VALUES), st.booleans())
+def test_a_damaged_run_gets_its_page_or_one_line_and_never_a_traceback(random, value, in_history):
+    shutil.copytree(RELEASED / "format-1", "run", dirs_exist_ok=True)
+    path = Path("run", "history.jsonl" if in_history else "report.json")
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    container, key = random.choice(list(places(lines)))
+    container[key] = value
+    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    result = CliRunner().invoke(main, ["report", "run", "--html"], catch_exceptions=False)
+    assert result.exit_code == 0 or (result.exit_code, result.stderr.count("\n")) == (2, 1)
 
 
 @pytest.mark.parametrize("name", ["run", "check-env", "report"])

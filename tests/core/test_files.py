@@ -1,16 +1,19 @@
 """The run's folder and what is written into it."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.boards import board
 from benchmarks.made_up import MIB, leak, process_report
 from benchmarks.stress import kill_at_random
 from leakwatch import LeakWatch
 from leakwatch.analysis.merge import merge
+from leakwatch.cli import main
 from leakwatch.outputs.history import HistoryWriter, read_history
 from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.tensorboard import Board
@@ -96,6 +99,44 @@ def test_a_second_run_keeps_the_firsts_files(tmp_path):
     (aside,) = tmp_path.glob("run-*")
     assert [read_report(folder).step for folder in (aside, tmp_path)] == [3, 5]
     assert [list(read_history(folder))[-1].step for folder in (aside, tmp_path)] == [3, 5]
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+@pytest.mark.parametrize("name", ["report.json", "history.jsonl"])
+def test_a_strangers_file_with_one_of_our_names_is_left_alone(name, when, tmp_path):
+    def write_own():
+        with open(name, "a" if name.endswith("jsonl") else "w") as file:
+            file.write('{"accuracy": 0.93}\n')
+
+    if when == "before":
+        write_own()
+    with LeakWatch(log_dir=tmp_path) as watch:
+        if when == "during":
+            write_own()
+        watch.step(3)
+    assert Path(name).read_text() == '{"accuracy": 0.93}\n'
+    (own,) = tmp_path.glob("run-*")
+    assert sorted(each.name for each in tmp_path.iterdir()) == [name, own.name]
+    steps = [each.step for each in read_history(own)]
+    assert (steps[0], steps[-1]) == (0, 3)
+    assert json.loads(CliRunner().invoke(main, ["report", ".", "--json"]).stdout)["step"] == 3
+
+
+def test_the_files_of_an_earlier_release_are_ours():
+    shutil.copytree(RELEASED / "format-1", "logs")
+    with LeakWatch(log_dir="logs") as watch:
+        watch.step(3)
+    (aside,) = Path("logs").glob("run-*")
+    assert read_report(Path("logs")).step == 3
+    assert read_report(aside) == read_report(RELEASED / "format-1")
+
+
+def test_a_folder_that_is_deleted_is_made_again_with_every_file():
+    with LeakWatch(log_dir="logs") as watch:
+        Path("logs").rename("deleted")
+        watch.step(3)
+    assert read_report(Path("logs")).step == list(read_history(Path("logs")))[-1].step == 3
+    assert board(Path("logs")).Scalars("leakwatch/rss")[-1].step == 3
 
 
 def test_a_folder_that_a_live_run_holds_is_left_to_it():

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.made_up import MIB, Run
-from leakwatch.boundary import RAISE_VARIABLE, Boundary
+from leakwatch.boundary import Boundary
 from leakwatch.probes import gpu
 from leakwatch.readings import Holding, Inspection
+from tests.core.test_watch import LEAKS, LINE
+from tests.programs import run
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +49,24 @@ def test_jax_and_tensorflow_add_up(monkeypatch):
     assert gpu.read(Boundary().attempt) == (3, 30)
 
 
+def test_a_counter_that_fails_costs_only_its_own_figures():
+    source = LEAKS + """
+    def fail():
+        raise RuntimeError("CUDA error: unknown error")
+    sys.modules["torch.cuda"] = type(sys)("torch.cuda")
+    vars(sys.modules["torch.cuda"]).update(is_initialized=lambda: True, device_count=fail)
+    with leakwatch.LeakWatch() as watch:
+        while watch.report.verdict != "leak":
+            step(watch)
+    """
+    program = run(source, _LEAKWATCH_RAISE="")
+    assert LINE in program.output
+    assert program.output.count("Training goes on") == 1
+    assert program.report["notes"] == [
+        "Going without torch's GPU counters (RuntimeError: CUDA error: unknown error)."
+    ]
+
+
 class OnDevice(Run):
     def _reading(self):
         reading = super()._reading()
@@ -63,8 +83,8 @@ class OnDevice(Run):
     ],
 )
 def test_growth_on_the_device_gets_its_holder(rate, filled, expected):
-    run = OnDevice()
+    device = OnDevice()
     on_host = Holding("log", "list", grew=True, deep_bytes=900 * MIB)
     on_device = Holding("outputs", "list", grew=True, deep_bytes=MIB, on_device=True, filled=filled)
-    run.rate, run.inspection = rate, Inspection(holdings=(on_host, on_device))
-    assert [(f.verdict, f.kind, f.holder) for f in run.until(20).judge.findings] == expected
+    device.rate, device.inspection = rate, Inspection(holdings=(on_host, on_device))
+    assert [(f.verdict, f.kind, f.holder) for f in device.until(20).judge.findings] == expected

@@ -1,70 +1,57 @@
-"""Which name the walk gives to what holds a set of blocks."""
+"""Which name a real heap's copy gives to what holds a set of blocks."""
 
 import pytest
-from leakwatch.probes.holders.inspector import _blocks
 
-from leakwatch.probes.tracer import Sample
-from leakwatch.readings import Line
-from tests.core.test_no_harm import EXPLORE
+from tests.core.exploring import EXPLORE
 from tests.programs import run
 
-PRELUDE = """
-    import collections, functools, queue
-    blocks = lambda: [b"x" * size for size in range(200, 260)]
+PRELUDE = f"""{EXPLORE}
+    import asyncio, collections, functools, queue, types
     class Env:
         pass
-    def holder(found):
-        best = max(found.holdings, key=lambda each: sum(each.shares.values()))
-        print(best.name, best.filled)
+    class Slotted:
+        __slots__ = ("first", "log")
 """
 
 
 @pytest.mark.parametrize(
     ("setup", "expected"),
     [
-        (
-            "e = [Env()]; e[0].log = {'obs': blocks()}; it = e[0].log['obs'].copy",
-            "Env.log['obs'] None",
-        ),
-        ("Env.shared = blocks(); it = Env.shared.copy", "Env.shared None"),
-        ("by_id = dict(enumerate(blocks())); it = by_id.values", "by_id None"),
-        ("ring = collections.deque(blocks(), 120); it = ring.copy", "ring 0.5"),
-        ("q = queue.Queue(240); list(map(q.put, blocks())); it = q.queue.copy", "q 0.25"),
-        (
-            "ring = collections.deque(blocks(), 60); e = Env(); e.all = list(ring); it = ring.copy",
-            "Env.all None",
-        ),
+        ("e = [Env()]; e[0].log = {'obs': blocks()}", "Env.log['obs'] None"),
+        ("e = Env(); vars(e); e.first, e.log = 1, blocks()", "Env.log None"),
+        ("e = Slotted(); e.log = blocks()", "Slotted.log None"),
+        ("Env.shared = blocks()", "Env.shared None"),
+        ("by_id = dict(enumerate(blocks()))", "by_id None"),
+        ("ring = collections.deque(blocks(), 120)", "ring 0.5"),
+        ("q = queue.Queue(240); list(map(q.put, blocks()))", "q 0.25"),
+        ("ring = collections.deque(blocks(), 60); e = Env(); e.all = list(ring)", "Env.all None"),
     ],
 )
 def test_the_name_and_the_cap(setup, expected):
-    source = f"""{EXPLORE}{PRELUDE}
+    source = f"""{PRELUDE}
     {setup}
-    Tracer.__init__, addresses = lambda *_: None, list(map(id, it()))
-    Tracer.addresses = addresses
-    del it
-    holder(explore())
+    found = best(explore())
+    print(found.name, found.filled)
     """
     assert run(source).output == f"{expected}\n"
 
 
 def test_the_path_does_not_lead_through_a_call_that_is_about_to_return():
-    source = f"""{EXPLORE}{PRELUDE}
+    source = f"""{PRELUDE}
     def train():
         trainer = [[[Env()]]]
         trainer[0][0][0].log = blocks()
-        inspector = Inspector()
-        steps = inspector.walk(Tracer(trainer[0][0][0].log), [Line("False")])
         def step(env):
-            next(steps)
-        step(trainer[0][0][0])
-        list(steps), list(inspector.look(Moment(0), Moment(1), True))
-        holder(inspector.found)
+            return copy()
+        inspector = step(trainer[0][0][0])
+        trainer[0][0][0].log += blocks()
+        print(best(look(inspector)).name, best(look(inspector)).grew)
     train()
     """
-    assert run(source).output == "Env.log None\n"
+    assert run(source).output == "Env.log True\n"
 
 
-@pytest.mark.parametrize("walks_inside", [False, True])
+@pytest.mark.parametrize("copies_inside", [False, True])
 @pytest.mark.parametrize("looks_inside", [False, True])
 @pytest.mark.parametrize(
     ("define", "pause", "resume"),
@@ -75,83 +62,63 @@ def test_the_path_does_not_lead_through_a_call_that_is_about_to_return():
     ],
 )
 def test_a_local_of_a_generator_or_coroutine_whether_it_runs_or_waits(
-    define, pause, resume, walks_inside, looks_inside
+    define, pause, resume, copies_inside, looks_inside
 ):
-    source = f"""{EXPLORE}{PRELUDE}
-    import asyncio
-    inspector, tracer, jobs = Inspector(), Tracer([]), []
+    source = f"""{PRELUDE}
+    jobs, results = [], []
     {define} batches():
         seen = blocks()
-        tracer.addresses += map(id, seen)
         while True:
             {pause}
             seen.append(None)
             while jobs:
-                list(jobs.pop())
+                results.append(jobs.pop()())
     def do(job, inside):
-        jobs.append(job) if inside else list(job)
+        jobs.append(job) if inside else results.append(job())
         {resume}
+        return results.pop()
     it = batches()
     {resume}
-    do(inspector.walk(tracer, [Line("False")]), {walks_inside})
+    inspector = do(copy, {copies_inside})
     {resume}
-    do(inspector.look(Moment(0), Moment(1), True), {looks_inside})
-    print([(each.name, each.grew) for each in inspector.found.holdings if each.shares])
+    found = do(lambda: look(inspector), {looks_inside})
+    print([(each.name, each.grew) for each in found.holdings if each.shares])
     """
     assert run(source).output == "[('seen (local of batches)', True)]\n"
 
 
 def test_a_local_of_the_users_coroutine_is_not_that_of_the_library_which_runs_it():
-    source = f"""{EXPLORE}{PRELUDE}
-    import asyncio
+    source = f"""{PRELUDE}
     async def main():
         seen = blocks()
-        found = explore(*seen)
-        print([(each.name, each.is_library_local) for each in found.holdings if each.shares])
+        print([(each.name, each.is_library_local) for each in explore().holdings if each.shares])
     asyncio.run(main())
     """
     assert run(source).output == "[('seen (local of main)', False)]\n"
 
 
-def test_a_stack_is_whole_although_its_generator_yields_whenever_its_thread_gets_a_turn():
-    source = """
-    import os, queue, sys, threading
-    from leakwatch.probes.holders.roots import find_roots
-    go, halted = queue.SimpleQueue(), queue.SimpleQueue()
-    def episode():
-        yield halted.put(None), go.get()
-    def train():
-        while True:
-            next(episode())
-    def let_it_run(frame, *_):
-        if frame.f_code.co_name == "_stacks":
-            go.put(None), halted.get()
-            return let_it_run
-    threading.Thread(target=train, daemon=True).start()
-    halted.get()
-    sys.settrace(let_it_run)
-    print([root.name for root in find_roots() if root.is_local and root.is_users], flush=True)
-    os._exit(0)
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [("e = Env(); e.log, e.me = blocks(), e; del e", "True ('Env',)"), ("log = blocks()", "False ()")],
+)
+def test_garbage_is_found_without_running_the_collector(setup, expected):
+    source = f"""{PRELUDE}
+    gc.collect(), gc.disable()
+    {setup}
+    found = explore()
+    print(any(each.garbage_bytes for each in found.blocks.values()), found.garbage_types[:1])
     """
-    assert run(source).output == "['train', 'episode']\n"
+    assert run(source).output == f"{expected}\n"
 
 
-@pytest.mark.parametrize(("compiled", "counts"), [(0, True), (2, False), (8, True)])
-def test_a_compilers_garbage_counts_only_where_a_line_mostly_compiles(compiled, counts):
-    line = Line("train.py", 3)
-    samples = {at: Sample(line, 16, 100, True, is_compilers=at < compiled) for at in range(10)}
-    assert _blocks(samples, in_garbage={0, 1})[line].garbage_bytes == 200 * counts
-
-
-@pytest.mark.parametrize(("length", "is_complete"), [(40_000, True), (60_000, False)])
-def test_a_walk_that_leaves_entries_out_is_not_complete(length, is_complete):
+@pytest.mark.parametrize(
+    ("limits", "is_whole"), [("2**32, 300", True), ("2**20, 300", False), ("2**32, 0", False)]
+)
+def test_a_copy_is_cut_short_for_memory_or_time_and_says_so(limits, is_whole):
     source = f"""
-    from leakwatch.probes.holders import walk
-    from leakwatch.probes.tracer import Sample
-    walk.MOST_ENTRIES, walk.MOST_SECONDS = 50_000, 300
-    rows = [None] * {length}
-    search = walk.Walk({{2**60: Sample(None, 100, 100, True)}}, [None])
-    list(search.run())
-    print(search.complete)
+    from leakwatch.probes.heap.copy import copy_heap
+    rows = [[number] for number in range(200_000)]
+    heap, _ = copy_heap({limits})
+    print(heap.is_whole, len(heap.types) > 200_000)
     """
-    assert run(source).output == f"{is_complete}\n"
+    assert run(source).output == f"{is_whole} {is_whole}\n"

@@ -1,38 +1,14 @@
+"""Inspecting the heap runs none of the program's code, and changes nothing that it can see."""
+
 import pytest
 
+from tests.core.exploring import EXPLORE, with_and_without_extension
 from tests.programs import run
 
-# Runs the explain stage over a whole heap, for a sample that it can never find.
-EXPLORE = """
-    import gc, sys, threading, weakref
-    from leakwatch.probes.census import Census
-    from leakwatch.probes.holders.inspector import Inspector
-    from leakwatch.probes.tracer import Sample
-    from leakwatch.readings import Line, Moment
 
-    class Tracer:
-        armed = True
-        def __init__(self, objects):
-            self.addresses = [2**60, *map(id, objects)]
-        def samples(self, lines):
-            return {at: Sample(Line(str(at == 2**60)), 16, 1e9 if at == 2**60 else 1e6, True) for at in self.addresses}
-
-    def explore(*objects):
-        inspector = Inspector()
-        list(inspector.walk(Tracer(objects), [Line("True"), Line("False")]))
-        list(inspector.look(Moment(0), Moment(1), True))
-        Census().take(0)
-        return inspector.found
-"""
-with_and_without_extension = pytest.mark.parametrize(
-    "preamble",
-    ["", "    import sys; sys.modules['leakwatch.probes._native'] = None"],
-    ids=["extension", "no extension"],
-)
-
-
-def test_no_code_of_the_users_runs():
-    program = run(EXPLORE + """
+@with_and_without_extension
+def test_no_code_of_the_users_runs(preamble):
+    program = run(preamble + EXPLORE + """
     calls = []
     def trap(name):
         def method(*arguments):
@@ -49,16 +25,18 @@ def test_no_code_of_the_users_runs():
         lies = {name: property(trap(name)) for name in ("__class__", "maxlen", "base")}
         kind = Meta("Hostile", (base,), lies)
         zoo.append(kind(3) if base is numpy.ndarray else kind())
-        zoo[-1].inner = [b"x" * n for n in range(2, 30)]
+        zoo[-1].inner = blocks()
         for name, method in traps.items():
             setattr(kind, name, method)
     for name, method in (traps | {"__hash__": trap("hash")}).items():
         setattr(Meta, name, method)
     liar = type("Liar", (), {"__dict__": property(trap("dict"))})()
-    keyed = {each: [b"y" * n for n in range(2, 30)] for each in zoo}
-    inner = [x for each in zoo for x in object.__getattribute__(each, "inner")]
-    found = explore(liar, *zoo, *inner, *(x for values in keyed.values() for x in values))
-    print(found.complete, len(found.holdings) > 0, calls)
+    keyed = {each: blocks() for each in zoo}
+    growing = [*keyed.values(), *(object.__getattribute__(each, "inner") for each in zoo)]
+    inspector = copy()
+    for each in growing:
+        each += blocks()
+    print(len(look(inspector).holdings) > 0, Census().take().total > 0, calls)
     """)  # fmt: skip
     assert program.output == "True True []\n"
 
@@ -66,7 +44,7 @@ def test_no_code_of_the_users_runs():
 def test_a_chain_a_million_deep():
     program = run(EXPLORE + """
     class Link:
-        __slots__ = ("next",)
+        __slots__ = ("next", "log")
     head = last = Link()
     for _ in range(1_000_000):
         head, following = Link(), head
@@ -74,98 +52,157 @@ def test_a_chain_a_million_deep():
     nested = []
     for _ in range(100_000):
         nested = [nested]
-    print(type(explore(last, head.next, nested[0])).__name__)
+    last.log = blocks()
+    del last, following
+    print(len(explore().blocks))
     """)  # fmt: skip
-    assert program.output == "Inspection\n"
-
-
-def test_threads_that_build_tuples_and_mutate_containers_meanwhile():
-    program = run(EXPLORE + """
-    import collections
-    sys.setswitchinterval(1e-5)
-    table, ring, members, is_done = {}, collections.deque(), set(), threading.Event()
-    def mutate():
-        number = 0
-        while not is_done.is_set():
-            number += 1
-            table[number] = tuple([each] for each in range(number % 70))
-            ring.append(table[number]), members.add(number)
-            if number > 3000:
-                del table[number - 3000]
-                ring.popleft(), members.remove(number - 3000)
-    thread = threading.Thread(target=mutate)
-    thread.start()
-    completed = [explore(*list(table.values())).complete for _ in range(2)]
-    counts = [Census().take(0).total for _ in range(30)]
-    is_done.set(), thread.join()
-    print(any(completed), min(counts) > 0)
-    """)  # fmt: skip
-    assert program.output == "True True\n"
+    assert program.output == "1\n"
 
 
 @with_and_without_extension
-def test_a_thread_that_returns_during_a_collection_while_its_frames_are_read(preamble):
-    program = run(preamble + """
-    import gc, os, queue, threading
-    from leakwatch.probes.holders.roots import find_roots, resumable_locals
-    go, halted, settings, latest = queue.SimpleQueue(), queue.SimpleQueue(), set(), []
-    def halt():
-        settings.add(gc.isenabled()), halted.put(None), go.get()
-    def deep(depth):
-        return deep(depth - 1) if depth else halt()
-    def episode(length):
-        yield halt()
-    # Its locals overwrite the frames that `deep` has left.
-    exec(f"def wide(): {' = '.join(f'v{n}' for n in range(1000))} = {{}}; halt()")
-    def train():
-        while True:
-            deep(30), wide()
-            latest[:] = [episode(7)]
-            list(latest[0])
-    def let_it_run(phase, _):
-        if phase == "start" and threading.current_thread() is threading.main_thread():
-            go.put(None), halted.get()
-    threading.Thread(target=train, daemon=True).start()
-    halted.get()
-    gc.callbacks.append(let_it_run)
-    functions, lengths = set(), set()
-    for threshold in [*range(1, 40)] * 5:
-        gc.set_threshold(threshold, 10**6, 10**6)
-        functions |= {root.name for root in find_roots() if root.is_local}
-        lengths |= {resumable_locals(each).get("length") for each in latest[:]}
-    print({"deep", "wide", "episode"} <= functions, lengths - {None}, settings, flush=True)
-    os._exit(0)
+def test_threads_that_rely_on_reference_counts_meanwhile(preamble):
+    program = run(preamble + EXPLORE + """
+    import collections, json, numpy, time
+    sys.setswitchinterval(1e-5)
+    table, ring, members, faults = {}, collections.deque(), set(), []
+    class Renderer:
+        def __del__(self):
+            assert threading.current_thread().name == "render"
+    def mutate(number):
+        table[number] = tuple([each] for each in range(number % 70))
+        ring.append(table[number]), members.add(number)
+        if number >= 3000:
+            del table[number - 3000]
+            ring.popleft(), members.remove(number - 3000)
+    def write(number):
+        file = open("state.json", "w")
+        json.dump(number, file), time.sleep(0.001)
+    def save(number):
+        write(number)
+        assert json.load(open("state.json")) == number
+    def resize(number):
+        array = numpy.zeros(10)
+        time.sleep(0.001)
+        array.resize(20)
+    def render(number):
+        renderer = Renderer()
+        time.sleep(0.001)
+    lock = threading.Lock()
+    def batches():
+        with lock:
+            batch = [float(each) for each in range(200)]
+            yield time.sleep(0.001)
+    def leave_early(number):
+        next(batches())
+        assert not lock.locked()
+    def repeat(work):
+        number = 0
+        while rounds < 8:
+            work(number)
+            number += 1
+    sys.unraisablehook = threading.excepthook = faults.append
+    rounds, kept = 0, blocks()
+    works = mutate, save, resize, render, leave_early
+    threads = [threading.Thread(target=repeat, args=[w], name=w.__name__) for w in works]
+    list(map(threading.Thread.start, threads))
+    while rounds < 8:
+        inspector = copy()
+        kept += blocks()
+        assert "kept" in [each.name for each in look(inspector).holdings] and Census().take().total
+        rounds += 1
+    list(map(threading.Thread.join, threads))
+    print(faults)
     """)  # fmt: skip
-    assert program.output == "True {7} {True}\n"
+    assert program.output == "[]\n"
+
+
+@with_and_without_extension
+def test_a_debuggers_view_of_the_locals_is_left_alone(preamble):
+    """Before Python 3.13, what a frame's `f_locals` has is written back after each traced line."""
+    program = run(preamble + EXPLORE + """
+    def debugger(frame, *_):
+        return debugger
+    def train():
+        kept, other = blocks(), threading.Thread(target=lambda: [explore() for _ in range(3)])
+        other.start()
+        while other.is_alive():
+            step = object()
+            last = step
+            assert step is last is not None and kept
+        print("survived")
+    sys.settrace(debugger)
+    train()
+    """)  # fmt: skip
+    assert program.output == "survived\n"
+
+
+def test_the_copy_writes_to_no_object():
+    """So a forked child that takes one goes on sharing its parent's pages."""
+    program = run(EXPLORE + """
+    import os, psutil
+    gc.disable()
+    class Row:
+        def __init__(self, number):
+            self.path = f"{number:0400}"
+    rows = [{"row": Row(number)} for number in range(200_000)]
+    explore()
+    if os.fork() == 0:
+        private = lambda: psutil.Process().memory_full_info().uss // 2**20
+        before, kept = private(), blocks()
+        found = best(look(copy())).name
+        gained = private() - before
+        sum(len(each["row"].path) for each in rows)
+        print(found, gained < 20, private() - before > 100, flush=True)
+        os._exit(0)
+    os.wait()
+    """)  # fmt: skip
+    assert program.output == "kept True True\n"
 
 
 @pytest.mark.parametrize("switch", ["enable", "disable"])
 def test_the_collector_is_left_as_it_was_by_a_read_that_fails(switch):
     program = run(f"""
         import gc, pytest
-        from leakwatch.probes.holders.uncollected import uncollected
+        from leakwatch.probes.heap.one_hold import in_one_hold
         gc.{switch}()
         with pytest.raises(AttributeError):
-            uncollected(getattr, 1, "f_back")
-        print(gc.isenabled(), uncollected(getattr, 1, "real"), gc.isenabled())
+            in_one_hold(map(getattr, [1], ["f_back"]))
+        print(gc.isenabled(), *in_one_hold(map(getattr, [1], ["real"])), gc.isenabled())
     """)
     assert program.output == "{0} 1 {0}\n".format(switch == "enable")
 
 
 @with_and_without_extension
-def test_a_walk_keeps_nothing_alive(preamble):
+def test_an_inspection_keeps_nothing_alive(preamble):
     program = run(preamble + EXPLORE + """
-    class Batch: pass
-    def train():
-        batches = [Batch() for _ in range(20)]
-        watched = weakref.ref(batches[0])
-        names = [each.name for each in explore(*batches).holdings]
-        del batches
-        print(watched(), any("batches" in name or "objects" in name for name in names))
+    class Batch:
+        def __init__(self):
+            self.rows = blocks()
     gc.disable()
-    train()
+    batches = [Batch() for _ in range(20)]
+    watched, inspector = weakref.ref(batches[0]), copy()
+    batches.append(Batch())
+    names = [each.name for each in look(inspector).holdings]
+    del batches
+    print(watched(), "batches" in names, [each for each in look(inspector).holdings if each.grew])
     """)  # fmt: skip
-    assert program.output == "None True\n"
+    assert program.output == "None True []\n"
+
+
+def test_the_watch_leaves_no_garbage_for_the_programs_collector():
+    program = run("""
+        import gc, time
+        from benchmarks.harmless.forced import forced_watch
+        def wait_for(copies):
+            while counts.copies < copies:
+                time.sleep(0.05)
+        with forced_watch() as counts:
+            wait_for(6)  # whatever is made only once
+            gc.collect(), gc.disable()
+            wait_for(30)
+            print("garbage", gc.collect())
+    """)
+    assert "garbage 0" in program.output
 
 
 def test_a_whole_diagnosis_leaves_the_collector_random_state_and_threads_alone():

@@ -30,6 +30,8 @@ CALLS = r"""
 #include <malloc.h>
 #include <new>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 static void *volatile kept[64];
 static const size_t M = 1 << 20;
 static char *map(size_t size) { return (char *)mmap(0, size, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
@@ -57,6 +59,16 @@ int failures() {
     errno = EDOM;
     kept[11] = realloc(malloc(3 * M), 2 * M);
     return errno != EDOM;
+}
+void fail_to_resize(volatile int *state) {
+    volatile size_t huge = size_t(1) << 60;
+    kept[13] = malloc(7 * M);
+    for (*state = 1; *state == 1;) kept[14] = realloc(kept[13], huge);
+}
+int fork_and_wait() {
+    int status, pid = fork();
+    if (!pid) _exit(!(kept[15] = malloc(M)));
+    return waitpid(pid, &status, 0) == pid ? status : -1;
 }
 void mappings() {
     munmap(map(8 * M) + 2 * M, 3 * M);
@@ -98,6 +110,72 @@ def test_every_allocator_counts_once_in_a_library_loaded_mid_trace(link):
         near(live("map_pages"), 7 * MIB, 0.01)
     """
     check(body, link)
+
+
+def test_a_library_that_is_closed_during_a_trace_is_really_closed():
+    check("""
+        import _ctypes, threading
+        def trace():
+            while loads < 400:
+                sampler.arm(), sampler.renew(), sampler.disarm()
+        loads, thread = 0, threading.Thread(target=trace, daemon=True)
+        thread.start()
+        while loads < 400:
+            library = ctypes.CDLL("./calls.so")
+            library.every_allocator(), library.every_release()
+            _ctypes.dlclose(library._handle)
+            assert "calls." not in open("/proc/self/maps").read()
+            loads += 1
+        thread.join()
+    """)
+
+
+def test_an_import_table_that_shares_its_page_with_code_stays_executable():
+    body = """
+        library = ctypes.CDLL("./calls.so")
+        assert [line for line in open("/proc/self/maps") if "calls." in line and " rwx" in line]
+        sampler.arm()
+        def allocate(): library.every_allocator()
+        allocate()
+        near(live("allocate"), 10 * MIB, 0.01)
+        sampler.disarm()
+        library.every_release()
+    """
+    check(body, ["-Wl,-N,-Bdynamic,-z,norelro"])
+
+
+def test_threads_that_fork_at_once_while_the_tables_are_patched():
+    check("""
+        import threading
+        def fork():
+            for _ in range(100):
+                assert library.fork_and_wait() == 0
+        library = ctypes.CDLL("./calls.so")
+        threads = [threading.Thread(target=fork) for _ in range(4)]
+        list(map(threading.Thread.start, threads))
+        while any(map(threading.Thread.is_alive, threads)):
+            sampler.arm(), sampler.renew(), sampler.disarm()
+    """)
+
+
+def test_a_block_that_was_being_resized_as_one_trace_ended_is_not_in_the_next():
+    check("""
+        import threading
+        library = ctypes.CDLL("./calls.so")
+        is_done = ctypes.c_int()
+        def resize(): library.fail_to_resize(ctypes.byref(is_done))
+        for _ in range(40):
+            sampler.arm()
+            is_done.value, thread = 0, threading.Thread(target=resize)
+            thread.start()
+            while not is_done.value:
+                time.sleep(0.001)
+            sampler.disarm(), sampler.arm()
+            is_done.value = 2
+            thread.join()
+            assert 7 * MIB not in memoryview(native.live_blocks()).cast("Q")[1::4]
+            sampler.disarm()
+    """)
 
 
 def test_python_objects_small_and_large_count_once():

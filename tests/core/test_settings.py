@@ -13,7 +13,8 @@ from leakwatch.settings import Settings
         {"snapshots": "sometimes"}, {"enabled": "maybe"}, {"log_dir": 3}, {"log_dir": "s3://b/logs"},
         {"ignore": [1]}, {"ignore": 1}, {"memory_limit": "lots"}, {"memory_limit": 16},
         {"memory_limit": "1,5GB"}, {"memory_limit": -1}, {"on_finding": "no.such:function"},
-        {"on_finding": 3}, {"stop_before_limit": 2}, {"planned_steps": 0},
+        {"on_finding": 3}, {"stop_before_limit": 2}, {"planned_steps": 0}, {"planned_steps": "many"},
+        {"planned_steps": [1]},
     ],
     ids=str,
 )  # fmt: skip
@@ -25,6 +26,19 @@ def test_a_wrong_value_is_an_error_that_names_its_setting(wrong):
 def test_an_unknown_setting_gets_a_suggestion():
     with pytest.raises(TypeError, match=r"'logdir'.*'log_dir'"):
         LeakWatch(logdir="x")
+
+
+@pytest.mark.parametrize("written", [1000, "1000", "1_000", 1e3, "1e3"])
+def test_planned_steps_as_a_config_file_gives_them(written):
+    with LeakWatch(planned_steps=written) as watch:
+        assert watch._watch.progress.planned_steps == 1000
+
+
+def test_a_mistyped_variable_gets_a_warning_with_the_right_name(monkeypatch, caplog):
+    monkeypatch.setenv("LEAKWATCH_LOGDIR", "logs")
+    with LeakWatch():
+        pass
+    assert "'LEAKWATCH_LOGDIR' is no setting, and is ignored: did you mean LEAKWATCH_LOG_DIR?" in caplog.text
 
 
 def test_a_wrong_variable_is_named(monkeypatch):

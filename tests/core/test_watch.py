@@ -1,5 +1,6 @@
 """`LeakWatch` and its settings at work."""
 
+import copy
 import os
 import signal
 import sys
@@ -40,34 +41,6 @@ def test_what_was_known_survives_the_end_of_the_run(number):
     assert LINE.encode() in events.Tensors("leakwatch/diagnosis")[-1].tensor_proto.string_val[0]
 
 
-def test_always_logs_a_snapshot_at_each_reading_and_leaves_a_users_session_as_it_was():
-    program = run(LEAKS + """
-    tracemalloc.start(3)
-    early = os.urandom(999)
-    with leakwatch.LeakWatch(snapshots="always") as watch:
-        while watch.report.verdict != "leak":
-            step(watch)
-    assert tracemalloc.get_traceback_limit() == 3 and tracemalloc.get_object_traceback(early)
-    """)  # fmt: skip
-    sizes = [
-        each.value
-        for each in board(program.folder).Scalars(f"leakwatch/tracemalloc/{LINE}/bytes_mib")
-    ]
-    assert len(sizes) >= 6
-    assert sizes == sorted(sizes)
-
-
-def test_a_session_that_the_user_starts_during_ours_outlives_it():
-    program = run("""
-        import tracemalloc, leakwatch
-        with leakwatch.LeakWatch(snapshots="always"):
-            assert tracemalloc.is_tracing()
-            tracemalloc.start(2)
-        print("limit", tracemalloc.is_tracing() and tracemalloc.get_traceback_limit())
-    """)
-    assert "limit 2" in program.output
-
-
 def test_the_forecast_the_hook_and_the_clean_stop():
     program = run(LEAKS + """
     import psutil
@@ -85,7 +58,7 @@ def test_the_forecast_the_hook_and_the_clean_stop():
     assert "stopping training" in program.output
 
 
-def test_watches_inside_each_other_share_one_thread_and_each_folder_gets_a_report(tmp_path):
+def test_watches_inside_each_other_share_one_session_and_each_folder_gets_a_report(tmp_path):
     with LeakWatch(log_dir=tmp_path / "outer") as outer:
         with LeakWatch(log_dir=tmp_path / "inner") as inner, LeakWatch() as plain:
             plain.step(4)
@@ -93,6 +66,13 @@ def test_watches_inside_each_other_share_one_thread_and_each_folder_gets_a_repor
         assert read_report(tmp_path / "outer").state == "running"
     assert sorted(os.listdir(tmp_path)) == ["inner", "outer"]
     assert [read_report(each).state for each in tmp_path.iterdir()] == ["finished"] * 2
+
+
+def test_a_deep_copy_counts_its_own_steps():
+    original = LeakWatch(planned_steps=10)
+    with copy.deepcopy(original) as watch:
+        watch.step(3)
+    assert (watch.report.step, original.report.step) == (3, None)
 
 
 def test_the_report_prints_and_draws_itself():

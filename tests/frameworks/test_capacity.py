@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import cachetools
 import numpy as np
 import pytest
-from leakwatch.probes.holders.capacity import counted, owners_cap
-from leakwatch.probes.holders.shapes import Shapes
+
+from leakwatch.analysis.heap.capacity import counted, owners_cap
+from tests.frameworks.seeing import see
 
 
 def count_and_cap(obj):
-    return counted(obj, Shapes().of(obj))
+    return counted(*see(obj))
 
 
 @pytest.mark.parametrize("kind", [queue.Queue, queue.PriorityQueue, asyncio.Queue])
@@ -68,5 +69,5 @@ def test_a_hand_written_cap_counts_only_for_the_list_that_is_checked(slots):
         def is_full(self):
             return len(self.rows) >= self.capacity
 
-    memory = Memory(100, [], [])
-    assert (owners_cap(memory, "rows", 0), owners_cap(memory, "log", 0)) == (100, None)
+    members = see(Memory(100, [], []))[1].members
+    assert (owners_cap(members, "rows", 0), owners_cap(members, "log", 0)) == (100, None)

@@ -5,10 +5,9 @@ import inspect
 import numpy as np
 import pytest
 import torch
-from leakwatch.probes.holders.contents import measure
-from leakwatch.probes.holders.shapes import Shapes
 
 from leakwatch.probes import gpu
+from tests.frameworks.seeing import path_to
 from tests.programs import run
 
 MIB = 2**20
@@ -20,7 +19,8 @@ def test_a_buffer_counts_once_however_many_views_it_has(make, entries):
     base, own = make(4 * MIB), [make(10_000) for _ in range(entries)]
     expected = base.nbytes + entries * own[0].nbytes
     holder = [(base[number:], each, each[:5]) for number, each in enumerate(own)]
-    assert measure(holder, Shapes(), ()).bytes == pytest.approx(expected, rel=0.1)
+    del base, own
+    assert path_to(holder)[1].bytes == pytest.approx(expected, rel=0.1)
 
 
 def test_a_tensor_subclass_is_measured_without_running_its_code():
@@ -29,7 +29,7 @@ def test_a_tensor_subclass_is_measured_without_running_its_code():
         def __torch_function__(cls, *arguments, **keywords):
             raise AssertionError
 
-    contents = measure([torch.ones(MIB, requires_grad=True).as_subclass(Hostile)], Shapes(), ())
+    _, contents = path_to([torch.ones(MIB, requires_grad=True).as_subclass(Hostile)])
     assert (contents.bytes // MIB, contents.has_graph, contents.on_device) == (4, True, False)
 
 
@@ -43,10 +43,10 @@ def test_tensorflows_and_jaxs_arrays_and_counters():
     program = run("""
         import sys, jax, tensorflow as tf
         from leakwatch.probes import gpu
-        from leakwatch.probes.holders.contents import measure
-        from leakwatch.probes.holders.shapes import Shapes
-        sizes = [measure([ones(2**20)], Shapes(), ()).bytes // 2**20 for ones in (tf.ones, jax.numpy.ones)]
+        from leakwatch.probes.heap.paths import ask_array
+        from tests.frameworks.seeing import path_to
+        sizes = [ask_array(path_to(ones(2**20))[0]) for ones in (tf.ones, jax.numpy.ones)]
         found = [list(read(sys.modules[name])) for name, read in list(gpu._READERS.items())[1:]]
         print("sizes", sizes, found)
     """, CUDA_VISIBLE_DEVICES="")  # fmt: skip
-    assert "sizes [4, 4] [[], []]" in program.output
+    assert f"sizes {[(4 * MIB, False)] * 2} [[], []]" in program.output

@@ -7,6 +7,9 @@
 PyObject *start_listening(PyObject *self, PyObject *arguments);
 PyObject *stop_listening(PyObject *self, PyObject *unused);
 
+/* More than the watch's own calls ever nest. */
+#define OWN_CALL_DEPTH 200
+
 static void patch_without_gil(bool install, bool only_if_stale) {
     Py_BEGIN_ALLOW_THREADS
     if (!only_if_stale || patch_is_stale()) patch_libraries(install);
@@ -44,10 +47,26 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static void add_room_for_calls(PyThreadState *state, int calls) {
+#if PY_VERSION_HEX >= 0x030C0000
+    state->py_recursion_remaining += calls;
+#elif PY_VERSION_HEX >= 0x030B0000
+    state->recursion_remaining += calls;
+#else
+    state->recursion_depth -= calls;
+#endif
+}
+
+/* The program's profiler, debugger and recursion limit apply to every thread, but not to this call. */
 PyObject *run_as_ours(PyObject *self, PyObject *function) {
+    PyThreadState *state = PyThreadState_Get();
+    state->tracing++; /* as within a trace function, for which no event is sent */
+    add_room_for_calls(state, OWN_CALL_DEPTH);
     pymem_set_working(true);
     PyObject *result = PyObject_CallNoArgs(function);
     pymem_set_working(false);
+    add_room_for_calls(state, -OWN_CALL_DEPTH);
+    state->tracing--;
     return result;
 }
 

@@ -1,0 +1,33 @@
+"""The opening lines of programs that inspect their own heap."""
+
+import pytest
+
+# `blocks` makes what is searched for: each of them is all but certain to be sampled.
+EXPLORE = """
+    import gc, sys, threading, weakref
+    from leakwatch.inspector import inspect
+    from leakwatch.probes.census import Census
+    from leakwatch.probes.extension import AVAILABLE
+    from leakwatch.probes.sampler import Sampler
+    from leakwatch.readings import Moment
+
+    sampler = Sampler(128)
+    def blocks():
+        if AVAILABLE and not sampler.armed:
+            sampler.arm()
+        return list(map(bytes, range(4000, 4060)))
+    def copy():
+        sources = sampler.by_source(sampler.capture()) if AVAILABLE else ()
+        return inspect(sampler, {each.line for each in sources if each.line.function == "blocks"})
+    def look(inspector):
+        return inspector.look(Moment(0), Moment(1), True)
+    def explore():
+        Census().take()
+        return look(copy())
+    def best(found):
+        return max(found.holdings, key=lambda each: sum(each.shares.values()))
+"""
+NO_EXTENSION = "    import sys; sys.modules['leakwatch.probes._native'] = None\n"
+with_and_without_extension = pytest.mark.parametrize(
+    "preamble", ["", NO_EXTENSION], ids=["extension", "no extension"]
+)

@@ -1,0 +1,42 @@
+"""The comparison behind `make harmless` can tell a harmful watch from a harmless one."""
+
+import gc
+import sys
+import threading
+import time
+
+from benchmarks.harmless import lifetimes
+from benchmarks.harmless.__main__ import check, compare
+from benchmarks.harmless.plan import Suite
+
+
+def test_a_made_up_program_logs_the_same_each_time_unless_its_locals_are_held():
+    bare = {seed: (lifetimes.log_of(seed), "") for seed in range(3)}
+    assert list(compare(bare, {seed: (lifetimes.log_of(seed), "") for seed in bare})) == []
+    is_done, program = threading.Event(), threading.get_ident()
+
+    def hold_locals():
+        while not is_done.is_set():
+            held = [dict(sys._current_frames()[program].f_back.f_locals)]
+            time.sleep(0.005)
+            held.clear()
+
+    thread = threading.Thread(target=hold_locals)
+    thread.start()
+    try:
+        harmed = {seed: (lifetimes.log_of(seed), "") for seed in bare}
+    finally:
+        is_done.set(), thread.join(), gc.collect()
+    assert list(compare(bare, harmed))
+
+
+def test_a_test_that_is_changed_or_never_reached_differs():
+    bare = {"same": ("failed", ""), "changed": ("passed", ""), "after a crash": ("passed", "")}
+    watched = {"same": ("failed", "otherwise"), "changed": ("failed", "")}
+    assert [test for test, _ in compare(bare, watched)] == ["changed", "after a crash"]
+
+
+def test_the_forced_watch_copies_the_heap_and_changes_no_lifetime():
+    counts = check(Suite("lifetimes", "1000-1010"))
+    assert (counts["tests"], counts["changed"]) == (10, 0)
+    assert counts["copies"] > 0

@@ -1,0 +1,21 @@
+"""malloc is not asked for its figures where the answer would stall training."""
+
+import pytest
+
+from tests.programs import run
+
+
+@pytest.mark.parametrize("has_holes", [True, False])
+def test_a_heap_full_of_holes_is_not_asked_and_its_leak_is_still_found(has_holes):
+    program = run(f"""
+        import os, time, leakwatch
+        records, kept = [b"x" * (600 + number % 64) for number in range(1_400_000)], []
+        if {has_holes}:
+            del records[::2]
+        with leakwatch.LeakWatch() as watch:
+            while watch.report.verdict != "leak":
+                kept.append(os.urandom(40_000)), watch.step(), time.sleep(0.02)
+    """)
+    (finding,) = program.report["findings"]
+    assert (finding["holder"], finding["sites"][0]["line"]) == ("kept", 8)
+    assert any("free blocks" in note for note in program.report["notes"]) == has_holes

@@ -1,0 +1,81 @@
+"""Our tracemalloc sessions, beside the program's own and beside NumPy's reports."""
+
+from benchmarks.boards import board
+from tests.core.test_watch import LEAKS, LINE
+from tests.programs import run
+
+
+def test_a_session_may_end_while_numpy_reports_an_array_without_the_gil():
+    """That report waits for the GIL. Before 3.12.9 and 3.13.2 it crashes after a plain `stop`."""
+    program = run("""
+        import threading, time, tracemalloc, numpy
+        from leakwatch.probes.snapshots import Snapshots
+        line, sessions, snapshots = " ".join(["15"] * 50_000), 0, Snapshots()
+        def parse():
+            while sessions < 150:
+                numpy.fromstring(line, dtype=int, sep=" ")
+        thread = threading.Thread(target=parse)
+        thread.start()
+        while sessions < 150:
+            snapshots.arm()
+            kept = bytes(10**6)
+            time.sleep(0.002), sum(range(20_000))
+            assert sum(snapshots.by_source(None).values()) >= 10**6
+            snapshots.disarm()
+            sessions += 1
+        thread.join()
+        print(tracemalloc.is_tracing(), tracemalloc.get_traced_memory())
+        tracemalloc.start()
+        print(tracemalloc.get_object_traceback(bytes(len(line))) is not None)
+    """)
+    assert program.output == "False (0, 0)\nTrue\n"
+
+
+def test_always_logs_a_snapshot_at_each_reading_and_leaves_a_users_session_as_it_was():
+    program = run(LEAKS + """
+    tracemalloc.start(3)
+    early = os.urandom(999)
+    with leakwatch.LeakWatch(snapshots="always") as watch:
+        while watch.report.verdict != "leak":
+            step(watch)
+    assert tracemalloc.get_traceback_limit() == 3 and tracemalloc.get_object_traceback(early)
+    """)  # fmt: skip
+    sizes = [
+        each.value
+        for each in board(program.folder).Scalars(f"leakwatch/tracemalloc/{LINE}/bytes_mib")
+    ]
+    assert len(sizes) >= 6
+    assert sizes == sorted(sizes)
+
+
+def test_a_session_that_the_user_starts_during_ours_outlives_it():
+    program = run("""
+        import tracemalloc, leakwatch
+        with leakwatch.LeakWatch(snapshots="always"):
+            assert tracemalloc.is_tracing()
+            tracemalloc.start(2)
+        print("limit", tracemalloc.is_tracing() and tracemalloc.get_traceback_limit())
+    """)
+    assert "limit 2" in program.output
+
+
+def test_the_programs_session_is_never_lost_to_the_start_or_end_of_ours():
+    program = run("""
+        import sys, threading, time, tracemalloc
+        from leakwatch.probes.snapshots import Snapshots
+        sys.setswitchinterval(1e-6)
+        snapshots, limits = Snapshots(), []
+        def ours():
+            while len(limits) < 1000:
+                snapshots.arm(), snapshots.disarm()
+        thread = threading.Thread(target=ours)
+        thread.start()
+        while thread.is_alive():
+            tracemalloc.start(2)
+            time.sleep(0.001)
+            limits.append(tracemalloc.is_tracing() and tracemalloc.get_traceback_limit())
+            tracemalloc.stop()
+            time.sleep(0.0001)
+        print(set(limits))
+    """)
+    assert program.output == "{2}\n"

@@ -1,0 +1,32 @@
+"""What the heap's copy makes of one object."""
+
+from leakwatch.analysis.heap.survey import _contents, _with_ancestors
+from leakwatch.analysis.heap.tracing import Tracing
+from leakwatch.heap import Paths, Step
+from leakwatch.probes.heap import paths
+from leakwatch.probes.heap.copy import copy_heap
+
+
+def path_to(obj):
+    """The path that leads to it, and what lies beneath it."""
+    global _held  # a path from this module lasts, whatever becomes of the frames
+    _held = obj
+    copy, _ = copy_heap(2**32, 300)
+    tracing = Tracing(copy)
+    node = next(at for at, address in enumerate(copy.addresses) if address % 2**48 == id(obj))
+    root, *ranks = _with_ancestors(tracing, {tracing.ranks[node]})
+    steps = [
+        Step(
+            at,
+            tracing.type_at(rank),
+            tracing.position_of(rank),
+            copy.addresses[tracing.nodes[rank]] % 2**48,
+        )
+        for at, rank in enumerate(ranks)
+    ]
+    return Paths([tracing.roots[tracing.nodes[root]]], steps), _contents(tracing, ranks, {})[-1]
+
+
+def see(obj):
+    path, _ = path_to(obj)
+    return path.steps[-1].type, paths.follow(path)[-1]
