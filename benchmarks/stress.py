@@ -57,7 +57,9 @@ def _build_sanitized(folder):
     from examples.scenarios import simulator  # noqa: F401 - compiled before the copy
 
     for name in ("leakwatch", "benchmarks", "examples"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("_native*", "_graph*"))
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("_native*", "_graph*")
+        )
     flags = [
         "-fsanitize=address,undefined",
         "-fno-sanitize-recover=all",
@@ -67,7 +69,10 @@ def _build_sanitized(folder):
         "-DNDEBUG",
     ]
     flags += ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
-    for output, sources in (("probes/_native.so", "native/*.c"), ("analysis/heap/_graph.so", "*.c")):
+    for output, sources in (
+        ("probes/_native.so", "native/*.c"),
+        ("analysis/heap/_graph.so", "*.c"),
+    ):
         path = folder / "leakwatch" / output
         subprocess.run(["cc", *flags, "-o", path, *path.parent.glob(sources)], check=True)
     runtimes = [

@@ -67,7 +67,9 @@ class Heap:
                 references[number[child]] += node.type is not TEMPORARIES
             first_edges.append(len(targets))
         sampled = [node for node in self.nodes if node.is_sampled]
-        self.samples = {node.address: Sample(LINE, node.bytes, node.bytes, True) for node in sampled}
+        self.samples = {
+            node.address: Sample(LINE, node.bytes, node.bytes, True) for node in sampled
+        }
 
         def column(values, code="I"):
             return memoryview(array(code, values))

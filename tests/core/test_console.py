@@ -30,7 +30,9 @@ def with_workers(count, leaking, **changes):
 
 def test_the_exact_message(said):
     details = {"holder_detail": HolderDetail("dict", 10_800, 1.0), "explains": 0.96}
-    Console(log.log).update(with_workers(1, 1, confidence="confirmed", cause="It grows.", **details), 0)
+    Console(log.log).update(
+        with_workers(1, 1, confidence="confirmed", cause="It grows.", **details), 0
+    )
     assert said.messages == [
         "leakwatch: leak in env worker 0 (pid 10): 180 MiB/min, 4.7 KiB per step\n"
         "  at       maze.py:31 in step    self.trace[self.t] = obs.copy()\n"
@@ -42,7 +44,10 @@ def test_the_exact_message(said):
 
 
 def test_a_healthy_run_gets_one_line_at_its_end(said):
-    console, report = Console(log.log), merge([process_report(1, "main", rules_out_per_second=MIB / 60)])
+    console, report = (
+        Console(log.log),
+        merge([process_report(1, "main", rules_out_per_second=MIB / 60)]),
+    )
     console.update(report, 0)
     console.update(replace(report, state="finished"), 1)
     assert said.messages == ["leakwatch: stable: no leak faster than 1 MiB/min"]

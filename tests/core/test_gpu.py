@@ -50,7 +50,9 @@ def test_jax_and_tensorflow_add_up(monkeypatch):
 
 
 def test_a_counter_that_fails_costs_only_its_own_figures():
-    source = LEAKS + """
+    source = (
+        LEAKS
+        + """
     def fail():
         raise RuntimeError("CUDA error: unknown error")
     sys.modules["torch.cuda"] = type(sys)("torch.cuda")
@@ -59,6 +61,7 @@ def test_a_counter_that_fails_costs_only_its_own_figures():
         while watch.report.verdict != "leak":
             step(watch)
     """
+    )
     program = run(source, _LEAKWATCH_RAISE="")
     assert LINE in program.output
     assert program.output.count("Training goes on") == 1

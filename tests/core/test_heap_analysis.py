@@ -46,7 +46,9 @@ def test_a_holder_has_its_name_size_and_rate(added):
     (holder,) = heap.holdings()
     assert (holder.name, holder.length, holder.grew) == ("Env.log", 20 + added, bool(added))
     assert (holder.shares, holder.deep_bytes) == ({LINE: 20_000}, 1000 * (20 + added))
-    assert (holder.entries_per_second, holder.entries_per_step) == ((5, 1) if added else (None, None))
+    assert (holder.entries_per_second, holder.entries_per_step) == (
+        (5, 1) if added else (None, None)
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,14 +99,17 @@ def test_a_local_of_the_users_coroutine_is_not_that_of_the_library_which_runs_it
 
 @pytest.mark.parametrize(
     ("setup", "expected"),
-    [("e = Env(); e.log, e.me = blocks(), e; del e", "True ('Env',)"), ("log = blocks()", "False ()")],
+    [
+        ("e = Env(); e.log, e.me = blocks(), e; del e", "True True False"),
+        ("log = blocks()", "False False False"),
+    ],
 )
 def test_garbage_is_found_without_running_the_collector(setup, expected):
     source = f"""{PRELUDE}
     gc.collect(), gc.disable()
     {setup}
     found = explore()
-    print(any(each.garbage_bytes for each in found.blocks.values()), found.garbage_types[:1])
+    print(any(each.garbage_bytes for each in found.blocks.values()), 'Env' in found.garbage_types, 'bytes' in found.garbage_types)
     """
     assert run(source).output == f"{expected}\n"
 

@@ -66,9 +66,10 @@ def test_a_worker_that_waits_in_native_code_is_entered_without_being_interrupted
 
 def test_a_child_with_no_leakwatch_can_unpickle_its_ticket():
 
-
     ticket = pickle.dumps(Ticket("enter", "/spool", "render_mode"))
-    source = "import pickle, sys; sys.modules['leakwatch'] = None; print(pickle.load(sys.stdin.buffer))"
+    source = (
+        "import pickle, sys; sys.modules['leakwatch'] = None; print(pickle.load(sys.stdin.buffer))"
+    )
     result = subprocess.run([sys.executable, "-c", source], input=ticket, capture_output=True)
     assert result.stdout == b"render_mode\n", result.stderr
 

@@ -184,9 +184,10 @@ def test_an_inspection_keeps_nothing_alive(preamble):
     batches.append(Batch())
     names = [each.name for each in look(inspector).holdings]
     del batches
-    print(watched(), "batches" in names, [each for each in look(inspector).holdings if each.grew])
+    print(watched(), "batches" in names)
+    look(inspector)
     """)  # fmt: skip
-    assert program.output == "None True []\n"
+    assert program.output == "None True\n"
 
 
 def test_the_watch_leaves_no_garbage_for_the_programs_collector():

@@ -19,7 +19,10 @@ from tests.programs import run
         ("Bearer abcdefgh12", "Bearer ***"),
         ("hf_MadeUpForThisTest", "***"),
         ("a1b2c3d4e5f6a7b8c9d0e1f2", "***"),
-        *((plain, plain) for plain in ("episode_1207", "tokens", "model.layers.0.self_attn.k_proj")),
+        *(
+            (plain, plain)
+            for plain in ("episode_1207", "tokens", "model.layers.0.self_attn.k_proj")
+        ),
     ],
 )
 def test_a_key(text, shown):

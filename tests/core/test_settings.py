@@ -38,7 +38,10 @@ def test_a_mistyped_variable_gets_a_warning_with_the_right_name(monkeypatch, cap
     monkeypatch.setenv("LEAKWATCH_LOGDIR", "logs")
     with LeakWatch():
         pass
-    assert "'LEAKWATCH_LOGDIR' is no setting, and is ignored: did you mean LEAKWATCH_LOG_DIR?" in caplog.text
+    assert (
+        "'LEAKWATCH_LOGDIR' is no setting, and is ignored: did you mean LEAKWATCH_LOG_DIR?"
+        in caplog.text
+    )
 
 
 def test_a_wrong_variable_is_named(monkeypatch):

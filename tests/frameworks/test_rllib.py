@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -76,7 +77,7 @@ def test_under_tune_the_report_is_in_the_trials_folder_and_a_stopper_can_use_it(
 
 def test_as_an_instance_in_a_list_or_under_the_old_key_and_through_a_checkpoint():
     program = run("""
-        import os, threading, ray
+        import os, ray
         from ray.rllib.algorithms.algorithm import Algorithm
         from ray.rllib.algorithms.callbacks import DefaultCallbacks
         from ray.rllib.algorithms.ppo import PPOConfig
@@ -96,9 +97,21 @@ def test_as_an_instance_in_a_list_or_under_the_old_key_and_through_a_checkpoint(
             algorithm = algorithm()
             assert algorithm.train()["leakwatch"]["leaks"] == 0
             algorithm.stop()
-        assert "leakwatch" not in [thread.name for thread in threading.enumerate()]
+        from leakwatch.session import Session
+        assert Session.current is None
     """)
     assert json.loads((program.folder.parent / "mine/report.json").read_text())[
         "step"
     ] == pytest.approx(256, abs=16)
     assert program.report["step"] == pytest.approx(128, abs=16)
+
+
+def test_the_callback_as_a_release_pickled_it_into_checkpoints():
+    program = run("""
+        import pickle, sys
+        kind, callback = pickle.loads(open(sys.argv[1], "rb").read())
+        settings = callback()._watch.settings
+        print("has", type(callback) is kind, settings.log_dir, settings.ignore, settings.memory_limit)
+        print("and", settings.on_finding is print, callback.report.verdict)
+    """, Path(__file__).parent / "released" / "callback-0.1.0.pickle")  # fmt: skip
+    assert f"has True /runs/mine ('Maze.visits',) {2**34}\nand True undecided" in program.output

@@ -187,7 +187,9 @@ def _describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], 
     nodes = nodes[:: len(nodes) // MOST_GARBAGE + 1]
     counts = Counter(map(copy.types.__getitem__, nodes)).most_common()
     kinds = [(copy.object_types[number], count) for number, count in counts]
-    names = dict.fromkeys(kind.name for kind, _ in kinds if kind.owner != "leakwatch")
+    names = dict.fromkeys(
+        kind.name for kind, _ in kinds if kind.owner != "leakwatch" and kind.role != "value"
+    )
     modules = {
         name.split(".")[-2]
         for kind, count in kinds

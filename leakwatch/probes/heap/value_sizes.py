@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import builtins
 import importlib.util
-from importlib.machinery import PathFinder
+import sys
+from pathlib import Path
 from typing import Any
+
+import pympler
 
 
 def _without_numpy(name: str, *arguments: Any) -> Any:
@@ -16,10 +19,10 @@ def _without_numpy(name: str, *arguments: Any) -> Any:
 
 def _private_asizeof() -> Any:
     """`pympler.asizeof` imports NumPy if it can, which is for the program to do, in its own time."""
-    package = importlib.util.find_spec("pympler")
-    spec = PathFinder.find_spec("asizeof", package.submodule_search_locations if package else [])
+    path = Path(pympler.__file__).with_name("asizeof.py")
+    spec = importlib.util.spec_from_file_location(f"{__name__}.asizeof", path)
     assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     vars(module)["__builtins__"] = {**vars(builtins), "__import__": _without_numpy}
     spec.loader.exec_module(module)
     return module
