@@ -98,6 +98,7 @@ def copy(what):
     """A copy of the heap with its analysis, beside the collector's own pass over the same objects."""
     from leakwatch.background import start_thread
     from leakwatch.inspector import inspect
+    from leakwatch.probes.heap.copy import copy_heap
     from leakwatch.probes.sampler import Sampler
 
     if what == "frameworks":
@@ -119,10 +120,12 @@ def copy(what):
         time.sleep(0.001)
         pauses[0], last = max(pauses[0], time.perf_counter() - last), time.perf_counter()
     seconds, peak, kept = last - began, _peak_mib() - before, resident_mib() - before
+    heap_copy, _ = copy_heap(2**40)
     return (
-        f"copy of {objects:,} tracked objects ({what}): a pause of {pauses[0]:.2f} s, "
+        f"copy of {objects:,} tracked objects ({what}), {len(heap_copy.types):,} in all: a pause of {pauses[0]:.2f} s, "
         f"{pauses[0] / collection:.1f} times a full collection; {seconds:.2f} s with the analysis; "
-        f"{peak * MIB / objects:.0f} bytes an object at the peak, {kept:.1f} MiB afterwards; "
+        f"at the peak {peak * MIB / len(heap_copy.types):.0f} bytes an object "
+        f"({peak * MIB / objects:.0f} for each tracked one), {kept:.1f} MiB afterwards; "
         f"whole: {done[0]._survey.is_whole}"
     )
 

@@ -62,7 +62,10 @@ def _swap(first: Path, second: Path) -> bool:
 def read_report(folder: Path) -> Report:
     path = folder / REPORT
     try:
-        report = Report.from_dict(json.loads(read_bytes(path)))
+        stored = json.loads(read_bytes(path))
+        _check(stored, dict, "a report")
+        _check(stored["format"], int, "format")
+        report = Report.from_dict(stored)
         _check(report, Report, "the report")
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError, UnicodeDecodeError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)

@@ -29,7 +29,8 @@ _NO_COPY = (
     "the blamed code names it, and garbage and lost references are not told apart."
 )
 _NO_GIL = (
-    "With no GIL, objects cannot be read safely, so there are no holders and no counts by type."
+    "With no GIL, objects cannot be read safely, so there are no holders and no counts by type. This "
+    "build's allocator gives no figures either, so a leak of Python objects can pass for stable."
 )
 _NO_TRACEMALLOC = "tracemalloc cannot be stopped safely on this build, so no line is traced at all."
 

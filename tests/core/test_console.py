@@ -6,8 +6,8 @@ import pytest
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.merge import merge
-from leakwatch.outputs import text
 from leakwatch.messages import log
+from leakwatch.outputs import text
 from leakwatch.outputs.console import Console
 from leakwatch.report import HolderDetail
 

@@ -109,7 +109,8 @@ def test_garbage_is_found_without_running_the_collector(setup, expected):
     gc.collect(), gc.disable()
     {setup}
     found = explore()
-    print(any(each.garbage_bytes for each in found.blocks.values()), 'Env' in found.garbage_types, 'bytes' in found.garbage_types)
+    types = found.garbage_types
+    print(any(each.garbage_bytes for each in found.blocks.values()), "Env" in types, "bytes" in types)
     """
     assert run(source).output == f"{expected}\n"
 

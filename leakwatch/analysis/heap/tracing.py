@@ -92,9 +92,8 @@ class Tracing:
         """Where its parent has it."""
         parent, first_edges = self.nodes[self.parents[rank]], self.copy.first_edges
         start, end = first_edges[parent], first_edges[parent + 1]
-        return self.copy.positions[
-            start + _graph.find(self.copy.targets[start:end], self.nodes[rank])
-        ]
+        edge = start + _graph.find(self.copy.targets[start:end], self.nodes[rank])
+        return int(self.copy.positions[edge])
 
     def upwards(self, rank: int) -> Iterator[int]:
         """This rank, its parent, and so on up to its root."""

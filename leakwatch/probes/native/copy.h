@@ -1,0 +1,87 @@
+/* A copy of the heap in the making, which copy.c fills and copy_result.c hands to Python. */
+#ifndef LEAKWATCH_COPY_H
+#define LEAKWATCH_COPY_H
+
+#include "heap.h"
+
+#pragma GCC visibility push(hidden)
+
+#define TYPE_BITS 17
+#define DIRECTORY_BITS 17
+#define SAMPLE_FILTER_BITS 20
+/* What the analysis needs for each node, besides the node itself. */
+#define ANALYSIS_BYTES 20
+/* Nearly all the time goes in waiting for memory. So references are gathered in batches, and what
+ * each leads to is asked for this many turns before it is read. */
+#define BATCH 512
+#define AHEAD 12
+
+/* `HeapCopy` in heap.py documents these fields and flags. */
+typedef struct {
+    uint64_t address : 48, type : 16;
+    uint32_t first_edge, length;
+    float bytes;
+    uint32_t references : 24, flags : 8;
+} Node;
+
+enum { CAPPED = 1, LIKE_LOCALS = 2, LARGE_BUFFER = 4, HAS_GRAPH = 8, ON_DEVICE = 16, MODULE_GLOBALS = 32 };
+/* The first two types stand for a frame's locals and its temporaries, which are no objects. */
+enum { LOCALS_TYPE, TEMPORARIES_TYPE, FIRST_REAL_TYPE };
+
+/* While the GIL is held an edge is an address and a position. Numbering the nodes can wait. */
+typedef union {
+    uint64_t unresolved;
+    struct {
+        uint32_t target, position;
+    };
+} Edge;
+
+typedef struct {
+    PyTypeObject *type;
+    const Layout *layout;
+    bool is_plain; /* a number or a string: no node, unless it is sampled or large */
+    uint8_t header_bytes, pointer_words;
+} Type;
+
+typedef struct {
+    uint32_t block, node, is_the_object;
+} Hit;
+
+typedef struct {
+    uint32_t node;
+    RootKind kind;
+    PyObject *module_name;
+    FramePlace place;
+} Root;
+
+typedef struct {
+    PyObject *child;
+    uint32_t parent, position;
+} Reference;
+
+typedef struct {
+    Layouts layouts;
+    Reference batch[BATCH + AHEAD];
+    size_t batched;
+    Column nodes, edges, types, leaves, roots, hits, blocks, postponed, tables;
+    struct Tables {
+        uint32_t types[1 << TYPE_BITS]; /* position + 1 */
+        struct {
+            uint32_t number, leaf; /* position + 1 */
+        } directory[1 << DIRECTORY_BITS];
+        uint8_t sampled[(1 << SAMPLE_FILTER_BITS) / 8];
+    } *table;
+    size_t expanded;   /* the node whose references are being gathered */
+    size_t with_edges; /* how many nodes have had their first edge set */
+    size_t visits, most_bytes;
+    double deadline;
+    bool is_cut_short, follows_lists;
+    PyObject *self_name;
+} Copy;
+
+void copy_take(Copy *copy, PyObject *modules, PyObject *users);
+/* A type's place among the copy's, or 0 if there is no room for another. */
+uint32_t copy_number_type(Copy *copy, PyTypeObject *type);
+
+#pragma GCC visibility pop
+#endif
