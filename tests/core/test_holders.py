@@ -36,6 +36,23 @@ def test_the_name_and_the_cap(setup, expected):
     assert run(source).output == f"{expected}\n"
 
 
+def test_a_buffer_that_a_longer_one_replaces_behind_a_view_and_a_native_object():
+    source = f"""{PRELUDE}
+    import numpy
+    blocks()
+    class Table(functools.partial):
+        __slots__ = ("cache",)
+    def blocks(rows):
+        return Table(print, numpy.ones((rows, 8)).T)
+    results = blocks(10_000)
+    inspector, results = copy(), blocks(20_000)
+    results.cache = {{}}
+    found = best(look(inspector))
+    print(found.name.partition(".")[0], found.grew, found.type)
+    """
+    assert run(source).output == "Table True ndarray\n"
+
+
 def test_the_path_does_not_lead_through_a_call_that_is_about_to_return():
     source = f"""{PRELUDE}
     def train():

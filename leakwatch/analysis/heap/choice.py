@@ -15,8 +15,8 @@ MOST_SIBLINGS = 64
 _FIXED_KEY = re.compile(r"\['[^\d]*'\]|\..*|<.*")
 # A stack of wrappers of one type is shorter than this.
 LEAST_LINKS = 8
-# A path through a library that is longer than this is named from its last object on.
-LONGEST_PATH = 6
+# A path through a library that has more names than this is given from its last object on.
+LONGEST_PATH = 5
 
 
 def grew(spot: Spot) -> bool:
@@ -34,9 +34,10 @@ def holders(spot: Spot, conclusive: bool) -> Iterator[Spot]:
 
 def _is_fan_out(spot: Spot, conclusive: bool) -> bool:
     if spot.length is None or spot.seen.buffer_bytes is not None:
-        return spot.length is not None
-    gathering = [child for child in spot.children if child.hits > 1]
-    growing = [child for child in gathering if any(map(grew, child.below()))]
+        return bool(spot.length)  # a view has no bytes of its own
+    growing = [child for child in spot.children if child.hits and any(map(grew, child.below()))]
+    # A buffer is one sample, however large it grows.
+    gathering = [child for child in spot.children if child.hits > 1 or child in growing]
     if spot.seen.length is None:  # a queue or a replay buffer, which keeps its own count
         return True
     if 2 * len(growing) > len(gathering) and spot.length <= MOST_SIBLINGS:
@@ -110,9 +111,8 @@ def name_of(spot: Spot) -> str:
         if path[at].type.owner == "user" and at in owners:
             return path[at].type.name + tail(at + 1)
     is_nameless = root.kind is RootKind.TEMPORARIES
-    if owners and (
-        len(path) > LONGEST_PATH or is_nameless or (root.is_local and root.owner != "user")
-    ):
+    is_long = sum(map(bool, map(_written, path))) > LONGEST_PATH
+    if owners and (is_long or is_nameless or (root.is_local and root.owner != "user")):
         return path[owners[-1]].type.name + tail(owners[-1] + 1)
     if is_nameless:
         return f"{path[1].label}{tail(2)} (local of {root.name})"

@@ -92,10 +92,9 @@ def look_again(spot: Spot, look: Sequence[Seen | None]) -> None:
     """Measures the spots beneath this one that still are what they were."""
     for child in spot.children:
         seen, before = look[child.step], child.seen
-        by_name = before.link is not Link.UNNAMED and not (
-            before.link is Link.INDEX and (spot.length or 0) > SHORT
-        )
-        if seen and (seen.address == before.address or (by_name and seen.label == before.label)):
+        # A name, or a field of a native object, is the same one when it has a new value.
+        is_placed = before.link not in (Link.INDEX, Link.UNNAMED) or (spot.length or 0) <= SHORT
+        if seen and (seen.address == before.address or (is_placed and seen.label == before.label)):
             _measure(child, seen)
             look_again(child, look)
 

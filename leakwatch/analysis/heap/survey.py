@@ -68,15 +68,18 @@ def survey(copy: HeapCopy) -> Survey:
 
 
 def _owners_of_samples(tracing: Tracing) -> dict[int, int]:
-    """The rank of the object that each sampled block is or, failing that, of the first that owns it."""
-    best: dict[int, tuple[bool, int]] = {}
-    for hit in tracing.copy.hits:
+    """The rank of the object that each sampled block is or, failing that, of the first that owns it.
+    A view points to the block too, and leaves it to its base."""
+    owners: dict[int, int] = {}
+    for hit in sorted(
+        tracing.copy.hits, key=lambda hit: (hit.is_the_object, tracing.ranks[hit.node])
+    ):
         rank = tracing.ranks[hit.node]
-        kind = tracing.type_at(rank)
-        if hit.is_the_object or kind.owns_native or kind.role in ("container", "buffer"):
-            claim = (not hit.is_the_object, rank)
-            best[hit.address] = min(claim, best.get(hit.address, claim))
-    return {address: rank for address, (_, rank) in best.items()}
+        kind, earlier = tracing.type_at(rank), owners.get(hit.address)
+        may_own = kind.owns_native or kind.role in ("container", "buffer")
+        if hit.is_the_object or (may_own and earlier in (None, tracing.parents[rank])):
+            owners[hit.address] = rank
+    return owners
 
 
 def _native_owners(tracing: Tracing) -> memoryview[float]:

@@ -130,7 +130,7 @@ static PyObject *link_to(const Place *place, const Child *child) {
     for (Py_ssize_t next = 0; PyDict_Check(parent) && next < MOST_CHILDREN && PyDict_Next(parent, &next, &key, &value);)
         if (value == child->object) return Py_BuildValue("iN", KEY, plain_key(key, false));
     if (!strcmp(Py_TYPE(parent)->tp_name, "collections.deque")) /* since 3.12 its type comes first */
-        return Py_BuildValue("in", INDEX, child->position - (PY_VERSION_HEX >= 0x030C0000));
+        return Py_BuildValue("in", INDEX, child->position - FIRST_FIELD_POSITION * (PY_VERSION_HEX >= 0x030C0000));
     return Py_BuildValue("is", UNNAMED, NULL);
 }
 

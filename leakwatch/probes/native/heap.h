@@ -12,6 +12,9 @@
 /* Told of one reference: where it lies in its parent and, in a dict, its key. Nonzero stops. */
 typedef int (*Visit)(PyObject *child, Py_ssize_t position, PyObject *key, void *context);
 #define NO_POSITION 0xFFFF
+/* An instance lists its attributes, its class, and then the fields of its native base. Those start
+ * here, so that they keep their positions when it gains an attribute. */
+#define FIRST_FIELD_POSITION 1024
 #define NAME_POSITION -1 /* most likely a name, as a short dict's key is: read only if it is sampled */
 
 /* column.c: an array in a mapping of its own, which goes back to the kernel when it is dropped */

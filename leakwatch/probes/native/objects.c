@@ -127,12 +127,16 @@ static int array_each_child(const Array *array, Visit visit, void *context) {
 typedef struct {
     Visit visit;
     void *context;
+    PyObject *type;
     Py_ssize_t position;
 } Traversal;
 
 static int visit_next(PyObject *child, void *argument) {
     Traversal *traversal = argument;
-    return child && traversal->visit(child, traversal->position++, NULL, traversal->context);
+    if (!child) return 0;
+    Py_ssize_t position = traversal->position++;
+    if (child == traversal->type) traversal->position = Py_MAX(position + 1, FIRST_FIELD_POSITION);
+    return traversal->visit(child, position, NULL, traversal->context);
 }
 
 /* Functions are a fifth of a framework's objects, and most of what they refer to is only text. */
@@ -164,7 +168,7 @@ int each_child(PyObject *object, const Layout *layout, Visit visit, void *contex
     if (!PyObject_GC_IsTracked(object)) return 0;
     if (PyFunction_Check(object)) return function_each_child((PyFunctionObject *)object, visit, context);
     if (is_generator(object)) return generator_each_child(object, visit, context);
-    Traversal traversal = {visit, context, 0};
+    Traversal traversal = {visit, context, (PyObject *)Py_TYPE(object), 0};
     return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
 }
 
