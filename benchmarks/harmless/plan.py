@@ -27,6 +27,7 @@ COUNTS_OBJECTS = "it counts the objects that all threads make, and the watch's t
 NEEDS_ONE_THREAD = "it expects that no other thread allocates between two of its lines"
 MAY_DIFFER = {
     "test.test_gc.GCTests.test_get_count*": COUNTS_OBJECTS,
+    "test.test_gc.GCTests.test_get_objects_arguments": COUNTS_OBJECTS,
     "test.test_gc.GCTogglingTests.*": COUNTS_OBJECTS,
     "test.test_tracemalloc.TestTracemallocEnabled.test_new_reference": NEEDS_ONE_THREAD,
     "test.test_tracemalloc.TestTracemallocEnabled.test_snapshot": NEEDS_ONE_THREAD,
