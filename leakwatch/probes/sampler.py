@@ -84,7 +84,9 @@ class Sampler:
         blocks = native.live_blocks() if blocks is None else blocks
         for address, size, weight, site in struct.iter_unpack("QQdI4x", blocks):
             source = self._sources.get(site)
-            if source and source.pool < Pool.THREAD and (lines is None or source.line in lines):
+            if source is None or source.pool >= Pool.THREAD or source.phase == "import":
+                continue
+            if lines is None or source.line in lines:
                 if site not in makers:
                     makers[site] = _maker(site, source)
                 found[address] = Sample(source.line, size, size * weight, *makers[site])

@@ -44,7 +44,8 @@ class Tracer(Protocol):
     def samples(
         self, lines: Collection[Line] | None, blocks: bytes | None = None
     ) -> dict[int, Sample]:
-        """The blocks of some lines, or of all, by address: those given, or else the live ones."""
+        """The blocks of some lines, or of all, by address: those given, or else the live ones.
+        What imports allocated is left out, so that no registry that they fill is blamed."""
 
     def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
         """A line's stack and native function, leaving out some of its sources."""

@@ -1,9 +1,11 @@
 """Which name a real heap's copy gives to what holds a set of blocks."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.core.exploring import EXPLORE
-from tests.programs import run
+from tests.programs import run, write
 
 PRELUDE = f"""{EXPLORE}
     import asyncio, collections, functools, queue, types
@@ -51,6 +53,24 @@ def test_a_buffer_that_a_longer_one_replaces_behind_a_view_and_a_native_object()
     print(found.name.partition(".")[0], found.grew, found.type)
     """
     assert run(source).output == "Table True ndarray\n"
+
+
+@pytest.mark.parametrize(("call", "is_held"), [("import plugin", False), ("fill()", True)])
+def test_a_librarys_registry_is_no_holder_of_what_imports_put_in_it(call, is_held):
+    Path("site-packages").mkdir()
+    registry = "entries = []\ndef fill(): entries.extend(map(bytes, range(4000, 4060)))"
+    write(registry, "site-packages/registry.py")
+    write("import registry; registry.fill()", "site-packages/plugin.py")
+    source = f"""{PRELUDE}
+    sys.path.append("{Path.cwd()}/site-packages")
+    from registry import fill
+    sampler.arm()
+    {call}
+    sampler.by_source(sampler.capture())
+    found = look(inspect(sampler, (), also_others=True))
+    print("registry.entries" in [each.name for each in found.holdings])
+    """
+    assert run(source).output == f"{is_held}\n"
 
 
 def test_the_path_does_not_lead_through_a_call_that_is_about_to_return():
