@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks import trial
 from benchmarks.harmless import plan
 from benchmarks.harmless.suite import COPIES, ROUNDS
+from leakwatch.boundary import RAISE_VARIABLE
 
 ROOT = Path(__file__).parent.parent.parent
 HANG_SECONDS = 900
@@ -32,14 +33,13 @@ def run(suite, mode, rounds=0):
             PYTHONPATH=str(ROOT),
             PYTHONHASHSEED="0",
             GREENLET_SKIP_LEAKCHECKS="1",  # they count every object of the process, ours too
+            **{RAISE_VARIABLE: ""},  # as for a user, the watch goes on after a fault
         ) as process:
             try:
                 end = f"status {process.wait(HANG_SECONDS)}"
             except subprocess.TimeoutExpired:
                 end = "hung"
         output = Path(folder, "logs", "output").read_text(errors="replace")
-        if (fault := output.find("Exception in thread leakwatch")) >= 0:
-            end, output = "a fault in the watch", output[fault : fault + 3000]
         outcomes = {}
         for test, outcome, detail in map(json.loads, results.read_text().splitlines()):
             if outcomes.get(test, ("passed",))[0] == "passed":  # in every round so far

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import time
+import traceback
 from types import SimpleNamespace
 from unittest import mock
 
 from leakwatch import LeakWatch
+from leakwatch.boundary import Boundary
 from leakwatch.inspector import inspect
 from leakwatch.monitor import Monitor
 from leakwatch.probes.census import Census
@@ -20,8 +22,10 @@ SNAPSHOT_ROUNDS, TRACE_ROUNDS = 5, 23
 
 @contextlib.contextmanager
 def forced_watch():
-    """Gives an object whose `copies` counts the copies of the heap, each with its later look."""
-    counts, snapshots, rounds = SimpleNamespace(copies=0), Snapshots(), itertools.count(1)
+    """Gives an object whose `copies` counts the copies of the heap, each with its later look, and
+    whose `faults` are those of the watch itself."""
+    counts = SimpleNamespace(copies=0, faults=[])
+    snapshots, rounds = Snapshots(), itertools.count(1)
     tick, pause = Monitor.tick, Monitor.pause
 
     def forced_tick(monitor):
@@ -46,5 +50,14 @@ def forced_watch():
         snapshots.disarm()
         pause(monitor, keep_trace)
 
-    with mock.patch.multiple(Monitor, tick=forced_tick, pause=last_pause), LeakWatch():
+    def note_fault(boundary, reason, error):
+        # A test that calls `gc.get_objects()` breaks any tuple that another thread is building.
+        if "tupleobject.c" not in reason:
+            counts.faults.append("".join(traceback.format_exception(error)))
+
+    with (
+        mock.patch.multiple(Monitor, tick=forced_tick, pause=last_pause),
+        mock.patch.object(Boundary, "_warn", note_fault),
+        LeakWatch(),
+    ):
         yield counts

@@ -72,6 +72,9 @@ def main(mode, kind, name, rounds, results):
         if mode == "watched":
             from benchmarks.harmless.forced import forced_watch
 
+            stack.callback(
+                lambda: counts.faults and record("the watch", "failed", counts.faults[0])
+            )
             counts = stack.enter_context(forced_watch())
             stack.callback(lambda: record(COPIES, counts.copies, ""))
         globals()[f"run_{kind}"](name, record, int(rounds))

@@ -59,7 +59,7 @@ def test_workers_that_come_and_go_take_bounded_space_and_keep_their_findings():
 
 
 @pytest.mark.parametrize(
-    ("faulted", "ours", "size"), [(900, 0, 200), (20, 0, None), (900, 180, None)]
+    ("faulted", "ours", "size"), [(900, 0, 200), (20, 0, None), (900, 180, 200), (200, 180, None)]
 )
 def test_only_pages_that_the_worker_copied_itself_count(faulted, ours, size):
     copying = Copying(500 * MIB)
