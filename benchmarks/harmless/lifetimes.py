@@ -6,7 +6,7 @@ Only one thread of a program runs at a time, so its log is the same on every run
 import random
 
 PRELUDE = """
-import asyncio, collections, gc, sys, threading, time, traceback, weakref
+import _signal, asyncio, collections, gc, sys, threading, time, weakref
 log, kept, table, ring = [], [], {}, collections.deque(maxlen=3)
 threads = {threading.get_ident(): "main"}
 
@@ -32,8 +32,7 @@ class Cyclic:
     def __init__(self):
         self.itself = self
     def __del__(self):
-        *_, (outermost, _) = traceback.walk_stack(sys._getframe())
-        if outermost.f_globals["__name__"].startswith("leakwatch"):
+        if _signal.SIGTERM in _signal.pthread_sigmask(_signal.SIG_BLOCK, ()):  # as the watch's have
             note("a cycle died")
 
 def watched(name, inner):

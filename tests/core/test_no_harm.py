@@ -206,6 +206,25 @@ def test_the_watch_leaves_no_garbage_for_the_programs_collector():
     assert "garbage 0" in program.output
 
 
+def test_a_program_that_makes_garbage_slowly_still_collects_it_and_on_its_own_thread():
+    program = run("""
+        import gc, threading, time
+        from benchmarks.harmless.forced import forced_watch
+        threads = set()
+        class Cyclic:
+            def __del__(self):
+                threads.add(threading.get_ident())
+        with forced_watch():
+            gc.collect()
+            for _ in range(2 * gc.get_threshold()[0]):
+                garbage = Cyclic()
+                garbage.itself = garbage
+                time.sleep(0.002)
+            print("collected", threads == {threading.get_ident()})
+    """)
+    assert "collected True" in program.output
+
+
 def test_a_whole_diagnosis_leaves_the_collector_random_state_and_threads_alone():
     program = run("""
         import gc, glob, os, random, tempfile, threading, time, tracemalloc, leakwatch

@@ -19,6 +19,7 @@ typedef struct {
 } Generation;
 
 static Generation *generations, *frozen;
+static long postponed; /* what was taken off the count of new objects */
 
 static inline Link *link_at(uintptr_t word) { return (Link *)(word & ~(uintptr_t)3); }
 
@@ -47,11 +48,20 @@ bool collector_init(void) {
 }
 
 /* A collection runs the program's finalizers on whichever thread sets it off. This is called as
- * one of ours allocates, and leaves the collection to the program's next allocation. */
+ * one of ours wakes or allocates, and takes the count of new objects well below the threshold. */
 void collector_postpone(void) {
     if (generations->count >= generations->threshold && generations->threshold > 0 &&
-        PyGC_IsEnabled())
-        generations->count = generations->threshold - 1;
+        PyGC_IsEnabled()) {
+        postponed = Py_MIN(postponed + generations->count - generations->threshold / 2, 1 << 30);
+        generations->count = generations->threshold / 2;
+    }
+}
+
+/* Gives that back as ours rests, or a program that allocates slowly would never collect. */
+void collector_resume(void) {
+    if (generations->count < generations->threshold)
+        generations->count = (int)Py_MIN(generations->count + postponed, generations->threshold);
+    postponed = 0;
 }
 
 static int each_in(const Generation *generation, int (*visit)(PyObject *, void *), void *context) {

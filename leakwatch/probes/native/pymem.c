@@ -142,8 +142,13 @@ void pymem_set_working(bool is_working) {
     this_thread.inside = this_thread.is_ours = true;
     this_thread.until_sample = 0;
     working_threads += is_working ? 1 : -1;
-    if (is_working) pymem_wrap();
-    else pymem_unwrap();
+    if (is_working) {
+        pymem_wrap();
+        collector_postpone(); /* on Python 3.12, any thread runs one that the program has made due */
+    } else {
+        pymem_unwrap();
+        collector_resume();
+    }
 }
 
 static void in_child(void) { working_threads = this_thread.is_ours; }

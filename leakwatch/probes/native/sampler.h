@@ -163,6 +163,7 @@ bool pymem_print_stats(char *text, size_t size);
 /* collector.c and doorbell.c: what else is done from within Python's allocator */
 
 void collector_postpone(void);
+void collector_resume(void);
 extern bool is_listening;
 void doorbell_init(void);
 void doorbell_look(void);
