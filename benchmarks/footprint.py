@@ -171,6 +171,7 @@ def holes():
     bytes(10**5)  # malloc sorts the freed blocks at the next few large requests, watched or not
     for _ in range(300):
         bytes(2000)
+    gc.collect()  # and the next collection would go over the new list, watched or not
     in_steps = longest = 0.0
     began = last = time.perf_counter()
     others = time.process_time() - time.thread_time()

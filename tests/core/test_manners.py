@@ -139,7 +139,8 @@ def test_a_program_that_closes_every_descriptor_keeps_the_files_that_it_opens_ne
         while json.load(open(path))["updated"] < then + 1:
             time.sleep(0.1)
     """
-    assert run(source, launcher=RUN).report["state"] == "finished"
+    # If one of ours is open just then, that write fails, and the next makes up for it.
+    assert run(source, launcher=RUN, _LEAKWATCH_RAISE="").report["state"] == "finished"
     assert [each.read_text() for each in Path().glob("*.txt")] == ["result"] * 12
 
 
