@@ -5,6 +5,7 @@ import ctypes.util
 import pytest
 
 from benchmarks.catalog import CASES
+from tests.core.exploring import NO_EXTENSION
 from tests.programs import assert_right, name_of, start, with_twins, write
 
 CHOSEN = with_twins(
@@ -23,7 +24,7 @@ def test_the_answer_is_right(case, tmp_path):
 
 @pytest.mark.parametrize("case", with_twins("episode_dict"), ids=name_of)
 def test_without_the_sampler_tracemalloc_finds_the_line(case, tmp_path):
-    write("import sys; sys.modules['leakwatch.probes._native'] = None", "sitecustomize.py")
+    write(NO_EXTENSION, "sitecustomize.py")
     report = assert_right(case, tmp_path / "logs", PYTHONPATH=str(tmp_path))
     assert "sampler is not built" in report["notes"][0]
 

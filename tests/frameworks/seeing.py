@@ -1,8 +1,7 @@
 """What the heap's copy makes of one object."""
 
-from leakwatch.analysis.heap.survey import _contents, _with_ancestors
+from leakwatch.analysis.heap.survey import _contents, _paths_to
 from leakwatch.analysis.heap.tracing import Tracing
-from leakwatch.heap import Paths, Step
 from leakwatch.probes.heap import paths
 from leakwatch.probes.heap.copy import copy_heap
 
@@ -14,17 +13,8 @@ def path_to(obj):
     copy, _ = copy_heap(2**32, 300)
     tracing = Tracing(copy)
     node = next(at for at, address in enumerate(copy.addresses) if address % 2**48 == id(obj))
-    root, *ranks = _with_ancestors(tracing, {tracing.ranks[node]})
-    steps = [
-        Step(
-            at,
-            tracing.type_at(rank),
-            tracing.position_of(rank),
-            copy.addresses[tracing.nodes[rank]] % 2**48,
-        )
-        for at, rank in enumerate(ranks)
-    ]
-    return Paths([tracing.roots[tracing.nodes[root]]], steps), _contents(tracing, ranks, {})[-1]
+    path, ranks = _paths_to(tracing, {tracing.ranks[node]})
+    return path, _contents(tracing, ranks, {})[-1]
 
 
 def see(obj):

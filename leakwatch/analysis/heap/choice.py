@@ -35,11 +35,11 @@ def holders(spot: Spot, conclusive: bool) -> Iterator[Spot]:
 def _is_fan_out(spot: Spot, conclusive: bool) -> bool:
     if spot.length is None or spot.seen.buffer_bytes is not None:
         return bool(spot.length)  # a view has no bytes of its own
+    if spot.seen.length is None:  # a queue or a replay buffer, which keeps its own count
+        return True
     growing = [child for child in spot.children if child.hits and any(map(grew, child.below()))]
     # A buffer is one sample, however large it grows.
     gathering = [child for child in spot.children if child.hits > 1 or child in growing]
-    if spot.seen.length is None:  # a queue or a replay buffer, which keeps its own count
-        return True
     if 2 * len(growing) > len(gathering) and spot.length <= MOST_SIBLINGS:
         return False
     if spot.cap:

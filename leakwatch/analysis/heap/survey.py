@@ -42,7 +42,22 @@ def survey(copy: HeapCopy) -> Survey:
     tracing = Tracing(copy)
     owners = _owners_of_samples(tracing)
     reached = {address: rank for address, rank in owners.items() if rank < tracing.named_end}
-    ranks = _with_ancestors(tracing, set(_worth_following(tracing, reached)))
+    paths, step_ranks = _paths_to(tracing, set(_worth_following(tracing, reached)))
+    # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
+    garbage = range(tracing.garbage_start, len(copy.types) if copy.is_whole else 0)
+    return Survey(
+        paths,
+        _contents(tracing, step_ranks, reached),
+        frozenset(reached),
+        frozenset(address for address, rank in owners.items() if rank in garbage),
+        *_describe_garbage(tracing, garbage),
+        is_whole=copy.is_whole,
+    )
+
+
+def _paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:
+    """The paths that lead to these ranks, and the rank of each of their steps."""
+    ranks = _with_ancestors(tracing, wanted)
     root_ranks = [rank for rank in ranks if tracing.parents[rank] == NO_PARENT]
     step_ranks = [rank for rank in ranks if tracing.parents[rank] != NO_PARENT]
     index = {rank: at for at, rank in enumerate(root_ranks + step_ranks)}
@@ -51,20 +66,11 @@ def survey(copy: HeapCopy) -> Survey:
             index[tracing.parents[rank]],
             tracing.type_at(rank),
             tracing.position_of(rank),
-            copy.addresses[tracing.nodes[rank]] % 2**48,
+            tracing.copy.addresses[tracing.nodes[rank]] % 2**48,
         )
         for rank in step_ranks
     ]
-    # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
-    garbage = range(tracing.garbage_start, len(copy.types) if copy.is_whole else 0)
-    return Survey(
-        Paths([tracing.roots[tracing.nodes[rank]] for rank in root_ranks], steps),
-        _contents(tracing, step_ranks, reached),
-        frozenset(reached),
-        frozenset(address for address, rank in owners.items() if rank in garbage),
-        *_describe_garbage(tracing, garbage),
-        is_whole=copy.is_whole,
-    )
+    return Paths([tracing.roots[tracing.nodes[rank]] for rank in root_ranks], steps), step_ranks
 
 
 def _owners_of_samples(tracing: Tracing) -> dict[int, int]:
