@@ -168,10 +168,7 @@ def holes():
     records = [b"x" * (600 + number % 64) for number in range(3_100_000)]
     random.Random(0).shuffle(records)
     del records[len(records) // 2 :]
-    bytes(10**5)  # malloc sorts the freed blocks at the next few large requests, watched or not
-    for _ in range(300):
-        bytes(2000)
-    gc.collect()  # and the next collection would go over the new list, watched or not
+    gc.collect()  # or the next collection would go over the new list, watched or not
     in_steps = longest = 0.0
     began = last = time.perf_counter()
     others = time.process_time() - time.thread_time()

@@ -82,8 +82,10 @@ class Monitor:
             self._next_reading = time.monotonic() + self._wait()
             self._explain()
             self._boundary.attempt(TRACING, self._escalate)
-            # Only now, or that reading would count the copy of the heap.
-            self.progress.due = self._measure_between_steps
+            # Only now, or that reading would count the copy of the heap. And not among holes: on the
+            # training thread, each of a reading's calls to malloc might sort 10,000 of them.
+            if not self._own_vitals.has_many_holes:
+                self.progress.due = self._measure_between_steps
         return max(self._next_reading - time.monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:

@@ -91,10 +91,23 @@ def read_rollup(pid: int) -> Rollup | None:
     return Rollup(private, fields[b"Pss"], max(fields[b"Anonymous"] - fields[b"Private_Dirty"], 0))
 
 
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields after the process's name, which may have any character in it."""
+    return read_small(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def read_parent(pid: int) -> int:
+    """0 once the process has ended."""
+    try:
+        return int(_stat(pid)[1]) if HAS_PROC else psutil.Process(pid).ppid()
+    except (OSError, IndexError, psutil.Error):
+        return 0
+
+
 def count_faults(pid: int | str) -> int | None:
     """Minor page faults. Each page that a forked child copies is one."""
     try:
-        return int(read_small(f"/proc/{pid}/stat").rpartition(b")")[2].split()[7])
+        return int(_stat(pid)[7])
     except (OSError, IndexError):
         return None
 

@@ -89,8 +89,12 @@ class OwnVitals:
         self._mapping_bytes = 0  # when the allocators' figures were last current
 
     @property
+    def has_many_holes(self) -> bool:
+        return self._malloc.was_too_slow
+
+    @property
     def notes(self) -> tuple[str, ...]:
-        return (TOO_MANY_HOLES,) * self._malloc.was_too_slow
+        return (TOO_MANY_HOLES,) * self.has_many_holes
 
     def read(self, children: int | None, care: Care) -> Vitals:
         pid, attempt = os.getpid(), self._attempt

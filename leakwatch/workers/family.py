@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing  # noqa: F401 - for `entry.offer`, which must not import on our thread
-import os
 import time
 from collections import deque
 from collections.abc import Collection
@@ -17,9 +17,10 @@ from leakwatch.report import Report
 from leakwatch.workers import entry
 from leakwatch.workers.child import Child
 from leakwatch.workers.departed import Departed
+from leakwatch.workers.descendants import Descendants
 from leakwatch.workers.spool import Clock, Spool
 
-# Finding descendants reads every process on the host, and private memory every page.
+# Finding descendants lists every process on the host, and private memory reads every page.
 SEARCH_SHARE = 0.0005
 PRIVATE_SHARE = 0.001
 READ_SECONDS = 0.7
@@ -33,7 +34,7 @@ class Family:
         self._roles: dict[int, tuple[str, int]] = {}
         self._invited: set[int] = set()
         self._knocked: set[int] = set()
-        self._departed = Departed()
+        self._departed, self._descendants = Departed(), Descendants()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
         self._began, self._run = time.monotonic(), time.monotonic_ns()
         self._read_at = 0.0
@@ -112,17 +113,16 @@ class Family:
             self._spool.stop_knocking(pid)
 
     def _find_new(self) -> None:
-        pids = psutil.pids() if has_children() else []
+        pids = self._descendants.find()
         if pids == self._searched_pids:
             return
-        self._searched_pids = pids
-        descendants = psutil.Process().children(recursive=True) if pids else []
-        self.size = len(descendants)
-        for process in descendants:
-            if process.pid not in self._children and process.pid not in self._elsewhere:
-                self._children[process.pid] = Child(process)
-                self._turns.appendleft(self._children[process.pid])
-        if self._spool and descendants:
+        self._searched_pids, self.size = pids, len(pids)
+        for pid in pids:
+            if pid not in self._children and pid not in self._elsewhere:
+                with contextlib.suppress(psutil.Error):
+                    self._children[pid] = Child(psutil.Process(pid))
+                    self._turns.appendleft(self._children[pid])
+        if self._spool and pids:
             self._spool.keep_only(set(self._children))
 
     def _read(self, children: list[Child], progress: Progress) -> None:
@@ -148,13 +148,3 @@ class Family:
             with self._private.spending():
                 self._turns[0].read_private(moment)
             self._turns.rotate(-1)
-
-
-def has_children() -> bool:
-    if not hasattr(os, "waitid"):
-        return True
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # reaps nobody
-    except ChildProcessError:
-        return False
-    return True

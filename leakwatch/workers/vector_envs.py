@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 
-from leakwatch.workers.family import Family, has_children
+from leakwatch.workers.descendants import has_children
+from leakwatch.workers.family import Family
 
 
 def enter_gymnasium(family: Family) -> None:

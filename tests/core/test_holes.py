@@ -2,6 +2,9 @@
 
 import pytest
 
+from leakwatch.boundary import Boundary
+from leakwatch.monitor import Monitor
+from leakwatch.progress import Progress
 from tests.programs import run
 
 
@@ -19,3 +22,11 @@ def test_a_heap_full_of_holes_is_not_asked_and_its_leak_is_still_found(has_holes
     (finding,) = program.report["findings"]
     assert (finding["holder"], finding["sites"][0]["line"]) == ("kept", 8)
     assert any("free blocks" in note for note in program.report["notes"]) == has_holes
+
+
+@pytest.mark.parametrize("has_holes", [True, False])
+def test_among_holes_no_reading_is_left_to_the_training_thread(has_holes, monkeypatch):
+    monkeypatch.setattr("leakwatch.probes.vitals.is_malloc_slow_to_read", lambda: has_holes)
+    monitor = Monitor(Progress(), Boundary(), is_main=False)
+    monitor.tick()
+    assert (monitor.progress.due is None) == has_holes

@@ -1,0 +1,49 @@
+import os
+import random
+from unittest import mock
+
+import pytest
+
+from leakwatch.workers import descendants
+from leakwatch.workers.descendants import Descendants
+from tests.programs import run
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_search_follows_births_and_deaths_and_reads_only_what_has_changed(seed, monkeypatch):
+    us, chance = os.getpid(), random.Random(seed)
+    parents = {0: 0, us: 0}
+    read_parent = mock.Mock(side_effect=parents.get)
+    monkeypatch.setattr(descendants.psutil, "pids", lambda: list(parents))
+    monkeypatch.setattr(descendants.procfs, "read_parent", read_parent)
+    monkeypatch.setattr(descendants, "has_children", lambda: True)
+
+    def is_ours(pid):
+        return pid != 0 and (parents[pid] == us or is_ours(parents[pid]))
+
+    search = Descendants()
+    search.find()
+    for born in range(us + 1, us + 200):
+        parents[born], changed = chance.choice(list(parents)), {born}
+        if chance.random() < 0.4:
+            del parents[ended := chance.choice(list(parents)[2:])]
+            orphans = [pid for pid, parent in parents.items() if parent == ended]
+            parents |= dict.fromkeys(orphans, chance.choice([0, us]))  # we may be a subreaper
+            changed = changed.union(orphans) - {ended}
+        read_parent.reset_mock()
+        assert sorted(search.find()) == sorted(filter(is_ours, parents))
+        assert {call.args[0] for call in read_parent.call_args_list} == changed
+
+
+def test_a_real_child_and_its_child_are_found():
+    program = run("""
+        import subprocess
+        from leakwatch.workers.descendants import Descendants
+        search = Descendants()
+        print("at first", search.find())
+        shell = subprocess.Popen("sleep 60 & echo $!; wait", shell=True, stdout=subprocess.PIPE)
+        sleeper = int(shell.stdout.readline())
+        print("both", search.find() == [shell.pid, sleeper])
+    """)
+    assert "at first []" in program.output
+    assert "both True" in program.output
