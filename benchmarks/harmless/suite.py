@@ -3,12 +3,12 @@
 usage: python -m benchmarks.harmless.suite bare|watched KIND NAME ROUNDS RESULTS
 """
 
-import contextlib
 import faulthandler
 import json
 import sys
 import time
 import unittest
+from functools import partial
 
 from benchmarks.harmless import lifetimes
 
@@ -68,16 +68,17 @@ def main(mode, kind, name, rounds, results):
             print(json.dumps([test, outcome, detail]), file=file)
 
     faulthandler.enable()
-    with contextlib.ExitStack() as stack:
-        if mode == "watched":
-            from benchmarks.harmless.forced import forced_watch
+    run = partial(globals()[f"run_{kind}"], name, record, int(rounds))
+    if mode == "bare":
+        run()
+        return
+    from benchmarks.harmless.forced import forced_watch
 
-            stack.callback(
-                lambda: counts.faults and record("the watch", "failed", counts.faults[0])
-            )
-            counts = stack.enter_context(forced_watch())
-            stack.callback(lambda: record(COPIES, counts.copies, ""))
-        globals()[f"run_{kind}"](name, record, int(rounds))
+    with forced_watch() as counts:
+        run()
+    record(COPIES, counts.copies, "")
+    for fault in counts.faults[:1]:
+        record("the watch", "failed", fault)
 
 
 if __name__ == "__main__":
