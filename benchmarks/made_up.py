@@ -25,6 +25,7 @@ class Run:
         self.judge.counts_steps = True
         self.seconds = self.traced_seconds = 0.0
         self.cycle_seconds = float("inf")
+        self.steps = lambda seconds: seconds * STEPS_PER_SECOND
         self.first_leak = None
         self.inspection = None
         self._random, self._baseline = random.Random(seed), None
@@ -56,7 +57,7 @@ class Run:
         else:
             self._baseline = None
         self._held = held
-        moment = Moment(now, int(now * STEPS_PER_SECOND), int(now / self.cycle_seconds))
+        moment = Moment(now, int(self.steps(now)), int(now / self.cycle_seconds))
         return Reading(
             moment, Vitals(anonymous, anonymous, 0, 0, heap, 0, 0, threads=1), traced, 32 * 1024
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from leakwatch.analysis.accounts import TRACED, Account
 from leakwatch.analysis.series import floor_of
@@ -122,8 +123,7 @@ class Trace:
             if min(halfway - total[first], total[-1] - halfway) < account.least_amount / 30:
                 continue
             lines, rest = self._rising(account, floors, first, counts_steps)
-            rate = sum(rise.per_second for rise in lines.values())
-            if not rate:
+            if not lines:
                 continue
             raw = self._totals[account][first:]
             # Taking out the other lines' teeth and one-off jumps leaves a quieter total.
@@ -133,8 +133,9 @@ class Trace:
             if longer and longer.seconds > self.seconds and length == lengths[0]:
                 measured.append(longer)
             for rise in measured:
-                if rate >= LEAST_EXPLAINED * rise.per_second:
-                    return Suspect(account, rise, lines, self._settled(middle))
+                paced = _at_the_pace_of(rise, lines) if rise is longer else lines
+                if _share_by_time(paced, rise) >= LEAST_EXPLAINED:
+                    return Suspect(account, rise, paced, self._settled(middle))
         return None
 
     def _settled(self, row: int) -> frozenset[Source]:
@@ -203,6 +204,23 @@ class Trace:
 
 def _sum(columns: Iterable[Sequence[float]], length: int) -> list[float]:
     return list(map(sum, zip([0.0] * length, *columns, strict=True)))
+
+
+def _share_by_time(lines: Mapping[Line, Rise], total: Rise) -> float:
+    return sum(rise.per_second for rise in lines.values()) / total.per_second
+
+
+def _at_the_pace_of(total: Rise, lines: dict[Line, Rise]) -> dict[Line, Rise]:
+    """Training may have changed its speed since the total began to rise. Lines that match the total
+    better by the step than by the second get the rates that they had at the earlier speed."""
+    by_time = _share_by_time(lines, total)
+    by_step = sum(rise.per_step or 0 for rise in lines.values()) / (total.per_step or math.inf)
+    if not (by_step and by_time) or abs(math.log(by_time)) <= abs(math.log(by_step)):
+        return lines
+    return {
+        line: replace(rise, per_second=rise.per_second * by_step / by_time)
+        for line, rise in lines.items()
+    }
 
 
 def _is_one_off(moments: Sequence[Moment], floor: Sequence[float]) -> bool:

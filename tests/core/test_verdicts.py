@@ -126,6 +126,25 @@ def test_a_leak_that_starts_late_is_found_as_quickly():
     assert functions(run) == ["step"]
 
 
+@pytest.mark.parametrize("pace", [0.4, 0.65, 1.8])
+@pytest.mark.parametrize("leaks_by", ["steps", "time"])
+def test_a_change_of_pace_as_the_trace_begins_leaves_the_rate_right(leaks_by, pace):
+    def leaked(seconds):
+        clock = run.steps if leaks_by == "steps" else slope(STEPS_PER_SECOND)
+        return 2500 * max(clock(seconds) - clock(100), 0)
+
+    run = Run({"step": leaked})
+    run.until(100)
+    while not run.judge.wants_trace:
+        run.until(run.seconds + 0.1)
+    change = run.seconds
+    run.steps = lambda now: STEPS_PER_SECOND * (now + (pace - 1) * max(now - change, 0))
+    (finding,) = run.until(change + 120).judge.findings
+    per_step = 2500 if leaks_by == "steps" else 2500 / pace
+    assert finding.per_step == pytest.approx(per_step, rel=0.1)
+    assert finding.explains > 0.85
+
+
 def test_growth_with_no_line_is_unexplained():
     run = Run(untraced=slope(MIB)).until(150)
     (finding,) = run.judge.findings
