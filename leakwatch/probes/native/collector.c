@@ -68,6 +68,10 @@ static int each_in(const Generation *generation, int (*visit)(PyObject *, void *
     /* From both ends at once: the time goes in waiting for memory, and two waits overlap. */
     Link *front = link_at(generation->head.next), *back = link_at(generation->head.previous);
     for (; front != &generation->head; front = link_at(front->next), back = link_at(back->previous)) {
+        __builtin_prefetch(link_at(front->next));
+        __builtin_prefetch(link_at(back->previous));
+        __builtin_prefetch((char *)front + 256); /* neighbours in the list are often so in memory */
+        __builtin_prefetch((char *)back - 256);
         /* One with no references is being destroyed. */
         PyObject *first = (PyObject *)(front + 1), *last = (PyObject *)(back + 1);
         if (Py_REFCNT(first) && visit(first, context)) return 1;

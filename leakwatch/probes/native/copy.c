@@ -155,7 +155,9 @@ static void start_edges_up_to(Copy *copy, size_t count) {
 
 static void write_batch(Copy *copy) {
     for (const Reference *each = copy->batch; each < copy->batch + copy->batched; each++) {
-        __builtin_prefetch(each[AHEAD].child);
+        /* From the collector's header to the end of a string's. */
+        __builtin_prefetch((char *)each[AHEAD].child - 16);
+        __builtin_prefetch((char *)each[AHEAD].child + 32);
         start_edges_up_to(copy, each->parent + 1);
         if (ITEMS(copy->nodes, Node)[each->parent].type != TEMPORARIES_TYPE) {
             if (absorb(copy, each)) continue;
@@ -175,6 +177,7 @@ static int add_reference(PyObject *child, Py_ssize_t position, PyObject *key, vo
     if (position == NAME_POSITION && !sample_at(copy, (uintptr_t)child)) return 0;
     position = position < 0 ? NO_POSITION : Py_MIN(position, NO_POSITION);
     copy->batch[copy->batched++] = (Reference){child, (uint32_t)copy->expanded, (uint32_t)position};
+    __builtin_prefetch(child, 0, 2);
     if (copy->batched == BATCH) write_batch(copy);
     return is_over(copy);
 }
@@ -288,7 +291,7 @@ static void add_postponed(Copy *copy) {
 static int add_unreached(PyObject *object, void *context) {
     Copy *copy = context;
     if (meet(copy, (uintptr_t)object)) add_node(copy, object, false);
-    if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH) expand(copy);
+    if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH / 8) expand(copy); /* while they are cached */
     return copy->is_cut_short;
 }
 

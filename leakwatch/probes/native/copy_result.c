@@ -79,15 +79,15 @@ static bool resolve(Copy *copy) {
 
 static int count_down(PyObject *object, void *left) { return !--*(size_t *)left; }
 
-/* A quarter of the pause would go in taking pages. A framework's heap has a little over a node
- * and about three edges for each tracked object. */
+/* A quarter of the pause would go in taking pages. A framework's heap has about one and a third
+ * nodes and three edges for each tracked object. */
 static void prepare(Copy *copy) {
     size_t most = Py_MIN(copy->most_bytes / (sizeof(Node) + 3 * sizeof(Edge) + ANALYSIS_BYTES) + 1, MOST_PREPARED);
     size_t left = most;
     each_tracked(count_down, &left);
     Py_BEGIN_ALLOW_THREADS
     column_prepare(&copy->tables, sizeof *copy->table);
-    column_prepare(&copy->nodes, (most - left) * sizeof(Node) * 5 / 4);
+    column_prepare(&copy->nodes, (most - left) * sizeof(Node) * 7 / 5);
     column_prepare(&copy->edges, (most - left) * sizeof(Edge) * 3);
     Py_END_ALLOW_THREADS
 }
