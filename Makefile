@@ -20,7 +20,7 @@ demo: .venv/demo-ready
 
 # There are more workers than cores, since most tests wait for a verdict.
 test: setup
-	$(ISOLATE) $(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 5 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -51,7 +51,7 @@ harmless: setup
 	$(ISOLATE) $(BIN)/python -m benchmarks.harmless $(ARGS)
 
 pythons: $(OTHERS:%=%/ready)
-	set -e; for each in $(OTHERS); do $$each/bin/python -m pytest -n 6 --dist worksteal tests/core $(ARGS); done
+	set -e; for each in $(OTHERS); do $$each/bin/python -m pytest -n 5 --dist worksteal tests/core $(ARGS); done
 
 harmless-pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done

@@ -18,6 +18,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"  # saves ten seconds in each of Ray's processes
 
 
+def pytest_collection_modifyitems(items):
+    """Spreads the frameworks' tests, which keep a core busy, evenly among the core's, which mostly wait."""
+    core = [item for item in items if item.path.parent.name == "core"]
+    others = [item for item in items if item.path.parent.name != "core"]
+    places = {item: at / len(part) for part in (core, others) for at, item in enumerate(part)}
+    items.sort(key=places.get)
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch, tmp_path):
     """A fault of ours fails the test, and nothing is written into the checkout."""

@@ -61,9 +61,14 @@ def compare(bare, watched):
 
 def check(suite):
     bare = run(suite, "bare")
+    end, output = bare[PROCESS]
+    if end != "status 0":
+        print(f"{suite.name}: NOT COMPARED, as it ends with {end} even bare\n{output}", flush=True)
+        return Counter(broken=1)
     watched = run(suite, "watched", bare.pop(ROUNDS, (1,))[0])
     watched.pop(ROUNDS, None)
     counts = Counter(tests=len(bare) - 1, copies=watched.pop(COPIES, (0,))[0])
+    counts["failing"] = sum(outcome == "failed" for outcome, _ in bare.values())
     lines = []
     for test, explanation in compare(bare, watched):
         reasons = [why for name, why in plan.MAY_DIFFER.items() if fnmatchcase(test, name)]
@@ -77,7 +82,8 @@ def check(suite):
 
 def summary(counts):
     return (
-        f"{counts['tests']:,} tests, {counts['copies']:,} copies of the heap, "
+        f"{counts['tests']:,} tests ({counts['failing']} fail even bare), "
+        f"{counts['copies']:,} copies of the heap, "
         f"{counts['changed']} changed, {counts['excused']} that may differ"
     )
 
@@ -96,9 +102,13 @@ def main():
     with ThreadPoolExecutor(options.jobs) as pool:
         total = sum(pool.map(check, suites), Counter())
     print(f"Python {platform.python_version()}, {len(suites)} suites: {summary(total)}")
+    if total["broken"]:
+        print(f"{total['broken']} suites could not be compared.")
     if not any(suite.name.startswith("test.") for suite in plan.suites(is_short=True)):
         print("This interpreter ships none of CPython's own tests.")
-    raise SystemExit(bool(total["changed"] or not total["tests"] or not total["copies"]))
+    raise SystemExit(
+        bool(total["changed"] or total["broken"] or not total["tests"] or not total["copies"])
+    )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ usage: python -m benchmarks.harmless.suite bare|watched KIND NAME ROUNDS RESULTS
 """
 
 import faulthandler
+import importlib
 import json
 import sys
 import time
@@ -38,9 +39,13 @@ def run_unittest(name, record, rounds):
 
         # Without the tests that need the network, a display or gigabytes of memory.
         support.verbose, support.use_resources = 0, {}
+    try:  # the loader would turn a module that cannot be imported into one failed test
+        module = importlib.import_module(name)
+    except unittest.SkipTest:
+        return
     done, end = 0, time.monotonic() + LEAST_SECONDS
     while done < rounds if rounds else not done or (time.monotonic() < end and done < MOST_ROUNDS):
-        unittest.defaultTestLoader.loadTestsFromName(name).run(Result())
+        unittest.defaultTestLoader.loadTestsFromModule(module).run(Result())
         done += 1
     record(ROUNDS, done, "")
 
@@ -54,7 +59,9 @@ def run_pytest(name, record, rounds):
                 record(f"{name}.{report.head_line}", report.outcome, report.longreprtext)
 
     options = ["-q", "-m", "not slow", "-p", "no:cacheprovider", "-p", "no:xdist"]
-    pytest.main([*options, "--rootdir=.", "--pyargs", name], [Plugin()])
+    status = pytest.main([*options, "--rootdir=.", "--pyargs", name], [Plugin()])
+    if status.name not in ("OK", "TESTS_FAILED", "NO_TESTS_COLLECTED"):
+        raise SystemExit(status)
 
 
 def run_lifetimes(seeds, record, rounds):

@@ -5,6 +5,8 @@ import sys
 import threading
 import time
 
+import pytest
+
 from benchmarks.harmless import lifetimes
 from benchmarks.harmless.__main__ import check, compare
 from benchmarks.harmless.plan import Suite
@@ -34,6 +36,11 @@ def test_a_test_that_is_changed_or_never_reached_differs():
     bare = {"same": ("failed", ""), "changed": ("passed", ""), "after a crash": ("passed", "")}
     watched = {"same": ("failed", "otherwise"), "changed": ("failed", "")}
     assert [test for test, _ in compare(bare, watched)] == ["changed", "after a crash"]
+
+
+@pytest.mark.parametrize("kind", ["unittest", "pytest"])
+def test_a_suite_that_cannot_be_loaded_does_not_pass_for_unchanged(kind):
+    assert check(Suite(kind, "no_such_module")) == {"broken": 1}
 
 
 def test_the_forced_watch_copies_the_heap_and_changes_no_lifetime():
