@@ -151,13 +151,17 @@ def test_the_scripts_first_lines_and_its_own_modules_decide_as_under_python():
         import os, sys
         print(sorted({"google.protobuf", "tensorboard", "numpy", "click"} & set(sys.modules)))
         import resource, random, socket, queue
-        print({each.whose for each in (resource, random, socket, queue)})
+        print([getattr(each, "whose", None) for each in (resource, random, socket, queue)])
     """
     Path("elsewhere").mkdir()
     script = write(source)
     command = [Path(sys.executable).with_name("leakwatch"), "run", script]
-    result = subprocess.run(command, capture_output=True, text=True, cwd="elsewhere")
-    assert result.stdout == "[]\n{'its own'}\n", result.stderr
+    bare, result = (
+        subprocess.run(each, capture_output=True, text=True, cwd="elsewhere")
+        for each in ([sys.executable, script], command)
+    )
+    assert "its own" in bare.stdout  # perhaps not of all four: a .pth file may import some first
+    assert result.stdout == bare.stdout, result.stderr
     assert "leakwatch: undecided" in result.stderr
 
 
