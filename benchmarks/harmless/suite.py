@@ -22,6 +22,8 @@ def run_unittest(name, record, rounds):
     `rounds`, this finds one."""
 
     class Result(unittest.TestResult):
+        before = (0, 0, 0)  # Python 3.12.1 stops a skipped test without starting it
+
         def startTest(self, test):
             self.before = self.counts()
 
@@ -33,6 +35,7 @@ def run_unittest(name, record, rounds):
             faults = [*self.errors[self.before[0] :], *self.failures[self.before[1] :]]
             outcome = "failed" if errors or failures else "skipped" if skipped else "passed"
             record(test.id(), outcome, "".join(text for _, text in faults))
+            self.before = self.counts()
 
     if name.startswith("test."):
         from test import support
