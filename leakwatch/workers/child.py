@@ -148,10 +148,7 @@ class Child:
 
     def _inherited_at_fork(self) -> int:
         """Neither more than it has, nor more than its parent has."""
-        try:
-            parent = procfs.read_status(self._process.ppid())
-        except psutil.Error:
-            return 0
+        parent = procfs.read_status(procfs.read_parent(self.pid))
         return (
             min(parent.anonymous_bytes, self.vitals.anonymous_bytes)
             if parent and self.vitals

@@ -40,7 +40,10 @@ class Family:
         self._read_at = 0.0
         self._searched_pids: list[int] = []
         self._elsewhere: Collection[int] = ()
-        self.size = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._searched_pids)
 
     @property
     def is_open(self) -> bool:
@@ -116,7 +119,7 @@ class Family:
         pids = self._descendants.find()
         if pids == self._searched_pids:
             return
-        self._searched_pids, self.size = pids, len(pids)
+        self._searched_pids = pids
         for pid in pids:
             if pid not in self._children and pid not in self._elsewhere:
                 with contextlib.suppress(psutil.Error):

@@ -162,6 +162,7 @@ def test_the_scripts_first_lines_and_its_own_modules_decide_as_under_python():
     )
     assert "its own" in bare.stdout  # perhaps not of all four: a .pth file may import some first
     assert result.stdout == bare.stdout, result.stderr
+    assert result.stdout.startswith("[]\n")
     assert "leakwatch: undecided" in result.stderr
 
 
