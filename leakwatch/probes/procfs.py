@@ -21,6 +21,8 @@ _MAPPING = re.compile(
 )
 _SHARED_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV")
 _LIBRARY = re.compile(r"\.so(\.|$| )")
+# The process has ended, or is hidden from us. Other errors, such as a lack of descriptors, may pass.
+_GONE = (FileNotFoundError, ProcessLookupError, PermissionError, psutil.Error)
 
 
 class Status(NamedTuple):
@@ -55,7 +57,7 @@ def read_status(pid: int) -> Status | None:
             rss = process.memory_info().rss
             return Status(rss, rss, process.num_threads())
         fields = {k: int(v) for k, v in _STATUS.findall(read_small(f"/proc/{pid}/status"))}
-    except (OSError, psutil.Error):
+    except _GONE:
         return None
     if b"VmRSS" not in fields:  # a zombie
         return None
@@ -100,7 +102,7 @@ def read_parent(pid: int) -> int:
     """0 once the process has ended."""
     try:
         return int(_stat(pid)[1]) if HAS_PROC else psutil.Process(pid).ppid()
-    except (OSError, IndexError, psutil.Error):
+    except (*_GONE, IndexError):
         return 0
 
 

@@ -119,12 +119,12 @@ class Family:
         pids = self._descendants.find()
         if pids == self._searched_pids:
             return
-        self._searched_pids = pids
         for pid in pids:
             if pid not in self._children and pid not in self._elsewhere:
                 with contextlib.suppress(psutil.Error):
                     self._children[pid] = Child(psutil.Process(pid))
                     self._turns.appendleft(self._children[pid])
+        self._searched_pids = pids
         if self._spool and pids:
             self._spool.keep_only(set(self._children))
 

@@ -47,3 +47,25 @@ def test_a_real_child_and_its_child_are_found():
     """)
     assert "at first []" in program.output
     assert "both True" in program.output
+
+
+def test_a_child_is_neither_missed_nor_taken_for_ended_while_no_descriptor_is_free():
+    program = run("""
+        import os, resource, subprocess
+        from unittest import mock
+        from leakwatch.probes.procfs import read_status
+        from leakwatch.workers.descendants import Descendants
+        search, child = Descendants(), subprocess.Popen(["sleep", "60"])
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with mock.patch("psutil.pids", return_value=[os.getpid(), child.pid]):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            for attempt in search.find, lambda: read_status(child.pid):
+                try:
+                    attempt()
+                except OSError as error:
+                    print(error.strerror)
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            print("found", search.find() == [child.pid])
+    """)
+    assert program.output.count("Too many open files") == 2
+    assert "found True" in program.output
