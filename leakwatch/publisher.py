@@ -59,30 +59,35 @@ class Publisher:
         count, self._count = self._count, None
         self._is_running = report.state == "running"
         with self._boundary:
-            path = self._folder.claim()
-            with self._boundary:
-                while not write_report(path, report):
-                    path = self._folder.claim()
-            with self._boundary:
-                self._history.append(path, report)
-            with self._boundary:
-                self._board.log_report(path, step, report, count)
-            if path != self._announced:
+            self._folder.claim()
+            for output in (
+                partial(self._write_report, report=report),
+                partial(self._history.append, report=report),
+                partial(self._board.log_report, step=step, report=report, count=count),
+            ):
+                with self._boundary:
+                    self._folder.write(output)
+            if (path := self.path) != self._announced:
                 self._announced = path
                 say(
                     logging.INFO,
                     f"leakwatch: watching; report and TensorBoard events in {plain(str(path))}",
                 )
                 self.on_new_folder(path)
-            if self._merger:
-                self._merger.update(report)
+            if merger := self._merger:
+                self._folder.write(lambda _: merger.update(report))
         if not self._is_running:
             self._folder.release()
+
+    def _write_report(self, path: Path, report: Report) -> None:
+        while not write_report(path, report):
+            path = self._folder.claim()
 
     def _write_snapshot(self, stats: list[LineStat], step: int) -> None:
         if self._announced:
             with self._boundary:
-                self._board.log_snapshot(self._folder.claim(), step, stats)
+                self._folder.claim()
+                self._folder.write(partial(self._board.log_snapshot, step=step, stats=stats))
 
     def _step(self, progress: Progress) -> int:
         """A program that counts no steps is drawn against seconds."""

@@ -33,6 +33,8 @@ from leakwatch.workers.family import Family
 
 # A report is made this often, and at once when this process's findings change.
 REPORT_SECONDS = 3.0
+# The second report comes sooner, but not at once: a program may begin by clearing its log folder.
+SECOND_REPORT_SECONDS = 1.0
 # Two censuses give the first diff, and a finding gets a third. The rest come as their budget allows.
 CENSUS_SECONDS = 4.0
 CENSUS_SHARE = 0.0005
@@ -84,7 +86,7 @@ class Session:
         self._next_tick = 0.0
         self._started = time.time()
         self._next_report, self._next_census = 0.0, time.monotonic() + CENSUS_SECONDS / 2
-        self._findings: object = ()
+        self._published_standing: object = None
         self._steps: deque[tuple[float, int]] = deque(maxlen=int(PACE_SECONDS / REPORT_SECONDS))
         self._pid, self._host = os.getpid(), socket.gethostname()
 
@@ -176,10 +178,9 @@ class Session:
         monitor = self._monitor
         self._boundary.attempt(WORKERS, partial(self.family.tick, monitor.progress))
         wait = monitor.tick()
-        findings = monitor.standing
+        has_news = monitor.standing != self._published_standing
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
-        if findings != self._findings or time.monotonic() + wait / 2 >= self._next_report:
-            self._findings = findings
+        if has_news or time.monotonic() + wait / 2 >= self._next_report:
             self._publish(self._take_census())
         elif stats := monitor.take_line_stats():
             for publisher in self._publishers():
@@ -205,7 +206,9 @@ class Session:
         self, count: Count | None = None, leaving: Member | None = None, is_brief: bool = False
     ) -> None:
         """A brief report leaves the workers to the next, since training is waiting for it."""
-        self._next_report = time.monotonic() + REPORT_SECONDS * (not is_brief)
+        wait = SECOND_REPORT_SECONDS if is_brief else REPORT_SECONDS
+        self._next_report = time.monotonic() + wait
+        self._published_standing = self._monitor.standing
         report, progress = self._gather(is_brief), self._monitor.progress
         finished = replace(report, state="finished")
         stats = self._monitor.take_line_stats()

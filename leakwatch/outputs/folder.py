@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -51,7 +51,19 @@ class Folder:
         self._lock_text = b""
 
     def claim(self) -> Path:
-        """Called before each write, since anything may have happened to the folder."""
+        """Called before each report, since anything may have happened to the folder."""
+        with contextlib.suppress(OSError):  # it may be deleted at this very moment
+            return self._claim()
+        return self._claim()
+
+    def write(self, output: Callable[[Path], object]) -> None:
+        """An output that fails is tried once more, since the folder may just have been deleted."""
+        try:
+            output(self.path)
+        except OSError:
+            output(self.claim())
+
+    def _claim(self) -> Path:
         self._name = self._name or _run_name()
         while True:
             self.path.mkdir(parents=True, exist_ok=True)

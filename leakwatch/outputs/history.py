@@ -47,11 +47,11 @@ class HistoryWriter:
         seconds = (report.updated or 0) - (report.started or 0)
         if seconds < self._next_seconds and report.state == "running":
             return
-        self._next_seconds = seconds + LATER_SECONDS * (seconds > YOUNG_SECONDS)
         header = {"format": FORMAT, "started": report.started, "columns": COLUMNS}
         append(
             folder / HISTORY, _line([round(seconds, 1), report.step, _rows(report)]), _line(header)
         )
+        self._next_seconds = seconds + LATER_SECONDS * (seconds > YOUNG_SECONDS)
 
 
 def _line(value: object) -> bytes:
@@ -69,7 +69,8 @@ def is_strangers(folder: Path) -> bool:
             if not _HEADER.match(file.read(100)):
                 return True
             file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_LINE_BYTES, 0))
-            return not _is_ours(file.read().splitlines()[-1])
+            # Two, since ours may have been written just after theirs.
+            return not all(map(_is_ours, file.read().splitlines()[-2:]))
     except FileNotFoundError:
         return False
     except (IsADirectoryError, PermissionError):

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -11,16 +13,22 @@ from click.testing import CliRunner
 from benchmarks.boards import board
 from benchmarks.made_up import MIB, leak, process_report
 from benchmarks.stress import kill_at_random
-from leakwatch import LeakWatch
+from leakwatch import LeakWatch, background
 from leakwatch.analysis.merge import merge
+from leakwatch.boundary import Boundary
 from leakwatch.cli import main
 from leakwatch.outputs.history import HistoryWriter, read_history
 from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.tensorboard import Board
+from leakwatch.progress import Progress
+from leakwatch.publisher import Publisher
 from leakwatch.readings import Count, LineStat
+from leakwatch.workers.ranks import Rank
 from tests.programs import run, start
 
 RELEASED = Path(__file__).parent / "released"
+OWN_LINE = '{"accuracy": 0.93}\n'
+FILE_CALLS = {"open", "open_high", "read", "write", "stat", "mkdir", "utime", "replace", "unlink"}
 WAITS = """
     import time, leakwatch
     with leakwatch.LeakWatch():
@@ -104,17 +112,13 @@ def test_a_second_run_keeps_the_firsts_files(tmp_path):
 @pytest.mark.parametrize("when", ["before", "during"])
 @pytest.mark.parametrize("name", ["report.json", "history.jsonl"])
 def test_a_strangers_file_with_one_of_our_names_is_left_alone(name, when, tmp_path):
-    def write_own():
-        with open(name, "a" if name.endswith("jsonl") else "w") as file:
-            file.write('{"accuracy": 0.93}\n')
-
     if when == "before":
-        write_own()
+        add_own_line(Path(name))
     with LeakWatch(log_dir=tmp_path) as watch:
         if when == "during":
-            write_own()
+            add_own_line(Path(name))
         watch.step(3)
-    assert Path(name).read_text() == '{"accuracy": 0.93}\n'
+    assert Path(name).read_text() == OWN_LINE
     (own,) = tmp_path.glob("run-*")
     assert sorted(each.name for each in tmp_path.iterdir()) == [name, own.name]
     steps = [each.step for each in read_history(own)]
@@ -137,6 +141,62 @@ def test_a_folder_that_is_deleted_is_made_again_with_every_file():
         watch.step(3)
     assert read_report(Path("logs")).step == list(read_history(Path("logs")))[-1].step == 3
     assert board(Path("logs")).Scalars("leakwatch/rss")[-1].step == 3
+
+
+def add_own_line(path):
+    with open(path, "a" if path.suffix == ".jsonl" else "w") as file:
+        file.write(OWN_LINE)
+
+
+def interrupt(action, at_call, interruption):
+    """Acts as another thread would, before that call on a file. False if there are not so many."""
+    calls, has_interrupted = count(), False
+
+    def on_event(frame, event, function):
+        nonlocal has_interrupted
+        is_on_file = event == "c_call" and function.__name__ in FILE_CALLS
+        if is_on_file and next(calls) == at_call:
+            has_interrupted = True
+            interruption()
+
+    sys.setprofile(on_event)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return has_interrupted
+
+
+@pytest.mark.parametrize("rank", [None, Rank(0, 2)], ids=["alone", "as a rank"])
+@pytest.mark.parametrize("own_file", [None, "report.json", "history.jsonl"])
+def test_the_folder_may_be_deleted_or_written_to_at_any_point_of_a_write(
+    own_file, rank, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(background, "start_thread", lambda function: False)  # so jobs run here
+    progress, stats = Progress(True), [LineStat("/app/maze.py", 31, MIB, 1, MIB, 1)]
+
+    def survives_at(call):
+        base = tmp_path / str(call)
+        publisher = Publisher(base, rank, Boundary())
+        publisher.publish(made_up(), progress, None)
+        own_path = own_file and publisher.path / own_file
+
+        def write():
+            publisher.log_snapshot(stats, progress)
+            publisher.publish(made_up(seconds=1), progress, None)
+
+        if not interrupt(
+            write, call, lambda: add_own_line(own_path) if own_path else shutil.rmtree(base)
+        ):
+            return False
+        publisher.publish(replace(made_up(seconds=2), state="finished", step=9), progress, None)
+        folder = publisher.path
+        assert read_report(folder).step == list(read_history(folder))[-1].step == 9
+        assert board(folder).Scalars("leakwatch/rss")
+        assert not own_path or own_path.read_text() == OWN_LINE
+        return True
+
+    assert next(call for call in count() if not survives_at(call)) > 20
 
 
 def test_a_folder_that_a_live_run_holds_is_left_to_it():
