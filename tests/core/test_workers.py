@@ -22,16 +22,20 @@ def test_a_killed_worker_keeps_its_finding_and_the_run_goes_on():
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_worker_has_a_thread_of_ours_only_from_its_growth_to_the_runs_end(method):
     source = """
-        import multiprocessing, os, sys, time
+        import multiprocessing, os, sys, time, leakwatch
         def threads(size=0, kept=[]):
             kept.append(os.urandom(size))
             return len(os.listdir("/proc/self/task"))
+        def is_watched(how):
+            return (pid, how) in [(each.pid, each.watched) for each in watch.report.processes]
         if __name__ == "__main__":
-            import leakwatch
+            pool = multiprocessing.get_context(sys.argv[1]).Pool(1)
+            pid = pool.apply(os.getpid)  # before the watch, since starting up is growth too
             with leakwatch.LeakWatch() as watch:
-                pool = multiprocessing.get_context(sys.argv[1]).Pool(1)
+                while not (is_watched("outside") or is_watched("inside")):
+                    time.sleep(0.1)
                 print("at first", pool.apply(threads))
-                while not any(each.watched == "inside" for each in watch.report.processes[1:]):
+                while not is_watched("inside"):
                     pool.apply(threads, [200_000]), time.sleep(0.1)
                 print("once it has grown", pool.apply(threads))
             while pool.apply(threads) > 1:
