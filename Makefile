@@ -20,7 +20,7 @@ demo: .venv/demo-ready
 
 # There are more workers than cores, since most tests wait for a verdict.
 test: setup
-	$(ISOLATE) $(BIN)/python -m pytest -n 5 --dist worksteal $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
