@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
 from leakwatch.analysis import accounts
 from leakwatch.analysis.attribution import Suspect
@@ -93,8 +94,6 @@ def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
     groups: dict[object, _Group] = {}
     for line, rise in suspect.lines.items():
         holders = _holders(line, suspect, inspection)
-        if suspect.account.kind in COUNTED_KINDS:  # samples of bytes say nothing of their shares
-            holders = [(holding, 1.0) for holding, _ in holders if holding.grew][:1]
         for holding, share in holders:
             kind = _kind(suspect.account, "retained")
             group = groups.setdefault(holding.name, _Group(kind, holding))
@@ -137,16 +136,23 @@ def _holders(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple
     mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
     if mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes:
         return []
+    claims = [each for each in inspection.holdings if _claims(each, line, suspect, inspection)]
     found = [each for each in inspection.holdings if each.shares.get(line)]
     growing = [holding for holding in found if holding.grew is not False and holding.filled != 1]
     weight = sum(holding.shares[line] for holding in found)
     cut_short = not inspection.complete and blocks.object_bytes > blocks.native_bytes
     if weight < LEAST_FOUND * blocks.bytes and not cut_short:
-        found = growing = [holding for holding in growing if holding.owns_native]
+        found = growing = [
+            each for each in growing if each.owns_native and _has_objects_of(each, line, inspection)
+        ]
+    if suspect.account.kind in COUNTED_KINDS:
+        # Handles take few bytes, so it is chance which of their containers a sample is in.
+        possible = [holding for holding in growing if holding.grew] + claims
+        named = [holding for holding in possible if is_named_at(holding, line, inspection)]
+        return [(holding, 1.0) for holding in (named or possible)[:1]]
     if chosen := growing or found:
         weight = sum(holding.shares[line] for holding in chosen)
         return [(holding, holding.shares[line] / weight) for holding in chosen]
-    claims = [each for each in inspection.holdings if _claims(each, line, suspect, inspection)]
     return (
         [(max(claims, key=lambda each: (each.has_graph, each.length or 0)), 1.0)] if claims else []
     )
@@ -162,11 +168,26 @@ def _claims(holding: Holding, line: Line, suspect: Suspect, inspection: Inspecti
     mentioned = is_named_at(holding, line, inspection)
     blocks = inspection.blocks.get(line, Blocks())
     if holding.owns_native:
-        shares_a_line = not holding.shares.keys().isdisjoint(suspect.lines)
+        shares_a_line = any(_has_objects_of(holding, each, inspection) for each in suspect.lines)
         return mentioned or shares_a_line or _holds_arrays_of(holding, site, blocks)
+    if suspect.account.kind in COUNTED_KINDS and _is_of_a_package_called(holding, line, inspection):
+        return mentioned
     if holding.filled and not inspection.has_samples:  # a cap gets the benefit of the doubt
         return mentioned or (holding.deep_bytes or 0) > accounts.HEAP.least_amount
     return mentioned and not blocks.native_bytes and (holding.is_buffer or not blocks.object_bytes)
+
+
+def _has_objects_of(holding: Holding, line: Line, inspection: Inspection) -> bool:
+    """A stray one among the many that a line keeps does not show where its native memory is."""
+    objects = inspection.blocks.get(line, Blocks()).object_bytes
+    return holding.shares.get(line, 0) > LEAST_FOUND * objects
+
+
+def _is_of_a_package_called(holding: Holding, line: Line, inspection: Inspection) -> bool:
+    """Whether the type of its entries comes from a package that is on the line's stacks."""
+    packages = {name.partition(".")[0] for name in holding.entry_types}
+    frames = inspection.frames.get(line, ())
+    return any(packages.intersection(PurePath(frame.file).parts) for frame in frames)
 
 
 def _holds_arrays_of(holding: Holding, site: Site | None, blocks: Blocks) -> bool:
