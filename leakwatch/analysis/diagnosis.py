@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 
 from leakwatch.analysis import accounts
 from leakwatch.analysis.attribution import Suspect
@@ -187,7 +186,7 @@ def _is_of_a_package_called(holding: Holding, line: Line, inspection: Inspection
     """Whether the type of its entries comes from a package that is on the line's stacks."""
     packages = {name.partition(".")[0] for name in holding.entry_types}
     frames = inspection.frames.get(line, ())
-    return any(packages.intersection(PurePath(frame.file).parts) for frame in frames)
+    return any(packages.intersection(re.split(r"[/\\]", frame.file)) for frame in frames)
 
 
 def _holds_arrays_of(holding: Holding, site: Site | None, blocks: Blocks) -> bool:
