@@ -12,7 +12,7 @@ OTHERS := $(PYTHONS:%=.venv-python-%)
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
 .PHONY: demo test lint setup accuracy soak peers bench stress harmless
-.PHONY: pythons harmless-pythons sample-factory tf-agents
+.PHONY: pythons harmless-pythons sample-factory tf-agents field
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,10 @@ accuracy: setup
 soak: setup
 	$(BIN)/python -m benchmarks.accuracy Policy. keras_fit lightning transformers fresh \
 		--part healthy --healthy-seconds 520 --jobs 14 $(ARGS)
+
+# Other people's training programs, healthy and with a planted leak, on an idle and a busy machine.
+field: setup .venv-field/ready .venv-sample-factory/ready
+	$(ISOLATE) $(BIN)/python -m benchmarks.field $(ARGS)
 
 peers: setup
 	$(BIN)/python -m benchmarks.peers $(ARGS)
@@ -85,6 +89,11 @@ setup: .venv/ready
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q torch==2.13.0
 	$(@D)/bin/pip install -q -e . sample-factory==2.1.1 numba
+	touch $@
+
+.venv-field/ready: requirements-field.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r requirements-field.txt
 	touch $@
 
 .venv-tf-agents/ready: $(SOURCES)

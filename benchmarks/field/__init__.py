@@ -1,0 +1,1 @@
+"""Real training programs, healthy and with a planted leak, scored against the truth from outside."""

@@ -1,0 +1,69 @@
+"""The planted leaks. Each line allocates what it keeps, at about 1 MiB/s on one idle core."""
+
+from benchmarks.field.program import Plant
+
+# In the environments' worker process. Only the first of them has it, so there is one leak.
+ZOO_PPO = Plant(
+    "stable_baselines3/common/vec_env/subproc_vec_env.py",
+    "observation, reward, terminated, truncated, info = env.step(data)",
+    'mp.current_process().name.endswith("-1") and '
+    'vars(env).setdefault("frames_seen", []).append(np.tile(observation, 48))',
+    "frames_seen",
+)
+ZOO_SAC = Plant(
+    "stable_baselines3/sac/sac.py",
+    "replay_data = self.replay_buffer.sample(",
+    'globals().setdefault("SAMPLED", []).append(replay_data.observations.repeat(4, 1))',
+    "SAMPLED",
+)
+TRL_SFT = Plant(
+    "trl/trainer/sft_trainer.py",
+    'self._metrics[mode]["num_tokens"] = ',
+    'vars(self).setdefault("token_history", []).append(inputs["input_ids"].repeat(8, 1))',
+    "token_history",
+)
+ULTRALYTICS = Plant(
+    "ultralytics/engine/trainer.py",
+    "self.scaler.scale(self.loss).backward()",
+    'vars(self).setdefault("previews", {})[ni] = batch["img"][:2].numpy().copy()',
+    "previews",
+)
+SPACY = Plant(
+    "spacy/training/loop.py",
+    "dropout = next(dropouts)",
+    'globals().setdefault("BATCH_TEXTS", {})[step] = " ".join(e.text for e in batch).ljust(60_000)',
+    "BATCH_TEXTS",
+)
+PYKEEN = Plant(
+    "pykeen/training/training_loop.py",
+    "callbacks.post_batch(epoch=epoch, batch=batch)",
+    'vars(self).setdefault("noise_log", []).append(torch.randn(2048))',
+    "noise_log",
+)
+# In the loader's first worker process.
+TIMM = Plant(
+    "timm/data/dataset.py",
+    "img, target = self.reader[index]",
+    "torch.utils.data.get_worker_info().id or "
+    'vars(self).setdefault("sample_cache", []).append(torch.ones(8192))',
+    "sample_cache",
+)
+TORCHRL = Plant(
+    "train_torchrl.py",
+    "batch = buffer.sample(BATCH)",
+    'globals().setdefault("ADVANTAGES", []).append(batch["advantage"].numpy().repeat(128))',
+    "ADVANTAGES",
+)
+# A loss that is not detached, and so keeps its graph's activations.
+LIGHTNING = Plant(
+    "train_lightning.py",
+    "loss = cross_entropy(self.network(features), labels)",
+    'vars(self).setdefault("probe_losses", []).append(self.network(features[:2]).square().mean())',
+    "probe_losses",
+)
+KERAS = Plant(
+    "train_keras.py",
+    "images = self.images[chosen]",
+    'vars(self).setdefault("examples", []).append(images[:2].copy())',
+    "examples",
+)
