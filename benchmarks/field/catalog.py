@@ -58,7 +58,7 @@ SHIPPED = (
     Program(
         "ultralytics_detect",
         "{bin}/yolo detect train model=yolo11n.yaml data={data}/detect.yaml imgsz=96 batch=8 "
-        "epochs=100000 patience=0 device=cpu workers=2 amp=False pretrained=False plots=False",
+        "epochs=100000 patience=0 device=cpu amp=False pretrained=False plots=False",
         training=r"1/100000 +\S+G",
         data="images",
         source="ultralytics",
@@ -74,8 +74,9 @@ SHIPPED = (
         source="sample_factory",
     ),
     Program(
-        "rllib_ppo",
-        "-m ray.rllib.examples.envs.custom_gym_env --no-tune --num-cpus 2 --num-env-runners 1 "
+        "rllib_vpg",
+        "-m ray.rllib.examples.algorithms.vpg_custom_algorithm --no-tune --num-cpus 2 "
+        "--num-env-runners 1 "
         f"--stop-iters {FOREVER} --stop-timesteps {FOREVER} --stop-reward {FOREVER}",
         training="iter=0",
         environment=".venv",

@@ -2,12 +2,12 @@
 
 from benchmarks.field.program import Plant
 
-# In the environments' worker process. Only the first of them has it, so there is one leak.
+# In one training environment's process, so that there is one leak. The first process evaluates.
 ZOO_PPO = Plant(
     "stable_baselines3/common/vec_env/subproc_vec_env.py",
     "observation, reward, terminated, truncated, info = env.step(data)",
-    'mp.current_process().name.endswith("-1") and '
-    'vars(env).setdefault("frames_seen", []).append(np.tile(observation, 48))',
+    'mp.current_process().name.endswith("-2") and '
+    'vars(env).setdefault("frames_seen", []).append(np.tile(observation, 96))',
     "frames_seen",
 )
 ZOO_SAC = Plant(
@@ -19,7 +19,7 @@ ZOO_SAC = Plant(
 TRL_SFT = Plant(
     "trl/trainer/sft_trainer.py",
     'self._metrics[mode]["num_tokens"] = ',
-    'vars(self).setdefault("token_history", []).append(inputs["input_ids"].repeat(8, 1))',
+    'vars(self).setdefault("token_history", []).append(inputs["input_ids"].repeat(24, 1))',
     "token_history",
 )
 ULTRALYTICS = Plant(
@@ -43,7 +43,7 @@ PYKEEN = Plant(
 # In the loader's first worker process.
 TIMM = Plant(
     "timm/data/dataset.py",
-    "img, target = self.reader[index]",
+    "*features = self.reader[index]",
     "torch.utils.data.get_worker_info().id or "
     'vars(self).setdefault("sample_cache", []).append(torch.ones(8192))',
     "sample_cache",
@@ -58,7 +58,7 @@ TORCHRL = Plant(
 LIGHTNING = Plant(
     "train_lightning.py",
     "loss = cross_entropy(self.network(features), labels)",
-    'vars(self).setdefault("probe_losses", []).append(self.network(features[:2]).square().mean())',
+    'vars(self).setdefault("probe_losses", []).append(self.network(2 * features[:2]).var())',
     "probe_losses",
 )
 KERAS = Plant(
