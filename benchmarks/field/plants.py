@@ -1,4 +1,8 @@
-"""The planted leaks. Each line allocates what it keeps, at about 1 MiB/s on one idle core."""
+"""The planted leaks. Each line allocates what it keeps, at about 1 MiB/s on one idle core.
+
+A small tensor kept at each step can pin the holes that a step's large ones leave, and then memory
+grows fifty times faster than what is kept. Where that happens, the line keeps arrays or lists.
+"""
 
 from benchmarks.field.program import Plant
 
@@ -13,7 +17,7 @@ ZOO_PPO = Plant(
 ZOO_SAC = Plant(
     "stable_baselines3/sac/sac.py",
     "replay_data = self.replay_buffer.sample(",
-    'globals().setdefault("SAMPLED", []).append(replay_data.observations.repeat(4, 1))',
+    'globals().setdefault("SAMPLED", []).append(replay_data.observations.numpy().repeat(8))',
     "SAMPLED",
 )
 TRL_SFT = Plant(
@@ -37,8 +41,8 @@ SPACY = Plant(
 PYKEEN = Plant(
     "pykeen/training/training_loop.py",
     "callbacks.post_batch(epoch=epoch, batch=batch)",
-    'vars(self).setdefault("noise_log", []).append(torch.randn(2048))',
-    "noise_log",
+    'vars(self).setdefault("triples_seen", []).append(batch["positives"][:48].tolist())',
+    "triples_seen",
 )
 # In the loader's first worker process.
 TIMM = Plant(
@@ -48,18 +52,18 @@ TIMM = Plant(
     'vars(self).setdefault("sample_cache", []).append(torch.ones(8192))',
     "sample_cache",
 )
+# A loss that is not detached, and so keeps its graph's activations.
 TORCHRL = Plant(
     "train_torchrl.py",
     "batch = buffer.sample(BATCH)",
-    'globals().setdefault("ADVANTAGES", []).append(batch["advantage"].numpy().repeat(128))',
-    "ADVANTAGES",
+    'globals().setdefault("VALUE_LOSSES", []).append(critic.module(batch["observation"]).var())',
+    "VALUE_LOSSES",
 )
-# A loss that is not detached, and so keeps its graph's activations.
 LIGHTNING = Plant(
     "train_lightning.py",
     "loss = cross_entropy(self.network(features), labels)",
-    'vars(self).setdefault("probe_losses", []).append(self.network(2 * features[:2]).var())',
-    "probe_losses",
+    'vars(self).setdefault("inputs_seen", {})[self.global_step] = features[:10, :48].tolist()',
+    "inputs_seen",
 )
 KERAS = Plant(
     "train_keras.py",
