@@ -97,9 +97,9 @@ def _peak_mib():
 def copy(what):
     """A copy of the heap with its analysis, beside the collector's own pass over the same objects."""
     from leakwatch.background import start_thread
-    from leakwatch.inspector import inspect
     from leakwatch.probes.heap.copy import copy_heap
     from leakwatch.probes.sampler import Sampler
+    from leakwatch.runtime.inspector import inspect
 
     if what == "frameworks":
         import tensorflow  # noqa: F401
@@ -216,7 +216,7 @@ def history():
 def merge(runners):
     from benchmarks.made_up import leak, process_report
     from leakwatch.analysis.merge import merge
-    from leakwatch.outputs.tensorboard import Board
+    from leakwatch.outputs.tensorboard import TensorBoardWriter
     from leakwatch.report import Report
 
     posts = [
@@ -228,7 +228,7 @@ def merge(runners):
     began = time.process_time()
     report = merge([Report.from_dict(json.loads(post)) for post in posts])
     seconds, tags = time.process_time() - began, set()
-    board = Board()
+    board = TensorBoardWriter()
     board._file.write = lambda folder, step, scalars, texts: tags.update(scalars)
     board.log_report(Path(), 0, report, None)
     return f"reading and merging {len(posts):,} runners' reports: {seconds * 1000:.0f} ms, {len(tags)} tags"

@@ -1,55 +1,150 @@
-"""Records a scenario's readings, so that later analysis can be tried on them in a moment.
+"""Judges recorded runs again, and packs them small enough to keep as tests.
 
-python -m benchmarks.recording OUT.json.gz SCENARIO [ARGUMENTS]
+_LEAKWATCH_RECORD=FOLDER python train.py             records each process of a run
+python -m benchmarks.recording FILE ...              tells what today's analysis makes of them
+python -m benchmarks.recording --pack OUT.xz FILE
 """
 
-import gzip
+import argparse
 import json
-import os
-import runpy
-import sys
+import lzma
+import re
+from pathlib import Path
 
-from benchmarks.catalog import SCENARIOS
+from benchmarks.made_up import inspection_of
 from leakwatch.analysis.judge import Judge
-from leakwatch.readings import Line, Moment, Pool, Reading, Source
-from leakwatch.report import Vitals
+from leakwatch.outputs import text
+from leakwatch.readings import (
+    KIB,
+    Blocks,
+    Holder,
+    Inspection,
+    Line,
+    Moment,
+    Patience,
+    Pool,
+    Reading,
+    Reserve,
+    Source,
+)
+from leakwatch.report import Frame, Site, Vitals
+
+# A source that never holds this much is left out of a packed recording.
+LEAST_PACKED_BYTES = 128 * KIB
 
 
-def record(path, scenario, *arguments):
-    rows, sources, add = [], {}, Judge.add
+def rows(path):
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
+        found = (json.loads(line) for line in file if line.endswith("\n"))
+        return [(what, dict(value) if what == "reading" else value) for what, value in found]
 
-    def add_and_keep(judge, reading):
-        if reading.vitals.python_blocks:  # this process's own, not a child's
-            traced = reading.traced and [
-                (sources.setdefault(source, len(sources)), round(amount))
-                for source, amount in reading.traced.items()
-            ]
-            rows.append((reading.moment, vars(reading.vitals), traced, reading.sample_bytes))
-        add(judge, reading)
 
-    Judge.add = add_and_keep
-    sys.path.insert(0, str(SCENARIOS))
-    sys.argv = [scenario, *arguments]
-    runpy.run_path(str(SCENARIOS / f"{scenario}.py"), run_name="__main__")
-    named = [
-        (pool, *((os.path.basename(file), *place) for file, *place in (line, inner)), *rest)
-        for pool, line, inner, *rest in sources
+def readings(recorded):
+    sources = [
+        Source(Pool(pool), Line(*line), Line(*inner), Patience(*patience))
+        for pool, line, inner, patience in (value for what, value in recorded if what == "source")
     ]
-    with gzip.open(path, "wt") as file:
-        json.dump({"sources": named, "rows": rows}, file)
+    for at, (what, value) in enumerate(recorded):
+        if what == "reading":
+            traced = value["traced"]
+            traced = None if traced is None else {sources[n]: amount for n, amount in traced}
+            parts = {"moment": Moment(*value["moment"]), "vitals": Vitals(**value["vitals"])}
+            yield at, Reading(**{**value, **parts, "traced": traced})
 
 
 def replay(path):
-    with gzip.open(path, "rt") as file:
-        recorded = json.load(file)
-    sources = [
-        Source(Pool(pool), Line(*line), Line(*inner), *rest)
-        for pool, line, inner, *rest in recorded["sources"]
+    """Gives each moment, with the judge as it stands then. A look at the heap is answered with the
+    nearest one that was recorded for the same lines or, failing that, with nothing but the lines."""
+    recorded = rows(path)
+    looks = [
+        (at, value[0], _inspection(value[1]))
+        for at, (what, value) in enumerate(recorded)
+        if what == "inspection"
     ]
-    for moment, vitals, traced, sample_bytes in recorded["rows"]:
-        amounts = None if traced is None else {sources[index]: amount for index, amount in traced}
-        yield Reading(Moment(*moment), Vitals(**vitals), amounts, sample_bytes)
+    judge = Judge(can_trace=recorded[0][1])
+    for now, reading in readings(recorded):
+        judge.add(reading)
+        for suspect in judge.review():
+            fitting = [
+                (abs(at - now), at, seen)
+                for at, kind, seen in looks
+                if kind == suspect.metric.kind
+                and (not suspect.lines or max(suspect.lines, key=suspect.lines.get) in seen.sites)
+            ]
+            judge.conclude(suspect, min(fitting)[2] if fitting else inspection_of(suspect.lines))
+        yield reading.moment, judge
+
+
+def _inspection(value):
+    def by_line(pairs, build):
+        return {Line(*line): build(each) for line, each in pairs}
+
+    def frames(stack):
+        return tuple(Frame(**frame) for frame in stack)
+
+    def named(each):
+        return {**each, "path": tuple(map(tuple, each["path"]))}
+
+    built = {
+        "sites": by_line(value["sites"], lambda it: Site(**{**it, "stack": frames(it["stack"])})),
+        "blocks": by_line(value["blocks"], lambda it: Blocks(**it)),
+        "context": by_line(value["context"], str),
+        "frames": by_line(value["frames"], lambda it: frozenset(frames(it))),
+        "holders": tuple(
+            Holder(**{**named(it), "shares": by_line(it["shares"], float)})
+            for it in value["holders"]
+        ),
+        "reserves": tuple(Reserve(**named(it)) for it in value["reserves"]),
+    }
+    return Inspection(**{**value, **built})
+
+
+def pack(path, out):
+    """Without small sources, anyone's source text, or the folders of the machine that it ran on."""
+    recorded = rows(path)
+    traces = [value["traced"] or () for what, value in recorded if what == "reading"]
+    large = sorted({n for traced in traces for n, amount in traced if amount >= LEAST_PACKED_BYTES})
+    numbers, sources = {old: new for new, old in enumerate(large)}, iter(range(len(recorded)))
+    with lzma.open(out, "wt") as file:
+        for what, value in recorded:
+            if what == "source" and next(sources) not in numbers:
+                continue
+            if what == "reading" and value["traced"]:
+                value["traced"] = sorted(
+                    (numbers[n], it) for n, it in value["traced"] if n in numbers
+                )
+            if what == "inspection":
+                value[1]["context"] = []
+                for _, site in value[1]["sites"]:
+                    site["source"] = None
+            line = json.dumps([what, value], separators=(",", ":"))
+            file.write(re.sub(r'"/[^"]*(?:-packages(/[^"]+")|(/[^"/]+"))', r'"\1\2', line) + "\n")
+
+
+def tell(path):
+    told = None
+    for moment, judge in replay(path):
+        findings = judge.findings
+        standing = judge.verdict, [(f.id, f.verdict, f.active, f.confidence) for f in findings]
+        if standing != told:
+            told = standing
+            print(f"{moment.seconds:7.0f} s, step {moment.step}: {judge.verdict}")
+            for each in findings:
+                place = each.sites and text.place(each.sites[0])
+                print(
+                    f"{'':10}{each.verdict}, {each.kind}, {text.rate([each])}, {place}, {each.holder}"
+                )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--pack", type=Path, metavar="OUT")
+    options = parser.parse_args()
+    for path in options.files:
+        print(path)
+        pack(path, options.pack) if options.pack else tell(path)
 
 
 if __name__ == "__main__":
-    record(*sys.argv[1:])
+    main()

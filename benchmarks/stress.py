@@ -22,8 +22,8 @@ SETTINGS = ("plain", "sanitizers", "jemalloc", "tcmalloc", "tracemalloc", "cover
 PRELOADS = {"jemalloc": "jemalloc", "tcmalloc": "tcmalloc_minimal"}
 # Writes its outputs as fast as it can, so that a kill is likely to land in a write.
 BUSY_WRITER = """
-import time, leakwatch.session
-leakwatch.session.REPORT_SECONDS = 0.001
+import time, leakwatch.runtime.session
+leakwatch.runtime.session.REPORT_SECONDS = 0.001
 with leakwatch.LeakWatch() as watch:
     while True:
         watch.step()

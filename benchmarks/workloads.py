@@ -44,9 +44,9 @@ def begin():
     elif mode == "idle-thread":  # with a second thread, malloc and shared_ptr start to lock
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     elif mode == "armed":
-        from leakwatch.analysis.escalation import Escalation
+        from leakwatch.runtime.states import Watching
 
-        Escalation.wants_trace = lambda *_: True
+        Watching.advance = lambda watching, *_: setattr(watching, "trace_began", -1e9)
 
 
 def piece_done():

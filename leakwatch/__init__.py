@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from leakwatch.workers import entry as _entry
+from leakwatch.runtime.workers import entry as _entry
 
 if TYPE_CHECKING:
     from leakwatch.checks import check_callable, check_env

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.attachment import Adapter, Attachment
 from leakwatch.extras import needs
+from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.settings import Options
 
 with needs("keras"):

@@ -6,10 +6,10 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.attachment import Adapter, Attachment
 from leakwatch.extras import needs
+from leakwatch.runtime.attachment import Adapter, Attachment
+from leakwatch.runtime.workers.ranks import Rank
 from leakwatch.settings import Options
-from leakwatch.workers.ranks import Rank
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from leakwatch.report import Frame, Site, Vitals
 
@@ -47,8 +48,18 @@ class Line(NamedTuple):
     function: str = ""
 
 
-# Work that grows once as a run warms up. "mixed" is a library's thread that also compiles.
-Phase = Literal["import", "compile", "mixed"] | None
+class Patience(NamedTuple):
+    """When growth is no longer taken for warm-up."""
+
+    recurrences: float  # once it has come at this many different steps
+    seconds: float  # or, while no step passes, once it has lasted this long
+
+
+# It takes three stairs to tell a leak from warm-up. Most loading is over within a minute.
+ORDINARY = Patience(3, 60.0)
+# A healthy run compiles at its first step, its last short batch and its first evaluation.
+COMPILING = Patience(6, 60.0)
+IMPORTING = Patience(math.inf, math.inf)
 
 
 class Source(NamedTuple):
@@ -57,8 +68,7 @@ class Source(NamedTuple):
     pool: Pool
     line: Line
     inner: Line
-    by_user: bool = True  # the innermost Python frame is the user's own
-    phase: Phase = None
+    patience: Patience = ORDINARY
 
 
 class Sample(NamedTuple):
@@ -76,10 +86,11 @@ class Reading:
     vitals: Vitals
     traced: Mapping[Source, float] | None = None  # what is still live since the trace began
     sample_bytes: int = 0  # what one sample stands for
+    is_fresh_start: bool = False  # earlier readings say nothing of what is to come
 
 
 @dataclass(frozen=True)
-class Holding:
+class Holder:
     """A container, buffer or autograd graph that keeps growing memory alive."""
 
     name: str
@@ -110,7 +121,7 @@ class Reserve:
     bytes: int
     resident_bytes: int
     path: tuple[tuple[str, str], ...] = ()
-    refilled_each_cycle: bool = False
+    owner_types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,7 +143,7 @@ class Inspection:
 
     sites: Mapping[Line, Site] = field(default_factory=dict)
     blocks: Mapping[Line, Blocks] = field(default_factory=dict)
-    holdings: tuple[Holding, ...] = ()
+    holders: tuple[Holder, ...] = ()
     reserves: tuple[Reserve, ...] = ()
     context: Mapping[Line, str] = field(default_factory=dict)  # the user's code near each line
     frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)  # of its main stacks

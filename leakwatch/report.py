@@ -122,6 +122,7 @@ class Process:
     vitals: Vitals | None = None
     descriptor_limit: int | None = None
     own_faults: int = 0  # page faults that explaining caused
+    growing_seconds: float | None = None  # how long `growth_per_second` has been steady
     name: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.attachment import Adapter, Attachment
 from leakwatch.extras import needs
-from leakwatch.settings import Options
+from leakwatch.runtime.attachment import Adapter, Attachment
+from leakwatch.settings import Options, Settings
 
 with needs("rllib"):
     from ray.rllib.algorithms.callbacks import DefaultCallbacks
 
-    from leakwatch.workers.ray_actors import Actors, sampled
+    from leakwatch.runtime.workers.ray_actors import Actors, sampled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,7 +39,13 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_actors": None}
+        """A checkpoint holds the settings as plain values, and no class of ours but this one."""
+        return {**vars(self), "_actors": None, "_watch": dict(vars(self._watch.settings))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_watch"], dict):
+            self._watch = Attachment(Settings(**state["_watch"]))
 
     def on_algorithm_init(self, *, algorithm: Any, **_: Any) -> None:
         watch = self._watch

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from leakwatch.attachment import Adapter, Attachment
 from leakwatch.extras import needs
+from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.settings import Options
 
 with needs("sb3"):
@@ -62,7 +62,9 @@ class LeakWatchCallback(Adapter, BaseCallback):
         session = self._watch.session
         if session and isinstance(env, SubprocVecEnv) and not (env.closed or env.waiting):
             for index, process in enumerate(env.processes):
-                if ticket := session.family.invite(process.pid, role, index, as_text="render_mode"):
+                if ticket := session.children.invite(
+                    process.pid, role, index, as_text="render_mode"
+                ):
                     env.get_attr(cast(str, ticket), index)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from leakwatch.report import Finding
-from leakwatch.workers.entry import OFF_WORDS
+from leakwatch.runtime.workers.entry import OFF_WORDS
 
 
 class Options(TypedDict, total=False):

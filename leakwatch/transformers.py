@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.attachment import Adapter, Attachment
 from leakwatch.extras import needs
+from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.settings import Options
 
 with needs("transformers"):

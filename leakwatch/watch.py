@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from leakwatch.attachment import Adapter, Attachment
+from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.settings import Options, count_of_steps
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ class LeakWatch(Adapter):
     def __init__(self, *, planned_steps: int | None = None, **settings: Unpack[Options]) -> None:
         """With `planned_steps`, the forecast says whether that many steps fit in memory."""
         self._planned_steps = None if planned_steps is None else count_of_steps(planned_steps)
-        self._watch = Attachment(settings)
+        self._watch = Attachment(settings, is_inferred=True)
 
     def __enter__(self) -> LeakWatch:
         self._watch.start(steps_to_go=self._planned_steps)
@@ -27,8 +27,11 @@ class LeakWatch(Adapter):
         self._watch.stop(for_good=True)
 
     def step(self, n: int = 1) -> None:
-        """Counts `n` steps."""
+        """Counts `n` steps. Until this is called, they are taken from the libraries in use."""
         progress = self._watch.progress
+        if progress.is_inferred:
+            progress.is_inferred, progress.step = False, 0
+            progress.planned_steps = self._planned_steps
         progress.step += n if type(n) is int else int(n)
         if progress.due is not None:
             progress.advance(0)

@@ -9,8 +9,8 @@ from unittest import mock
 
 from leakwatch import LeakWatch
 from leakwatch.boundary import Boundary
-from leakwatch.inspector import inspect
-from leakwatch.monitor import Monitor
+from leakwatch.runtime.inspector import inspect
+from leakwatch.runtime.monitor import Monitor
 from leakwatch.probes.census import Census
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.readings import Moment
@@ -33,7 +33,7 @@ def forced_watch():
         snapshots.disarm()
         if number % TRACE_ROUNDS == 0:
             monitor.disarm()
-        monitor._judge.wants_trace, monitor._next_review = True, float("inf")
+        monitor._watching.trace_began, monitor._next_review = 0.0, float("inf")
         monitor._next_reading = 0.0
         tick(monitor)
         tracer = monitor._tracer

@@ -1,249 +1,170 @@
-"""From a trace to the lines whose live bytes go on rising along with the measured total."""
+"""Divides measured growth among the things that cause it, so that the parts add up to the whole."""
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from leakwatch.analysis.accounts import TRACED, Account
-from leakwatch.analysis.series import floor_of
-from leakwatch.analysis.trend import LEAST_SHARE, Rise, rise_of, windows
-from leakwatch.readings import Line, Moment, Reading, Source
-from leakwatch.report import COUNTED_KINDS
+from leakwatch.analysis.evidence import Evidence
+from leakwatch.analysis.ownership import binary_of, holders_of, sites_around
+from leakwatch.analysis.trace import Suspect
+from leakwatch.readings import Blocks, Holder, Inspection, Line
+from leakwatch.report import COUNTED_KINDS, Kind, Site
 
-# A trace keeps this many readings; beyond it, neighbours are merged.
-MOST_ROWS = 96
-# A window of fewer rows than this cannot show how noisy they are.
-LEAST_ROWS = 16
-# The least time for which a line is watched, when the total has been rising for longer.
-LEAST_TRACE_SECONDS = 5.0
-# A line with fewer samples than this has no shape, and is judged together with its like.
-LEAST_SAMPLES = 8
-# The lines must explain this much of the measured rise.
-LEAST_EXPLAINED = 0.5
-# A library's growth counts if it recurs at this many steps, or else lasts this many seconds.
-# A healthy run compiles at its first step, its last short batch and its first evaluation.
-PROOF_OF_RECURRENCE = {None: (2, 60.0), "compile": (6, 300.0)}
-# In a program that counts no steps, compiling for this long is taken for recompiling.
-STEPLESS_COMPILE_SECONDS = 45.0
+# Lines that add up to this many times the measured growth include something that turns over.
+OVERDRAWN = 1.35
+# What grows this many times faster than the total is not what makes the total grow.
+IMPLAUSIBLE = 2.5
+# What is left after that must still be this much of the total.
+LEAST_LEFT = 0.3
+# Samples that come to this much of the total agree with it, and the total is the more exact.
+AGREEING = 0.85
+MOST_SITES = 8
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """A measured rise, with the lines that rise beside it. There may be none."""
+@dataclass(eq=False)
+class _Group:
+    """Lines with one holder or, where there is none, of one kind and native library."""
 
-    account: Account
-    measured: Rise
-    lines: Mapping[Line, Rise] = field(default_factory=dict)
-    settled: frozenset[Source] = frozenset()  # no longer rising, as after a first compilation
-
-
-class Trace:
-    """The readings taken since the tracer was armed, as a column for each source."""
-
-    def __init__(self, accounts: Iterable[Account] = TRACED) -> None:
-        self.moments: list[Moment] = []
-        self.sample_bytes = 0
-        self._totals: dict[Account, list[float]] = {account: [] for account in accounts}
-        self._columns: dict[Source, list[float]] = {}
-        self._row_seconds = 0.0
+    kind: Kind
+    holder: Holder | None
+    rates: dict[Line, float] = field(default_factory=dict)
 
     @property
-    def seconds(self) -> float:
-        return self.moments[-1].seconds - self.moments[0].seconds if self.moments else 0.0
-
-    def add(self, reading: Reading) -> None:
-        traced = reading.traced or {}
-        self.sample_bytes = reading.sample_bytes
-        for source in traced.keys() - self._columns.keys():
-            self._columns[source] = [0.0] * len(self.moments)
-        self.moments.append(reading.moment)
-        for source, column in self._columns.items():
-            column.append(traced.get(source, 0.0))
-        for account, column in self._totals.items():
-            column.append(account.read(reading.vitals) or 0.0)
-        if len(self.moments) > 3 and (
-            self.moments[-2].seconds - self.moments[-3].seconds < self._row_seconds
-        ):
-            self._merge(len(self.moments) - 3)
-        if len(self.moments) > MOST_ROWS:
-            for row in range(MOST_ROWS - 2, 0, -2):
-                self._merge(row)
-            self._row_seconds = self.seconds / len(self.moments)
-            self._columns = {key: column for key, column in self._columns.items() if column[-1]}
-
-    def _merge(self, row: int) -> None:
-        del self.moments[row + 1]
-        for column in (*self._columns.values(), *self._totals.values()):
-            column[row] = min(column[row], column.pop(row + 1))
-
-    def live(self, lines: Iterable[Line]) -> float:
-        wanted = set(lines)
-        return sum(column[-1] for source, column in self._columns.items() if source.line in wanted)
-
-    def share_of(self, account: Account, rise: Rise, only_imports: bool = False) -> float:
-        """How much of a rise is traced at all, imports and one-offs included."""
-        first = self._first_row(rise.seconds)
-        gain = sum(
-            column[-1] - min(column[first:])
-            for source, column in self._columns.items()
-            if source.pool in account.pools and (source.phase == "import" or not only_imports)
-        )
-        return gain / (rise.amount * min(1.0, self.seconds / rise.seconds))
-
-    def has_jumped(self, account: Account) -> bool:
-        """Whether a line has just gained a stair, which the total may hide under its teeth."""
-        before, after = self._first_row(4.0), self._first_row(1.5)
-        gains = (floor[after] - floor[before] for floor in self._floors(account).values())
-        return max(gains, default=0.0) >= account.least_amount / 4
-
-    def rising_lines(self, account: Account, seconds: float) -> dict[Line, Rise]:
-        """The lines that rise over the last `seconds`, whatever the total does."""
-        first = self._first_row(seconds)
-        return self._rising(account, self._floors(account), first)[0]
-
-    def suspect(
-        self, account: Account, shortest: float, longer: Rise | None, counts_steps: bool
-    ) -> Suspect | None:
-        """`longer` is the rise of the total, if it has one; it may have begun before the trace."""
-        floors = self._floors(account)
-        total = _sum(floors.values(), len(self.moments))
-        coarsest = self.moments[-1].seconds - self.moments[-LEAST_ROWS:][0].seconds
-        lengths = list(windows(max(shortest, coarsest), self.seconds))[::-1]
-        if longer and self.seconds >= max(LEAST_TRACE_SECONDS, longer.seconds / 5):
-            lengths = lengths or [self.seconds]
-        for length in lengths:
-            first = self._first_row(length)
-            # Two stairs may both miss the middle, but then one is in each half.
-            middle = self._first_row(length / 2)
-            halfway = total[middle]
-            if min(halfway - total[first], total[-1] - halfway) < account.least_amount / 30:
-                continue
-            lines, rest = self._rising(account, floors, first, counts_steps)
-            if not lines:
-                continue
-            raw = self._totals[account][first:]
-            # Taking out the other lines' teeth and one-off jumps leaves a quieter total.
-            quiet = [value - other for value, other in zip(raw, rest, strict=True)]
-            rises = [rise_of(self.moments[first:], values) for values in (quiet, raw)]
-            measured = [rise for rise in rises if rise and rise.amount >= account.least(length)]
-            if longer and longer.seconds > self.seconds and length == lengths[0]:
-                measured.append(longer)
-            for rise in measured:
-                paced = _at_the_pace_of(rise, lines) if rise is longer else lines
-                if _share_by_time(paced, rise) >= LEAST_EXPLAINED:
-                    return Suspect(account, rise, paced, self._settled(middle))
-        return None
-
-    def _settled(self, row: int) -> frozenset[Source]:
-        return frozenset(
-            source for source, column in self._columns.items() if column[-1] <= min(column[row:])
-        )
-
-    def _first_row(self, seconds: float) -> int:
-        start = self.moments[-1].seconds - seconds
-        return max(bisect_right(self.moments, start, key=lambda moment: moment.seconds) - 1, 0)
-
-    def _floors(self, account: Account) -> dict[Source, list[float]]:
-        return {
-            source: floor_of(column)
-            for source, column in self._columns.items()
-            if source.pool in account.pools and column[-1] and source.phase != "import"
-        }
-
-    def _rising(
-        self,
-        account: Account,
-        floors: Mapping[Source, list[float]],
-        first: int,
-        counts_steps: bool = False,
-    ) -> tuple[dict[Line, Rise], list[float]]:
-        """The rising lines from a row on, and the sum of everything else that was traced."""
-        moments = self.moments[first:]
-        # Counts are exact. Of bytes, a few samples or a few kilobytes show nothing.
-        sample = 0 if account.kind in COUNTED_KINDS else self.sample_bytes
-        small = max(LEAST_SAMPLES * sample, account.least_amount / 24)
-        groups: dict[Line, list[Source]] = defaultdict(list)
-        for source, floor in floors.items():
-            gain = floor[-1] - floor[first]
-            if gain > 0 and (gain < small or not _is_one_off(moments, floor[first:])):
-                groups[source.line].append(source)
-
-        def gain_of(sources: Iterable[Source]) -> float:
-            return sum(floors[source][-1] - floors[source][first] for source in sources)
-
-        def rise_for(sources: list[Source]) -> Rise | None:
-            values = _sum((self._columns[source][first:] for source in sources), len(moments))
-            rise = rise_of(moments, values) or rise_of(moments, values, stairs=2)
-            gains = {source: gain_of([source]) for source in sources}
-            enough = rise and rise.amount >= small and _recurs(rise, gains, counts_steps)
-            return rise if enough else None
-
-        lines, faint = {}, []
-        for line, sources in groups.items():
-            if rise := gain_of(sources) >= small and rise_for(sources):
-                lines[line] = rise
-            elif gain_of(sources) < 4 * small:
-                faint.append(line)
-        together = [source for line in faint for source in groups[line]]
-        if rise := rise_for(together):
-            total = gain_of(together)
-            lines |= {line: rise.part(gain_of(groups[line]) / total) for line in faint}
-
-        rising = {source for line in lines for source in groups[line]}
-        others = (
-            column[first:]
-            for source, column in self._columns.items()
-            if source.pool in account.pools and source not in rising
-        )
-        return lines, _sum(others, len(moments))
+    def per_second(self) -> float:
+        return sum(self.rates.values())
 
 
-def _sum(columns: Iterable[Sequence[float]], length: int) -> list[float]:
-    return list(map(sum, zip([0.0] * length, *columns, strict=True)))
+def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
+    if not suspect.lines:
+        return [_without_lines(suspect, inspection)]
+    measured = suspect.measured
+    groups = _joined(_balanced(_groups(suspect, inspection), measured.per_second), inspection)
+    if not groups:
+        return []
+    traced = sum(group.per_second for group in groups)
+    whole = traced if traced > AGREEING * measured.per_second else measured.per_second
+    # A group too small to stand alone counts as part of the largest.
+    least = suspect.metric.least(measured.seconds) / measured.seconds
+    main, *others = sorted(groups, key=lambda group: -group.per_second)
+    for group in others:
+        if group.per_second < least and group.kind == main.kind:
+            main.rates = group.rates | main.rates
+    standing = [main, *(group for group in others if group.per_second >= least)]
+    return [_evidence(group, group.per_second / whole, suspect, inspection) for group in standing]
 
 
-def _share_by_time(lines: Mapping[Line, Rise], total: Rise) -> float:
-    return sum(rise.per_second for rise in lines.values()) / total.per_second
+def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
+    """Lines gathered by what holds their memory. One with no holder stands alone."""
+    groups: dict[object, _Group] = {}
+    own_kind = None if suspect.metric.kind == "unexplained" else suspect.metric.kind
+    for line, rate in suspect.lines.items():
+        holders = holders_of(line, suspect, inspection)
+        for holder, share in holders:
+            group = groups.setdefault(holder.name, _Group(own_kind or "retained", holder))
+            group.rates[line] = rate * share
+        if not holders:
+            kind = own_kind or _kind_without_holder(line, inspection)
+            groups[line] = _Group(kind, None, {line: rate})
+    return list(groups.values())
 
 
-def _at_the_pace_of(total: Rise, lines: dict[Line, Rise]) -> dict[Line, Rise]:
-    """Training may have changed its speed since the total began to rise. Lines that match the total
-    better by the step than by the second get the rates that they had at the earlier speed."""
-    by_time = _share_by_time(lines, total)
-    by_step = sum(rise.per_step or 0 for rise in lines.values()) / (total.per_step or math.inf)
-    if not (by_step and by_time) or abs(math.log(by_time)) <= abs(math.log(by_step)):
-        return lines
-    return {
-        line: replace(rise, per_second=rise.per_second * by_step / by_time)
-        for line, rise in lines.items()
-    }
+def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
+    """Not finding a holder is not finding that there is none."""
+    blocks = inspection.blocks.get(line, Blocks())
+    extension = binary_of(inspection.sites.get(line)).partition(".")[0]
+    if blocks.garbage_bytes or extension in inspection.garbage_extensions:
+        return "garbage"
+    if blocks.native_bytes > blocks.object_bytes:
+        return "native"
+    return "unowned" if inspection.complete and blocks.object_bytes else "retained"
 
 
-def _is_one_off(moments: Sequence[Moment], floor: Sequence[float]) -> bool:
-    """Whether nearly all of a source's gain came within a sixth of the window."""
-    gain = floor[-1] - floor[0]
-    first, last = (
-        bisect_right(floor, floor[0] + share * gain) for share in (LEAST_SHARE, 1 - LEAST_SHARE)
+def _balanced(groups: list[_Group], measured: float) -> list[_Group]:
+    """Drops what only turns over: a trace never saw a full ring's old entries allocated."""
+
+    def excess(chosen: Iterable[_Group]) -> float:
+        return sum(group.per_second for group in chosen) - measured
+
+    def is_overdrawn() -> bool:
+        return excess(groups) > (OVERDRAWN - 1) * measured
+
+    groups = [each for each in groups if not (each.holder and each.holder.filled == 1)]
+    if is_overdrawn():
+        groups = [each for each in groups if not (each.holder and each.holder.grew is False)]
+    proven = [each for each in groups if each.holder and each.holder.grew]
+    if is_overdrawn():
+        groups = [g for g in groups if g in proven or g.per_second < IMPLAUSIBLE * measured]
+    # What is left may still hold a ring with no known holder: take what best fits the total.
+    while is_overdrawn() and len(groups) > 1:
+        over, doubtful = excess(groups), (each for each in groups if each not in proven)
+        closest = min(doubtful, key=lambda group: abs(group.per_second - over), default=None)
+        if closest is None or closest.per_second > 2 * over:
+            break
+        groups.remove(closest)
+    return groups if excess(groups) >= (LEAST_LEFT - 1) * measured else []
+
+
+def _joined(groups: list[_Group], inspection: Inspection) -> list[_Group]:
+    joined: dict[object, _Group] = {}
+    for group in groups:
+        site = inspection.sites.get(next(iter(group.rates))) if group.kind == "native" else None
+        key = group.holder.name if group.holder else (group.kind, binary_of(site))
+        joined.setdefault(key, group).rates.update(group.rates)
+    return list(joined.values())
+
+
+def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspection) -> Evidence:
+    growth, holder = suspect.measured.part(share), group.holder
+    ranked = sorted(group.rates, key=lambda line: -group.rates[line])
+    shares = {line: group.rates[line] / group.per_second for line in ranked[:MOST_SITES]}
+    in_bytes = group.kind not in COUNTED_KINDS
+    sites = [
+        replace(inspection.sites[line], bytes=int(growth.amount * part) if in_bytes else None)
+        for line, part in shares.items()
+        if line in inspection.sites and part > shares[ranked[0]] / 100
+    ]
+    return Evidence(
+        group.kind,
+        growth,
+        frozenset(ranked),
+        _with_a_python_line(sites, holder, inspection),
+        frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
+        holder,
+        explains=min(group.per_second / suspect.measured.per_second, 1.0),
+        inspection=inspection,
     )
-    window = moments[-1].seconds - moments[0].seconds
-    return moments[last].seconds - moments[first].seconds < window / 6
 
 
-def _recurs(rise: Rise, gains: Mapping[Source, float], counts_steps: bool) -> bool:
-    """False while a rise may still be one long call that warms up."""
+def _with_a_python_line(
+    sites: list[Site], holder: Holder | None, inspection: Inspection
+) -> tuple[Site, ...]:
+    """A library's own thread has none, but the line that fills its holder can stand in."""
+    if not (holder and sites and sites[0].file is None):
+        return tuple(sites)
+    around = (each for each in sites_around(holder, inspection) if each.file)
+    first = replace(next(around, sites[0]), native=sites[0].native, bytes=sites[0].bytes)
+    return first, *(
+        each for each in sites[1:] if (each.file, each.line) != (first.file, first.line)
+    )
 
-    def share(test: Callable[[Source], object]) -> float:
-        return sum(gain for source, gain in gains.items() if test(source)) / sum(gains.values())
 
-    compiling = share(lambda source: source.phase == "compile") > 1 / 3
-    if not counts_steps:
-        return not compiling or rise.seconds >= STEPLESS_COMPILE_SECONDS
-    if not compiling and (rise.end.step == 0 or share(lambda source: source.by_user) > 1 / 2):
-        return True
-    may_compile = share(lambda source: source.phase) > 1 / 3
-    steps, seconds = PROOF_OF_RECURRENCE["compile" if may_compile else None]
-    return rise.distinct_steps >= steps or rise.seconds >= seconds
+def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
+    kind, growth = suspect.metric.kind, suspect.measured
+    explains = 0.0 if kind == "unexplained" else None
+    evidence = Evidence(kind, growth, explains=explains, inspection=inspection)
+    if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / OVERDRAWN:
+        return replace(evidence, reserves=inspection.reserves)
+    # Neither a device's allocator nor a library's own pool is traced. Their growth is put down to
+    # a growing container of objects that own such memory.
+    growing = [each for each in inspection.holders if each.grew]
+    holder = None
+    if kind == "gpu":
+        on_device = (each for each in growing if each.on_device)
+        holder = max(on_device, key=lambda each: each.deep_bytes or 0, default=None)
+    elif kind == "filling":
+        owners = (each for each in growing if each.owns_native and each.entries_per_second)
+        holder = max(owners, key=lambda each: each.entries_per_second or 0, default=None)
+    if holder:
+        return replace(evidence, holder=holder, sites=tuple(sites_around(holder, inspection)[:3]))
+    return replace(evidence, room_bytes=suspect.room_bytes)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from leakwatch.analysis.causes import Evidence, describe
+from dataclasses import replace
+
+from leakwatch.analysis.evidence import Evidence
+from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.verdict import decide
 from leakwatch.readings import MIB, Moment
 from leakwatch.report import Finding
 
 # Any Python worker copies some of the interpreter's heap. This much is a data set.
 LEAST_BYTES = 64 * MIB
+# Its rate is that of this last stretch.
 RATE_SECONDS = 10.0
 # Out of the way of the ids that the worker's own watch gives.
 FINDING_ID = -1
@@ -37,15 +42,13 @@ class Copying:
             now.seconds - then.seconds,
             now.step - then.step,
         )
-        finding = Finding(
-            verdict="bounded",
-            kind="copy_on_write",
-            confidence="confirmed",
-            active=gain > MIB or not seconds,
-            per_second=gain / seconds if seconds else None,
-            per_step=gain / steps if steps > 0 else None,
-            size=copied,
-            ceiling=self._inherited,
-            id=FINDING_ID,
+        growth = Growth(
+            then,
+            now,
+            0,
+            copied,
+            gain / seconds if seconds else 0,
+            gain / steps if steps > 0 else None,
         )
-        return describe(Evidence(finding))
+        finding = decide(Evidence("copy_on_write", growth, room_bytes=self._inherited - copied))
+        return finding and replace(finding, active=gain > MIB or not seconds, id=FINDING_ID)

@@ -1,20 +1,24 @@
-"""When the growth that has been found reaches a limit, and whether the run ends before that."""
+"""When measured growth reaches a limit, and whether the run ends before that."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from leakwatch.report import Finding, Forecast, Limit, Node, Process
+from leakwatch.report import COUNTED_KINDS, Finding, Forecast, Limit, Node, Process
 
-# Rates are held to within a quarter, so that is the range given.
-RATE_MARGIN = 1.25
+# The range runs from the time divided by this to the time multiplied by it. `make simulate` shows
+# how often it holds.
+RATE_MARGIN = 1.4
+# Growth with no finding may end at any time, so it is extended only this many times its own length.
+SIGHT = 2.0
 # Training is stopped with this share of the limit left, or this long before it, if that is sooner.
-STOP_SHARE = 0.05
-STOP_SECONDS = 10.0
+STOP_SHARE, STOP_SECONDS = 0.05, 10.0
 
-_NOT_HOST_MEMORY = ("threads", "descriptors", "processes", "gpu", "mapped")
+_NOT_ANONYMOUS = (*COUNTED_KINDS, "gpu", "mapped")
 
 
 @dataclass(frozen=True)
@@ -24,27 +28,41 @@ class Pace:
     planned_steps: int | None = None
 
 
+class _Span(NamedTuple):
+    """Growth that is expected to go on for so long."""
+
+    seconds: float
+    per_second: float
+    per_step: float | None = None
+    is_known: bool = True  # there is a finding for it
+
+
 def forecast(
     findings: Sequence[Finding], processes: Sequence[Process], nodes: Sequence[Node], pace: Pace
 ) -> Forecast | None:
     """The limit that is reached first."""
-    growing = [finding for finding in findings if finding.active and finding.per_second]
+    growing: dict[tuple[str | None, int], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        if finding.active and finding.per_second:
+            growing[finding.node, finding.pid].append(finding)
+    spans: dict[str | None, list[_Span]] = defaultdict(list)
     forecasts = []
-    for node in nodes:
-        memory = [f for f in growing if f.node == node.name and f.kind not in _NOT_HOST_MEMORY]
-        memory = _with_known_end(memory)
-        if node.limit and memory:
-            forecasts.append(replace(_forecast(memory, node.limit, pace), node=node.name))
-    opening = {(f.node, f.pid) for f in growing if f.kind == "descriptors"}
     for process in processes:
-        place = (process.node, process.pid)
-        if place in opening and process.descriptor_limit and process.vitals:
+        own = growing[process.node, process.pid]
+        spans[process.node] += _memory_spans(own, process)
+        opening = [_span(each) for each in own if each.kind == "descriptors"]
+        if opening and process.descriptor_limit and process.vitals:
             limit = Limit("ulimit -n", process.descriptor_limit, process.vitals.descriptors or 0)
-            own = [f for f in growing if f.kind == "descriptors" and (f.node, f.pid) == place]
-            forecasts.append(
-                replace(_forecast(own, limit, pace), resource="descriptors", node=process.node)
-            )
-    return min(forecasts, key=lambda each: _or_never(each.seconds), default=None)
+            found = _forecast(opening, limit, pace)
+            forecasts.append(replace(found, resource="descriptors", node=process.node))
+    for node in nodes:
+        if node.limit and (here := spans[node.name]):
+            found = _forecast(here, node.limit, pace)
+            if found.seconds is not None or any(span.is_known for span in here):
+                forecasts.append(replace(found, node=node.name))
+    return min(
+        forecasts, key=lambda it: math.inf if it.seconds is None else it.seconds, default=None
+    )
 
 
 def is_imminent(forecast: Forecast | None) -> bool:
@@ -54,33 +72,36 @@ def is_imminent(forecast: Forecast | None) -> bool:
     return near or forecast.seconds < STOP_SECONDS
 
 
-def _with_known_end(findings: Sequence[Finding]) -> list[Finding]:
-    """Leaked blocks pin the free space between them, which then grows for as long as they do."""
-    leaking = {each.pid for each in findings if each.verdict == "leak"}
-    pinned = [
-        replace(each, verdict="leak") if each.kind == "allocator" and each.pid in leaking else each
-        for each in findings
-    ]
-    return [each for each in pinned if each.verdict == "leak" or each.ceiling is not None]
+def _span(finding: Finding) -> _Span:
+    rate = finding.per_second or 0
+    left = math.inf if finding.ceiling is None else max(finding.ceiling - (finding.size or 0), 0)
+    return _Span(left / rate, rate, finding.per_step)
 
 
-def _or_never(seconds: float | None) -> float:
-    return math.inf if seconds is None else seconds
+def _memory_spans(findings: list[Finding], process: Process) -> Iterator[_Span]:
+    """A leak grows for ever, and bounded growth until its ceiling."""
+    memory = [each for each in findings if each.kind not in _NOT_ANONYMOUS]
+    known = [_span(each) for each in memory if each.verdict == "leak" or each.ceiling is not None]
+    yield from known
+    rest = (process.growth_per_second or 0) - sum(span.per_second for span in known)
+    if process.alive and process.growing_seconds and rest > 0:
+        # Leaked blocks pin the free space between them, which grows for as long as they do.
+        is_leaking = any(each.verdict == "leak" for each in memory)
+        yield _Span(math.inf if is_leaking else SIGHT * process.growing_seconds, rest, None, False)
 
 
-def _forecast(findings: Sequence[Finding], limit: Limit, pace: Pace) -> Forecast:
+def _forecast(spans: Sequence[_Span], limit: Limit, pace: Pace) -> Forecast:
     result = Forecast(
         "memory", limit.bytes, limit.source, limit.used_bytes, planned_steps=pace.planned_steps
     )
-    seconds = _seconds_to_fill(findings, max(limit.bytes - limit.used_bytes, 0))
+    seconds = _seconds_to_fill(spans, max(limit.bytes - limit.used_bytes, 0))
     if seconds is None:
         return replace(result, fits=True)
     early, late = seconds / RATE_MARGIN, seconds * RATE_MARGIN
     result = replace(result, seconds=seconds, seconds_range=(early, late))
-    # The findings' own pace takes in the pauses for updates and evaluation, as their rates do.
-    fastest = max(findings, key=lambda finding: finding.per_second or 0)
-    speed = (fastest.per_second or 0) / fastest.per_step if fastest.per_step else None
-    speed = speed or pace.steps_per_second
+    # A finding's own pace takes in the pauses for updates and evaluation, as its rate does.
+    fastest = max(spans, key=lambda span: (span.is_known, span.per_second))
+    speed = fastest.per_second / fastest.per_step if fastest.per_step else pace.steps_per_second
     if pace.step is None or not speed:
         return result
     step, first, last = (pace.step + round(speed * time) for time in (seconds, early, late))
@@ -88,20 +109,11 @@ def _forecast(findings: Sequence[Finding], limit: Limit, pace: Pace) -> Forecast
     return replace(result, step=step, step_range=(first, last), fits=fits)
 
 
-def _seconds_to_fill(findings: Sequence[Finding], room: float) -> float | None:
-    """Leaks grow for ever, and bounded growth until its ceiling."""
-    spans = []
-    for finding in findings:
-        rate = finding.per_second or 0
-        if finding.verdict == "leak":
-            spans.append((math.inf, rate))
-        elif finding.ceiling is not None:
-            spans.append((max(finding.ceiling - (finding.size or 0), 0) / rate, rate))
-    spans.sort()
-    elapsed, total_rate = 0.0, sum(rate for _, rate in spans)
-    for end, rate in spans:
-        if total_rate * (end - elapsed) >= room:
+def _seconds_to_fill(spans: Sequence[_Span], room: float) -> float | None:
+    elapsed, total_rate = 0.0, sum(span.per_second for span in spans)
+    for span in sorted(spans, key=lambda span: span.seconds):
+        if total_rate * (span.seconds - elapsed) >= room:
             return elapsed + room / total_rate
-        room -= total_rate * (end - elapsed)
-        elapsed, total_rate = end, total_rate - rate
+        room -= total_rate * (span.seconds - elapsed)
+        elapsed, total_rate = span.seconds, total_rate - span.per_second
     return None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from statistics import median
 
 from leakwatch.readings import Moment
 
@@ -13,6 +14,11 @@ from leakwatch.readings import Moment
 POINTS_PER_OCTAVE = 24
 # A tooth that has not come back after this many of its own lengths is forgotten.
 TOOTH_MEMORY = 20
+# A window must be this many teeth long, so that part of it lies before the last drop.
+TEETH_PER_WINDOW = 1.6
+# Readings that fall at random on a saw-tooth miss its floor by an exponential amount, which is
+# more than this many times its mean about once in twenty.
+MOST_MISSES = 3
 
 
 def floor_of(values: Sequence[float]) -> list[float]:
@@ -20,7 +26,14 @@ def floor_of(values: Sequence[float]) -> list[float]:
     return list(accumulate(reversed(values), min))[::-1]
 
 
-def value_at(times: Sequence[float], values: Sequence[float], seconds: float) -> float:
+def troughs(times: Sequence[float], values: Sequence[float], parts: int) -> list[float]:
+    """The lowest value in each of so many equal stretches of time, but for those that have none."""
+    width = (times[-1] - times[0]) / parts
+    cuts = [*(bisect_left(times, times[0] + width * part) for part in range(parts)), len(times)]
+    return [min(values[first:last]) for first, last in pairwise(cuts) if first < last]
+
+
+def _value_at(times: Sequence[float], values: Sequence[float], seconds: float) -> float:
     after = bisect_right(times, seconds)
     if after in (0, len(times)):
         return values[after and -1]
@@ -59,18 +72,32 @@ class Series:
         length, ended = self._tooth
         return length if length and self.times[-1] - ended < TOOTH_MEMORY * length else 0.0
 
-    def lowest(self, start: float, end: float = math.inf) -> float:
-        return min(self._between(start, end))
+    @property
+    def shortest_window(self) -> float:
+        return TEETH_PER_WINDOW * self.tooth_seconds
 
-    def highest(self, start: float, end: float) -> float:
-        return max(self._between(start, end))
+    def index_at(self, seconds_ago: float) -> int:
+        """Of the last reading that is at least so old, or else the first."""
+        return max(bisect_right(self.times, self.times[-1] - seconds_ago) - 1, 0)
 
-    def _between(self, start: float, end: float) -> list[float]:
-        """The values between two times or, if there is none, the nearest one before them."""
-        first, last = bisect_left(self.times, start), bisect_right(self.times, end)
-        return self.values[first:last] or [self.values[max(last - 1, 0)]]
+    def gain_per_second(self, seconds: float) -> float:
+        """How fast the floor rose from the first quarter of this last stretch to its fourth."""
+        first, early, late = (self.index_at(seconds * part) for part in (1, 0.75, 0.25))
+        gain = min(self.values[late:]) - min(self.values[first : early + 1])
+        return gain / (0.75 * seconds) if gain > 0 and seconds else 0.0
+
+    def noise_per_second(self, seconds: float) -> float:
+        """How far `gain_per_second` can be off, as the readings may have missed the troughs."""
+        first, slope = self.index_at(seconds), self.gain_per_second(seconds)
+        level = [
+            v - slope * t for t, v in zip(self.times[first:], self.values[first:], strict=True)
+        ]
+        quarters = (level[len(level) * at // 4 : len(level) * (at + 1) // 4] for at in range(4))
+        gaps = [(low[1] - low[0]) for each in quarters if len(low := sorted(each)) > 1]
+        return MOST_MISSES * median(gaps) / (0.75 * seconds) if gaps else 0.0
 
     def _note_drop(self, now: float, value: float) -> None:
+        """A tooth is memory that was gained roughly evenly, and has now been given back."""
         height = self._peak - value
         start = len(self.values) - 1
         while start and self.values[start] > value + height / 10:
@@ -78,7 +105,7 @@ class Series:
         began = self.times[start]
         times, floor = self.times[start:], floor_of(self.values[start:])
         gradual = all(
-            abs((value_at(times, floor, began + part * (now - began)) - value) / height - part)
+            abs((_value_at(times, floor, began + part * (now - began)) - value) / height - part)
             < 0.3
             for part in (0.35, 0.5, 0.65)
         )

@@ -6,19 +6,17 @@ import gc
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from leakwatch.analysis import accounts, diagnosis, unattributed
-from leakwatch.analysis.accounts import Account
-from leakwatch.analysis.attribution import Suspect, Trace
+from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.merge import merge
-from leakwatch.analysis.trend import rise_of
+from leakwatch.analysis.metrics import ANONYMOUS, JUDGED
+from leakwatch.analysis.trace import Suspect
+from leakwatch.analysis.verdict import confirmed
 from leakwatch.boundary import Boundary
-from leakwatch.explain import describe_lines, with_lines
-from leakwatch.inspector import inspect
 from leakwatch.messages import wait_for_messages
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
@@ -28,24 +26,29 @@ from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import Care, OwnVitals
-from leakwatch.progress import Progress
-from leakwatch.publisher import Publisher
-from leakwatch.readings import KIB, MIB, Moment, Reading, Source
-from leakwatch.report import COUNTED_KINDS, Finding, Node, Process, Report, Vitals
+from leakwatch.readings import KIB, MIB, Inspection, Moment, Reading
+from leakwatch.report import Finding, Node, Process, Report, Vitals
+from leakwatch.runtime.explain import describe_lines, with_lines
+from leakwatch.runtime.inspector import inspect
+from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.publisher import Publisher
 from leakwatch.settings import Settings
 
-ROUNDS = 24
-LEAST_ROUNDS = 8
+ROUNDS, LEAST_ROUNDS = 24, 8
+# The judge's clock runs by the round, so that a busy machine cannot bend the slope. The fewest
+# rounds then last as long as the longest wait for a line.
+SECONDS_PER_ROUND = 4.0
 # A check ends early once it has provoked this much growth, or opened this many things.
-MOST_BYTES = 192 * MIB
-MOST_HANDLES = 96
-SAMPLE_BYTES = 8 * KIB
+MOST_BYTES, MOST_HANDLES = 192 * MIB, 96
+# With nothing else running, far less growth can be told from noise, given finer samples.
+LEAST_BYTES, LEAST_HANDLES, SAMPLE_BYTES = 96 * KIB, 3, 2 * KIB
 # Growth that is already known from another call must be exceeded by this factor.
 BEYOND_KNOWN = 1.4
 
-ACCOUNTS = tuple(
-    replace(each, least_amount=6 if each.kind in COUNTED_KINDS else 192 * KIB, least_per_second=0)
-    for each in accounts.TRACED
+METRICS = tuple(
+    replace(each, least_amount=LEAST_HANDLES if each.is_count else LEAST_BYTES, least_per_second=0)
+    for each in JUDGED
+    if each.pools
 )
 
 
@@ -100,7 +103,7 @@ class Checker:
                 (finding.per_step or 0) * (self._progress.step - first) / (time.monotonic() - began)
             )
             finding = replace(finding, per_second=per_second, holder_detail=detail)
-            self._findings.append(replace(finding, call=name, confidence="confirmed", id=number))
+            self._findings.append(confirmed(replace(finding, call=name, id=number)))
         leaks = [each for each in self._findings if each.call == name and each.verdict == "leak"]
         outcome = f"leaks {text.rate(leaks[:1])}" if leaks else "clean"
         self._say(f"  {name}: {outcome} ({self._progress.step - first:,} calls)")
@@ -133,47 +136,42 @@ class Checker:
     def _repeat(
         self, call: Callable[[], object], calls: int, settle: Callable[[], object]
     ) -> list[Finding]:
-        trace, readings = Trace(ACCOUNTS), list[Reading]()
+        judge, first = Judge(metrics=METRICS), self._progress.step
+        seen: list[Vitals] = []
 
         def now() -> Moment:
-            """On a clock of rounds, so that a busy machine cannot bend the slope."""
-            return Moment(self._progress.step / calls, self._progress.step)
+            rounds = (self._progress.step - first) // calls
+            return Moment(rounds * SECONDS_PER_ROUND, self._progress.step, rounds)
 
-        while len(readings) <= LEAST_ROUNDS or (
-            len(readings) <= ROUNDS and _load(readings[0].vitals, readings[-1].vitals) < 1
-        ):
-            self._run(call, calls if readings else 0)
+        while len(seen) <= LEAST_ROUNDS or (len(seen) <= ROUNDS and _load(seen[0], seen[-1]) < 1):
+            self._run(call, calls if seen else 0)
             self._tracer.renew()
             traced = self._tracer.by_source(self._tracer.capture())
-            reading = Reading(
-                now(), _without_own(self._vitals(), traced), traced, self._tracer.sample_bytes
-            )
-            trace.add(reading)
-            readings.append(replace(reading, traced=None))
-        suspects = [each for account in ACCOUNTS if (each := _suspect(account, trace, readings))]
-        if not suspects:
-            return []
-        settle()
-        if gc.isenabled():
+            seen.append(self._vitals())
+            judge.add(Reading(now(), seen[-1], traced, self._tracer.sample_bytes))
+        suspects = judge.review()
+        if suspects:
+            settle()
+        if suspects and gc.isenabled():
             gc.collect()
-        settled, findings = self._vitals(), []
+        settled = self._vitals()
         for suspect in suspects:
-            halfway = suspect.measured.start_level + suspect.measured.amount / 2
-            if (suspect.account.read(settled) or 0) > halfway:
-                findings += self._explain(suspect, lambda: self._run(call, calls), now)
-        return findings
+            halfway = (
+                (suspect.metric.read(seen[0]) or 0) + (suspect.metric.read(seen[-1]) or 0)
+            ) / 2
+            if (suspect.metric.read(settled) or 0) > halfway:
+                judge.conclude(suspect, self._inspect(suspect, lambda: self._run(call, calls), now))
+        return judge.findings
 
-    def _explain(
+    def _inspect(
         self, suspect: Suspect, run_round: Callable[[], None], now: Callable[[], Moment]
-    ) -> list[Finding]:
+    ) -> Inspection:
         described = describe_lines([suspect], self._tracer)
         if not suspect.lines:
-            return [each.finding for each in unattributed.diagnose(suspect, described)]
+            return described
         inspector, copied = inspect(self._tracer, set(suspect.lines)), now()
         run_round()
-        found = inspector.look(copied, now(), conclusive=True)
-        diagnoses = diagnosis.diagnose(suspect, with_lines(found, described))
-        return [each.finding for each in diagnoses]
+        return with_lines(inspector.look(copied, now(), conclusive=True), described)
 
     def _is_known(self, finding: Finding, includes: dict[str, float]) -> bool:
         known = sum(
@@ -211,37 +209,10 @@ def _place(finding: Finding) -> object:
     return [(site.file, site.line) for site in finding.sites[:1]]
 
 
-def _without_own(seen: Vitals, traced: Mapping[Source, float]) -> Vitals:
-    """At this scale the readings themselves, and a late import, would look like growth."""
-    own = sum(
-        amount
-        for source, amount in traced.items()
-        if source.phase == "import" and source.pool in accounts.HEAP.pools
-    )
-    return replace(seen, heap_bytes=(seen.heap_bytes or 0) - round(own))
-
-
 def _load(before: Vitals, after: Vitals) -> float:
     """The growth between two readings, as a share of the nearest cap."""
     return max(
-        ((account.read(after) or 0) - (account.read(before) or 0))
-        / (MOST_HANDLES if account.kind in COUNTED_KINDS else MOST_BYTES)
-        for account in (*ACCOUNTS, accounts.ANONYMOUS)
+        ((metric.read(after) or 0) - (metric.read(before) or 0))
+        / (MOST_HANDLES if metric.is_count else MOST_BYTES)
+        for metric in (*METRICS, ANONYMOUS)
     )
-
-
-def _suspect(account: Account, trace: Trace, readings: list[Reading]) -> Suspect | None:
-    if suspect := trace.suspect(account, trace.seconds, None, counts_steps=True):
-        return suspect
-    # With no line to show for it, growth must be as large as in a training run.
-    rise = rise_of(
-        [each.moment for each in readings], [account.read(each.vitals) or 0 for each in readings]
-    )
-    in_bytes = account.kind not in COUNTED_KINDS
-    is_resident = readings[-1].vitals.anonymous_bytes - readings[0].vitals.anonymous_bytes > (
-        rise.amount / 4 if rise else 0
-    )
-    least = accounts.HEAP.least_amount if in_bytes else account.least_amount
-    if rise and rise.clean and rise.amount >= least and (is_resident or not in_bytes):
-        return Suspect(account, rise)
-    return None

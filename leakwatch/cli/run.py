@@ -23,7 +23,7 @@ from leakwatch.cli.supervisor import exit_like, supervise
 from leakwatch.outputs import text
 from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.report import Report
-from leakwatch.workers.spool import remove_abandoned
+from leakwatch.runtime.workers.spool import remove_abandoned
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -1,4 +1,4 @@
-"""What the console is told: it is silent while all is well, and has one message for each piece of news."""
+"""What the console is told: a leak, a limit in sight, and one line at the end."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ class Console:
         self._last_verdict: object = None
 
     def update(self, report: Report, now: float) -> None:
-        groups, is_over = text.fold(report.findings), report.state != "running"
-        standing = {finding.key for finding in (*report.findings, *report.ignored)}
+        leaks = [each for each in report.findings if each.verdict == "leak"]
+        groups, is_over = text.fold(leaks), report.state != "running"
+        standing = {finding.key for finding in (*leaks, *report.ignored)}
         for key in self._told.keys() - groups.keys():
             told = self._told.pop(key)
-            if told[0].verdict == "leak" and not any(each.key in standing for each in told):
+            if not any(each.key in standing for each in told):
                 news = f"leakwatch: withdrawn: {text.what(told)}; it proved temporary or bounded"
                 self._say(logging.INFO, news)
         self._first_seen = {key: self._first_seen.get(key, now) for key in groups}
@@ -33,10 +34,8 @@ class Console:
             if key in self._told:
                 self._tell_change(self._told[key], group, is_over)
             elif is_over or now - self._first_seen[key] >= _wait(group, report):
-                level = logging.WARNING if group[0].verdict == "leak" else logging.INFO
-                self._say(level, text.message(group, report.forecast))
-                if level == logging.WARNING:
-                    self._warned_of = report.forecast and report.forecast.resource
+                self._say(logging.WARNING, text.message(group, report.forecast))
+                self._warned_of = report.forecast and report.forecast.resource
             else:
                 continue
             self._told[key] = group
@@ -53,7 +52,7 @@ class Console:
         def state(group: list[Finding]) -> tuple[bool, bool]:
             return any(f.active for f in group), any(f.confidence == "confirmed" for f in group)
 
-        if new[0].verdict == "leak" and state(old) != state(new) and not is_over:
+        if state(old) != state(new) and not is_over:
             news = "confirmed: " if state(new)[1] > state(old)[1] else ""
             self._say(logging.WARNING, f"leakwatch: {news}{text.what(new)}: {text.rate(new)}")
 
@@ -64,9 +63,7 @@ class Console:
             return
         if self._warned_of != forecast.resource:
             self._warned_of = forecast.resource
-            self._say(
-                logging.WARNING, f"leakwatch: this run will not fit: {text.outlook(forecast)}"
-            )
+            self._say(logging.WARNING, text.limit_in_sight(report, forecast))
 
 
 def _wait(group: Sequence[Finding], report: Report) -> float:

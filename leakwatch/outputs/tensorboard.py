@@ -35,7 +35,7 @@ def _safe(name: str) -> str:
     return re.sub(r"[^\w.:-]+", "_", name).encode(errors="replace").decode()[:60]
 
 
-class Board:
+class TensorBoardWriter:
     def __init__(self) -> None:
         self._file = EventFile()
         self._names: dict[str, set[str]] = defaultdict(set)

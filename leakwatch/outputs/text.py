@@ -137,6 +137,21 @@ def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
     return "\n".join(lines)
 
 
+def limit_in_sight(report: Report, forecast: Forecast) -> str:
+    """With what is known to be filling or, where nothing is, with what was measured."""
+    known = [
+        each for each in (*report.findings, *report.ignored) if each.active and each.per_second
+    ]
+    if largest := max(known, key=lambda each: each.per_second or 0, default=None):
+        return f"leakwatch: this run will not fit: {outlook(forecast)}\n{message([largest])}"
+    fastest = max(report.processes, key=lambda each: (each.alive and each.growth_per_second) or 0)
+    return (
+        f"leakwatch: {plain(fastest.name)} has been gaining "
+        f"{units.size(60 * (fastest.growth_per_second or 0))}/min, which may only be loading. "
+        f"If that goes on, {outlook(forecast)}"
+    )
+
+
 def summary(report: Report) -> str:
     """The verdict in one line."""
     groups = [g for g in fold(report.findings).values() if g[0].verdict == report.verdict]

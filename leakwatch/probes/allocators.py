@@ -32,12 +32,24 @@ def _mallinfo(libc: ctypes.CDLL) -> Callable[[], Heap]:
     function = libc["mallinfo2" if wide else "mallinfo"]
     function.restype = Info
 
+    last = Heap(0, 0, 0)
+
     def read() -> Heap:
+        nonlocal last
         info = function()
-        held = info.arena + info.hblkhd
-        return Heap(info.uordblks + info.hblkhd, held, held)
+        used, held = info.uordblks + info.hblkhd, info.arena + info.hblkhd
+        if not wide:
+            used, held = unwrapped(used, last.used_bytes), unwrapped(held, last.held_bytes)
+        last = Heap(used, held, held)
+        return last
 
     return read
+
+
+def unwrapped(figure: int, last: int) -> int:
+    """The amount nearest to the last one that a counter of 32 bits would show as this figure."""
+    nearest = last + (figure - last + 2**31) % 2**32 - 2**31
+    return nearest if nearest >= 0 else nearest + 2**32
 
 
 def _jemalloc(process: ctypes.CDLL) -> Callable[[], Heap]:

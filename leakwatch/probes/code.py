@@ -11,25 +11,20 @@ import sysconfig
 from collections.abc import Sequence
 from functools import lru_cache
 
-from leakwatch.readings import Line, Phase, Pool, Source
+from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.library import Library
+from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
 from leakwatch.report import Frame
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 CHECKS = f"{OURS}checks{os.sep}"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
-_INSTALLED = re.compile(r"[/\\]((site|dist)-packages[/\\]|torchinductor_|__autograph_generated_)")
-# A call such as `np.ones` has this many frames of its own at most.
-SHALLOW_FRAMES = 2
+_GENERATED = "|".join(name for library in LIBRARIES for name in library.generated_files)
+_INSTALLED = re.compile(rf"[/\\]((site|dist)-packages[/\\]|{_GENERATED})")
 # What cloudpickle puts in place of the file of a function that it sends by value.
 BY_VALUE = "<dynamic-code>"
 _TYPED = ("<stdin>", "<ipython-", "<python-input-", BY_VALUE)
-_COMPILERS = re.compile(
-    r"/polymorphic_function/tracing_compilation\.py|/func_graph\.py|/_dynamo/convert_frame\.py"
-    r"|/_inductor/compile_fx\.py|/jax/_src/(compiler|interpreters/(partial_eval|mlir))\.py"
-    r"|/numba/core/compiler\.py"
-)
-_NATIVE_COMPILERS = re.compile(r"jax|xla|LLVM|llvmlite|triton")
 
 
 @lru_cache(maxsize=8192)
@@ -43,8 +38,15 @@ def is_users(file: str) -> bool:
 
 
 @lru_cache(maxsize=8192)
-def _is_compiler(file: str) -> bool:
-    return bool(_COMPILERS.search(file))
+def _patience_with(file: str) -> Patience:
+    path = file.replace(os.sep, "/")
+    return _compiling(next((it for it in LIBRARIES if path.endswith(it.compiler_files)), None))
+
+
+def _compiling(library: Library | None) -> Patience:
+    if library is None:
+        return ORDINARY
+    return COMPILING._replace(seconds=library.compile_seconds or COMPILING.seconds)
 
 
 def is_same_package(first: str, second: str) -> bool:
@@ -65,22 +67,17 @@ def blamed(stack: Sequence[Frame]) -> int:
     return next((index for index, frame in enumerate(stack) if _INSTALLED.search(frame.file)), 0)
 
 
-def source_of(pool: Pool, stack: Sequence[Frame], library: str = "") -> Source:
-    """`stack` is innermost first. `library` stands in where it is empty."""
+def source_of(pool: Pool, stack: Sequence[Frame], binary: str = "") -> Source:
+    """`stack` is innermost first. The native library `binary` stands in where it is empty."""
     if not stack:
-        compiles = _NATIVE_COMPILERS.search(library)
-        work: Phase = "compile" if compiles else "mixed" if "tensorflow" in library else None
-        return Source(pool, Line(library), Line(library), False, work)
+        makers = (it for it in LIBRARIES if any(name in binary for name in it.compiler_binaries))
+        return Source(pool, Line(binary), Line(binary), _compiling(next(makers, None)))
     index = blamed(stack)
-    by_user = is_users(stack[index].file)
-    inside = stack[:index] if by_user else stack
-    phase: Phase = None
+    inside = stack[:index] if is_users(stack[index].file) else stack
     if any(frame.file.startswith(("<frozen importlib", OURS)) for frame in inside):
-        return Source(pool, Line(""), Line(""), False, "import")
-    if any(_is_compiler(frame.file) for frame in stack):
-        phase = "compile"
+        return Source(pool, Line(""), Line(""), IMPORTING)
     line, inner = (Line(each.file, each.line, each.function) for each in (stack[index], stack[0]))
-    return Source(pool, line, inner, by_user and phase is None and index <= SHALLOW_FRAMES, phase)
+    return Source(pool, line, inner, max(_patience_with(frame.file) for frame in stack))
 
 
 def without_checker(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:

@@ -12,7 +12,7 @@ from typing import ClassVar, cast
 from leakwatch.probes import code, symbols
 from leakwatch.probes.extension import native
 from leakwatch.probes.tracer import Origin, origin_of
-from leakwatch.readings import KIB, Line, Pool, Sample, Source
+from leakwatch.readings import IMPORTING, KIB, ORDINARY, Line, Pool, Sample, Source
 from leakwatch.report import Frame
 
 # At this interval a leak of 1 MiB/s leaves some 300 samples in the shortest window.
@@ -84,7 +84,7 @@ class Sampler:
         blocks = native.live_blocks() if blocks is None else blocks
         for address, size, weight, site in struct.iter_unpack("QQdI4x", blocks):
             source = self._sources.get(site)
-            if source is None or source.pool >= Pool.THREAD or source.phase == "import":
+            if source is None or source.pool >= Pool.THREAD or source.patience == IMPORTING:
                 continue
             if lines is None or source.line in lines:
                 if site not in makers:
@@ -92,7 +92,7 @@ class Sampler:
                 found[address] = Sample(source.line, size, size * weight, *makers[site])
         return found
 
-    def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
+    def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
         rows = [
             (amount, site)
             for site, amount in _rows(native.live_sites())
@@ -100,9 +100,7 @@ class Sampler:
         ]
         if not rows:
             return None
-        if line.line and not (rows := [r for r in rows if self._sources[r[1]] not in without]):
-            return origin_of(line, [(Frame(*line),)], None)
-        rows.sort(reverse=True)
+        rows = sorted([row for row in rows if self._sources[row[1]] in only] or rows, reverse=True)
         left, stacks = MAIN_SHARE * sum(amount for amount, _ in rows), []
         for amount, site in rows[:MOST_STACKS]:
             stacks.append(self._stack(native.site(site)[1]))
@@ -145,4 +143,4 @@ def _maker(site: int, source: Source) -> tuple[bool, bool, bool]:
     by_python = source.pool is Pool.PYTHON or symbols.is_interpreter(library)
     is_object = by_python or library.startswith("_multiarray_umath")
     may_be_owned = library.startswith("libc10") or ".cpython-" in library
-    return is_object, may_be_owned, source.phase == "compile"
+    return is_object, may_be_owned, source.patience != ORDINARY

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from leakwatch.probes import code, tracemalloc_session
 from leakwatch.probes.tracer import Origin, origin_of
-from leakwatch.readings import KIB, MIB, Line, LineStat, Pool, Sample, Source
+from leakwatch.readings import IMPORTING, KIB, MIB, Line, LineStat, Pool, Sample, Source
 from leakwatch.report import Frame
 
 # Enough to reach the user's line from inside most library calls; each one costs time.
@@ -63,7 +63,7 @@ class Snapshots:
             source, stack = self._known[frames] = known.get(frames) or _describe(frames)
             amount = sum(sizes[frames])
             by_source[source] += amount
-            if source.phase != "import":
+            if source.patience != IMPORTING:
                 size, count = self._totals.get(source.line, (0, 0))
                 self._totals[source.line] = size + amount, count + len(sizes[frames])
                 self._stacks.setdefault(source.line, stack)
@@ -85,7 +85,7 @@ class Snapshots:
     ) -> dict[int, Sample]:
         return {}  # tracemalloc gives no addresses
 
-    def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
+    def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
         return origin_of(line, [self._stacks[line]], None) if line in self._stacks else None
 
 

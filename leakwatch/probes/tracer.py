@@ -47,8 +47,8 @@ class Tracer(Protocol):
         """The blocks of some lines, or of all, by address: those given, or else the live ones.
         What imports allocated is left out, so that no registry that they fill is blamed."""
 
-    def origin(self, line: Line, without: Collection[Source] = ()) -> Origin | None:
-        """A line's stack and native function, leaving out some of its sources."""
+    def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
+        """A line's stack and native function, from these of its sources if it has any."""
 
 
 def origin_of(line: Line, stacks: list[tuple[Frame, ...]], native: str | None) -> Origin:

@@ -27,6 +27,8 @@ REUSE_SECONDS = 30.0
 ALLOCATOR_SHARE = 0.003
 ALLOCATOR_BURST_SECONDS = 0.1
 
+USES_MIMALLOC = "t" in getattr(sys, "abiflags", "") or "mimalloc" in os.getenv("PYTHONMALLOC", "")
+
 TOO_MANY_HOLES = (
     "malloc's heap has so many free blocks that asking for its figures would stall training, so "
     "memory that it has freed but not returned counts as in use."
@@ -122,7 +124,9 @@ class OwnVitals:
             free = sum(each.held_bytes for each in heaps) - heap
             reserved = sum(each.reserved_bytes for each in heaps)
             mappings = data - reserved - ours - status.threads * _stack_bytes()
-            if len(heaps) < 2:  # the allocator without figures lies among the mappings
+            if USES_MIMALLOC:  # its address space says nothing, so the kernel's figure stands in
+                heap, mappings = status.anonymous_bytes - free, None
+            elif len(heaps) < 2:  # the allocator without figures lies among the mappings
                 heap, mappings = heap + mappings, None
             elif all(are_current):
                 self._mapping_bytes = mappings

@@ -19,8 +19,8 @@ def variables(note: os.PathLike[str]) -> dict[str, str]:
 
 
 def begin() -> None:
+    from leakwatch.runtime.workers import entry
     from leakwatch.startup.imports import hidden_by_the_program, privately
-    from leakwatch.workers import entry
 
     if os.environ.get(_SUPERVISOR) == str(os.getppid()):
         with privately():
@@ -29,5 +29,5 @@ def begin() -> None:
         return
     if hidden_by_the_program():  # otherwise these are imported only if the child is entered
         with privately():
-            import leakwatch.workers.agent  # noqa: F401
+            import leakwatch.runtime.workers.agent  # noqa: F401
     entry.expect(os.environ.get(SPOOL) or None)

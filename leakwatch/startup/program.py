@@ -9,11 +9,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from leakwatch.attachment import Attachment
 from leakwatch.files import write_bytes
 from leakwatch.report import Finding, Report
+from leakwatch.runtime.attachment import Attachment
+from leakwatch.runtime.workers import entry
 from leakwatch.startup import SPOOL
-from leakwatch.workers import entry
 
 
 class ProgramWatch(Attachment):
@@ -44,7 +44,7 @@ def watch_program(note: str) -> None:
 
     hook = os.environ.get("LEAKWATCH_ON_FINDING", "").strip()
     on_finding = partial(_call_by_name, hook, os.getcwd()) if hook else None
-    watch = ProgramWatch({"on_finding": on_finding}, counts_steps=False)
+    watch = ProgramWatch({"on_finding": on_finding}, counts_steps=False, is_inferred=True)
     watch.start()
     os.environ[SPOOL] = entry.offered() or ""
     if watch.publisher:

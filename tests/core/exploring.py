@@ -5,7 +5,7 @@ import pytest
 # `blocks` makes what is searched for: each of them is all but certain to be sampled.
 EXPLORE = """
     import gc, sys, threading, weakref
-    from leakwatch.inspector import inspect
+    from leakwatch.runtime.inspector import inspect
     from leakwatch.probes.census import Census
     from leakwatch.probes.extension import AVAILABLE
     from leakwatch.probes.sampler import Sampler
@@ -25,7 +25,7 @@ EXPLORE = """
         Census().take()
         return look(copy())
     def best(found):
-        return max(found.holdings, key=lambda each: sum(each.shares.values()))
+        return max(found.holders, key=lambda each: sum(each.shares.values()))
 """
 NO_EXTENSION = "    import sys; sys.modules['leakwatch.probes._native'] = None\n"
 with_and_without_extension = pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
-from leakwatch.analysis.heap.holdings import find_holdings
-from leakwatch.analysis.heap.spots import build_spots, look_again
+from leakwatch.analysis.heap.holders import find_holders
+from leakwatch.analysis.heap.path_nodes import build_nodes, look_again
 from leakwatch.analysis.heap.survey import survey
 from leakwatch.heap import HeapCopy, Hit, Link, ObjectType, Root, RootKind, Seen
 from leakwatch.readings import Line, Moment, Sample
@@ -91,7 +91,7 @@ class Heap:
         )
         self.survey = survey(copy)
         self._roots = roots
-        self._spots = build_spots(self.survey.paths, self.survey.contents, self._follow())
+        self._nodes = build_nodes(self.survey.paths, self.survey.contents, self._follow())
 
     def _follow(self):
         paths, look = self.survey.paths, []
@@ -105,12 +105,12 @@ class Heap:
             look.append(Seen(node.address, link, label, _length(node), node.capacity))
         return look
 
-    def holdings(self):
+    def holders(self):
         """After a look at the nodes as they are now, two seconds and ten steps after the copy."""
         look = self._follow()
-        for spot in self._spots:
-            look_again(spot, look)
-        found = find_holdings(self._spots, self.samples, (Moment(0, 0), Moment(2, 10)), True)
+        for node in self._nodes:
+            look_again(node, look)
+        found = find_holders(self._nodes, self.samples, (Moment(0, 0), Moment(2, 10)), True)
         return [each for each in found if each.shares]
 
 

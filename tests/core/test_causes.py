@@ -1,30 +1,36 @@
 import pytest
 
-from leakwatch.analysis.causes import CAUSES, Evidence, describe, recognise
-from leakwatch.readings import Holding, Inspection
+from leakwatch.analysis.causes import CAUSES, describe, recognise
+from leakwatch.analysis.evidence import Evidence
+from leakwatch.readings import Holder, Inspection
 from leakwatch.report import Finding, Frame, Site
 
 
-def evidence(kind, verdict="leak", path=None, frame=None, seen=None, **holding):
+def evidence(kind, verdict="leak", path=None, frame=None, seen=None, native=None, **holder):
     return Evidence(
-        Finding(verdict, kind),
-        Holding("name", "list", tuple(path or ()), **holding) if path or holding else None,
-        frozenset([Frame(f"/site-packages/{frame[0]}", 1, frame[1])] if frame else []),
-        Inspection(**(seen or {})),
+        kind,
+        growth=None,
+        sites=(Site("a.py", 1, "f", native),),
+        frames=frozenset([Frame(f"/site-packages/{frame[0]}", 1, frame[1])] if frame else []),
+        holder=Holder("name", "list", tuple(path or ()), **holder) if path or holder else None,
+        inspection=Inspection(**(seen or {})),
+        is_bounded=verdict == "bounded",
     )
 
 
 EXAMPLES = {
     "autograd graph": evidence("retained", has_graph=True),
     "figures": evidence("retained", path=[(".Gcf", "type"), (".figs", "OrderedDict")]),
-    "models": evidence("retained", entry_types=("keras.src.models.model.Model",)),
+    "models": evidence("retained", entry_types=("keras.src.layers.layer.Layer",)),
     "retracing": evidence(
-        "native", frame=("a/tracing_compilation.py", "_create_concrete_function")
+        "native",
+        frame=(
+            "tensorflow/python/eager/polymorphic_function/tracing_compilation.py",
+            "_create_concrete_function",
+        ),
     ),
-    "recompiling": evidence("native", frame=("jax/_src/compiler.py", "backend_compile_and_load")),
-    "kernel cache": Evidence(
-        Finding("leak", "native", sites=(Site("a.py", 1, "f", "libtorch_cpu.so: Xbyak::a::alloc"),))
-    ),
+    "recompiling": evidence("native", frame=("jax/_src/compiler.py", "compile_or_get_cached")),
+    "kernel cache": evidence("native", native="libtorch_cpu.so: Xbyak::a::alloc"),
     "graph growth": evidence(
         "native", frame=("tensorflow/python/framework/ops.py", "_create_c_op")
     ),
@@ -57,10 +63,11 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: cause.name)
+@pytest.mark.parametrize("cause", [cause for _, cause in CAUSES], ids=lambda cause: cause.name)
 def test_each_cause_is_recognised_and_has_one_sentence_of_each(cause):
-    assert recognise(EXAMPLES[cause.name]) is cause
-    finding = describe(EXAMPLES[cause.name])
+    example = EXAMPLES[cause.name]
+    assert recognise(example).name == cause.name
+    finding = describe(Finding("leak", example.kind), cause, example)
     for sentence in (finding.cause, finding.fix):
         assert sentence.endswith(".")
         assert ". " not in sentence

@@ -19,11 +19,11 @@ from leakwatch.boundary import Boundary
 from leakwatch.cli import main
 from leakwatch.outputs.history import HistoryWriter, read_history
 from leakwatch.outputs.report_file import read_report
-from leakwatch.outputs.tensorboard import Board
-from leakwatch.progress import Progress
-from leakwatch.publisher import Publisher
+from leakwatch.outputs.tensorboard import TensorBoardWriter
 from leakwatch.readings import Count, LineStat
-from leakwatch.workers.ranks import Rank
+from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.publisher import Publisher
+from leakwatch.runtime.workers.ranks import Rank
 from tests.programs import run, start
 
 RELEASED = Path(__file__).parent / "released"
@@ -42,7 +42,7 @@ def made_up(runners=1, seconds=0, **changes):
 
 
 def test_tensorboards_reader_gets_the_scalars_and_the_text(tmp_path):
-    writer = Board()
+    writer = TensorBoardWriter()
     writer.log_report(
         tmp_path, 5, made_up(holder="a.__dict__['```|*']"), Count(9, 2, (("<b>/", 2),))
     )
@@ -62,7 +62,7 @@ def test_tensorboards_reader_gets_the_scalars_and_the_text(tmp_path):
 
 
 def test_a_thousand_leaking_runners_make_few_tags(tmp_path):
-    Board().log_report(tmp_path, 1, made_up(runners=1000), None)
+    TensorBoardWriter().log_report(tmp_path, 1, made_up(runners=1000), None)
     assert len(board(tmp_path).Tags()["scalars"]) < 50
 
 

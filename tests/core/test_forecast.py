@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace, forecast, is_imminent
 from leakwatch.probes.limits import read_limit
-from leakwatch.report import Finding, Limit, Node
+from leakwatch.report import Finding, Limit, Node, Process
 
 NODE = Node(None, Limit("cgroup", 1000 * MIB, 400 * MIB))
 
@@ -14,13 +14,18 @@ def growth(per_second, **changes):
     return Finding(**leak(per_second=per_second * MIB, per_step=per_second * MIB / 100, **changes))
 
 
+def ahead(findings, pace=None, **measured):
+    processes = [Process(pid, "main", **measured) for pid in {0, *(each.pid for each in findings)}]
+    return forecast(findings, processes, [NODE], pace or Pace())
+
+
 def filling(per_second, left):
     return growth(per_second, verdict="bounded", kind="filling", size=0, ceiling=left * MIB)
 
 
 @given(st.floats(0.01, 100))
 def test_a_leak_fills_the_room_that_is_left(rate):
-    found = forecast([growth(rate)], [], [NODE], Pace(500))
+    found = ahead([growth(rate)], pace=Pace(500))
     assert found.seconds == pytest.approx(600 / rate)
     assert found.seconds_range[0] < found.seconds < found.seconds_range[1]
     assert found.step == pytest.approx(500 + 100 * 600 / rate, abs=1)
@@ -28,25 +33,29 @@ def test_a_leak_fills_the_room_that_is_left(rate):
 
 @pytest.mark.parametrize(("planned", "fits"), [(50_000, True), (70_000, False), (None, None)])
 def test_whether_the_planned_steps_fit(planned, fits):
-    assert forecast([growth(1)], [], [NODE], Pace(0, None, planned)).fits is fits
+    assert ahead([growth(1)], pace=Pace(0, None, planned)).fits is fits
 
 
 def test_a_buffer_counts_only_up_to_its_ceiling():
-    assert forecast([filling(10, 500)], [], [NODE], Pace()).seconds is None
-    assert forecast([filling(10, 700)], [], [NODE], Pace()).seconds == pytest.approx(60)
-    assert forecast([filling(10, 500), growth(1)], [], [NODE], Pace()).seconds == pytest.approx(100)
+    assert ahead([filling(10, 500)]).seconds is None
+    assert ahead([filling(10, 700)]).seconds == pytest.approx(60)
+    assert ahead([filling(10, 500), growth(1)]).seconds == pytest.approx(100)
 
 
-def test_allocator_slack_lasts_as_long_as_a_leak_beside_it_and_alone_promises_nothing():
-    slack = growth(9, verdict="bounded", kind="allocator", pid=7)
-    assert forecast([slack, growth(1, pid=7)], [], [NODE], Pace()).seconds == pytest.approx(60)
-    assert forecast([slack, growth(1, pid=8)], [], [NODE], Pace()).seconds == pytest.approx(600)
-    assert forecast([slack], [], [NODE], Pace()) is None
+def test_beside_a_leak_all_measured_growth_counts():
+    measured = {"growth_per_second": 10 * MIB, "growing_seconds": 20}
+    assert ahead([growth(1)], **measured).seconds == pytest.approx(60)
+
+
+@pytest.mark.parametrize(("seen_for", "seconds"), [(40, 60), (20, None), (None, None)])
+def test_growth_with_no_finding_has_a_forecast_once_the_limit_is_in_sight(seen_for, seconds):
+    found = ahead([], growth_per_second=10 * MIB, growing_seconds=seen_for)
+    assert (found and found.seconds) == seconds
 
 
 @pytest.mark.parametrize("changes", [{"active": False}, {"kind": "mapped"}, {"node": "other"}])
 def test_what_takes_no_room_here_gives_no_forecast(changes):
-    assert forecast([growth(1, **changes)], [], [NODE], Pace()) is None
+    assert ahead([growth(1, **changes)]) is None
 
 
 def test_descriptors_have_a_limit_of_their_own():
@@ -58,7 +67,7 @@ def test_descriptors_have_a_limit_of_their_own():
 
 
 def test_the_limit_is_imminent_within_ten_seconds():
-    assert [is_imminent(forecast([growth(n)], [], [NODE], Pace())) for n in (50, 70)] == [
+    assert [is_imminent(ahead([growth(n)])) for n in (50, 70)] == [
         False,
         True,
     ]

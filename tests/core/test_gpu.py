@@ -9,7 +9,7 @@ import pytest
 from benchmarks.made_up import MIB, Run
 from leakwatch.boundary import Boundary
 from leakwatch.probes import gpu
-from leakwatch.readings import Holding, Inspection
+from leakwatch.readings import Holder, Inspection
 from tests.core.test_watch import LEAKS, LINE
 from tests.programs import run
 
@@ -87,7 +87,9 @@ class OnDevice(Run):
 )
 def test_growth_on_the_device_gets_its_holder(rate, filled, expected):
     device = OnDevice()
-    on_host = Holding("log", "list", grew=True, deep_bytes=900 * MIB)
-    on_device = Holding("outputs", "list", grew=True, deep_bytes=MIB, on_device=True, filled=filled)
-    device.rate, device.inspection = rate, Inspection(holdings=(on_host, on_device))
-    assert [(f.verdict, f.kind, f.holder) for f in device.until(20).judge.findings] == expected
+    on_host = Holder("log", "list", grew=True, deep_bytes=900 * MIB)
+    on_device = Holder(
+        "outputs", "list", grew=True, deep_bytes=20 * MIB, on_device=True, filled=filled
+    )
+    device.rate, device.inspection = rate, Inspection(holders=(on_host, on_device))
+    assert [(f.verdict, f.kind, f.holder) for f in device.until(25).judge.findings] == expected

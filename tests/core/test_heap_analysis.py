@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leakwatch.analysis.heap.holdings import blocks_by_line
+from leakwatch.analysis.heap.holders import blocks_by_line
 from leakwatch.heap import Flag, Root, RootKind
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.readings import Sample
@@ -28,14 +28,14 @@ from tests.core.heaps import (
 )
 
 LIBRARY = Root(RootKind.MODULE, "library", owner="library")
-OURS = Root(RootKind.MODULE, "leakwatch.session", owner="leakwatch")
+OURS = Root(RootKind.MODULE, "leakwatch.runtime.session", owner="leakwatch")
 TRAIN = Root(RootKind.LOCALS, "train")
 STEP = Root(RootKind.LOCALS, "step", depth=1)
 UNFINISHED = Root(RootKind.TEMPORARIES, "load")
 
 
 def names(heap):
-    return [each.name for each in heap.holdings()]
+    return [each.name for each in heap.holders()]
 
 
 @pytest.mark.parametrize("added", [0, 10])
@@ -43,7 +43,7 @@ def test_a_holder_has_its_name_size_and_rate(added):
     log = blocks(20)
     heap = Heap({MAIN: namespace(envs=list_of([namespace(ENV, log=log)]))})
     log.children |= {20 + number: block() for number in range(added)}
-    (holder,) = heap.holdings()
+    (holder,) = heap.holders()
     assert (holder.name, holder.length, holder.grew) == ("Env.log", 20 + added, bool(added))
     assert (holder.shares, holder.deep_bytes) == ({LINE: 20_000}, 1000 * (20 + added))
     assert (holder.entries_per_second, holder.entries_per_step) == (
@@ -78,7 +78,7 @@ def test_a_longer_path_is_preferred_to_one_through_a_ring_or_a_copy_of_locals(fl
 
 
 def test_a_ring_is_as_full_as_its_cap_says():
-    (holder,) = Heap({MAIN: namespace(ring=blocks(20, flags=Flag.CAPPED, capacity=80))}).holdings()
+    (holder,) = Heap({MAIN: namespace(ring=blocks(20, flags=Flag.CAPPED, capacity=80))}).holders()
     assert (holder.name, holder.filled) == ("ring", 0.25)
 
 
@@ -87,7 +87,7 @@ def test_the_same_list_in_each_env_is_one_holder():
     heap = Heap({MAIN: namespace(envs=list_of(namespace(ENV, log=log) for log in logs))})
     for log in logs:
         log.children[10] = block()
-    assert [(each.name, each.length) for each in heap.holdings()] == [("Env.log", 44)]
+    assert [(each.name, each.length) for each in heap.holders()] == [("Env.log", 44)]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_a_librarys_registry_is_no_holder_of_what_imports_put_in_it(call, is_hel
     {call}
     sampler.by_source(sampler.capture())
     found = look(inspect(sampler, (), also_others=True))
-    print("registry.entries" in [each.name for each in found.holdings])
+    print("registry.entries" in [each.name for each in found.holders])
     """
     assert run(source).output == f"{is_held}\n"
 
@@ -119,7 +119,7 @@ def test_a_local_of_a_generator_or_coroutine_whether_it_runs_or_waits(
     inspector = do(copy, {copies_inside})
     {resume}
     found = do(lambda: look(inspector), {looks_inside})
-    print([(each.name, each.grew) for each in found.holdings if each.shares])
+    print([(each.name, each.grew) for each in found.holders if each.shares])
     """
     assert run(source).output == "[('seen (local of batches)', True)]\n"
 
@@ -128,7 +128,7 @@ def test_a_local_of_the_users_coroutine_is_not_that_of_the_library_which_runs_it
     source = f"""{PRELUDE}
     async def main():
         seen = blocks()
-        print([(each.name, each.is_library_local) for each in explore().holdings if each.shares])
+        print([(each.name, each.is_library_local) for each in explore().holders if each.shares])
     asyncio.run(main())
     """
     assert run(source).output == "[('seen (local of main)', False)]\n"

@@ -3,8 +3,8 @@
 import pytest
 
 from leakwatch.boundary import Boundary
-from leakwatch.monitor import Monitor
-from leakwatch.progress import Progress
+from leakwatch.runtime.monitor import Monitor
+from leakwatch.runtime.progress import Progress
 from tests.programs import run
 
 

@@ -7,7 +7,7 @@ from leakwatch.analysis.copying import Copying
 from leakwatch.analysis.merge import merge
 from leakwatch.readings import Moment
 from leakwatch.report import Report
-from leakwatch.workers.departed import Departed
+from leakwatch.runtime.workers.departed import Departed
 
 MAIN = process_report(1, "main")
 

@@ -36,7 +36,7 @@ def test_no_code_of_the_users_runs(preamble):
     inspector = copy()
     for each in growing:
         each += blocks()
-    print(len(look(inspector).holdings) > 0, Census().take().total > 0, calls)
+    print(len(look(inspector).holders) > 0, Census().take().total > 0, calls)
     """)  # fmt: skip
     assert program.output == "True True []\n"
 
@@ -108,7 +108,7 @@ def test_threads_that_rely_on_reference_counts_meanwhile(preamble):
     while rounds < 8:
         inspector = copy()
         kept += blocks()
-        assert "kept" in [each.name for each in look(inspector).holdings] and Census().take().total
+        assert "kept" in [each.name for each in look(inspector).holders] and Census().take().total
         rounds += 1
     list(map(threading.Thread.join, threads))
     print(faults)
@@ -182,7 +182,7 @@ def test_an_inspection_keeps_nothing_alive(preamble):
     batches = [Batch() for _ in range(20)]
     watched, inspector = weakref.ref(batches[0]), copy()
     batches.append(Batch())
-    names = [each.name for each in look(inspector).holdings]
+    names = [each.name for each in look(inspector).holders]
     del batches
     print(watched(), "batches" in names)
     look(inspector)

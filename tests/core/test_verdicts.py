@@ -1,31 +1,21 @@
 """The analysis, on made-up readings and a made-up clock."""
 
 import random
+from bisect import bisect
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.made_up import MIB, STEPS_PER_SECOND, Run, line
+from benchmarks.made_up import MIB, STEPS_PER_SECOND, Run, line, slope, stairs, teeth, walk
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.series import Series
-from leakwatch.readings import Holding, Inspection, Moment, Reading
+from leakwatch.readings import Holder, Inspection, Line, Moment, Pool, Reading, Source
 from leakwatch.report import Vitals
 
 seeds = st.integers(0, 10**6)
-
-
-def slope(per_second, start=0.0, end=float("inf")):
-    return lambda seconds: per_second * (min(max(seconds, start), end) - start)
-
-
-def stairs(per_second, gap, phase=0.0):
-    return lambda seconds: per_second * gap * ((seconds + phase * gap) // gap)
-
-
-def teeth(height, period):
-    return lambda seconds: height * (seconds / period % 1)
 
 
 def functions(run):
@@ -34,7 +24,7 @@ def functions(run):
 
 @given(st.floats(1, 200), seeds)
 def test_a_slope_is_a_leak_with_its_line_and_rate(mib_per_second, seed):
-    run = Run({"step": slope(mib_per_second * MIB)}, seed=seed).until(12)
+    run = Run({"step": slope(mib_per_second * MIB)}, seed=seed).until(20)
     (finding,) = run.judge.findings
     assert (finding.verdict, functions(run)) == ("leak", ["step"])
     assert finding.per_second == pytest.approx(mib_per_second * MIB, rel=0.1)
@@ -43,7 +33,7 @@ def test_a_slope_is_a_leak_with_its_line_and_rate(mib_per_second, seed):
 
 @given(st.floats(0.5, 5.5), st.floats(0, 0.99), seeds)
 def test_stairs_are_a_leak_at_their_mean_rate(gap, phase, seed):
-    run = Run({"evaluate": stairs(MIB, gap, phase)}, seed=seed).until(18)
+    run = Run({"evaluate": stairs(MIB, gap, phase)}, seed=seed).until(28)
     (finding,) = run.judge.findings
     assert finding.per_second == pytest.approx(MIB, rel=0.25)
 
@@ -56,7 +46,7 @@ def test_a_saw_tooth_alone_is_stable(period, height, seed):
 
 @given(st.floats(0.7, 4), seeds)
 def test_a_fast_leak_is_found_at_once_under_a_saw_tooth(period, seed):
-    run = Run({"rollout": teeth(200 * MIB, period), "step": slope(MIB)}, seed=seed).until(18)
+    run = Run({"rollout": teeth(200 * MIB, period), "step": slope(MIB)}, seed=seed).until(28)
     assert functions(run) == ["step"]
 
 
@@ -77,7 +67,7 @@ def test_the_same_saw_tooth_is_stable_for_an_hour_and_seldom_traced(period):
 @given(st.floats(2, 5.5), st.floats(0.7, 3), seeds)
 def test_stairs_are_found_at_once_under_a_saw_tooth(gap, period, seed):
     run = Run({"rollout": teeth(50 * MIB, period), "evaluate": stairs(MIB, gap)}, seed=seed)
-    assert functions(run.until(19)) == ["evaluate"]
+    assert functions(run.until(28)) == ["evaluate"]
 
 
 def test_a_rare_large_leak_is_found():
@@ -98,15 +88,21 @@ def test_one_off_jumps_are_warm_up(seed):
 def test_a_full_ring_is_not_blamed(ratio, seed):
     alone = Run(rings={"ring": slope(ratio * MIB)}, seed=seed).until(40)
     assert (alone.first_leak, alone.judge.verdict) == (None, "stable")
-    both = Run({"log": slope(MIB)}, {"ring": slope((2 + ratio) * MIB)}, seed=seed).until(15)
+    both = Run({"log": slope(MIB)}, {"ring": slope((2 + ratio) * MIB)}, seed=seed).until(25)
     assert [site.function for site in both.judge.findings[0].sites] == ["log"]
     assert both.judge.findings[0].per_second == pytest.approx(MIB, rel=0.1)
 
 
-def test_pages_taken_within_allocated_memory_are_never_a_leak():
-    run = Run(resident=lambda seconds: min(20 * MIB * seconds - 2000 * MIB, 0)).until(60)
-    assert run.first_leak is None
-    assert [(each.verdict, each.kind) for each in run.judge.findings] == [("bounded", "filling")]
+@pytest.mark.parametrize(
+    ("unwritten", "answer"), [(2000, ("bounded", "filling")), (0, ("leak", "unexplained"))]
+)
+def test_pages_that_no_allocator_counts_are_bounded_only_if_there_is_room_for_them(
+    unwritten, answer
+):
+    run = Run(untraced=lambda _: unwritten * MIB, resident=lambda now: (6 * now - unwritten) * MIB)
+    (finding,) = run.until(60).judge.findings
+    assert (finding.verdict, finding.kind) == answer
+    assert (finding.ceiling or 0) == pytest.approx(unwritten * MIB, rel=0.05)
 
 
 @pytest.mark.parametrize(("book", "looks"), [("heap_bytes", True), ("mapping_bytes", False)])
@@ -122,7 +118,7 @@ def test_slight_filling_is_looked_into_only_if_the_heap_has_much_to_fill(book, l
 
 
 def test_a_leak_that_starts_late_is_found_as_quickly():
-    run = Run({"step": slope(MIB, start=1000)}).until(1015)
+    run = Run({"step": slope(MIB, start=1000)}).until(1025)
     assert functions(run) == ["step"]
 
 
@@ -135,7 +131,7 @@ def test_a_change_of_pace_as_the_trace_begins_leaves_the_rate_right(leaks_by, pa
 
     run = Run({"step": leaked})
     run.until(100)
-    while not run.judge.wants_trace:
+    while not run.is_tracing:
         run.until(run.seconds + 0.1)
     change = run.seconds
     run.steps = lambda now: STEPS_PER_SECOND * (now + (pace - 1) * max(now - change, 0))
@@ -164,23 +160,96 @@ def test_stable_says_what_it_rules_out_and_rules_out_more_with_time():
     assert late < MIB / 60 < early < MIB
 
 
-def test_a_leak_is_confirmed_by_three_cycles_or_five_minutes():
+@pytest.mark.parametrize(("cycle_seconds", "when"), [(0.01, 60), (10, 60), (30, 120), (1000, 300)])
+def test_a_leak_is_confirmed_by_a_minute_and_three_cycles_or_by_five_minutes(cycle_seconds, when):
     run = Run({"step": slope(MIB)})
-    run.cycle_seconds = 10
-    confidences = [run.until(n).judge.findings[0].confidence for n in (25, 45)]
+    run.cycle_seconds = cycle_seconds
+    confidences = [run.until(when + n).judge.findings[0].confidence for n in (-8, 8)]
     assert confidences == ["suspected", "confirmed"]
-    run = Run({"step": slope(MIB)})
-    confidences = [run.until(n).judge.findings[0].confidence for n in (280, 320)]
-    assert confidences == ["suspected", "confirmed"]
-    assert run.traced_seconds < 40
 
 
-def test_a_leak_that_stops_stays_and_can_resume():
-    run = Run({"step": lambda now: slope(MIB, end=30)(now) + slope(MIB, start=80)(now)})
-    (stopped,) = run.until(70).judge.findings
-    assert (stopped.active, run.judge.verdict) == (False, "leak")
-    (resumed,) = run.until(120).judge.findings
-    assert (resumed.active, resumed.id) == (True, stopped.id)
+@pytest.mark.parametrize("fills_for", [20, 120, 1200])
+@pytest.mark.parametrize("with_steps", ["throughout", "afterwards", "never"])
+def test_what_fills_and_then_stays_level_was_no_leak(fills_for, with_steps):
+    run = Run({"cache": slope(2 * MIB, end=fills_for)})
+    if with_steps != "throughout":
+        run.steps = slope(STEPS_PER_SECOND * (with_steps == "afterwards"), start=fills_for)
+    run.until(fills_for + (30 if with_steps == "throughout" and fills_for < 600 else 75))
+    assert run.judge.verdict == ("bounded" if run.first_leak else "stable")
+    for finding in run.judge.findings:
+        assert finding.ceiling == pytest.approx(2 * MIB * fills_for, rel=0.5)
+
+
+def test_a_final_evaluation_erases_nothing():
+    run = Run({"step": slope(MIB, end=40)})
+    run.steps = slope(STEPS_PER_SECOND, end=40)
+    (finding,) = run.until(600).judge.findings
+    assert (finding.verdict, finding.active) == ("leak", False)
+
+
+def test_a_leak_that_pauses_is_the_same_leak_and_is_then_given_longer():
+    run = Run({"step": lambda now: MIB * (30 * (now // 80) + min(now % 80, 30))})
+    (levelled,) = run.until(75).judge.findings
+    assert levelled.verdict == "bounded"
+    seen = {(f.id, f.verdict) for n in range(125, 800, 5) for f in run.until(n).judge.findings}
+    assert seen == {(levelled.id, "leak")}
+
+
+@given(seeds)
+def test_uneven_stairs_that_go_on_stay_a_leak(seed):
+    generator = random.Random(seed)
+    times = list(accumulate(generator.uniform(1, 9) for _ in range(100)))
+    sizes = [0, *accumulate(generator.uniform(5, 60) * MIB for _ in times)]
+    run = Run({"video": lambda now: sizes[bisect(times, now)]}, seed=seed).until(60)
+    assert {f.active for n in range(60, 240, 3) for f in run.until(n).judge.findings} == {True}
+
+
+@pytest.mark.parametrize("steps", [slope(0), slope(STEPS_PER_SECOND, end=1)], ids=["none", "stuck"])
+def test_growth_while_no_step_passes_gets_a_minute_and_words_that_allow_for_loading(steps):
+    run = Run({"load": slope(5 * MIB)})
+    run.steps = steps
+    assert run.until(58).first_leak is None
+    (finding,) = run.until(80).judge.findings
+    assert "may only be loading" in finding.cause
+
+
+def test_slow_steps_are_never_stable_and_get_their_true_rate():
+    run = Run({"step": stairs(MIB, 20)})
+    run.steps = lambda now: now // 20
+    assert "stable" not in {run.until(n).judge.verdict for n in range(22, 120, 2)}
+    assert run.judge.findings[0].per_second == pytest.approx(MIB, rel=0.1)
+
+
+@pytest.mark.parametrize(("compilations", "is_leak"), [(4, False), (40, True)])
+def test_compiling_is_a_leak_only_if_it_keeps_coming_back(compilations, is_leak):
+    run = Run({"compile": lambda now: 30 * MIB * min(now // 6, compilations)})
+    assert bool(run.until(150).first_leak) == is_leak
+
+
+@pytest.mark.parametrize("can_trace", [True, False])
+def test_a_random_walk_is_no_leak(can_trace):
+    runs = [
+        Run({"walk": walk(100 * MIB, 3 * MIB, n)}, can_trace=can_trace, seed=n) for n in range(20)
+    ]
+    assert [run.until(300).first_leak for run in runs] == [None] * 20
+
+
+def test_what_stable_rules_out_allows_for_jumps():
+    run = Run({"load": lambda now: 1024 * MIB * ((now > 60) + (now > 120))}).until(170)
+    assert run.judge.rules_out_per_second > 2048 * MIB / 170
+
+
+def test_five_thousand_small_lines_add_up():
+    judge, sources = Judge(), [Source(Pool.PYTHON, *[Line("many.py", n)] * 2) for n in range(5000)]
+    for second in range(20):
+        heap, traced = (300 + second) * MIB, dict.fromkeys(sources[: 32 * second], MIB / 32)
+        judge.add(
+            Reading(
+                Moment(second, second + 1), Vitals(heap, heap, heap_bytes=heap), traced, MIB // 32
+            )
+        )
+    (suspect,) = judge.review()
+    assert sum(suspect.lines.values()) == pytest.approx(MIB, rel=0.05)
 
 
 def test_a_long_rollout_is_suspected_once_and_withdrawn():
@@ -189,25 +258,20 @@ def test_a_long_rollout_is_suspected_once_and_withdrawn():
     assert {run.until(n).judge.verdict for n in range(70, 900, 5)} == {"stable"}
 
 
-def test_a_cache_that_starts_evicting_is_withdrawn():
+def test_a_cache_that_starts_evicting_has_levelled_off():
     run = Run({"cache": slope(MIB, end=30)}).until(30)
     assert run.judge.verdict == "leak"
     run.lines, run.rings = {}, {"cache": slope(MIB)}
     run.untraced = lambda _: 30 * MIB
-    assert run.until(70).judge.findings == []
-
-
-def test_early_growth_that_ends_for_good_was_warm_up():
-    run = Run({"load": slope(MIB, end=15)})
-    assert [run.until(n).judge.verdict for n in (14, 200)] == ["leak", "stable"]
+    assert run.until(70).judge.verdict == "bounded"
 
 
 def test_a_frameworks_own_rollout_is_no_leak_until_it_outlasts_a_cycle():
     run = Run({"sample": slope(MIB)})
-    holding = Holding(
+    holder = Holder(
         "episodes", "list", shares={line("sample"): MIB}, grew=True, is_library_local=True
     )
-    run.inspection, run.cycle_seconds = Inspection(holdings=(holding,)), 20
+    run.inspection, run.cycle_seconds = Inspection(holders=(holder,)), 20
     assert run.until(30).first_leak is None
     assert run.until(50).judge.verdict == "leak"
 
@@ -228,10 +292,10 @@ def test_the_rate_follows_a_change_of_pace():
 
 def test_a_container_that_outgrows_its_supposed_cap_is_a_leak():
     run = Run({"step": slope(MIB)})
-    capped = Holding(
+    capped = Holder(
         "log", "list", shares={line("step"): MIB}, grew=True, deep_bytes=9 * MIB, filled=0.3
     )
-    run.inspection = Inspection(holdings=(capped,))
+    run.inspection = Inspection(holders=(capped,))
     assert run.until(20).judge.verdict == "bounded"
-    run.inspection = Inspection(holdings=(replace(capped, filled=None),))
+    run.inspection = Inspection(holders=(replace(capped, filled=None),))
     assert run.until(70).judge.verdict == "leak"

@@ -97,7 +97,7 @@ def test_as_an_instance_in_a_list_or_under_the_old_key_and_through_a_checkpoint(
             algorithm = algorithm()
             assert algorithm.train()["leakwatch"]["leaks"] == 0
             algorithm.stop()
-        from leakwatch.session import Session
+        from leakwatch.runtime.session import Session
         assert Session.current is None
     """)
     assert json.loads((program.folder.parent / "mine/report.json").read_text())[

@@ -5,18 +5,17 @@ from __future__ import annotations
 import re
 
 from leakwatch.heap import Members, ObjectType, Seen
+from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.library import Cap
 
-# Classes that keep their own count, with the attributes for that count and its cap.
-_COUNTED = (
-    (r"ray\.rllib\..*\.EpisodeReplayBuffer", "_num_timesteps", "capacity"),
-    (r"ray\.rllib\..*\.MultiAgentReplayBuffer", "_num_added", "capacity"),
-    (r"ray\.rllib\..*\.ReplayBuffer", "_num_timesteps_added", "capacity"),
-    (r"cachetools\.Cache", "_Cache__currsize", "_Cache__maxsize"),
-    (r"queue\.Queue", "queue", "maxsize"),
-    (r"asyncio\.queues\.Queue", "_queue", "_maxsize"),
+_CAPS = (
+    *(cap for library in LIBRARIES for cap in library.caps),
+    Cap("queue.Queue", "queue", "maxsize"),
+    Cap("asyncio.queues.Queue", "_queue", "_maxsize"),
 )
+# A limit on steps or time says when the work ends, and not how much a container keeps.
 _CAP_NAME = re.compile(
-    r"(?i)_*(\w*capacity|\w*limit|max_?\w*(len|length|size|items|entries|history)|size"
+    r"(?i)(?!.*(step|episode|epoch|iter|time))_*(\w*capacity|\w*limit|max_?\w*(len|length|size|items|entries|history)|size"
     r"|(buffer|memory|cache|window|history|replay)_?(size|len))"
 )
 
@@ -25,8 +24,8 @@ def counted(kind: ObjectType, seen: Seen) -> tuple[int, int | None] | None:
     """The length and cap of an object that has a length."""
     if seen.length is not None:
         return seen.length, seen.capacity
-    for pattern, count_name, cap_name in _COUNTED:
-        if seen.members and any(re.fullmatch(pattern, name) for name in kind.lineage):
+    for type_name, count_name, cap_name in _CAPS:
+        if seen.members and type_name in kind.lineage:
             numbers, lengths, _ = seen.members
             count = int(lengths.get(count_name, numbers.get(count_name, 0)))
             if (cap := numbers.get(cap_name)) is not None:

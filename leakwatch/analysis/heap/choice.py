@@ -1,11 +1,11 @@
-"""Which spots on the paths to growing memory are its holders, and what to call them."""
+"""Which nodes on the paths to growing memory are its holders, and what to call them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
-from leakwatch.analysis.heap.spots import Spot
+from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.heap import MOST_GRAPH_NODES, RootKind
 
 # A child with this share of a container's samples is where they really gather.
@@ -19,80 +19,80 @@ LEAST_LINKS = 8
 LONGEST_PATH = 5
 
 
-def grew(spot: Spot) -> bool:
-    return spot.grew or (spot.is_graph and spot.later_length == MOST_GRAPH_NODES)
+def grew(node: PathNode) -> bool:
+    return node.grew or (node.is_graph and node.later_length == MOST_GRAPH_NODES)
 
 
-def holders(spot: Spot, conclusive: bool) -> Iterator[Spot]:
+def holders(node: PathNode, conclusive: bool) -> Iterator[PathNode]:
     """The outermost things that grew and, where nothing did, where the samples fan out."""
-    if grew(spot) or starts_chain(spot) or (spot.hits and _is_fan_out(spot, conclusive)):
-        yield spot
+    if grew(node) or starts_chain(node) or (node.hits and _is_fan_out(node, conclusive)):
+        yield node
     else:
-        for child in spot.children:
+        for child in node.children:
             yield from holders(child, conclusive)
 
 
-def _is_fan_out(spot: Spot, conclusive: bool) -> bool:
-    if spot.length is None or spot.seen.buffer_bytes is not None:
-        return bool(spot.length)  # a view has no bytes of its own
-    if spot.seen.length is None:  # a queue or a replay buffer, which keeps its own count
+def _is_fan_out(node: PathNode, conclusive: bool) -> bool:
+    if node.length is None or node.seen.buffer_bytes is not None:
+        return bool(node.length)  # a view has no bytes of its own
+    if node.seen.length is None:  # a queue or a replay buffer, which keeps its own count
         return True
-    growing = [child for child in spot.children if child.hits and any(map(grew, child.below()))]
+    growing = [child for child in node.children if child.hits and any(map(grew, child.below()))]
     # A buffer is one sample, however large it grows.
-    gathering = [child for child in spot.children if child.hits > 1 or child in growing]
-    if 2 * len(growing) > len(gathering) and spot.length <= MOST_SIBLINGS:
+    gathering = [child for child in node.children if child.hits > 1 or child in growing]
+    if 2 * len(growing) > len(gathering) and node.length <= MOST_SIBLINGS:
         return False
-    if spot.cap:
+    if node.cap:
         return True
-    fixed = all(_FIXED_KEY.fullmatch(child.label) for child in spot.children if child.hits)
-    if fixed and spot.length <= MOST_SIBLINGS and any(child.hits for child in spot.children):
+    fixed = all(_FIXED_KEY.fullmatch(child.label) for child in node.children if child.hits)
+    if fixed and node.length <= MOST_SIBLINGS and any(child.hits for child in node.children):
         return False
-    dominant = (child for child in gathering if child.hits > DOMINANT * spot.hits)
+    dominant = (child for child in gathering if child.hits > DOMINANT * node.hits)
     if any(child.seen.buffer_bytes is None for child in dominant):
         return False
     instances = [child for child in gathering if child.length is None]
-    siblings = len(instances) == spot.length <= MOST_SIBLINGS
+    siblings = len(instances) == node.length <= MOST_SIBLINGS
     return conclusive or not siblings
 
 
-def starts_chain(spot: Spot) -> bool:
+def starts_chain(node: PathNode) -> bool:
     """A linked list has no container: its holder is the name of its head."""
-    link = spot
+    link = node
     for _ in range(LEAST_LINKS):
         following = [
             child
             for child in link.children
-            if child.hits > DOMINANT * link.hits and child.type.lineage == spot.type.lineage
+            if child.hits > DOMINANT * link.hits and child.type.lineage == node.type.lineage
         ]
-        if not following or spot.root:
+        if not following or node.root:
             return False
         link = following[0]
     return True
 
 
-def _is_instance(spot: Spot) -> bool:
-    standard = spot.type.lineage[:1] and spot.type.lineage[0].startswith(
+def _is_instance(node: PathNode) -> bool:
+    standard = node.type.lineage[:1] and node.type.lineage[0].startswith(
         ("builtins.", "functools.")
     )
-    return spot.type.role == "other" and not standard
+    return node.type.role == "other" and not standard
 
 
-def is_library_local(spot: Spot) -> bool:
-    first, *rest = spot.path()
+def is_library_local(node: PathNode) -> bool:
+    first, *rest = node.path()
     in_package = first.root is not None and first.root.is_local and first.root.owner != "user"
     return in_package and not any(each.seen.function or _is_instance(each) for each in rest)
 
 
-def _written(spot: Spot) -> str:
+def _written(node: PathNode) -> str:
     """An object that is reached by no name is shown by its type; plumbing is left out."""
-    if not spot.label.startswith("<"):
-        return spot.label
-    return f".<{spot.type.name}>" if _is_instance(spot) else ""
+    if not node.label.startswith("<"):
+        return node.label
+    return f".<{node.type.name}>" if _is_instance(node) else ""
 
 
-def name_of(spot: Spot) -> str:
+def name_of(node: PathNode) -> str:
     """The path from the last name that the user knows: their class, global or local."""
-    path = spot.path()
+    path = node.path()
     root = path[0].root
     assert root is not None
 
@@ -123,9 +123,9 @@ def name_of(spot: Spot) -> str:
     return root.name + tail(1)
 
 
-def steps_of(spot: Spot) -> tuple[tuple[str, str], ...]:
+def steps_of(node: PathNode) -> tuple[tuple[str, str], ...]:
     """Each name from the root on, with its type."""
-    first, *rest = spot.path()
+    first, *rest = node.path()
     assert first.root is not None
     module = "__main__" if first.root.kind is RootKind.GLOBALS else first.root.name
     start = (f"{first.root.name}()", "frame") if first.root.is_local else (module, "module")

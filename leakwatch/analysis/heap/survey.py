@@ -9,6 +9,7 @@ from itertools import islice
 
 from leakwatch.analysis.heap.tracing import NO_PARENT, Tracing
 from leakwatch.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step
+from leakwatch.libraries import GRAPH_BINARIES
 
 # How many paths are followed for their samples, for the native owners beneath them, for their
 # length and for their buffers.
@@ -24,7 +25,6 @@ MOST_ENTRIES = 12
 # The garbage is described by this many of its objects, and a type counts from this many on.
 MOST_GARBAGE = 100_000
 SEVERAL = 5
-_GRAPH_LIBRARIES = ("libtorch_cpu", "libc10")
 
 
 @dataclass(frozen=True)
@@ -206,4 +206,4 @@ def _describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], 
         for name in kind.lineage
     }
     graphs = sum(bool(copy.flags[node] & Flag.HAS_GRAPH.value) for node in nodes)
-    return tuple(names)[:SEVERAL], frozenset(modules.union(_GRAPH_LIBRARIES * (graphs >= SEVERAL)))
+    return tuple(names)[:SEVERAL], frozenset(modules.union(GRAPH_BINARIES * (graphs >= SEVERAL)))

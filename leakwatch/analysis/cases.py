@@ -1,0 +1,225 @@
+"""The life of a finding: it grows, it stops, and it may prove to have been no leak."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from itertools import count
+
+from leakwatch.analysis import verdict
+from leakwatch.analysis.attribution import AGREEING
+from leakwatch.analysis.evidence import Evidence
+from leakwatch.analysis.growth import Growth, find_growth, has_steps_throughout
+from leakwatch.analysis.metrics import Metric
+from leakwatch.analysis.series import Series
+from leakwatch.analysis.trace import SHORTEST_TRACE_SECONDS
+from leakwatch.readings import ORDINARY, Line, Moment
+from leakwatch.report import Finding
+
+# Growth has stopped when it is below this share of its rate, and memory has been given back when
+# this share of the growth is left.
+GONE_BELOW = 0.25
+# Uneven stairs can pause for this many times their longest pause so far.
+PAUSES_PER_WINDOW = 4
+# The work must go on this long after memory is given back. A teardown is over sooner.
+GOES_ON_SECONDS = 3.0
+# Memory has levelled off once it has been level for this share of the time that it grew.
+LEVEL_SHARE = 0.05
+# Findings account for the measured growth while the two rates are within this factor.
+COVERED_WITHIN = 1.4
+
+
+@dataclass
+class Case:
+    finding: Finding
+    evidence: Evidence
+    start: Moment
+    start_level: float
+    updated: Moment
+    window_seconds: float = 0.0  # long enough to show this growth
+    gained: float = 0.0
+    stopped: Moment | None = None
+    returned: Moment | None = None
+
+    @property
+    def per_second(self) -> float:
+        return self.finding.per_second or 0.0
+
+
+class Cases:
+    """The findings about one metric."""
+
+    _ids = count(1)
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+        self.all: list[Case] = []
+
+    @property
+    def active(self) -> list[Case]:
+        return [case for case in self.all if not case.stopped]
+
+    def enter(self, finding: Finding, evidence: Evidence, now: Moment) -> None:
+        """Opens a case, or renews the one that is about the same thing."""
+        growth = evidence.growth
+        case = next((each for each in self.all if _is_same(each, finding, evidence)), None)
+        if case is None:
+            finding = replace(finding, id=next(self._ids))
+            case = Case(finding, evidence, growth.start, growth.start_level, now)
+            self.all.append(case)
+        else:
+            old = case.finding
+            size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
+            case.finding = replace(finding, id=old.id, size=size)
+            case.evidence, case.updated = evidence, now
+            _resume(case, growth.start)
+        case.gained = max(case.gained, growth.amount)
+        case.window_seconds = max(
+            case.window_seconds,
+            SHORTEST_TRACE_SECONDS,
+            PAUSES_PER_WINDOW * growth.pause_seconds,
+            min(growth.seconds, self._metric.least_amount / growth.per_second),
+        )
+        _grow(case, now)
+
+    def stop_quiet(
+        self, traced: Callable[[Collection[Line]], float], seconds: float, now: Moment
+    ) -> None:
+        """Stops the cases whose lines have kept next to nothing in a trace of this length."""
+        for case in self.active:
+            lines = case.evidence.lines
+            is_quiet = traced(lines) < GONE_BELOW * case.per_second * seconds
+            if lines and is_quiet and seconds >= case.window_seconds:
+                _stop(case, now)
+
+    def follow(
+        self, series: Series, least: Callable[[float], float], longest: float
+    ) -> Growth | None:
+        """Keeps the cases current, and gives the growth that they do not account for, over no more
+        than the last `longest` seconds."""
+        if not self.all:
+            return find_growth(series, least, longest)
+        now = series.moments[-1]
+        if (active := self.active) and (since := _level_since(active, series)):
+            for case in active:
+                _stop(case, since)
+        for case in list(self.all):
+            if _is_given_back(case, series):
+                self.all.remove(case)
+            elif not case.stopped:
+                _grow(case, now)
+            elif case.finding.verdict == "leak" and not case.returned:
+                self._follow_stopped(case, series)
+        if active := self.active:
+            return _unaccounted(active, series, least)
+        stops = (case.stopped.seconds for case in self.all if case.stopped)
+        return find_growth(series, least, min(longest, now.seconds - max(stops, default=-math.inf)))
+
+    def _follow_stopped(self, case: Case, series: Series) -> None:
+        assert case.stopped
+        now = series.moments[-1]
+        seconds = now.seconds - case.stopped.seconds
+        others = sum(each.per_second for each in self.active)
+        if series.gain_per_second(seconds) - others > 2 * GONE_BELOW * case.per_second:
+            if not others:
+                _resume(case, now)
+            return
+        lasted = case.stopped.seconds - case.start.seconds
+        needed = max(verdict.SUSPECT_SECONDS, 1.5 * case.window_seconds, LEVEL_SHARE * lasted)
+        if _has_gone_on(case, series, seconds, needed, max(needed, ORDINARY.seconds)):
+            case.finding = verdict.levelled(case.finding)
+
+
+def _is_same(case: Case, finding: Finding, evidence: Evidence) -> bool:
+    old, lines = case.finding, case.evidence.lines
+    if (
+        old.holder
+        and finding.holder
+        and (old.holder == finding.holder or old.ceiling or finding.ceiling)
+    ):
+        return old.holder == finding.holder
+    return bool(lines & evidence.lines) or not lines
+
+
+def _stop(case: Case, since: Moment) -> None:
+    case.finding, case.stopped = replace(case.finding, active=False), since
+
+
+def _resume(case: Case, when: Moment) -> None:
+    if case.stopped:  # it only paused, so wait longer next time
+        case.window_seconds = max(case.window_seconds, 2 * (when.seconds - case.stopped.seconds))
+    case.finding, case.stopped, case.returned = replace(case.finding, active=True), None, None
+
+
+def _grow(case: Case, now: Moment) -> None:
+    finding = case.finding
+    gain = case.per_second * (now.seconds - case.updated.seconds)
+    size = (finding.size or 0) + gain
+    size = min(size, finding.ceiling or size)
+    scale = size / finding.size if finding.size else 1.0
+    sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
+    case.finding = verdict.aged(replace(finding, size=round(size), sites=sites), case.start, now)
+    case.gained, case.updated = case.gained + gain, now
+
+
+def _level_since(active: list[Case], series: Series) -> Moment | None:
+    """The start of a stretch in which even the slowest of these would have shown, and did not."""
+    shortest = max(series.shortest_window, *(case.window_seconds for case in active))
+    age = min(series.span_seconds, series.times[-1] - min(case.start.seconds for case in active))
+    rate = min(case.per_second for case in active)
+    for seconds in (shortest * 2**doubling for doubling in range(20)):
+        if seconds > age or series.gain_per_second(seconds) >= GONE_BELOW * rate:
+            break
+        if series.noise_per_second(seconds) < GONE_BELOW * rate:
+            return series.moments[series.index_at(seconds)]
+    return None
+
+
+def _unaccounted(
+    active: list[Case], series: Series, least: Callable[[float], float]
+) -> Growth | None:
+    """Takes the rates from the measured growth, for as long as the two agree."""
+    age = series.times[-1] - max(case.evidence.growth.start.seconds for case in active)
+    window = max(case.window_seconds for case in active)
+    measured = find_growth(series, least, min(age, max(age / 2, 4 * window)))
+    if measured is None or measured.seconds < window:
+        return None
+    growths = [case.evidence.growth for case in active]
+    expected = sum(each.per_second for each in growths)
+    per_step = sum(each.per_step or 0 for each in growths)
+    ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
+    explained = min(sum(case.evidence.explains or 1 for case in active), 1.0)
+    has_outgrown = any(case.finding.size == case.finding.ceiling for case in active)
+    lacks_line = any(_lacks_line(case.finding) for case in active)
+    if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
+        return measured
+    for case, growth in zip(active, growths, strict=True):
+        part = measured.part(
+            growth.per_second / expected * (explained if explained < AGREEING else 1)
+        )
+        case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
+    return measured if has_outgrown or lacks_line else None
+
+
+def _lacks_line(finding: Finding) -> bool:
+    return finding.verdict == "leak" and bool(finding.holder) and not finding.sites
+
+
+def _is_given_back(case: Case, series: Series) -> bool:
+    now = series.moments[-1]
+    if series.values[-1] - case.start_level >= GONE_BELOW * case.gained and not case.returned:
+        return False
+    case.returned = case.returned or now
+    seconds = now.seconds - case.returned.seconds
+    return _has_gone_on(case, series, seconds, GOES_ON_SECONDS, GOES_ON_SECONDS)
+
+
+def _has_gone_on(
+    case: Case, series: Series, seconds: float, needed: float, needed_without_steps: float
+) -> bool:
+    """Whether the work went on in these last seconds. After a leak that came with the steps, a time
+    without any is a final evaluation or a teardown, which erases nothing."""
+    if seconds >= needed and has_steps_throughout(series.moments[series.index_at(seconds) :]):
+        return True
+    return seconds >= needed_without_steps and not case.evidence.growth.recurrences

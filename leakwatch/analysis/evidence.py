@@ -1,0 +1,24 @@
+"""All that is known about one thing that grows, before anything is decided."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from leakwatch.analysis.growth import Growth
+from leakwatch.readings import Holder, Inspection, Line, Reserve
+from leakwatch.report import Frame, Kind, Site
+
+
+@dataclass(frozen=True)
+class Evidence:
+    kind: Kind
+    growth: Growth
+    lines: frozenset[Line] = frozenset()
+    sites: tuple[Site, ...] = ()
+    frames: frozenset[Frame] = frozenset()  # of the main lines' stacks
+    holder: Holder | None = None
+    reserves: tuple[Reserve, ...] = ()  # buffers of a fixed size that it fills
+    room_bytes: float = 0  # memory that is allocated but not yet written, which it may be filling
+    explains: float | None = None  # its share of the measured growth
+    inspection: Inspection = field(default_factory=Inspection)
+    is_bounded: bool = False

@@ -1,0 +1,170 @@
+"""From the nodes and the samples to what the diagnosis needs: holders, buffers and each line's blocks."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from leakwatch.analysis.heap import choice
+from leakwatch.analysis.heap.path_nodes import PathNode
+from leakwatch.readings import Blocks, Holder, Line, Moment, Reserve, Sample
+
+MOST_HOLDERS = 16
+# A buffer with more of its pages than this has nothing left to fill.
+FILLED = 0.98
+_NUMBERED_KEY = re.compile(r"\[[^\]]*\d[^\]]*\]")
+
+
+def lasting_samples(
+    roots: list[PathNode], then: Mapping[int, Sample], now: Mapping[int, Sample]
+) -> dict[int, Sample]:
+    """Those that are still alive, and those of a buffer that a longer one has replaced."""
+    grown = (
+        node for root in roots for node in root.below() if node.grew and node.seen.buffer_bytes
+    )
+    replaced = {
+        address for node in grown for below in node.below() for address in below.contents.samples
+    }
+    return {
+        address: sample
+        for address, sample in then.items()
+        if now.get(address) == sample or address in replaced
+    }
+
+
+def are_accounted_for(samples: Collection[tuple[Sample, bool]]) -> bool:
+    """Whether names lead to a third of each line's objects. The rest are their inner parts.
+
+    Each sample comes with whether a name leads to it.
+    """
+    balance: dict[Line, float] = defaultdict(float)
+    for sample, is_reached in samples:
+        if sample.is_object or sample.may_be_owned:
+            balance[sample.line] += (2.0 if is_reached else -1.0) * sample.bytes
+    total = sum(sample.bytes for sample, _ in samples)
+    return all(amount > -total / 50 for amount in balance.values())
+
+
+def blocks_by_line(
+    samples: Mapping[int, Sample], in_garbage: Collection[int]
+) -> dict[Line, Blocks]:
+    sums: dict[Line, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    compiled: dict[Line, float] = defaultdict(float)  # above zero if that is most of a line's bytes
+    for sample in samples.values():
+        compiled[sample.line] += sample.bytes if sample.is_compilers else -sample.bytes
+    for address, sample in samples.items():
+        sums[sample.line][0 if sample.is_object else 1] += sample.bytes
+        # The cycles that a first call's compilation left say nothing about later calls.
+        if address in in_garbage and (not sample.is_compilers or compiled[sample.line] > 0):
+            sums[sample.line][2] += sample.bytes
+    return {line: Blocks(*amounts) for line, amounts in sums.items()}
+
+
+def find_holders(
+    roots: list[PathNode],
+    samples: Mapping[int, Sample],
+    between: tuple[Moment, Moment],
+    conclusive: bool,
+) -> tuple[Holder, ...]:
+    """`conclusive` says that the blamed lines have allocated between the two looks."""
+    alike: dict[str, list[PathNode]] = defaultdict(list)
+    for root in roots:
+        for node in choice.holders(root, conclusive):
+            alike[_NUMBERED_KEY.sub("[*]", choice.name_of(node))].append(node)
+    ranked = sorted(alike.items(), key=lambda item: _importance(item[1]), reverse=True)
+    return tuple(
+        _holder(name, nodes, samples, between, conclusive) for name, nodes in ranked[:MOST_HOLDERS]
+    )
+
+
+def _importance(nodes: list[PathNode]) -> tuple[bool, int, int]:
+    hits = sum(node.hits for node in nodes)
+    return hits > 2 or any(map(choice.grew, nodes)), hits, max(s.later_length or 0 for s in nodes)
+
+
+def _holder(
+    name: str,
+    nodes: list[PathNode],
+    samples: Mapping[int, Sample],
+    between: tuple[Moment, Moment],
+    conclusive: bool,
+) -> Holder:
+    """Spots that differ only in an index, such as one list in each of four envs, are one holder."""
+    main, (first, now) = max(nodes, key=lambda node: node.hits), between
+    beneath = [below for node in nodes for below in node.below()]
+    shares: dict[Line, float] = defaultdict(float)
+    for address in (address for below in beneath for address in below.contents.samples):
+        if sample := samples.get(address):
+            shares[sample.line] += sample.bytes
+    length = sum(node.later_length or 0 for node in nodes)
+    added = length - sum(node.length or 0 for node in nodes)
+    grew = any(map(choice.grew, nodes))
+    is_buffer = main.seen.buffer_bytes is not None and not main.is_graph
+    has_entries = main.length is not None and not is_buffer
+    counts = has_entries and added > 0
+    within_cap = main.cap and (main.later_length or 0) <= main.cap
+    return Holder(
+        name=name if len(nodes) > 1 else choice.name_of(main),
+        type="autograd graph" if main.is_graph else main.type.name,
+        path=choice.steps_of(main),
+        shares=dict(shares),
+        length=length if has_entries else None,
+        grew=grew or (False if conclusive and main.length is not None else None),
+        entries_per_second=added / (now.seconds - first.seconds)
+        if counts and now.seconds > first.seconds
+        else None,
+        entries_per_step=added / (now.step - first.step)
+        if counts and now.step > first.step
+        else None,
+        deep_bytes=None if main.is_graph else round(sum(map(_bytes_now, nodes))),
+        filled=length / sum(node.cap or 0 for node in nodes) if within_cap else None,
+        entry_types=main.contents.entry_types,
+        owns_native=main.contents.owns_native,
+        is_buffer=is_buffer,
+        is_chain=main.length is None and choice.starts_chain(main),
+        is_library_local=choice.is_library_local(main),
+        has_graph=main.contents.has_graph,
+        on_device=main.contents.on_device or any(below.seen.on_device for below in beneath),
+    )
+
+
+def _bytes_now(node: PathNode) -> float:
+    """Its size in the copy, in proportion to its length since."""
+    asked = [each.seen.buffer_bytes or 0 for each in node.below() if each.type.is_unsized]
+    size = node.contents.bytes + node.contents.unsized_arrays * sum(asked) / max(len(asked), 1)
+    return size * (node.later_length or 0) / node.length if node.length else size
+
+
+def find_reserves(roots: list[PathNode]) -> tuple[Reserve, ...]:
+    """The buffers that are taking pages, gathered under the object that owns them."""
+    owned: dict[PathNode, list[PathNode]] = defaultdict(list)
+    for node in (node for root in roots for node in root.below()):
+        if node.later_resident is not None and node.later_length:
+            owners = [each for each in node.path()[-3:-1] if each.type.role == "other"]
+            owned[owners[-1] if owners else node].append(node)
+
+    def unfilled(node: PathNode) -> bool:
+        return (node.later_resident or 0) < FILLED * (node.later_length or 0)
+
+    def filling(node: PathNode) -> bool:
+        return node.resident is not None and (node.later_resident or 0) > node.resident
+
+    # Pages can be taken 2 MiB at a time, so that none is between two looks.
+    test = filling if any(filling(s) for nodes in owned.values() for s in nodes) else unfilled
+    reserves = []
+    for owner, nodes in owned.items():
+        if any(test(node) and node.later_resident for node in nodes):
+            nodes = [node for node in nodes if unfilled(node) or filling(node)]
+            named = owner if len(nodes) > 1 and owner.type.owner != "user" else nodes[0]
+            reserves.append(
+                Reserve(
+                    choice.name_of(named),
+                    named.type.name,
+                    sum(node.later_length or 0 for node in nodes),
+                    sum(node.later_resident or 0 for node in nodes),
+                    choice.steps_of(named),
+                    owner.type.lineage,
+                )
+            )
+    return tuple(reserves)

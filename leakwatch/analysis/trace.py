@@ -1,0 +1,196 @@
+"""From a trace to the lines whose live bytes grow along with the measured total."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from leakwatch.analysis.growth import Growth, mean_slope, steady_growth, windows
+from leakwatch.analysis.metrics import Metric
+from leakwatch.analysis.verdict import SUSPECT_SECONDS, has_lasted
+from leakwatch.readings import IMPORTING, Line, Moment, Reading, Source
+
+# A trace keeps this many readings. Beyond that, neighbours are merged.
+MOST_ROWS = 96
+# Lines are watched for this long at least, and for this share of the time that the total grew.
+SHORTEST_TRACE_SECONDS = 8.0
+LEAST_TRACED_SHARE = 0.2
+# Fewer samples than this are too noisy to judge alone, so they are pooled by file.
+FEW_SAMPLES = 24
+# Growing lines must account for this much of the measured growth.
+LEAST_EXPLAINED = 0.5
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Measured growth, with the lines that grow beside it. There may be none."""
+
+    metric: Metric
+    measured: Growth
+    lines: Mapping[Line, float] = field(default_factory=dict)  # what each gains in a second
+    sources: frozenset[Source] = frozenset()  # the parts of those lines that grow
+    room_bytes: float = 0  # allocated by malloc, and not yet written
+
+
+class Trace:
+    """The readings taken since the tracer was armed, as a column for each source."""
+
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._moments: list[Moment] = []
+        self._sample_bytes = 0
+        self._totals: dict[Metric, list[float]] = {each: [] for each in metrics if each.pools}
+        self._columns: dict[Source, list[float]] = {}
+        self._row_seconds = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._moments[-1].seconds - self._moments[0].seconds
+
+    def add(self, reading: Reading) -> None:
+        traced, moments = reading.traced or {}, self._moments
+        self._sample_bytes = reading.sample_bytes
+        for source in traced.keys() - self._columns.keys():
+            self._columns[source] = [0.0] * len(moments)
+        moments.append(reading.moment)
+        for source, column in self._columns.items():
+            column.append(traced.get(source, 0.0))
+        for metric, column in self._totals.items():
+            column.append(metric.read(reading.vitals) or 0.0)
+        if len(moments) > 3 and moments[-2].seconds - moments[-3].seconds < self._row_seconds:
+            self._merge(len(moments) - 3)
+        if len(moments) > MOST_ROWS:
+            for row in range(MOST_ROWS - 2, 0, -2):
+                self._merge(row)
+            self._row_seconds = self.seconds / len(moments)
+            self._columns = {key: column for key, column in self._columns.items() if column[-1]}
+
+    def _merge(self, row: int) -> None:
+        del self._moments[row + 1]
+        for column in (*self._columns.values(), *self._totals.values()):
+            column[row] = min(column[row], column.pop(row + 1))
+
+    def live(self, lines: Collection[Line]) -> float:
+        return sum(column[-1] for source, column in self._columns.items() if source.line in lines)
+
+    def suspect(self, metric: Metric, total: Growth | None, shortest: float) -> Suspect | None:
+        """`total` is the metric's own growth, if it has any. It may have begun before the trace."""
+        shortest = max(shortest, SHORTEST_TRACE_SECONDS)
+        for length in windows(self.seconds, shortest, ratio=1.4):
+            first = self._row_at(length)
+            groups = self._growing(metric, first, _parts(total, length))
+            if not groups:
+                continue
+            measured = (
+                self._measured(metric, {s for group in groups for s in group}, first) or total
+            )
+            for proof in (total, measured):
+                if (
+                    proof
+                    and measured
+                    and length >= LEAST_TRACED_SHARE * proof.seconds
+                    and proof.amount >= metric.least(proof.seconds)
+                    and has_lasted(proof)
+                    and (proof.is_clear or length >= SUSPECT_SECONDS)
+                    and (found := self._blame(metric, groups, first, measured, proof))
+                ):
+                    return found
+        return None
+
+    def _measured(self, metric: Metric, growing: set[Source], first: int) -> Growth | None:
+        """The growth of the total, which is far less noisy without the other sources' teeth and
+        one-offs. The sampling noise of those is left, and may hide all but the mean slope."""
+        moments, raw = self._moments[first:], self._totals[metric][first:]
+        others = self._sum((each for each in self._sources(metric) if each not in growing), first)
+        quiet = [value - other for value, other in zip(raw, others, strict=True)]
+        if exact := steady_growth(moments, quiet) or steady_growth(moments, raw):
+            return exact
+        traced = steady_growth(moments, self._sum(growing, first))
+        slope = traced and mean_slope(moments, quiet)
+        return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
+
+    def untraced_share(self, metric: Metric, total: Growth) -> float:
+        """How much of the growth is left once imports, compiling and one-offs are taken out."""
+        first = self._row_at(total.seconds)
+        growing = {
+            source
+            for group, growth in self._growing(metric, first, _parts(total, self.seconds)).items()
+            if _has_recurred(group, growth, total)
+            for source in group
+        }
+        gain = sum(self._gain(s, first) for s in self._sources(metric) if s not in growing)
+        return 1 - gain / (total.per_second * min(self.seconds, total.seconds))
+
+    def _blame(
+        self,
+        metric: Metric,
+        groups: Mapping[tuple[Source, ...], Growth],
+        first: int,
+        measured: Growth,
+        proof: Growth,
+    ) -> Suspect | None:
+        """`measured` has the present rate, and `proof` shows that the growth has lasted."""
+        rates: dict[Source, float] = {}
+        for group, growth in groups.items():
+            if _has_recurred(group, growth, proof):
+                gains = {source: self._gain(source, first) for source in group}
+                per_gain = growth.per_second / sum(gains.values())
+                rates |= {source: gain * per_gain for source, gain in gains.items()}
+        needed = LEAST_EXPLAINED * measured.per_second
+        if sum(rates.values()) < max(needed, LEAST_EXPLAINED**2 * proof.per_second):
+            return None
+        lines: dict[Line, float] = defaultdict(float)
+        for source, rate in rates.items():
+            lines[source.line] += rate
+        return Suspect(metric, measured.continuing(proof), dict(lines), frozenset(rates))
+
+    def _growing(self, metric: Metric, first: int, parts: int) -> dict[tuple[Source, ...], Growth]:
+        """The sources that grow steadily from a row on, each alone or in a pool of small ones."""
+        few = max(FEW_SAMPLES * self._sample_bytes * (not metric.is_count), metric.least_amount / 6)
+        pools: dict[object, list[Source]] = defaultdict(list)
+        for source in self._sources(metric):
+            if source.patience != IMPORTING and (gain := self._gain(source, first)):
+                pools[source if gain >= few else (source.inner.file, source.patience)].append(
+                    source
+                )
+        groups, rest = {}, []
+        for sources in pools.values():
+            if sum(self._gain(source, first) for source in sources) < few / 3:
+                rest += sources
+                continue
+            growth = steady_growth(self._moments[first:], self._sum(sources, first), parts)
+            if growth and growth.is_clear:
+                groups[tuple(sources)] = growth
+        # Odds and ends prove nothing, since warm-up is made of them, but they add to the rate.
+        if groups and (growth := steady_growth(self._moments[first:], self._sum(rest, first))):
+            groups[tuple(rest)] = growth
+        return groups
+
+    def _sources(self, metric: Metric) -> list[Source]:
+        return [source for source in self._columns if source.pool in metric.pools]
+
+    def _gain(self, source: Source, first: int) -> float:
+        column = self._columns[source]
+        return column[-1] and column[-1] - min(column[first:])
+
+    def _sum(self, sources: Iterable[Source], first: int) -> list[float]:
+        columns = (self._columns[source][first:] for source in sources)
+        return list(map(sum, zip([0.0] * (len(self._moments) - first), *columns, strict=True)))
+
+    def _row_at(self, seconds_ago: float) -> int:
+        start = self._moments[-1].seconds - seconds_ago
+        return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
+
+
+def _parts(total: Growth | None, seconds: float) -> int:
+    """Once the total has shown three stairs, a short trace need only show whose the next two are."""
+    return 2 if total and total.is_clear and seconds < 3 * total.pause_seconds else 3
+
+
+def _has_recurred(group: Sequence[Source], growth: Growth, total: Growth) -> bool:
+    """False while it may be one long compilation, or the few that any run makes."""
+    patience = sorted(source.patience for source in group)[len(group) // 2]
+    if total.recurrences:
+        return max(growth.recurrences, total.recurrences) >= patience.recurrences
+    return total.seconds >= patience.seconds

@@ -1,0 +1,168 @@
+"""The one place that decides: what is a leak, when it is confirmed, and what it makes a process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from leakwatch.analysis.causes import describe, recognise
+from leakwatch.analysis.evidence import Evidence
+from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.metrics import LEAST_BYTES
+from leakwatch.libraries import LIBRARIES
+from leakwatch.readings import MIB, ORDINARY, Holder, Moment
+from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, Verdict, worst
+
+# Growth that comes with the steps is suspected once it has lasted this long.
+SUSPECT_SECONDS = 15.0
+# A leak is confirmed once it has outlasted a minute and three cycles, or else five minutes.
+CONFIRM_SECONDS, CONFIRM_CYCLES, CONFIRM_WITHOUT_CYCLES_SECONDS = 60.0, 3, 300.0
+# What a library gathers is its rollout until it has outlasted a whole cycle, or this long.
+ROLLOUT_SECONDS = 75.0
+# Bounded growth that is smaller than this cannot be why a run dies.
+LEAST_BOUNDED_BYTES = 24 * MIB
+# Pages that nothing accounts for are a leak from this amount on. Libraries' pools warm up by less.
+LEAST_UNACCOUNTED_BYTES = 64 * MIB
+
+MAY_BE_LOADING = " No step passed while it grew, so this may only be loading."
+LEVELLED = "This grew, and has since stayed level while the work went on."
+_ROLLOUT_TYPES = {name for library in LIBRARIES for name in library.rollout_types}
+_ROLLOUT_NAMES = {name.rpartition(".")[2] for name in _ROLLOUT_TYPES}
+
+
+def has_lasted(growth: Growth) -> bool:
+    """A leak comes back with the work. Growth while no step passes is most often loading."""
+    if growth.recurrences >= ORDINARY.recurrences:
+        return growth.seconds >= SUSPECT_SECONDS
+    return growth.seconds >= ORDINARY.seconds
+
+
+def decide(evidence: Evidence) -> Finding | None:
+    """None if only more time can tell."""
+    if _may_be_rollout(evidence):
+        return None
+    growth, holder, known = evidence.growth, evidence.holder, recognise(evidence)
+    finding = Finding(
+        verdict="leak",
+        kind=known.kind or evidence.kind,
+        per_second=growth.per_second,
+        per_step=growth.per_step,
+        size=int(growth.amount),
+        explains=evidence.explains,
+        sites=evidence.sites,
+        holder=holder.name if holder else None,
+        holder_detail=_detail(holder) if holder else None,
+    )
+    if bounded := _bounded(finding, evidence, known.ceiling_bytes):
+        evidence = replace(evidence, kind=bounded.kind, is_bounded=True)
+        known = known if known.ceiling_bytes else recognise(evidence)
+        return describe(
+            replace(bounded, verdict="bounded", confidence="confirmed"), known, evidence
+        )
+    if not (has_lasted(growth) and _could_be_leak(evidence)):
+        return None
+    if evidence.kind == "filling":  # pages that were taken, and nothing says where that ends
+        evidence = replace(evidence, kind="retained" if holder else "unexplained")
+        finding, known = replace(finding, kind=evidence.kind), recognise(evidence)
+    finding = describe(finding, known, evidence)
+    return replace(finding, cause=f"{finding.cause}{'' if growth.recurrences else MAY_BE_LOADING}")
+
+
+def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) -> Finding | None:
+    """`bounded` needs a reason, and growth that has passed its supposed ceiling has none."""
+    growth, holder, reserves = evidence.growth, evidence.holder, evidence.reserves
+    if holder and holder.filled and finding.kind not in (*COUNTED_KINDS, "shared"):
+        size = holder.deep_bytes or 0
+        if (holder.owns_native or not evidence.lines) and holder.entries_per_second:
+            size = max(
+                size, int(growth.per_second / holder.entries_per_second * (holder.length or 0))
+            )
+        finding = replace(finding, kind="gpu") if finding.kind == "gpu" else _filling(finding)
+        return replace(finding, size=size, ceiling=int(size / holder.filled))
+    if reserves:
+        largest = max(reserves, key=lambda reserve: reserve.bytes)
+        return replace(
+            finding,
+            holder=largest.name,
+            holder_detail=HolderDetail(largest.type, bytes=largest.bytes, path=largest.path),
+            size=sum(reserve.resident_bytes for reserve in reserves),
+            ceiling=sum(reserve.bytes for reserve in reserves),
+        )
+    if known_ceiling and growth.amount < known_ceiling:
+        return replace(_filling(finding), ceiling=known_ceiling)
+    if evidence.room_bytes or finding.kind == "copy_on_write":
+        return replace(finding, ceiling=int(growth.amount + evidence.room_bytes))
+    return finding if finding.kind == "allocator" else None
+
+
+def _filling(finding: Finding) -> Finding:
+    return replace(finding, kind="filling")
+
+
+def _could_be_leak(evidence: Evidence) -> bool:
+    """Pages of files and of shared memory also grow as libraries load and workers start."""
+    if evidence.kind == "filling" and not evidence.holder:
+        return evidence.growth.amount >= LEAST_UNACCOUNTED_BYTES
+    if evidence.lines or evidence.kind in COUNTED_KINDS:
+        return True
+    return evidence.kind not in ("mapped", "shared") and evidence.growth.amount >= LEAST_BYTES
+
+
+def _may_be_rollout(evidence: Evidence) -> bool:
+    """A library gathers a rollout, or an evaluation's outputs, and then lets it go."""
+    holder, growth = evidence.holder, evidence.growth
+    gathers = any(_ROLLOUT_TYPES.intersection(each.owner_types) for each in evidence.reserves)
+    if holder and not holder.filled:
+        gathers = (
+            holder.is_library_local
+            or not _ROLLOUT_TYPES.isdisjoint(holder.entry_types)
+            or any(kind in _ROLLOUT_NAMES for _, kind in holder.path)
+        )
+    cycles = growth.end.cycle - growth.start.cycle
+    return gathers and cycles < 2 and growth.seconds < ROLLOUT_SECONDS
+
+
+def _detail(holder: Holder) -> HolderDetail:
+    return HolderDetail(
+        holder.type,
+        holder.length,
+        holder.entries_per_step,
+        holder.entries_per_second,
+        holder.deep_bytes,
+        holder.path,
+    )
+
+
+def aged(finding: Finding, start: Moment, now: Moment) -> Finding:
+    """A finding that has been growing since `start`. Its first cycle had begun before it did."""
+    seconds, cycles = now.seconds - start.seconds, now.cycle - start.cycle
+    needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
+    return confirmed(finding) if seconds >= needed else finding
+
+
+def confirmed(finding: Finding) -> Finding:
+    return replace(finding, confidence="confirmed")
+
+
+def levelled(finding: Finding) -> Finding:
+    """Growth that has levelled off while the work goes on was no leak, however long it took."""
+    if finding.verdict != "leak":
+        return finding
+    return replace(
+        finding if finding.kind in (*COUNTED_KINDS, "gpu", "shared") else _filling(finding),
+        verdict="bounded",
+        confidence="confirmed",
+        ceiling=finding.size,
+        cause=LEVELLED,
+        fix="Nothing, if it fits.",
+    )
+
+
+def matters(finding: Finding) -> bool:
+    return (
+        finding.verdict == "leak" or (finding.ceiling or finding.size or 0) >= LEAST_BOUNDED_BYTES
+    )
+
+
+def of_process(findings: Iterable[Finding], is_in_doubt: bool) -> Verdict:
+    return worst([*(each.verdict for each in findings), "undecided" if is_in_doubt else "stable"])

@@ -1,0 +1,25 @@
+"""What is known of each library, as data. Nothing here imports the library that it describes."""
+
+from leakwatch.libraries import (
+    cachetools,
+    gymnasium,
+    jax,
+    keras,
+    matplotlib,
+    numba,
+    ray,
+    stable_baselines3,
+    tensorflow,
+    torch,
+    torchmetrics,
+)
+
+# Where two count steps, or have a cause that fits, the earlier one is used.
+LIBRARIES = tuple(
+    module.LIBRARY
+    for module in (
+        stable_baselines3, gymnasium, matplotlib, keras, torch, tensorflow, jax, numba, ray,
+        torchmetrics, cachetools,
+    )
+)  # fmt: skip
+GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)

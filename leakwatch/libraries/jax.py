@@ -1,0 +1,19 @@
+from leakwatch.libraries.library import Library
+from leakwatch.libraries.torch import RECOMPILING
+
+LIBRARY = Library(
+    "jax",
+    compiler_files=(
+        "jax/_src/compiler.py",
+        "jax/_src/interpreters/partial_eval.py",
+        "jax/_src/interpreters/mlir.py",
+    ),
+    compiler_binaries=("jax", "xla"),
+    array_types=("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl"),
+    array_binaries=("jax",),
+    causes=(
+        RECOMPILING._replace(
+            calls=("jax/_src/compiler.py:compile_or_get_cached", "jax/_src/pjit.py:cache_miss")
+        ),
+    ),
+)

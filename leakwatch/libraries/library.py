@@ -1,0 +1,60 @@
+"""The form in which knowledge of a library is kept. Files are paths within `site-packages`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from leakwatch.report import Kind
+
+HELD: tuple[Kind, ...] = ("retained", "gpu")
+ALLOCATED: tuple[Kind, ...] = ("retained", "native", "unowned")
+
+
+class Counted(NamedTuple):
+    """A method that the library calls once for each step, or each cycle, of training."""
+
+    module: str
+    owner: str
+    method: str
+    steps_attribute: str | None = None  # of the owner, where one call stands for several steps
+    ends_cycle: bool = False
+
+
+class Cap(NamedTuple):
+    """A container that keeps its own count, with the attributes for that count and its limit."""
+
+    type: str
+    count_attribute: str
+    limit_attribute: str
+
+
+class Cause(NamedTuple):
+    """A known cause of growth. Any one of its signs is enough."""
+
+    name: str
+    kinds: tuple[Kind, ...]
+    cause: str
+    fix: str
+    calls: tuple[str, ...] = ()  # on the stack: a folder, or "file:function"
+    entries: tuple[str, ...] = ()  # classes of the holder's entries
+    owners: tuple[str, ...] = ()  # classes that have the holder as an attribute
+    native: tuple[str, ...] = ()  # namespaces of the native function that allocates
+    descriptors: tuple[str, ...] = ()  # how the path of most open descriptors begins
+    kind: Kind | None = None  # for a cache whose Python side the copy of the heap cannot reach
+    ceiling_bytes: int | None = None
+
+
+class Library(NamedTuple):
+    package: str
+    counted: tuple[Counted, ...] = ()
+    compiler_files: tuple[str, ...] = ()
+    compiler_binaries: tuple[str, ...] = ()  # parts of their names
+    compile_seconds: float | None = None  # how long a first compilation can take, if over a minute
+    generated_files: tuple[str, ...] = ()  # parts of the names of files that it writes and runs
+    caps: tuple[Cap, ...] = ()
+    rollout_types: tuple[str, ...] = ()  # what it gathers during a cycle, and then lets go
+    array_types: tuple[str, ...] = ()
+    array_binaries: tuple[str, ...] = ()  # those that allocate its arrays, on threads of their own
+    graph_binaries: tuple[str, ...] = ()  # those that allocate its autograd graphs
+    daemons: tuple[tuple[str, int], ...] = ()  # programs, with the bytes that they take over time
+    causes: tuple[Cause, ...] = ()

@@ -1,0 +1,15 @@
+from leakwatch.libraries.library import ALLOCATED, Cause, Library
+
+LIBRARY = Library(
+    "matplotlib",
+    causes=(
+        Cause(
+            "figures",
+            ALLOCATED,
+            "pyplot keeps every figure until it is closed.",
+            "Call `plt.close(figure)` once the figure is saved or logged.",
+            entries=("matplotlib.backend_bases.FigureManagerBase",),
+            owners=("matplotlib._pylab_helpers.Gcf",),
+        ),
+    ),
+)

@@ -1,0 +1,5 @@
+from leakwatch.libraries.library import Library
+
+LIBRARY = Library(
+    "numba", compiler_files=("numba/core/compiler.py",), compiler_binaries=("llvmlite",)
+)

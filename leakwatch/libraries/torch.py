@@ -1,0 +1,50 @@
+from leakwatch.libraries.library import ALLOCATED, HELD, Cause, Counted, Library
+from leakwatch.readings import MIB
+
+KEPT_MODELS = Cause(
+    "models",
+    HELD,
+    "A model or layer is built again and again, and each one is kept.",
+    "Keep the scores or saved weights instead.",
+    entries=("torch.nn.modules.module.Module",),
+)
+RECOMPILING = Cause(
+    "recompiling",
+    ALLOCATED,
+    "A jitted function is compiled again and again, and every version is cached.",
+    "Jit it once, outside the loop, and keep its shapes and static arguments fixed.",
+    calls=("torch/_dynamo/convert_frame.py:_compile",),
+    kind="retained",
+)
+
+LIBRARY = Library(
+    "torch",
+    # Every optimizer calls this after its step, for the profiler's sake.
+    counted=(Counted("torch.optim.optimizer", "Optimizer", "_optimizer_step_code"),),
+    compiler_files=("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"),
+    compiler_binaries=("triton",),
+    compile_seconds=900.0,
+    generated_files=("torchinductor_",),
+    array_types=("torch._C.TensorBase", "torch._C._TensorBase"),
+    graph_binaries=("libtorch_cpu", "libtorch_python", "libc10"),
+    causes=(
+        KEPT_MODELS,
+        RECOMPILING,
+        Cause(
+            "kernel cache",
+            ("native",),
+            "oneDNN caches a compiled kernel for each new input shape, up to 1,024 of them.",
+            "Use fewer shapes, or set `ONEDNN_PRIMITIVE_CACHE_CAPACITY`.",
+            native=("Xbyak::", "dnnl::impl::"),
+            # Each has 256 KiB for its code. A full cache of small convolutions takes 360 MiB.
+            ceiling_bytes=512 * MIB,
+        ),
+        Cause(
+            "shared tensors",
+            ("descriptors",),
+            "Tensors from worker processes are kept, and each keeps its shared memory open.",
+            "Keep `tensor.clone()` or `tensor.tolist()` in place of what the loader gives.",
+            descriptors=("/dev/shm/torch_",),
+        ),
+    ),
+)

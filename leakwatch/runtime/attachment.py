@@ -1,0 +1,189 @@
+"""What every adapter is built on: start, count, stop, and never raise."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from leakwatch.analysis.forecast import is_imminent
+from leakwatch.background import Errands
+from leakwatch.boundary import Boundary
+from leakwatch.messages import say, wait_for_messages
+from leakwatch.outputs.headline import headline
+from leakwatch.outputs.shown import ShownReport
+from leakwatch.report import Report
+from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.publisher import Publisher
+from leakwatch.runtime.session import Remote, Session
+from leakwatch.runtime.workers import entry, ranks, vector_envs
+from leakwatch.settings import Options, Settings, unknown_variables
+
+_Call = tuple[int, int, object]  # the thread, frame and code that run a training loop
+
+
+class Attachment:
+    """One user's watch. It may be started again, and then follows growth across the calls."""
+
+    def __init__(
+        self, options: Options | Settings, counts_steps: bool = True, is_inferred: bool = False
+    ) -> None:
+        self.settings = options if isinstance(options, Settings) else Settings.read(options)
+        self.progress = Progress(counts_steps)
+        self.progress.is_inferred = self._may_infer = is_inferred
+        self.boundary = Boundary()
+        self.publisher: Publisher | None = None
+        self.remote: Remote | None = None
+        self.session: Session | None = None
+        self.should_stop = False
+        self.headline: dict[str, float] = {}
+        self._report = Report()
+        self._starts = 0
+        self._counted = 0
+        self._call: _Call | None = None
+        self._told: set[object] = set()
+        self._hooks = Errands()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, in this process or another, has the settings and none of the state."""
+        return Attachment, (self.settings, self.progress.counts_steps, self._may_infer)
+
+    @property
+    def report(self) -> Report:
+        return ShownReport.of(self._report, self.publisher.path if self.publisher else None)
+
+    def is_within_its_call(self) -> bool:
+        """Whether the loop that this was started for is still on the calling thread's stack."""
+        return any(self._call == (threading.get_ident(), id(f), f.f_code) for f in _stack())
+
+    def start(
+        self,
+        step: int | None = None,
+        steps_to_go: int | None = None,
+        framework_dir: Callable[[], str | Path | None] = lambda: None,
+        within: tuple[str, ...] = (),
+        rank: ranks.Rank | None = None,
+        subfolder: str = "leakwatch",
+    ) -> None:
+        """`step` is the framework's count, which is followed unless it has been set back.
+
+        `within` names the framework's functions that run the loop. Its end hook is skipped on an
+        exception, so a later watch ends this one if that call is gone.
+        """
+        self._counted = step or 0
+        if not self.settings.enabled:
+            entry.switch_off()
+            return
+        with self.boundary:
+            for warning in () if self._starts else unknown_variables():
+                say(logging.WARNING, warning)
+            self.stop()
+            if self.session and not self.session.is_ours:
+                self.session = self.publisher = None
+            progress = self.progress
+            progress.step = max(progress.step, step or 0)
+            progress.planned_steps = None if steps_to_go is None else progress.step + steps_to_go
+            self.should_stop, self._starts = False, self._starts + 1
+            loop = next((each for each in _stack() if each.f_code.co_name in within), None)
+            self._call = loop and (threading.get_ident(), id(loop), loop.f_code)
+            _stop_abandoned(self._call)
+            entry.stop_agent()
+            session = Session.current or self.session or Session(self, self.boundary)
+            if session is not self.session:
+                self.session = session
+                weakref.finalize(self, session.release)
+            rank = rank or ranks.from_environment()
+            session.rank = rank and rank.number
+            self._choose_publisher(session, framework_dir, subfolder, rank)
+            session.join(self)
+            self._wait_for_outputs()
+            if self._starts == 1:
+                vector_envs.enter_gymnasium(session.children)
+
+    def follow(self, step: int) -> None:
+        """Counts the steps that the framework has made since `start`, or since the last call."""
+        self.progress.advance(step - self._counted)
+        self._counted = step
+
+    def stop(self, for_good: bool = False) -> None:
+        if self.session is not None and self.session.is_ours and self in self.session.members:
+            with self.boundary:
+                self.session.leave(self, may_return=self._starts > 1 and not for_good)
+                self._hooks.wait()
+                self._wait_for_outputs()
+
+    def _wait_for_outputs(self) -> None:
+        if self.publisher:
+            self.publisher.wait()
+        wait_for_messages()
+
+    def receive(self, report: Report) -> None:
+        """Called on the watch's thread with each new report."""
+        self._report, self.headline = report, headline(report)
+        if (
+            self.settings.stop_before_limit
+            and not self.should_stop
+            and is_imminent(report.forecast)
+        ):
+            self.should_stop = True
+            say(
+                logging.WARNING, "leakwatch: stopping training, as its limit is about to be reached"
+            )
+        keys = {(finding.key, finding.verdict): finding for finding in report.findings}
+        fresh, self._told = [keys[key] for key in keys if key not in self._told], set(keys)
+        if hook := self.settings.on_finding:
+            for finding in fresh:
+                call = partial(self.boundary.call_hook, partial(hook, finding))
+                self._hooks.submit(call, key=(finding.key, finding.verdict))
+
+    def _choose_publisher(
+        self,
+        session: Session,
+        framework_dir: Callable[[], str | Path | None],
+        subfolder: str,
+        rank: ranks.Rank | None,
+    ) -> None:
+        wanted = self.settings.log_dir
+        for other in session.members:
+            if other.publisher and wanted in (None, other.settings.log_dir):
+                self.publisher = other.publisher
+                return
+        if self.publisher is None:
+            if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
+                wanted = Path(parent).absolute() / subfolder
+            self.publisher = Publisher(wanted, rank, self.boundary)
+
+
+def _stack() -> list[FrameType]:
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[1:]
+
+
+def _stop_abandoned(new_call: _Call | None) -> None:
+    for member in Session.current.members if Session.current else ():
+        if isinstance(member, Attachment) and member._call:
+            is_ours = member._call[0] == threading.get_ident()
+            # A new call may have been given the very frame of the one that ended.
+            if is_ours and (member._call == new_call or not member.is_within_its_call()):
+                member.stop(for_good=True)
+
+
+class Adapter:
+    """The part of a callback that its user sees."""
+
+    _watch: Attachment
+
+    @property
+    def report(self) -> Report:
+        """The latest report, at most a few seconds old."""
+        return self._watch.report

@@ -1,0 +1,145 @@
+"""The explain stage for one set of suspects: a copy of the heap, and a later look."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from leakwatch.analysis.judge import Judge
+from leakwatch.analysis.trace import Suspect
+from leakwatch.budget import Budget
+from leakwatch.probes import handles
+from leakwatch.probes.kernel import inspect_from_outside
+from leakwatch.probes.tracer import Tracer
+from leakwatch.readings import Attempt, Inspection, Line, Moment
+from leakwatch.runtime.inspector import Inspector, inspect
+
+# The second look comes this long after the copy, so that a holder has had time to grow.
+LOOK_AFTER_SECONDS = 1.0
+# If the lines have not allocated by then, the first answer waits this much longer at most.
+PATIENCE_SECONDS = 2.0
+# A better answer is still waited for until this long after the copy.
+LINGER_SECONDS = 30.0
+# The lines have allocated once they have gained this many samples.
+ENOUGH_SAMPLES = 6
+# Of this many lines, the fastest, the stacks and symbols are looked up.
+MOST_LINES = 12
+# Copies of the heap may take this share of a core, once this much time is spent.
+COPY_SHARE = 0.02
+COPY_BURST_SECONDS = 4.0
+HOLDERS = "the search for holders"
+
+
+class Explainer:
+    def __init__(
+        self, judge: Judge, tracer: Tracer, now: Callable[[], Moment], attempt: Attempt
+    ) -> None:
+        self._judge, self._tracer, self._now, self._attempt = judge, tracer, now, attempt
+        self._budget = Budget(COPY_SHARE, COPY_BURST_SECONDS)
+        self.has_answered = False
+        self.hurry = False  # the run is ending: answer with what there is
+
+    def explain(self, suspects: list[Suspect]) -> Iterator[None]:
+        """Yields whenever it needs time to pass."""
+        self.has_answered = False
+        lines = {line for suspect in suspects for line in suspect.lines}
+        described = describe_lines(suspects, self._tracer)
+        for suspect in [each for each in suspects if not _needs_copy(each)]:
+            reserves = inspect_from_outside(suspect.metric.kind, os.getpid()).reserves
+            self._judge.conclude(suspect, replace(described, reserves=reserves))
+        suspects = [each for each in suspects if _needs_copy(each)]
+        if not suspects:
+            return
+        untraced = _lacks_lines(suspects, described)
+        began_with = self._judge.traced_amount(lines)
+        while not (self._budget.is_open or self.hurry):
+            yield
+        with self._budget.spending():
+            search = partial(inspect, self._tracer, lines, also_others=untraced)
+            inspector = self._attempt(HOLDERS, search) or Inspector()
+        copied = self._now()
+        yield  # for a fresh reading
+        start = self._judge.traced_amount(lines)
+        enough = (
+            1
+            if all(each.metric.is_count for each in suspects)
+            else ENOUGH_SAMPLES * self._tracer.sample_bytes
+        )
+        # Stairs far apart use up the time allowed, and cannot be waited for.
+        pause = max(suspect.measured.pause_seconds for suspect in suspects)
+        answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (pause < 1.5 * PATIENCE_SECONDS)
+        while (waited := self._now().seconds - copied.seconds) < LINGER_SECONDS + answer_by:
+            amount = self._judge.traced_amount(lines)
+            if amount < began_with / 2:  # given back meanwhile
+                return
+            grown = waited >= LOOK_AFTER_SECONDS and (not lines or amount - start >= enough)
+            if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
+                found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
+                self._conclude(suspects, found or Inspection(), described)
+                if grown:
+                    return
+            yield
+
+    def _conclude(self, suspects: list[Suspect], found: Inspection, described: Inspection) -> None:
+        if _lacks_lines(suspects, described) and any(h.grew for h in found.holders):
+            held = [line for each in found.holders if each.grew for line in each.shares]
+            more = _origins([*held, *found.blocks][: 2 * MOST_LINES], suspects, self._tracer)
+            sites, context = (
+                {**more.sites, **described.sites},
+                {**more.context, **described.context},
+            )
+            described = replace(described, sites=sites, context=context)
+        found = with_lines(found, described)
+        for suspect in suspects:
+            self._judge.conclude(suspect, found)
+        self.has_answered = True
+
+
+def _needs_copy(suspect: Suspect) -> bool:
+    return bool(suspect.lines) or suspect.metric.kind in ("filling", "gpu")
+
+
+def _lacks_lines(suspects: list[Suspect], described: Inspection) -> bool:
+    is_frameless = any(site.file is None for site in described.sites.values())
+    return is_frameless or not all(suspect.lines for suspect in suspects)
+
+
+def _origins(lines: list[Line], suspects: list[Suspect], tracer: Tracer) -> Inspection:
+    growing = {source for suspect in suspects for source in suspect.sources}
+    origins = {
+        line: each for line in lines if tracer.armed and (each := tracer.origin(line, growing))
+    }
+    return Inspection(
+        sites={line: origin.site for line, origin in origins.items()},
+        frames={line: origin.frames for line, origin in origins.items()},
+        context={line: origin.context for line, origin in origins.items()},
+    )
+
+
+def describe_lines(suspects: list[Suspect], tracer: Tracer) -> Inspection:
+    lines = []
+    for suspect in suspects:
+        ranked = sorted(suspect.lines.items(), key=lambda item: -item[1])
+        lines += [line for line, _ in ranked[:MOST_LINES]]
+    kinds = {suspect.metric.kind for suspect in suspects}
+    return replace(
+        _origins(lines, suspects, tracer),
+        commonest_thread=handles.commonest_thread() if "threads" in kinds else None,
+        commonest_descriptor=(
+            handles.commonest_descriptor(os.getpid()) if "descriptors" in kinds else None
+        ),
+    )
+
+
+def with_lines(found: Inspection, described: Inspection) -> Inspection:
+    """What the copy found, together with what `describe_lines` did."""
+    return replace(
+        found,
+        sites=described.sites,
+        frames=described.frames,
+        context=described.context,
+        commonest_thread=described.commonest_thread,
+        commonest_descriptor=described.commonest_descriptor,
+    )

@@ -1,0 +1,142 @@
+"""One copy of the heap, then as many later looks as it takes to see which holders grow."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import time
+from collections.abc import Collection
+from dataclasses import replace
+
+from leakwatch.analysis.heap import holders
+from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes, look_again
+from leakwatch.heap import Contents, Seen
+from leakwatch.probes.extension import AVAILABLE
+from leakwatch.probes.heap.one_hold import HAS_GIL
+from leakwatch.probes.limits import read_limit
+from leakwatch.probes.tracer import Tracer
+from leakwatch.readings import KIB, Inspection, Line, Moment
+
+if AVAILABLE:
+    from leakwatch.analysis.heap.survey import survey
+    from leakwatch.probes.heap import paths
+    from leakwatch.probes.heap.copy import copy_heap
+else:
+    from leakwatch.probes.heap.from_modules import ModuleSearch
+
+# The copy may take this share of the memory that is left, so that it is not what ends the run.
+ROOM_SHARE = 0.25
+# Smaller buffers are not checked for pages that are still to be taken.
+LEAST_RESERVE_BYTES = 256 * KIB
+# The CPU time for counting autograd graphs at one look, in pauses of up to 30 ms.
+GRAPH_SECONDS = 0.5
+MOST_ARRAYS_ASKED = 64
+
+
+class Inspector:
+    """Finds nothing: this is all that is safe on a free-threaded build."""
+
+    def __init__(self) -> None:
+        self._exit_handlers = atexit._ncallbacks()  # their list is in C, where no copy reaches
+
+    def look(self, first: Moment, now: Moment, conclusive: bool) -> Inspection:
+        """`conclusive` says that the blamed lines have allocated since this was made."""
+        return Inspection(
+            collector_enabled=gc.isenabled() and gc.get_threshold()[0] > 0,
+            exit_handlers_grew=atexit._ncallbacks() > self._exit_handlers + 1,
+        )
+
+
+def inspect(tracer: Tracer, lines: Collection[Line], also_others: bool = False) -> Inspector:
+    """Searches for the samples of `lines`. With `also_others`, it notes any other it meets."""
+    if AVAILABLE:
+        return _CopyInspector(tracer, lines, also_others)
+    return _ModuleInspector() if HAS_GIL else Inspector()
+
+
+class _CopyInspector(Inspector):
+    def __init__(self, tracer: Tracer, lines: Collection[Line], also_others: bool) -> None:
+        super().__init__()
+        self._tracer, self._sought = tracer, lines
+        self._chosen = None if also_others else lines
+        limit = read_limit()
+        copy, blocks = copy_heap(int(ROOM_SHARE * (limit.bytes - limit.used_bytes)))
+        self._samples = tracer.samples(self._chosen, blocks)
+        hits = [hit for hit in copy.hits if hit.address in self._samples]
+        self._survey = survey(replace(copy, hits=hits))
+        del copy
+        self._roots = build_nodes(self._survey.paths, self._survey.contents, self._follow())
+        self._graphs = [s for s in self._nodes() if s.seen.has_graph and not s.is_one_of_many]
+        self._measure_buffers()
+        self._graphs = [node for node in self._graphs if node.is_graph]
+        for node in self._nodes():
+            node.length, node.resident = node.later_length, node.later_resident
+
+    def _nodes(self) -> list[PathNode]:
+        return [node for root in self._roots for node in root.below()]
+
+    def _follow(self) -> list[Seen | None]:
+        followed = self._survey.paths
+        look = paths.follow(followed)
+        unsized = [at for at, step in enumerate(followed.steps) if step.type.is_unsized]
+        for at in unsized[:MOST_ARRAYS_ASKED]:
+            if (seen := look[at]) and (answer := paths.ask_array(followed.leading_to(at))):
+                look[at] = replace(seen, buffer_bytes=answer[0], on_device=answer[1])
+        return look
+
+    def _measure_buffers(self) -> None:
+        deadline = time.thread_time() + GRAPH_SECONDS
+        for node in self._graphs:
+            path = self._survey.paths.leading_to(node.step)
+            if time.thread_time() < deadline and (nodes := paths.count_graph_nodes(path)):
+                node.is_graph, node.later_length = True, nodes
+        for node in self._nodes():
+            size = node.seen.buffer_bytes or 0
+            if size >= LEAST_RESERVE_BYTES and not node.seen.on_device:
+                node.later_resident = paths.resident_bytes(node.seen.data_address, size)
+
+    def look(self, first: Moment, now: Moment, conclusive: bool) -> Inspection:
+        look, found = self._follow(), self._survey
+        for root in self._roots:
+            look_again(root, look)
+        self._measure_buffers()
+        live = self._tracer.samples(self._chosen)
+        samples = holders.lasting_samples(self._roots, self._samples, live)
+        sought = [
+            (each, at in found.reached) for at, each in samples.items() if each.line in self._sought
+        ]
+        # Any program has some garbage. It matters only where names do not explain the samples.
+        complete = found.is_whole and not holders.are_accounted_for(sought)
+        in_garbage = found.in_garbage & samples.keys() if complete else ()
+        return replace(
+            super().look(first, now, conclusive),
+            blocks=holders.blocks_by_line(samples, in_garbage),
+            holders=holders.find_holders(self._roots, samples, (first, now), conclusive),
+            reserves=holders.find_reserves(self._roots),
+            has_samples=bool(self._samples),
+            complete=complete,
+            garbage_types=found.garbage_types if in_garbage else (),
+            garbage_extensions=found.garbage_extensions if complete else frozenset(),
+        )
+
+
+class _ModuleInspector(Inspector):
+    """Without the extension there are no samples, only containers and buffers that grow."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._search = search = ModuleSearch()
+        self._roots = build_nodes(
+            search.paths, [Contents() for _ in search.paths.steps], search.follow()
+        )
+
+    def look(self, first: Moment, now: Moment, conclusive: bool) -> Inspection:
+        look = self._search.follow()
+        for root in self._roots:
+            look_again(root, look)
+        grown = [node for root in self._roots for node in root.below() if node.grew]
+        for node in grown[: holders.MOST_HOLDERS]:
+            node.contents = self._search.contents_of(node.step)
+            node.contents.bytes *= (node.length or 1) / (node.later_length or 1)
+        found = holders.find_holders(self._roots, {}, (first, now), conclusive)
+        return replace(super().look(first, now, conclusive), holders=found)

@@ -1,0 +1,236 @@
+"""The watch on one process: runs the probes that its state calls for. It has no thread of its own."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from leakwatch.boundary import Boundary
+from leakwatch.probes import procfs, vitals
+from leakwatch.probes.abilities import LOST
+from leakwatch.probes.extension import AVAILABLE
+from leakwatch.probes.sampler import Sampler
+from leakwatch.probes.snapshots import Snapshots
+from leakwatch.probes.tracer import Tracer
+from leakwatch.probes.vitals import Care, OwnVitals
+from leakwatch.readings import LineStat, Moment, Reading
+from leakwatch.report import Process, Report, Vitals
+from leakwatch.runtime.explain import Explainer
+from leakwatch.runtime.progress import Progress, RunClock
+from leakwatch.runtime.recording import new_judge
+from leakwatch.runtime.states import State, Watching
+
+# Readings are stretched, up to a limit, to cost no more than this share of a core.
+CALM_SHARE, TRACING_SHARE = 0.001, 0.02
+# The tracemalloc window that follows a new leak, for exact figures.
+EXACT_WINDOW_SECONDS = 1.5
+
+TRACING, SNAPSHOTS = "the trace", "tracemalloc's snapshots"
+THINNED = "The sampler's table filled up and was thinned, so sites' bytes are less exact."
+
+
+class _Measured(NamedTuple):
+    trace_number: int
+    moment: Moment
+    vitals: Vitals
+    captured: object
+
+
+class Monitor:
+    def __init__(
+        self, progress: Progress, boundary: Boundary, is_main: bool, always: bool = False
+    ) -> None:
+        self.clock = RunClock(progress)
+        self.children: int | None = None
+        self.calm_share = CALM_SHARE
+        self.vitals: Vitals | None = None
+        self._boundary, self._is_main, self._always = boundary, is_main, always
+        self._own_vitals = OwnVitals(boundary.attempt)
+        self._snapshots = Snapshots(always)
+        self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
+        self._judge, self._watching = new_judge(f"inside-{os.getpid()}"), Watching()
+        self._explainer = Explainer(self._judge, self._tracer, self.clock.now, boundary.attempt)
+        self._explaining: Iterator[None] | None = None
+        self._random = random.Random()  # never the global one
+        self._between_steps: _Measured | None = None
+        self._is_tracing, self._trace_number = False, 0
+        self._read_at = -1.0  # on the run's clock
+        self._next_reading = self._next_review = self._window_end = 0.0
+        self._cost_seconds = self._lent_seconds = 0.0  # the second on the training thread
+        self._exact_for: set[int] = set()
+        self._line_stats: list[LineStat] = []
+        self._own_faults = 0
+
+    @property
+    def progress(self) -> Progress:
+        return self.clock.progress
+
+    @property
+    def is_explaining(self) -> bool:
+        return self._watching.state is State.EXPLAINING
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._judge.findings)
+
+    @property
+    def standing(self) -> object:
+        """Changes when there is news that should not wait for the next report."""
+        findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self._judge.findings]
+        return self._judge.verdict, findings
+
+    def tick(self) -> float:
+        """Does what is due, and returns the seconds until more is."""
+        if time.monotonic() >= self._next_reading:
+            began, self._lent_seconds = time.thread_time() - self._lent_seconds, 0.0
+            self.read()
+            self._review()
+            cost = time.thread_time() - began
+            self._cost_seconds += (cost - self._cost_seconds) / (8 if self._cost_seconds else 1)
+            self._explain()
+            self._watching.advance(self._read_at, self._judge.need, self._explaining is not None)
+            self._next_reading = time.monotonic() + self._wait()
+            self._boundary.attempt(TRACING, self._arm_as_wanted)
+            # Only now, or that reading would count the copy of the heap. And not among holes: on the
+            # training thread, each of a reading's calls to malloc might sort 10,000 of them.
+            if not self._own_vitals.has_many_holes:
+                self.progress.due = self._measure_between_steps
+        return max(self._next_reading - time.monotonic(), 0.0)
+
+    def pause(self, keep_trace: bool) -> None:
+        """Finishes an explanation under way."""
+        self.progress.due = None
+        self._explainer.hurry = True
+        while self._explaining and not self._explainer.has_answered:
+            self._explain()
+        self._explainer.hurry = False
+        self._snapshots.disarm()
+        self.clock.pause()
+        if not keep_trace:
+            self.disarm()
+
+    def disarm(self) -> None:
+        self._explaining, self._is_tracing = None, False
+        self._snapshots.disarm()
+        self._tracer.disarm()
+        self._judge.end_trace()
+        self._trace_number += 1
+
+    def take_line_stats(self) -> list[LineStat]:
+        stats, self._line_stats = self._line_stats, []
+        return stats
+
+    def report(self, role: str, index: int | None = None, command: str | None = None) -> Report:
+        judge = self._judge
+        growth_per_second, growing_seconds = judge.measured_growth()
+        process = Process(
+            os.getpid(),
+            role,
+            index,
+            command,
+            verdict=judge.verdict,
+            rules_out_per_second=judge.rules_out_per_second,
+            growth_per_second=growth_per_second,
+            growing_seconds=growing_seconds,
+            vitals=self.vitals,
+            descriptor_limit=vitals.descriptor_limit(),
+            own_faults=self._own_faults,
+        )
+        findings = (replace(each, pid=process.pid, process=process.name) for each in judge.findings)
+        thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
+        notes = (*LOST, *[THINNED] * thinned, *self._own_vitals.notes, *self._boundary.notes)
+        return Report(findings=tuple(findings), processes=(process,), notes=notes)
+
+    def read(self) -> None:
+        self.progress.due = None
+        taken, self._between_steps = self._between_steps, None
+        if self._always and not self._snapshots.armed:
+            self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
+        # One that was being taken during the last reading may be older than that.
+        is_usable = taken and taken.trace_number == self._trace_number
+        if not (taken and is_usable and taken.moment.seconds > self._read_at):
+            taken = self._measure()
+        was_set_back = self.clock.mark()
+        self._read_at, self.vitals = self.clock.now().seconds, taken.vitals
+        attempt, traced = self._boundary.attempt, None
+        if self._is_tracing and self._tracer.armed:
+            traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))
+        if self._snapshots.armed:
+            if self._tracer is not self._snapshots or traced is None:
+                attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
+            self._line_stats = self._snapshots.top_lines()
+        sample_bytes = self._tracer.sample_bytes
+        self._judge.add(Reading(taken.moment, taken.vitals, traced, sample_bytes, was_set_back))
+
+    def _measure(self) -> _Measured:
+        number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH
+        if self._tracer.armed or self.has_findings:
+            care = Care.EXACT
+        captured = self._tracer.capture() if self._tracer.armed else None
+        return _Measured(
+            number, self.clock.now(), self._own_vitals.read(self.children, care), captured
+        )
+
+    @property
+    def _is_one_of_many(self) -> bool:
+        return self.calm_share < CALM_SHARE / 4
+
+    def _measure_between_steps(self) -> None:
+        with self._boundary:
+            began = time.thread_time()
+            self._between_steps = self._measure()
+            self._lent_seconds = time.thread_time() - began
+
+    def _review(self) -> None:
+        if self._read_at < self._next_review:
+            return
+        self._next_review = self._read_at + self._watching.review_seconds(self._read_at)
+        suspects = self._judge.review()
+        if suspects and not (self._explaining and not self._explainer.has_answered):
+            self._explaining = self._explainer.explain(suspects)
+
+    def _explain(self) -> None:
+        explaining, self._explaining = self._explaining, None
+        if explaining is None:
+            return
+        faults = procfs.count_thread_faults()
+        if next(explaining, explaining) is None:  # it has yielded, and is not over
+            self._explaining = explaining
+        self._own_faults += procfs.count_thread_faults() - faults
+
+    def _arm_as_wanted(self) -> None:
+        tracer, now = self._tracer, time.monotonic()
+        if tracer is not self._snapshots and not self._always:
+            self._boundary.attempt(SNAPSHOTS, lambda: self._time_exact_window(now))
+        is_wanted = self._watching.trace_began is not None
+        is_kept = is_wanted or now < self._window_end
+        if self._is_tracing and not (tracer.armed and tracer.renew() and is_kept):
+            if tracer is not self._snapshots or not self._always:
+                self.disarm()
+            self._is_tracing = False
+        if is_wanted and not self._is_tracing:
+            self._judge.end_trace()
+            tracer.arm()
+            self._trace_number += 1  # only now: a reading taken meanwhile belongs to no trace
+            self._is_tracing, self._next_reading = True, now
+
+    def _time_exact_window(self, now: float) -> None:
+        if self._snapshots.armed and now >= self._window_end:
+            self._snapshots.disarm()
+        leaks = {each.id for each in self._judge.findings if each.verdict == "leak" and each.sites}
+        if self._is_main and leaks - self._exact_for and not self.is_explaining:
+            self._exact_for = leaks
+            if self._snapshots.is_affordable:
+                self._snapshots.arm()
+                self._window_end = self._next_reading = now + EXACT_WINDOW_SECONDS
+
+    def _wait(self) -> float:
+        share = self.calm_share if self._watching.state is State.CALM else TRACING_SHARE
+        least = self._watching.reading_seconds(self._read_at)
+        wait = min(max(least, self._cost_seconds / share), least * (2 + self._is_one_of_many))
+        # Uneven gaps keep the readings from beating against a cycle of the training.
+        return wait * self._random.uniform(0.75, 1.25)

@@ -1,0 +1,287 @@
+"""The watch on a run: one thread that ticks the monitor, gathers the workers and publishes."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar, Protocol
+
+from leakwatch.analysis.forecast import Pace
+from leakwatch.analysis.merge import merge, relabel
+from leakwatch.background import Errands, new_lock
+from leakwatch.boundary import Boundary
+from leakwatch.budget import Budget
+from leakwatch.messages import say
+from leakwatch.outputs.console import Console
+from leakwatch.probes.census import Census
+from leakwatch.probes.limits import read_limit
+from leakwatch.readings import Count
+from leakwatch.report import Limit, Node, Report
+from leakwatch.runtime.monitor import Monitor
+from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.publisher import Publisher
+from leakwatch.runtime.steps import ImportedSteps
+from leakwatch.runtime.workers import agent, entry  # noqa: F401 - forked workers share the loaded agent
+from leakwatch.runtime.workers.children import ChildProcesses
+from leakwatch.settings import Settings
+
+# A report is made this often, and at once when this process's findings change.
+REPORT_SECONDS = 3.0
+# The second report comes sooner, but not at once: a program may begin by clearing its log folder.
+SECOND_REPORT_SECONDS = 1.0
+# Two censuses give the first diff, and a finding gets a third. The rest come as their budget allows.
+CENSUS_SECONDS = 4.0
+CENSUS_SHARE = 0.0005
+PACE_SECONDS = 60.0
+# Workers are told the step this often, since their rates per step are no more exact than that.
+# Until the first step, the program's imports are looked at as often for a library that counts them.
+CLOCK_SECONDS = 0.25
+# The end of training waits this long at most for an explanation under way, and the last report.
+LAST_WORDS_SECONDS = 10.0
+WORKERS = "the workers"
+
+
+class Remote(Protocol):
+    """Processes that are no children of this one, such as Ray's actors."""
+
+    def gather(self, progress: Progress) -> list[Report]: ...
+
+    def own_node(self) -> Node: ...
+
+
+class Member(Protocol):
+    """A `LeakWatch` or callback. All that are active in a process share one session."""
+
+    settings: Settings
+    progress: Progress
+    publisher: Publisher | None
+    remote: Remote | None
+
+    def receive(self, report: Report) -> None: ...
+
+    def stop(self, for_good: bool = False) -> None: ...
+
+
+class Session:
+    current: ClassVar[Session | None] = None
+
+    def __init__(self, first: Member, boundary: Boundary) -> None:
+        always = first.settings.snapshots == "always"
+        self.members: tuple[Member, ...] = ()
+        self._active: list[Member] = []  # the members, as far as the watch's thread has got
+        self.children = ChildProcesses()
+        self.rank: int | None = None
+        self._boundary = boundary
+        self._monitor = Monitor(first.progress, boundary, is_main=True, always=always)
+        self._imported_steps = ImportedSteps()
+        self._console = Console(say)
+        self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
+        self._censuses = 0
+        self._lock = new_lock()  # never held while anything can block
+        self._errands = Errands(self._when_idle, LAST_WORDS_SECONDS)
+        self._next_tick = 0.0
+        self._started = time.time()
+        self._next_report, self._next_census = 0.0, time.monotonic() + CENSUS_SECONDS / 2
+        self._published_standing: object = None
+        self._steps: deque[tuple[float, int]] = deque(maxlen=int(PACE_SECONDS / REPORT_SECONDS))
+        self._pid, self._host = os.getpid(), socket.gethostname()
+
+    @property
+    def is_ours(self) -> bool:
+        """False for the copy that a forked child has."""
+        return os.getpid() == self._pid
+
+    def join(self, member: Member) -> None:
+        """This and `leave` only ask the watch's thread, and wait for it unless it is stuck."""
+        with self._lock:
+            if not self.members:
+                Session.current = self
+                atexit.register(self._leave_all)
+            self.members += (member,)
+            self._errands.submit(partial(self._guarded, self._add, member))
+        self._errands.wait()
+
+    def leave(self, member: Member, may_return: bool) -> None:
+        """With `may_return`, a trace goes on until its lease ends, to see what comes between."""
+        with self._lock:
+            self.members = tuple(each for each in self.members if each is not member)
+            if not self.members:
+                Session.current = None
+                atexit.unregister(self._leave_all)
+            self._errands.submit(partial(self._guarded, self._remove, member, may_return))
+        self._errands.wait()
+
+    def release(self) -> None:
+        """Ends what `may_return` left running."""
+        if self.is_ours and not self.members and self.children.is_open:
+            self._errands.submit(partial(self._guarded, self._release))
+            self._errands.wait()
+
+    def _leave_all(self) -> None:
+        for member in self.members[::-1] if self.is_ours else ():
+            member.stop(for_good=True)
+
+    # The rest runs on the watch's thread.
+
+    def _guarded(self, job: Callable[..., object], *arguments: object) -> None:
+        with self._boundary:
+            job(*arguments)
+
+    def _add(self, member: Member) -> None:
+        self._active.append(member)
+        self._monitor.clock.mark(member.progress)
+        self._infer_steps()
+        self._steps.clear()
+        self._next_tick = 0.0
+        if len(self._active) == 1:
+            self._boundary.attempt(WORKERS, partial(self.children.open, member.progress))
+        is_first = self._monitor.vitals is None
+        if is_first:
+            self._monitor.read()
+        self._publish(is_brief=is_first)
+
+    def _remove(self, member: Member, may_return: bool) -> None:
+        is_last = self._active == [member]
+        try:
+            with self._boundary:
+                if is_last:
+                    self._monitor.pause(keep_trace=may_return)
+            self._publish(leaving=member)
+        finally:
+            self._active.remove(member)
+            if is_last:
+                self.children.close(keep_workers=may_return)
+            else:
+                self._monitor.clock.mark(self._active[-1].progress)
+            self._infer_steps()
+
+    def _release(self) -> None:
+        if not self._active:
+            self._monitor.disarm()
+            self.children.close(keep_workers=False)
+
+    def _infer_steps(self) -> None:
+        progress = self._monitor.progress
+        self._imported_steps.count_into(progress if self._active and progress.is_inferred else None)
+
+    def _when_idle(self) -> float | None:
+        if not self._active:
+            return None
+        with self._boundary:
+            self._infer_steps()
+            self.children.tell(self._monitor.progress)
+            if time.monotonic() >= self._next_tick:
+                self._next_tick = time.monotonic() + REPORT_SECONDS  # after a fault
+                self._next_tick = self._tick() + time.monotonic()
+        progress = self._monitor.progress
+        is_hurried = self.children.size or (progress.is_inferred and not progress.step)
+        return min(self._next_tick - time.monotonic(), CLOCK_SECONDS if is_hurried else math.inf)
+
+    def _tick(self) -> float:
+        monitor = self._monitor
+        self._boundary.attempt(WORKERS, partial(self.children.tick, monitor.progress))
+        wait = monitor.tick()
+        has_news = monitor.standing != self._published_standing
+        # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
+        if has_news or time.monotonic() + wait / 2 >= self._next_report:
+            self._publish(self._take_census())
+        elif stats := monitor.take_line_stats():
+            for publisher in self._publishers():
+                publisher.log_snapshot(stats, monitor.progress)
+        return min(wait, REPORT_SECONDS)
+
+    def _take_census(self) -> Count | None:
+        monitor = self._monitor
+        is_owed = self._censuses < 2 + monitor.has_findings
+        if time.monotonic() < self._next_census or not (is_owed or self._census_budget.is_open):
+            return None
+        if monitor.is_explaining:
+            return None
+        self._next_census = time.monotonic() + CENSUS_SECONDS
+        self._censuses += 1
+        with self._census_budget.spending():
+            return self._boundary.attempt("the counts of objects", self._census.take)
+
+    def _publishers(self) -> list[Publisher]:
+        return list(dict.fromkeys(each.publisher for each in self._active if each.publisher))
+
+    def _publish(
+        self, count: Count | None = None, leaving: Member | None = None, is_brief: bool = False
+    ) -> None:
+        """A brief report leaves the workers to the next, since training is waiting for it."""
+        wait = SECOND_REPORT_SECONDS if is_brief else REPORT_SECONDS
+        self._next_report = time.monotonic() + wait
+        self._published_standing = self._monitor.standing
+        report, progress = self._gather(is_brief), self._monitor.progress
+        finished = replace(report, state="finished")
+        stats = self._monitor.take_line_stats()
+        for publisher in self._publishers():
+            is_over = all(each is leaving for each in self._active if each.publisher is publisher)
+            publisher.log_snapshot(stats, progress)
+            publisher.publish(finished if is_over else report, progress, count)
+        is_over = self._active == [leaving]
+        entry.post_upwards(report)
+        self._console.update(finished if is_over else report, time.monotonic())
+        for member in self._active:
+            member.receive(finished if member is leaving else report)
+
+    def _gather(self, is_brief: bool) -> Report:
+        progress, now = self._monitor.progress, time.monotonic()
+        remotes = [(member.remote, member.progress) for member in self._active if member.remote]
+        attempt = self._boundary.attempt
+        own_node = (
+            remotes[0][0].own_node if remotes else lambda: Node(None, read_limit(), host=self._host)
+        )
+        nodes = [attempt("the memory limit", own_node) or Node(None, host=self._host)]
+        node, host = nodes[0].name, nodes[0].host
+        far = [
+            part
+            for remote, steps in remotes
+            for part in attempt("Ray's actors", partial(remote.gather, steps)) or ()
+        ]
+        known = {part.processes[0].pid for part in far if any(n.host == host for n in part.nodes)}
+        workers = (
+            None if is_brief else attempt(WORKERS, partial(self.children.gather, progress, known))
+        )
+        near = [self._monitor.report("main"), *(workers or ())]
+        self._monitor.children = self.children.size
+        if node or self.rank is not None:
+            near = [relabel(part, node=node, rank=self.rank) for part in near]
+        if limits := [m.settings.memory_limit for m in self._active if m.settings.memory_limit]:
+            nodes.append(Node(node, Limit("memory_limit", min(limits), _used(near + far, node))))
+
+        self._steps.append((now, progress.step))
+        then, steps_then = self._steps[0]
+        speed = (progress.step - steps_then) / (now - then) if now > then else None
+        pace = (
+            Pace(progress.step, speed, progress.planned_steps) if progress.counts_steps else Pace()
+        )
+        ignore = [pattern for member in self._active for pattern in member.settings.ignore]
+        report = merge([replace(near[0], nodes=tuple(nodes)), *near[1:], *far], ignore, pace)
+        return replace(report, started=self._started, updated=time.time())
+
+
+def _used(parts: list[Report], node: str | None) -> int:
+    """The run's memory on a node: all of the main process, and what is each other's alone."""
+    main, *others = (
+        process.vitals
+        for part in parts
+        for process in part.processes
+        if process.alive and process.node == node
+    )
+    return (main.rss_bytes if main else 0) + sum(each.own_bytes for each in others if each)
+
+
+def _forget_in_child() -> None:
+    Session.current = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,75 @@
+"""Counts the steps of a program that does not count them itself, from the libraries that it imports."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.library import Counted
+from leakwatch.runtime.progress import Progress
+
+# The library whose steps are counted gives way to a later one once it has made none for this long.
+SILENCE_SECONDS = 60.0
+
+
+class _Noticed:
+    """Stands in for a method, and gives the original whenever that is looked up. So it is on no
+    stack while the method runs, and changes no traceback."""
+
+    def __init__(self, original: Any, notice: Callable[[Any], None]) -> None:
+        self.original, self._notice = original, notice
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None and not _is_being_compiled():
+            self._notice(instance)
+        return self.original.__get__(instance, owner)
+
+
+def _is_being_compiled() -> bool:
+    """`torch.compile` would take a changing count for a reason to compile again."""
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
+    return is_compiling is not None and bool(is_compiling())
+
+
+class ImportedSteps:
+    def __init__(self) -> None:
+        self._progress: Progress | None = None
+        self._replaced: dict[Counted, tuple[type, _Noticed]] = {}
+        self._leader, self._heard = len(LIBRARIES), 0.0
+
+    def count_into(self, progress: Progress | None) -> None:
+        """Call it now and then, for what has been imported since. None puts the methods back."""
+        self._progress = progress
+        if progress is None:
+            while self._replaced:
+                counted, (owner, stand_in) = self._replaced.popitem()
+                if vars(owner).get(counted.method) is stand_in:
+                    setattr(owner, counted.method, stand_in.original)
+            return
+        for rank, library in enumerate(LIBRARIES):
+            for counted in library.counted:
+                if counted.module in sys.modules and counted not in self._replaced:
+                    self._replace(counted, rank)
+
+    def _replace(self, counted: Counted, rank: int) -> None:
+        # Through the dicts, since asking a lazy module for a name would import it.
+        owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
+        if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
+            stand_in = _Noticed(original, partial(self._count, counted, rank))
+            setattr(owner, counted.method, stand_in)
+            self._replaced[counted] = owner, stand_in
+
+    def _count(self, counted: Counted, rank: int, instance: object) -> None:
+        progress, now = self._progress, time.monotonic()
+        if progress is None or not progress.is_inferred:
+            return
+        if counted.ends_cycle:
+            progress.cycle += rank == self._leader
+        elif rank <= self._leader or now - self._heard > SILENCE_SECONDS:
+            self._leader, self._heard, progress.counts_steps = rank, now, True
+            steps = getattr(instance, counted.steps_attribute, 1) if counted.steps_attribute else 1
+            progress.advance(steps if type(steps) is int else 1)

@@ -1,0 +1,126 @@
+"""The watch inside a worker: a monitor whose reports go to the main process."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import psutil
+
+from leakwatch import background
+from leakwatch.boundary import Boundary
+from leakwatch.report import Report
+from leakwatch.runtime.monitor import CALM_SHARE, Monitor
+from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.workers import spool
+from leakwatch.runtime.workers.spool import Clock
+
+# Without news, a report is sent this often: with a finding, whose figures move, and without.
+FINDING_SECONDS = 3.0
+QUIET_SECONDS = 30.0
+# However many workers there are, their readings together aim at this share of a core.
+ALL_WORKERS_SHARE = 0.003
+
+
+class Link(Protocol):
+    """A worker's connection to its main process."""
+
+    @property
+    def quiet_seconds(self) -> float:
+        """How often to report when there is no news."""
+
+    def clock(self) -> Clock: ...
+
+    def send(self, monitor: Monitor) -> None: ...
+
+
+def _turn() -> _thread.LockType:
+    """An agent that is being replaced finishes first. A forked child gets a lock of its own."""
+    return _turns.setdefault(os.getpid(), background.new_lock())
+
+
+_turns: dict[int, _thread.LockType] = {}
+_last: tuple[tuple[int, int], Monitor] | None = None
+
+
+def _monitor_for(clock: Clock, boundary: Boundary) -> Monitor:
+    """A callback's next call goes on with what its last one knew."""
+    global _last
+    if _last is None or _last[0] != (os.getpid(), clock.run):
+        progress = Progress()
+        progress.step, progress.cycle = clock.step, clock.cycle
+        _last = (os.getpid(), clock.run), Monitor(progress, boundary, False)
+    return _last[1]
+
+
+def serve(link: Link) -> None:
+    """Runs until the run ends."""
+    with _turn():
+        _serve(link)
+
+
+def _serve(link: Link) -> None:
+    boundary, clock = Boundary(), link.clock()
+    monitor = _monitor_for(clock, boundary)
+    progress = monitor.progress
+    sent, sent_at = None, 0.0
+    try:
+        while (clock := link.clock()).is_open:
+            wait = QUIET_SECONDS  # after a fault
+            with boundary:
+                progress.step, progress.cycle = clock.step, clock.cycle
+                progress.counts_steps = clock.counts_steps
+                monitor.calm_share = min(CALM_SHARE, ALL_WORKERS_SHARE / max(clock.workers, 1))
+                wait, standing = monitor.tick(), monitor.standing
+                period = min(
+                    FINDING_SECONDS if monitor.has_findings else math.inf, link.quiet_seconds
+                )
+                if standing != sent or time.monotonic() - sent_at >= period:
+                    sent, sent_at = standing, time.monotonic()
+                    link.send(monitor)
+            background.sleep(wait)
+    finally:
+        monitor.clock.pause()
+        monitor.disarm()
+
+
+class _SpoolLink:
+    quiet_seconds = QUIET_SECONDS
+
+    def __init__(self, path: str, is_wanted: Callable[[], bool]) -> None:
+        self._path, self._owner, self._is_wanted = path, spool.owner_of(path), is_wanted
+        self._clock = Clock()
+
+    def clock(self) -> Clock:
+        if not psutil.pid_exists(self._owner):
+            spool.remove(self._path)
+            return Clock(is_open=False)
+        with contextlib.suppress(OSError):  # out of descriptors, which may be the very leak
+            self._clock = spool.read_clock(self._path)
+        return self._clock if self._is_wanted() else Clock(is_open=False)
+
+    def send(self, monitor: Monitor) -> None:
+        spool.post(self._path, _report(monitor))
+
+
+def serve_spool(path: str, is_wanted: Callable[[], bool]) -> None:
+    serve(_SpoolLink(path, is_wanted))
+
+
+def _report(monitor: Monitor) -> Report:
+    """Under the role that the process shows from inside. An adapter may know better."""
+    loader = sys.modules.get("torch.utils.data._utils.worker")
+    if info := getattr(loader, "_worker_info", None):
+        return monitor.report("loader worker", info.id)
+    processes = sys.modules.get("multiprocessing.process")
+    name = processes.current_process().name if processes else "MainProcess"
+    if match := re.fullmatch(r"Worker<\w+>-(\d+)", name):  # gymnasium's AsyncVectorEnv
+        return monitor.report("env worker", int(match[1]))
+    return monitor.report("other", command=None if name == "MainProcess" else name)

@@ -1,0 +1,179 @@
+"""The ways into a child process. Every child imports this, so it imports next to nothing.
+
+A child gets no thread and no signal until it is entered. It only listens, from the moment that it is
+forked or imports leakwatch, for the main process to knock. A vector env's worker is sent a ticket
+through the env's own pipe instead.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from leakwatch import background
+from leakwatch.probes.extension import AVAILABLE, native
+
+if TYPE_CHECKING:
+    from leakwatch.report import Report
+
+OFF_WORDS = ("0", "false", "no", "off")
+_CONFIG_KEY = "leakwatch"
+# A child may have another Python, with no leakwatch in it, so a ticket names only built-ins.
+_REDEEM = """
+try:
+    from leakwatch.runtime.workers import entry
+except ImportError:
+    pass
+else:
+    entry.{}({!r})
+"""
+# Without the extension: a child that only runs another program is spared the rest.
+_SETTLE_SECONDS = 0.5
+
+_offered: str | None = None  # the spool that this process's children report to
+_upwards: str | None = None  # the spool that this process reports to
+_agent: object = None  # changes when the running agent must end
+_hosts_run = _is_switched_off = False
+
+
+class Ticket:
+    """Unpickling this calls a function of this module in that process, and gives `text`."""
+
+    def __init__(self, function: str, spool: str, text: str = "") -> None:
+        self._source, self._text = _REDEEM.format(function, spool), text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, (f"exec({self._source!r}, {{}}) or {self._text!r}", {})
+
+
+def knock_path(pid: int | str) -> str:
+    """A link there, to a spool, asks that process to report to it. Looking for it cannot block."""
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+    namespace = 0  # containers can share that folder, and have the same pids
+    with contextlib.suppress(OSError):
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    return f"{folder}/leakwatch-knock-{namespace}-{pid}"
+
+
+def offer(spool: str | None) -> None:
+    """Has every later child know of `spool`."""
+    global _offered
+    _offered = spool
+    # Private, but copied into each Process and pickled with it on every supported Python.
+    config = sys.modules["multiprocessing"].current_process()._config
+    if spool:
+        config[_CONFIG_KEY] = Ticket("expect", spool)
+    else:
+        config.pop(_CONFIG_KEY, None)
+
+
+def offered() -> str | None:
+    return _offered
+
+
+def expect(spool: str | None) -> None:
+    """This process is a child of the run that has this spool or, with none, of an ancestor's."""
+    global _offered, _upwards
+    _offered = _upwards = spool
+    if AVAILABLE:
+        _listen()
+    else:  # it cannot listen, and so is entered now
+        enter(spool, _SETTLE_SECONDS)
+
+
+def enter(spool: str | None, after_seconds: float = 0.0) -> None:
+    """Starts this process's agent."""
+    global _agent
+    is_served = _agent is not None and (_upwards is None or os.path.exists(_upwards))
+    if _hosts_run or (is_served and spool in (None, _upwards)):
+        return
+    _agent = object()
+    _stop_listening()
+    if not background.start_thread(partial(_serve, spool, _agent, after_seconds)):
+        _agent = None  # it is still measured from outside
+
+
+def _listen() -> None:
+    if AVAILABLE and _agent is None and not (_hosts_run or _is_switched_off):
+        native.start_listening(os.fsencode(knock_path(os.getpid())), _answer)
+
+
+def _stop_listening() -> None:
+    if AVAILABLE:
+        native.stop_listening()
+
+
+def _answer() -> None:
+    global _agent
+    path, spool = knock_path(os.getpid()), None
+    with contextlib.suppress(OSError):
+        spool = os.readlink(path)
+        os.unlink(path)
+    if spool and _agent is None and not _hosts_run:
+        _agent = object()
+        _serve(spool, _agent)
+    else:
+        _listen()
+
+
+def _serve(spool: str | None, agent: object, after_seconds: float = 0.0) -> None:
+    global _agent, _offered, _upwards
+    background.sleep(after_seconds)
+    from leakwatch.boundary import Boundary
+
+    with Boundary():
+        from leakwatch.runtime.workers import agent as body
+        from leakwatch.runtime.workers.spool import find_ancestors_spool
+
+        spool = spool or find_ancestors_spool()
+        if spool and _agent is agent:
+            _offered = _upwards = spool
+            body.serve_spool(spool, lambda: _agent is agent)
+    if _agent is agent:
+        _agent = None
+        _listen()
+
+
+def stop_agent() -> None:
+    """This process is starting a watch of its own, which will report upwards in its place."""
+    global _agent, _hosts_run, _is_switched_off
+    _agent, _hosts_run, _is_switched_off = None, True, False
+    _stop_listening()
+
+
+def switch_off() -> None:
+    """The program has disabled its watch, so no knock will come, unless it is another run's worker."""
+    global _is_switched_off
+    if not (_hosts_run or _upwards):
+        _is_switched_off = True
+        _stop_listening()
+
+
+def post_upwards(report: Report) -> None:
+    if _upwards:
+        from leakwatch.runtime.workers.spool import post
+
+        post(_upwards, report)
+
+
+def _after_fork() -> None:
+    global _agent, _hosts_run, _upwards
+    _agent, _hosts_run, _upwards = None, False, _offered
+    _listen()
+    if _offered and not AVAILABLE and (workers := sys.modules.get("multiprocessing.util")):
+        # Only if it turns out to be one of multiprocessing's, rather than a bare fork.
+        workers.register_after_fork(_after_fork, lambda _: expect(_offered))
+
+
+def prepare() -> None:
+    """Run on import, so that workers made before the watch can still be entered."""
+    global _is_switched_off
+    _is_switched_off = os.environ.get("LEAKWATCH_ENABLED", "").strip().lower() in OFF_WORDS
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+    atexit.register(_stop_listening)
+    _listen()

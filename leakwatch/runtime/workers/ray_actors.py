@@ -1,0 +1,230 @@
+"""Watches Ray actors on any node. Reports go through Ray's key-value store.
+
+An actor's own thread puts them there, so one that is stuck in a call is still heard, and the
+driver never waits for an actor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from leakwatch import background
+from leakwatch.analysis.merge import ended, relabel
+from leakwatch.boundary import Boundary
+from leakwatch.probes.limits import read_limit
+from leakwatch.probes.procfs import read_status
+from leakwatch.report import Node, Report
+from leakwatch.runtime.monitor import Monitor
+from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.workers import agent, entry
+from leakwatch.runtime.workers.departed import Departed
+from leakwatch.runtime.workers.spool import Clock
+
+Seat = tuple[str, int]  # a role and an index
+
+_NAMESPACE = b"leakwatch"
+TIMEOUT_SECONDS = 2.0
+# Each actor reports this often, or less often so that all together make this many calls a second.
+POST_SECONDS = 2.0
+POSTS_PER_SECOND = 100
+# An actor that has missed this many reports is taken for dead, until it is heard again.
+MOST_MISSED = 6
+# Ray's default for `memory_usage_threshold`.
+KILL_SHARE = 0.95
+
+# The environment steps that this process has sampled.
+sampled = Progress()
+_served_run: str | None = None
+
+
+def _period(actors: int) -> float:
+    return max(POST_SECONDS, actors / POSTS_PER_SECOND)
+
+
+def _store(method: str, *arguments: object) -> Any:
+    """None if Ray has shut down, or does not answer in time."""
+    client = internal_kv_get_gcs_client()  # type: ignore[no-untyped-call]
+    if client is None or not ray.is_initialized():
+        return None
+    try:
+        return getattr(client, f"internal_kv_{method}")(*arguments, _NAMESPACE, TIMEOUT_SECONDS)
+    except RayError:
+        return None
+
+
+def _own_node(name: str) -> Node:
+    monitors = os.environ.get("RAY_memory_monitor_refresh_ms") != "0"  # noqa: SIM112
+    share = float(os.environ.get("RAY_memory_usage_threshold", KILL_SHARE))  # noqa: SIM112
+    # Each process counts the store's pages that it has touched; the fullest view stands for it.
+    status = read_status(os.getpid())
+    limit = read_limit(ray_share=share if monitors else None)
+    return Node(name, limit, status and status.shared_bytes, socket.gethostname())
+
+
+class _Link:
+    """An actor's end. One that samples for training counts its own steps, which are current."""
+
+    def __init__(self, run: str, seat: Seat, samples: bool) -> None:
+        self._run, self._seat, self._samples = run, seat, samples
+        self._node = ray.get_runtime_context().get_node_id()
+        self._clock, self._asked = Clock(counts_steps=True), -POST_SECONDS
+
+    @property
+    def quiet_seconds(self) -> float:
+        return _period(self._clock.workers)
+
+    def clock(self) -> Clock:
+        if time.monotonic() - self._asked >= self.quiet_seconds:
+            self._asked, key = time.monotonic(), f"{self._run}/clock".encode()
+            found = _store("multi_get", [key])
+            if found is not None:
+                self._clock = Clock(*json.loads(found[key])) if found else Clock(is_open=False)
+        step = sampled.step if self._samples else self._clock.step
+        is_open = self._clock.is_open and _served_run == self._run
+        return self._clock._replace(step=step, is_open=is_open, run=hash(self._run))
+
+    def send(self, monitor: Monitor) -> None:
+        report = replace(
+            relabel(monitor.report(*self._seat), node=self._node),
+            nodes=(_own_node(self._node),),
+            step=sampled.step if self._samples else None,
+            updated=time.time(),
+        )
+        _store("put", _key(self._run, self._seat), report.to_json().encode(), True)
+
+
+def _key(run: str, seat: Seat) -> bytes:
+    return f"{run}/{seat[0]}/{seat[1]}".encode()
+
+
+def _start_agent(run: str, seat: Seat, samples: bool, actor: object) -> None:
+    """Runs in the actor."""
+    global _served_run
+    with Boundary():
+        if _served_run != run:
+            entry.stop_agent()  # as a descendant of the driver it may have been entered already
+            _served_run, link = run, _Link(run, seat, samples)
+            background.start_thread(partial(agent.serve, link))
+
+
+@dataclass
+class _Heard:
+    data: bytes
+    report: Report
+    at: float
+
+
+class Actors:
+    """The driver's end."""
+
+    def __init__(self) -> None:
+        self._node = ray.get_runtime_context().get_node_id()
+        self._run = uuid.uuid4().hex
+        self._seats: dict[bytes, Seat] = {}
+        self._calls: dict[Seat, Any] = {}
+        self._heard: dict[Seat, _Heard] = {}
+        self._departed = Departed()
+        self._sampled, self._counted, self._sampled_when_counted = 0, 0, sampled.step
+        self._is_closed = False
+        self._tell(Progress())
+
+    def enrol(self, role: str, handles: Mapping[int, Any], samples: bool, again: bool) -> None:
+        """Starts a watch in each actor that is silent or, with `again`, in each. Never waits."""
+        for index, handle in handles.items():
+            seat = role, index
+            if seat not in self._calls:  # replaced whole, since the watch's thread reads it
+                self._seats = self._seats | {_key(self._run, seat): seat}
+            if self._has_answered(seat) and (again or self._is_silent(seat)):
+                self._calls[seat] = handle.__ray_call__.remote(
+                    partial(_start_agent, self._run, seat, samples)
+                )
+
+    def count(self, progress: Progress, steps: int) -> None:
+        """`steps` is RLlib's own count. Until the next one, the runners' reports add to it."""
+        self._counted, self._sampled_when_counted = steps, self._sampled + sampled.step
+        progress.step = max(progress.step, steps)
+
+    def own_node(self) -> Node:
+        return _own_node(self._node)
+
+    def gather(self, progress: Progress) -> list[Report]:
+        seats = self._seats
+        for key, data in ((_store("multi_get", list(seats)) if seats else None) or {}).items():
+            self._hear(seats[key], data)
+        steps = self._counted + self._sampled + sampled.step - self._sampled_when_counted
+        progress.step = max(progress.step, steps)
+        self._tell(progress)
+        total = sum(heard.report.step or 0 for heard in self._heard.values())
+        parts = [
+            ended(part) if self._is_silent(seat) else part
+            for seat, heard in self._heard.items()
+            for part in [_in_global_steps(heard.report, total)]
+        ]
+        return parts + self._departed.reports
+
+    def close(self) -> None:
+        self._is_closed = True
+        _store("del", f"{self._run}/".encode(), True)
+
+    def _tell(self, progress: Progress) -> None:
+        if not self._is_closed:
+            clock = Clock(progress.step, progress.cycle, len(self._seats), counts_steps=True)
+            _store("put", f"{self._run}/clock".encode(), json.dumps(clock).encode(), True)
+
+    def _hear(self, seat: Seat, data: bytes) -> None:
+        old = self._heard.get(seat)
+        if old and old.data == data:
+            return
+        report, before = Report.from_dict(json.loads(data)), 0
+        if old and (old.report.processes[0].pid, old.report.processes[0].node) == (
+            report.processes[0].pid,
+            report.processes[0].node,
+        ):
+            before = old.report.step or 0
+        elif old:  # restarted
+            total = sum(heard.report.step or 0 for heard in self._heard.values())
+            self._departed.add(_in_global_steps(old.report, total))
+        self._sampled += (report.step or 0) - before
+        self._heard[seat] = _Heard(data, report, time.monotonic())
+
+    def _is_silent(self, seat: Seat) -> bool:
+        heard = self._heard.get(seat)
+        return not heard or time.monotonic() - heard.at > MOST_MISSED * _period(len(self._seats))
+
+    def _has_answered(self, seat: Seat) -> bool:
+        call = self._calls.get(seat)
+        if call is None:
+            return True
+        if not ray.wait([call], timeout=0)[0]:
+            return False
+        with contextlib.suppress(RayError):  # Ray would log an error that nobody had asked for
+            ray.get(call)
+        return True
+
+
+def _in_global_steps(part: Report, total: int) -> Report:
+    """A runner's rates are per step of its own, which are a share of the run's."""
+    if not (part.findings and part.step and total):
+        return part
+    share = part.step / total
+    findings = []
+    for finding in part.findings:
+        detail = finding.holder_detail
+        if detail and detail.entries_per_step:
+            detail = replace(detail, entries_per_step=detail.entries_per_step * share)
+        per_step = finding.per_step and finding.per_step * share
+        findings.append(replace(finding, per_step=per_step, holder_detail=detail))
+    return replace(part, findings=tuple(findings))

@@ -1,0 +1,159 @@
+"""A private temporary folder through which a run's processes on one host talk.
+
+The main process keeps the step count there, and each worker its latest report. Nobody ever
+waits for anybody, so a dead or stuck process cannot hang another.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import struct
+import tempfile
+import time
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from leakwatch.files import opener, read_bytes, write_bytes
+from leakwatch.report import Report
+from leakwatch.runtime.workers.entry import knock_path
+
+ABANDONED_SECONDS = 3600
+_CLOCK = struct.Struct("qqi??q")
+
+
+class Clock(NamedTuple):
+    step: int = 0
+    cycle: int = 0
+    workers: int = 1
+    counts_steps: bool = False
+    is_open: bool = True
+    run: int = 0  # the same for each call of a callback that is used again
+
+
+@cache
+def _temporary_folder() -> str:
+    """`gettempdir` would keep its answer for the program too, which may yet set TMPDIR."""
+    return tempfile.tempdir or tempfile._get_default_tempdir()  # type: ignore[attr-defined]
+
+
+def _spools(pid: int | str) -> list[Path]:
+    found = []
+    for path in Path(_temporary_folder()).glob(f"leakwatch-spool-{pid}-*"):
+        with contextlib.suppress(OSError):
+            if not hasattr(os, "getuid") or path.stat().st_uid == os.getuid():
+                found.append(path)
+    return found
+
+
+def owner_of(spool: str | Path) -> int:
+    return int(Path(spool).name.split("-")[2])
+
+
+def nearest_spool(processes: Iterable[psutil.Process]) -> str | None:
+    """That of the first of these processes that hosts a run."""
+    return next((str(spool) for each in processes for spool in _spools(each.pid)), None)
+
+
+def find_ancestors_spool() -> str | None:
+    return nearest_spool(psutil.Process().parents())
+
+
+class Spool:
+    """The main process's end."""
+
+    def __init__(self) -> None:
+        _sweep()
+        self.path = tempfile.mkdtemp(
+            prefix=f"leakwatch-spool-{os.getpid()}-", dir=_temporary_folder()
+        )
+        self._versions: dict[int, tuple[int, int]] = {}
+        self._told: Clock | None = None
+
+    def tell(self, clock: Clock) -> None:
+        """In place, so that a worker never finds the file empty."""
+        if clock != self._told:
+            with contextlib.suppress(OSError):
+                descriptor = opener(f"{self.path}/clock", os.O_WRONLY | os.O_CREAT)
+                with open(descriptor, "wb", buffering=0) as file:
+                    file.write(_CLOCK.pack(*clock))
+                self._told = clock
+
+    def news(self, pid: int) -> Report | None:
+        """A worker's report, if it has posted one since this was last asked."""
+        path = f"{self.path}/{pid}.json"
+        try:
+            status = os.stat(path)
+            if self._versions.get(pid) == (status.st_ino, status.st_mtime_ns):
+                return None
+            self._versions[pid] = status.st_ino, status.st_mtime_ns
+            return Report.from_dict(json.loads(read_bytes(path)))
+        except FileNotFoundError:
+            return None
+
+    def knock(self, pid: int) -> None:
+        """Asks a child to start its watch. One that has no leakwatch in it never notices."""
+        self.stop_knocking(pid)
+        with contextlib.suppress(OSError):
+            os.symlink(self.path, knock_path(pid))
+
+    def stop_knocking(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(knock_path(pid))
+
+    def keep_only(self, pids: set[int]) -> None:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.path):
+                pid = name.partition(".")[0]
+                if pid.isdigit() and int(pid) not in pids and not psutil.pid_exists(int(pid)):
+                    self._versions.pop(int(pid), None)
+                    os.unlink(f"{self.path}/{name}")
+
+    def close(self) -> None:
+        remove(self.path)
+
+
+def remove(spool: str | Path) -> None:
+    shutil.rmtree(spool, ignore_errors=True)
+    knocks = Path(knock_path("*"))
+    for knock in knocks.parent.glob(knocks.name):
+        with contextlib.suppress(OSError):
+            if not knock.exists():  # its spool has gone
+                knock.unlink()
+
+
+def remove_abandoned(pid: int) -> None:
+    """For a main process that was killed."""
+    for spool in _spools(pid):
+        remove(spool)
+
+
+def _sweep() -> None:
+    """A run that is killed whole cannot remove its spool. The pid alone is no proof that it has
+    ended, since containers can share a temporary folder."""
+    for spool in _spools("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            is_old = time.time() - spool.stat().st_mtime > ABANDONED_SECONDS
+            if is_old and not psutil.pid_exists(owner_of(spool)):
+                remove(spool)
+
+
+def read_clock(spool: str) -> Clock:
+    try:
+        return Clock(*_CLOCK.unpack(read_bytes(f"{spool}/clock")))
+    except (FileNotFoundError, struct.error):  # the run is over
+        return Clock(is_open=False)
+
+
+def post(spool: str, report: Report) -> None:
+    """A report that cannot be posted is dropped: the run is over, or the next one will do."""
+    path = f"{spool}/{os.getpid()}"
+    with contextlib.suppress(OSError):
+        write_bytes(f"{path}.new", report.to_json().encode())
+        os.replace(f"{path}.new", f"{path}.json")

@@ -1,0 +1,29 @@
+"""Enters the workers of gymnasium's `AsyncVectorEnv`s that were made before the watch."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+from leakwatch.runtime.workers.children import ChildProcesses
+from leakwatch.runtime.workers.descendants import has_children
+
+
+def enter_gymnasium(children: ChildProcesses) -> None:
+    """Call on the training thread: the envs' pipes are its own."""
+    module = sys.modules.get("gymnasium.vector.async_vector_env")
+    processes = sys.modules.get("multiprocessing")
+    if not (module and processes and has_children()):
+        return
+    if not any(child.name.startswith("Worker<") for child in processes.active_children()):
+        return
+    kinds = [module.AsyncVectorEnv, *module.AsyncVectorEnv.__subclasses__()]
+    for env in [each for each in gc.get_referrers(*kinds) if any(type(each) is k for k in kinds)]:
+        if env.closed or env._state is not module.AsyncState.DEFAULT:
+            continue
+        tickets = [
+            children.invite(process.pid, "env worker", index, as_text="render_mode")
+            for index, process in enumerate(env.processes)
+        ]
+        if tickets[0] and all(process.is_alive() for process in env.processes):
+            env.call(tickets[0])

@@ -1,0 +1,61 @@
+"""Which holder a line gets where the samples alone would leave it to chance."""
+
+import pytest
+
+from benchmarks.made_up import MIB, line
+from leakwatch.analysis import metrics
+from leakwatch.analysis.attribution import attribute
+from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.trace import Suspect
+from leakwatch.analysis.verdict import decide
+from leakwatch.readings import KIB, Blocks, Holder, Inspection, Moment
+from leakwatch.report import Frame, Site
+
+LINE = line("step")
+SAMPLE = 32 * KIB
+
+
+def finding_of(metric, amount, **seen):
+    growth = Growth(Moment(0), Moment(20, 100), 0, amount, amount / 20, amount / 100, 0.1, 10)
+    suspect = Suspect(metric, growth, {LINE: growth.per_second})
+    (evidence,) = attribute(suspect, Inspection(has_samples=True, **seen))
+    return decide(evidence)
+
+
+@pytest.mark.parametrize("samples_in_registry", [0, 2])
+@pytest.mark.parametrize("opener", ["torch", "logging"])
+def test_handles_are_held_by_the_list_beside_the_line_only_if_its_entries_package_opened_them(
+    opener, samples_in_registry
+):
+    shares = {LINE: samples_in_registry * SAMPLE}
+    finding = finding_of(
+        metrics.DESCRIPTORS,
+        100,
+        holders=(
+            Holder("registry", "dict", shares=shares, grew=True, owns_native=True),
+            Holder("labels", "list", grew=True, entry_types=("torch.Tensor",)),
+        ),
+        blocks={LINE: Blocks(object_bytes=shares[LINE], native_bytes=SAMPLE)},
+        frames={LINE: frozenset([Frame(f"/lib/{opener}/handles.py", 1, "open")])},
+        context={LINE: "batch = load()\nlabels.append(batch)"},
+    )
+    otherwise = "registry" if samples_in_registry else None
+    assert finding.holder == ("labels" if opener == "torch" else otherwise)
+
+
+@pytest.mark.parametrize(("samples", "answer"), [(1, ("leak", None)), (10, ("bounded", "cache"))])
+def test_a_cache_bounds_a_lines_native_memory_only_if_it_has_that_lines_objects(samples, answer):
+    cache = Holder(
+        "cache", "dict", shares={LINE: samples * SAMPLE}, grew=True, owns_native=True, filled=0.1
+    )
+    blocks = {LINE: Blocks(object_bytes=12 * SAMPLE, native_bytes=40 * MIB)}
+    finding = finding_of(metrics.HEAP, 40 * MIB, holders=(cache,), blocks=blocks)
+    assert (finding.verdict, finding.holder) == answer
+
+
+@pytest.mark.parametrize(("mebibytes", "verdict"), [(100, "bounded"), (2000, "leak")])
+def test_a_librarys_known_cache_is_bounded_only_below_its_ceiling(mebibytes, verdict):
+    site = Site("a.py", 1, "f", "libtorch_cpu.so: dnnl::impl::malloc")
+    blocks = {LINE: Blocks(native_bytes=mebibytes * MIB)}
+    finding = finding_of(metrics.HEAP, mebibytes * MIB, sites={LINE: site}, blocks=blocks)
+    assert (finding.verdict, "oneDNN" in finding.cause) == (verdict, True)
