@@ -203,20 +203,21 @@ def month():
 def history():
     from benchmarks.made_up import process_report
     from leakwatch.outputs.history import HistoryWriter
+    from leakwatch.outputs.output import Update
 
     writer, report = HistoryWriter(), process_report(1, "main")
     with tempfile.TemporaryDirectory() as folder:
         for seconds in range(0, 7 * 86400, 3):
-            writer.append(
-                Path(folder), replace(report, started=0, updated=seconds + 0.1, step=seconds * 5000)
-            )
+            later = replace(report, started=0, updated=seconds + 0.1, step=seconds * 5000)
+            writer.write(Path(folder), Update(later))
         return f"a week's history: {Path(folder, 'history.jsonl').stat().st_size / 1e6:.1f} MB"
 
 
 def merge(runners):
     from benchmarks.made_up import leak, process_report
     from leakwatch.analysis.merge import merge
-    from leakwatch.outputs.tensorboard import TensorBoardWriter
+    from leakwatch.outputs.output import Update
+    from leakwatch.outputs.scalars import Scalars
     from leakwatch.report import Report
 
     posts = [
@@ -227,10 +228,7 @@ def merge(runners):
     ]
     began = time.process_time()
     report = merge([Report.from_dict(json.loads(post)) for post in posts])
-    seconds, tags = time.process_time() - began, set()
-    board = TensorBoardWriter()
-    board._file.write = lambda folder, step, scalars, texts: tags.update(scalars)
-    board.log_report(Path(), 0, report, None)
+    seconds, tags = time.process_time() - began, Scalars().of(Update(report))
     return f"reading and merging {len(posts):,} runners' reports: {seconds * 1000:.0f} ms, {len(tags)} tags"
 
 

@@ -9,8 +9,8 @@ from functools import partial
 
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.common_causes import NEVER_RESET
 from leakwatch.libraries.library import HELD, Cause
-from leakwatch.libraries.torchmetrics import NEVER_RESET
 from leakwatch.report import Finding
 
 

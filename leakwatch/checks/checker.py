@@ -199,7 +199,7 @@ class Checker:
             updated=time.time(),
         )
         if self._publisher:
-            self._publisher.publish(report, self._progress, None)
+            self._publisher.publish(report, self._progress)
             self._publisher.wait()
         wait_for_messages()
         return report

@@ -1,5 +1,5 @@
+from leakwatch.libraries.common_causes import RECOMPILING
 from leakwatch.libraries.library import Library
-from leakwatch.libraries.torch import RECOMPILING
 
 LIBRARY = Library(
     "jax",

@@ -1,5 +1,5 @@
+from leakwatch.libraries.common_causes import KEPT_MODELS
 from leakwatch.libraries.library import Counted, Library
-from leakwatch.libraries.torch import KEPT_MODELS
 
 _CALLBACKS = "keras.src.callbacks.callback_list"
 

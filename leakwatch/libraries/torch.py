@@ -1,21 +1,6 @@
-from leakwatch.libraries.library import ALLOCATED, HELD, Cause, Counted, Library
+from leakwatch.libraries.common_causes import KEPT_MODELS, RECOMPILING
+from leakwatch.libraries.library import Cause, Counted, Library
 from leakwatch.readings import MIB
-
-KEPT_MODELS = Cause(
-    "models",
-    HELD,
-    "A model or layer is built again and again, and each one is kept.",
-    "Keep the scores or saved weights instead.",
-    entries=("torch.nn.modules.module.Module",),
-)
-RECOMPILING = Cause(
-    "recompiling",
-    ALLOCATED,
-    "A jitted function is compiled again and again, and every version is cached.",
-    "Jit it once, outside the loop, and keep its shapes and static arguments fixed.",
-    calls=("torch/_dynamo/convert_frame.py:_compile",),
-    kind="retained",
-)
 
 LIBRARY = Library(
     "torch",
@@ -28,8 +13,8 @@ LIBRARY = Library(
     array_types=("torch._C.TensorBase", "torch._C._TensorBase"),
     graph_binaries=("libtorch_cpu", "libtorch_python", "libc10"),
     causes=(
-        KEPT_MODELS,
-        RECOMPILING,
+        KEPT_MODELS._replace(entries=("torch.nn.modules.module.Module",)),
+        RECOMPILING._replace(calls=("torch/_dynamo/convert_frame.py:_compile",)),
         Cause(
             "kernel cache",
             ("native",),

@@ -1,11 +1,4 @@
-from leakwatch.libraries.library import HELD, Cause, Library
+from leakwatch.libraries.common_causes import NEVER_RESET
+from leakwatch.libraries.library import Library
 
-NEVER_RESET = Cause(
-    "state never reset",
-    HELD,
-    "A metric or accumulator keeps every update and is never reset.",
-    "Call its `reset()` after each epoch or episode, or keep a running total instead.",
-    calls=("torchmetrics/",),
-)
-
-LIBRARY = Library("torchmetrics", causes=(NEVER_RESET,))
+LIBRARY = Library("torchmetrics", causes=(NEVER_RESET._replace(calls=("torchmetrics/",)),))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leakwatch.files import append, opener, write_bytes
+from leakwatch.outputs.output import Update
 from leakwatch.readings import KIB
 from leakwatch.report import Process, Report
 
@@ -43,7 +44,8 @@ class HistoryWriter:
     def __init__(self) -> None:
         self._next_seconds = 0.0
 
-    def append(self, folder: Path, report: Report) -> None:
+    def write(self, folder: Path, update: Update) -> None:
+        report = update.report
         seconds = (report.updated or 0) - (report.started or 0)
         if seconds < self._next_seconds and report.state == "running":
             return

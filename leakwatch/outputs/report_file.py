@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from leakwatch.files import read_bytes, write_bytes
+from leakwatch.outputs.output import Update
 from leakwatch.report import Report
 
 REPORT = "report.json"
@@ -32,6 +33,12 @@ def is_strangers(folder: Path, name: str = REPORT) -> bool:
         return False
     except (IsADirectoryError, PermissionError):
         return True
+
+
+class ReportWriter:
+    def write(self, folder: Path, update: Update) -> None:
+        if not write_report(folder, update.report):
+            raise FileExistsError(f"{folder / REPORT} is not leakwatch's")
 
 
 def write_report(folder: Path, report: Report) -> bool:

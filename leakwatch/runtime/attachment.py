@@ -16,7 +16,7 @@ from leakwatch.analysis.forecast import is_imminent
 from leakwatch.background import Errands
 from leakwatch.boundary import Boundary
 from leakwatch.messages import say, wait_for_messages
-from leakwatch.outputs.headline import headline
+from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.report import Report
 from leakwatch.runtime.progress import Progress

@@ -48,6 +48,7 @@ class Monitor:
         self.children: int | None = None
         self.calm_share = CALM_SHARE
         self.vitals: Vitals | None = None
+        self.line_stats: list[LineStat] = []  # of a snapshot that has yet to be published
         self._boundary, self._is_main, self._always = boundary, is_main, always
         self._own_vitals = OwnVitals(boundary.attempt)
         self._snapshots = Snapshots(always)
@@ -62,7 +63,6 @@ class Monitor:
         self._next_reading = self._next_review = self._window_end = 0.0
         self._cost_seconds = self._lent_seconds = 0.0  # the second on the training thread
         self._exact_for: set[int] = set()
-        self._line_stats: list[LineStat] = []
         self._own_faults = 0
 
     @property
@@ -120,10 +120,6 @@ class Monitor:
         self._judge.end_trace()
         self._trace_number += 1
 
-    def take_line_stats(self) -> list[LineStat]:
-        stats, self._line_stats = self._line_stats, []
-        return stats
-
     def report(self, role: str, index: int | None = None, command: str | None = None) -> Report:
         judge = self._judge
         growth_per_second, growing_seconds = judge.measured_growth()
@@ -162,7 +158,7 @@ class Monitor:
         if self._snapshots.armed:
             if self._tracer is not self._snapshots or traced is None:
                 attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
-            self._line_stats = self._snapshots.top_lines()
+            self.line_stats = self._snapshots.top_lines()
         sample_bytes = self._tracer.sample_bytes
         self._judge.add(Reading(taken.moment, taken.vitals, traced, sample_bytes, was_set_back))
 

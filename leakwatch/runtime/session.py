@@ -188,13 +188,10 @@ class Session:
         monitor = self._monitor
         self._boundary.attempt(WORKERS, partial(self.children.tick, monitor.progress))
         wait = monitor.tick()
-        has_news = monitor.standing != self._published_standing
+        has_news = monitor.standing != self._published_standing or monitor.line_stats
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
         if has_news or time.monotonic() + wait / 2 >= self._next_report:
             self._publish(self._take_census())
-        elif stats := monitor.take_line_stats():
-            for publisher in self._publishers():
-                publisher.log_snapshot(stats, monitor.progress)
         return min(wait, REPORT_SECONDS)
 
     def _take_census(self) -> Count | None:
@@ -221,11 +218,10 @@ class Session:
         self._published_standing = self._monitor.standing
         report, progress = self._gather(is_brief), self._monitor.progress
         finished = replace(report, state="finished")
-        stats = self._monitor.take_line_stats()
+        stats, self._monitor.line_stats = self._monitor.line_stats, []
         for publisher in self._publishers():
             is_over = all(each is leaving for each in self._active if each.publisher is publisher)
-            publisher.log_snapshot(stats, progress)
-            publisher.publish(finished if is_over else report, progress, count)
+            publisher.publish(finished if is_over else report, progress, count, stats)
         is_over = self._active == [leaving]
         entry.post_upwards(report)
         self._console.update(finished if is_over else report, time.monotonic())

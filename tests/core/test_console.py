@@ -84,6 +84,31 @@ def test_a_buffer_that_will_not_fit_is_warned_of_at_once(said, gibibytes, warnin
     assert sum("will not fit" in message for message in said.messages) == warnings
 
 
+def test_bounded_growth_that_fits_waits_for_the_closing_line(said):
+    report = with_workers(1, 1, verdict="bounded", kind="filling", ceiling=100 * MIB)
+    console = Console(log.log)
+    console.update(report, 0)
+    assert said.messages == []
+    console.update(replace(report, state="finished"), 1)
+    assert said.messages[0].startswith("leakwatch: no leak; bounded growth")
+
+
+def test_a_leak_that_levels_off_is_taken_back(said):
+    console = Console(log.log)
+    console.update(with_workers(1, 1), 0)
+    console.update(with_workers(1, 1, verdict="bounded", active=False), 1)
+    assert said.messages[1].startswith("leakwatch: withdrawn")
+
+
+def test_growth_with_no_finding_that_threatens_the_limit_is_called_what_it_is(said):
+    loading = process_report(1, "main", growth_per_second=500 * MIB, growing_seconds=20)
+    Console(log.log).update(merge([loading]), 0)
+    assert said.messages == [
+        "leakwatch: main has been gaining 29 GiB/min, which may only be loading. "
+        "If that goes on, the 16 GiB limit (machine) is reached in about 25 s"
+    ]
+
+
 def test_a_users_text_cannot_drive_the_terminal():
     message = text.diagnosis(with_workers(1, 1, holder="log['\x1b[2J\n\udcff']"))
     assert r"log['\x1b[2J\n\udcff']" in message

@@ -18,6 +18,7 @@ from leakwatch.analysis.merge import merge
 from leakwatch.boundary import Boundary
 from leakwatch.cli import main
 from leakwatch.outputs.history import HistoryWriter, read_history
+from leakwatch.outputs.output import Update
 from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.tensorboard import TensorBoardWriter
 from leakwatch.readings import Count, LineStat
@@ -42,17 +43,15 @@ def made_up(runners=1, seconds=0, **changes):
 
 
 def test_tensorboards_reader_gets_the_scalars_and_the_text(tmp_path):
-    writer = TensorBoardWriter()
-    writer.log_report(
-        tmp_path, 5, made_up(holder="a.__dict__['```|*']"), Count(9, 2, (("<b>/", 2),))
-    )
-    writer.log_snapshot(tmp_path, 6, [LineStat("/app/maze.py", 31, 2 * MIB, 20, MIB, 10)])
+    report, count = made_up(holder="a.__dict__['```|*']"), Count(9, 2, (("<b>/", 2),))
+    stats = [LineStat("/app/maze.py", 31, 2 * MIB, 20, MIB, 10)]
+    TensorBoardWriter().write(tmp_path, Update(report, 5, count, stats))
     events = board(tmp_path)
     expected = {
         "rss": (5, 500), "rss_diff": (5, 0), "objects/total": (5, 9), "objects/diff/_b_": (5, 2),
         "sites/maze.py:31/live": (5, 50), "workers/env_runner/worst": (5, 400),
-        "workers/env_runner_0": (5, 400), "tracemalloc/maze.py:31/bytes_diff_mib": (6, 1),
-        "tracemalloc/maze.py:31/blocks": (6, 20),
+        "workers/env_runner_0": (5, 400), "tracemalloc/maze.py:31/bytes_diff_mib": (5, 1),
+        "tracemalloc/maze.py:31/blocks": (5, 20),
     }  # fmt: skip
     for tag, point in expected.items():
         assert [(each.step, each.value) for each in events.Scalars(f"leakwatch/{tag}")] == [point]
@@ -62,14 +61,14 @@ def test_tensorboards_reader_gets_the_scalars_and_the_text(tmp_path):
 
 
 def test_a_thousand_leaking_runners_make_few_tags(tmp_path):
-    TensorBoardWriter().log_report(tmp_path, 1, made_up(runners=1000), None)
+    TensorBoardWriter().write(tmp_path, Update(made_up(runners=1000)))
     assert len(board(tmp_path).Tags()["scalars"]) < 50
 
 
 def test_a_record_cut_short_loses_only_itself(tmp_path):
     writer = HistoryWriter()
     for seconds in range(3):
-        writer.append(tmp_path, made_up(runners=30, seconds=seconds))
+        writer.write(tmp_path, Update(made_up(runners=30, seconds=seconds)))
     path = tmp_path / "history.jsonl"
     path.write_bytes(path.read_bytes()[:-20])
     first, _ = read_history(tmp_path)
@@ -182,8 +181,7 @@ def test_the_folder_may_be_deleted_or_written_to_at_any_point_of_a_write(
         own_path = own_file and publisher.path / own_file
 
         def write():
-            publisher.log_snapshot(stats, progress)
-            publisher.publish(made_up(seconds=1), progress, None)
+            publisher.publish(made_up(seconds=1), progress, None, stats)
 
         if not interrupt(
             write, call, lambda: add_own_line(own_path) if own_path else shutil.rmtree(base)

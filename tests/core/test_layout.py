@@ -1,13 +1,20 @@
 """Imports point one way: probes, then analysis, then the report, then outputs."""
 
 import ast
+import re
 
 import pytest
 
+from leakwatch.libraries import LIBRARIES
 from tests.programs import ROOT
 
-DATA = {"report", "readings", "heap", "redaction"}
-ALLOWED = {"probes": {*DATA, "files", "budget"}, "analysis": DATA, "outputs": {*DATA, "files"}}
+DATA = {"report", "readings", "heap", "redaction", "libraries"}
+ALLOWED = {
+    "probes": {*DATA, "files", "budget"},
+    "analysis": DATA,
+    "libraries": DATA,
+    "outputs": {*DATA, "files"},
+}
 IMPURE = {"time", "os", "sys", "threading", "pathlib", "psutil", "logging", "random", "gc"}
 FRAMEWORKS = {
     "torch",
@@ -26,7 +33,7 @@ ADAPTERS = {
     "rllib",
     "lightning",
     "transformers",
-    "workers/ray_actors",
+    "runtime/workers/ray_actors",
     "checks/envs",
 }
 PACKAGE = ROOT / "leakwatch"
@@ -63,3 +70,15 @@ def test_only_adapters_import_frameworks():
         path for path in PACKAGE.rglob("*.py") if FRAMEWORKS & {name[0] for name in imports(path)}
     }
     assert users == {PACKAGE / f"{name}.py" for name in ADAPTERS}
+
+
+def test_the_analysis_names_no_library():
+    names = "|".join(library.package for library in LIBRARIES)
+    for path in (PACKAGE / "analysis").rglob("*.py"):
+        assert not re.findall(rf"(?i)\b(?:{names})\b", path.read_text()), path
+
+
+def test_only_one_file_sets_a_findings_verdict():
+    setting = re.compile(r'(verdict|confidence)="(leak|bounded|confirmed)"')
+    files = [path.name for path in PACKAGE.rglob("*.py") if setting.search(path.read_text())]
+    assert files == ["verdict.py"]

@@ -1,10 +1,14 @@
 """Real leaks and their twins in plain programs, at default settings."""
 
 import ctypes.util
+import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks.catalog import CASES
+from leakwatch.probes.allocators import unwrapped
 from tests.core.exploring import NO_EXTENSION
 from tests.programs import assert_right, name_of, start, with_twins, write
 
@@ -44,3 +48,18 @@ def test_ignored_growth_is_on_the_books_but_raises_no_alarm(tmp_path):
     assert (report["verdict"], report["findings"]) == ("stable", [])
     assert report["forecast"]["seconds"] > 0
     assert "leak in" not in run.output
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="mimalloc came with Python 3.13")
+@pytest.mark.parametrize("case", with_twins("info_list"), ids=name_of)
+def test_under_mimalloc(case, tmp_path):
+    assert_right(case, tmp_path, PYTHONMALLOC="mimalloc")
+
+
+@given(st.lists(st.integers(-(2**30), 2**31 - 1), max_size=20))
+def test_the_figures_of_an_old_glibc_are_followed_past_four_gibibytes(changes):
+    true = last = 0
+    for change in changes:
+        true = max(true + change, 0)
+        last = unwrapped(true % 2**32, last)
+        assert last == true

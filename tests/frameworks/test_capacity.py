@@ -71,3 +71,14 @@ def test_a_hand_written_cap_counts_only_for_the_list_that_is_checked(slots):
 
     members = see(Memory(100, [], []))[1].members
     assert (owners_cap(members, "rows", 0), owners_cap(members, "log", 0)) == (100, None)
+
+
+@pytest.mark.parametrize("name", ["step_limit", "max_episode_len", "time_limit"])
+def test_a_limit_on_the_work_is_no_cap_on_a_container(name):
+    namespace = {}
+    exec(f"def is_over(self): return len(self.log) > self.{name}", namespace)
+    trainer = type("Trainer", (), {"is_over": namespace["is_over"]})()
+    vars(trainer).update({name: 10**7, "log": []})
+    members = see(trainer)[1].members
+    assert members.numbers[name] == 10**7
+    assert owners_cap(members, "log", 0) is None

@@ -106,6 +106,17 @@ def test_as_an_instance_in_a_list_or_under_the_old_key_and_through_a_checkpoint(
     assert program.report["step"] == pytest.approx(128, abs=16)
 
 
+def test_a_new_checkpoint_names_only_the_public_class():
+    program = run("""
+        import pickle, re
+        from leakwatch.rllib import LeakWatchCallback
+        stored = pickle.dumps(LeakWatchCallback(log_dir="/runs/mine", ignore="visits"), protocol=0)
+        settings = pickle.loads(stored)._watch.settings
+        print("names", re.findall(rb"leakwatch[\\w.]*", stored), settings.log_dir, settings.ignore)
+    """)
+    assert "names [b'leakwatch.rllib'] /runs/mine ('visits',)" in program.output
+
+
 def test_the_callback_as_a_release_pickled_it_into_checkpoints():
     program = run("""
         import pickle, sys

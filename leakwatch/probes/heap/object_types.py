@@ -7,14 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from leakwatch.heap import ObjectType, Owner
+from leakwatch.libraries import jax, tensorflow, torch
 from leakwatch.probes import code
 
 # The host memory of a tensor's C++ objects, whatever its size.
 TENSOR_OVERHEAD_BYTES = 400
 
-TORCH_TENSORS = ("torch._C.TensorBase", "torch._C._TensorBase")
-TENSORFLOW_TENSORS = ("tensorflow.python.framework.ops.EagerTensor",)
-JAX_ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl")
+TORCH_TENSORS = torch.LIBRARY.array_types
+TENSORFLOW_TENSORS = tensorflow.LIBRARY.array_types
+JAX_ARRAYS = jax.LIBRARY.array_types
 _TENSORS = frozenset(TORCH_TENSORS + TENSORFLOW_TENSORS + JAX_ARRAYS)
 _ROLES: dict[str, Any] = {
     **{f"builtins.{name}": "value" for name in ("int", "float", "complex", "str", "bytes")},

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from leakwatch.analysis.merge import merge
+from leakwatch.outputs.output import Update
 from leakwatch.outputs.report_file import REPORT, read_report, write_report
 from leakwatch.report import Report
 
@@ -45,7 +46,8 @@ class Merger:
         self._born = psutil.Process().create_time()
         self._standing: object = None
 
-    def update(self, own: Report) -> None:
+    def write(self, folder: Path, update: Update) -> None:
+        own = update.report
         standing = own.state, own.verdict, [finding.key for finding in own.findings]
         if self._rank.number and standing == self._standing and self._is_fresh():
             return

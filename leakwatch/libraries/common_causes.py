@@ -1,0 +1,23 @@
+"""Causes that several libraries have, each with signs of its own."""
+
+from leakwatch.libraries.library import ALLOCATED, HELD, Cause
+
+KEPT_MODELS = Cause(
+    "models",
+    HELD,
+    "A model or layer is built again and again, and each one is kept.",
+    "Keep the scores or saved weights instead.",
+)
+RECOMPILING = Cause(
+    "recompiling",
+    ALLOCATED,
+    "A jitted function is compiled again and again, and every version is cached.",
+    "Jit it once, outside the loop, and keep its shapes and static arguments fixed.",
+    kind="retained",
+)
+NEVER_RESET = Cause(
+    "state never reset",
+    HELD,
+    "A metric or accumulator keeps every update and is never reset.",
+    "Call its `reset()` after each epoch or episode, or keep a running total instead.",
+)

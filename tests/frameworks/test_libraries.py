@@ -1,0 +1,54 @@
+"""What `leakwatch.libraries` says of each library, against the installed one."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+from leakwatch.libraries import LIBRARIES
+
+each_library = pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.package)
+
+
+def packages_folder(library):
+    return Path(importlib.util.find_spec(library.package).origin).parent.parent
+
+
+def is_a_class(name):
+    try:
+        found = pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
+    except (ImportError, AttributeError):
+        return False
+    return f"{found.__module__}.{found.__name__}" == name
+
+
+@each_library
+def test_its_classes_and_methods_exist(library):
+    for counted in library.counted:
+        owner = vars(importlib.import_module(counted.module))[counted.owner]
+        assert inspect.isfunction(vars(owner)[counted.method])
+        assert f"self.{counted.steps_attribute or ''}" in inspect.getsource(owner)
+    named = [name for cause in library.causes for name in (*cause.entries, *cause.owners)]
+    for name in (*named, *library.rollout_types, *(cap.type for cap in library.caps)):
+        assert is_a_class(name), name
+    # The others are the names that older releases gave the same class.
+    assert all(map(is_a_class, library.array_types[:1]))
+
+
+@each_library
+def test_its_files_and_functions_exist(library):
+    folder = packages_folder(library)
+    for call in (*library.compiler_files, *(each for it in library.causes for each in it.calls)):
+        file, _, function = call.partition(":")
+        assert (folder / file).exists(), call
+        assert not function or re.search(rf"def {function}\(", (folder / file).read_text()), call
+    binaries = (*library.array_binaries, *library.graph_binaries, *dict(library.daemons))
+    if binaries:
+        beside = folder.glob(f"{library.package}*")
+        names = {name for each in beside for *_, files in os.walk(each) for name in files}
+        assert all(any(part in name for name in names) for part in binaries)

@@ -1,0 +1,93 @@
+"""The steps of a program that counts none itself."""
+
+import pytest
+
+from benchmarks.catalog import RUN
+from tests.programs import run
+
+OPTIMIZER = """
+    import torch
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    def train(steps, step=optimizer.step):
+        for _ in range(steps):
+            weight.sum().backward()
+            step()
+"""
+TRAINING = {
+    "torch": (OPTIMIZER, "train(40)", 40),
+    "gymnasium, before torch": (
+        OPTIMIZER + "    import gymnasium; env = gymnasium.make('Pendulum-v1'); env.reset()",
+        "[(env.step([0]), env.step([0]), train(1)) for _ in range(20)]",
+        40,
+    ),
+    "a vector env": (
+        "    import gymnasium; envs = gymnasium.make_vec('Pendulum-v1', 2, 'async'); envs.reset()",
+        "[envs.step([[0], [0]]) for _ in range(20)]",
+        40,
+    ),
+    "stable-baselines3": (
+        "    from stable_baselines3 import PPO, common\n"
+        "    import stable_baselines3.common.env_util\n"
+        "    model = PPO('MlpPolicy', common.env_util.make_vec_env('CartPole-v1', 4), n_steps=16)",
+        "model.learn(128)",
+        128,
+    ),
+    "keras": (
+        "    import keras, numpy; model = keras.Sequential([keras.layers.Dense(1)])\n"
+        "    model.compile('sgd', 'mse'); x = numpy.ones((20, 1))",
+        "model.fit(x, x, batch_size=1, epochs=2, validation_data=(x, x), verbose=0)",
+        40,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_steps_come_from_what_the_program_uses(name):
+    set_up, train, steps = TRAINING[name]
+    source = f"{set_up}\n    import leakwatch\n    with leakwatch.LeakWatch(): {train}"
+    # The first step of an env comes before the library that drives it has counted any.
+    assert steps <= run(source, KERAS_BACKEND="torch").report["step"] <= steps + 4
+
+
+def test_an_unchanged_script_gets_steps_from_a_library_that_it_imports_late():
+    source = "    import sys; assert 'torch' not in sys.modules" + OPTIMIZER + """
+    import json, os
+    while not json.load(open(os.environ["LEAKWATCH_LOG_DIR"] + "/report.json"))["step"]:
+        train(10)
+    """  # fmt: skip
+    assert run(source, launcher=RUN).report["step"] > 0
+
+
+def test_the_users_own_steps_replace_them_and_the_library_is_left_as_it_was():
+    program = run(OPTIMIZER + """
+    import leakwatch
+    before = dict(vars(torch.optim.Optimizer))
+    with leakwatch.LeakWatch() as watch:
+        for epoch in range(3):
+            train(10)
+            watch.step()
+    assert dict(vars(torch.optim.Optimizer)) == before
+    """)  # fmt: skip
+    assert program.report["step"] == 3
+
+
+def test_counting_adds_no_frame_and_no_compilation():
+    run(OPTIMIZER + """
+    import contextlib, traceback, gymnasium, leakwatch
+    from torch._dynamo.testing import CompileCounter
+
+    def observe():
+        torch._dynamo.reset()
+        compiler = CompileCounter()
+        train(12, torch.compile(lambda: optimizer.step(), backend=compiler))
+        try:
+            gymnasium.make("CartPole-v1").step(0)
+        except gymnasium.error.ResetNeeded as error:
+            return compiler.frame_count, [each.name for each in traceback.extract_tb(error.__traceback__)]
+
+    train(1)
+    bare = observe()
+    with leakwatch.LeakWatch():
+        assert observe() == bare, bare
+    """)  # fmt: skip
