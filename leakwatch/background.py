@@ -36,7 +36,8 @@ def _unpatched_thread_module() -> Any:
 
 
 _unpatched = _unpatched_thread_module()
-_start_new_thread, _get_ident = _unpatched.start_new_thread, _unpatched.get_ident
+_start_new_thread = _unpatched.start_new_thread
+get_ident: Callable[[], int] = _unpatched.get_ident
 new_lock: Callable[[], _thread.LockType] = _unpatched.allocate_lock
 
 
@@ -74,7 +75,7 @@ def sleep(seconds: float) -> None:
 
 def forget_this_thread() -> None:
     """`logging` has `threading` list the thread that calls it, for good."""
-    threading._active.pop(_get_ident(), None)  # type: ignore[attr-defined]
+    threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
 
 
 class Errands:
@@ -115,7 +116,7 @@ class Errands:
 
     def wait(self) -> None:
         """For the jobs given so far, unless one of them is stuck."""
-        if self._pid != os.getpid() or self._thread == _get_ident():
+        if self._pid != os.getpid() or self._thread == get_ident():
             return
         if self._has_thread.locked():
             is_done = _held_lock()
@@ -135,7 +136,7 @@ class Errands:
 
     def _run(self) -> None:
         while True:
-            self._thread = _get_ident()
+            self._thread = get_ident()
             try:
                 self._do_jobs()
                 self._busy_since = time.monotonic()

@@ -87,6 +87,7 @@ class Reading:
     traced: Mapping[Source, float] | None = None  # what is still live since the trace began
     sample_bytes: int = 0  # what one sample stands for
     is_fresh_start: bool = False  # earlier readings say nothing of what is to come
+    is_between_steps: bool = False
 
 
 @dataclass(frozen=True)

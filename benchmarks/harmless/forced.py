@@ -9,11 +9,11 @@ from unittest import mock
 
 from leakwatch import LeakWatch
 from leakwatch.boundary import Boundary
-from leakwatch.runtime.inspector import inspect
-from leakwatch.runtime.monitor import Monitor
 from leakwatch.probes.census import Census
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.readings import Moment
+from leakwatch.runtime.inspector import inspect
+from leakwatch.runtime.monitor import Monitor
 
 LEAST_REST_SECONDS = 0.02
 # Rounds between two starts of tracemalloc, and between two starts of the sampler.

@@ -199,7 +199,7 @@ def _unaccounted(
             growth.per_second / expected * (explained if explained < AGREEING else 1)
         )
         case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
-    return measured if has_outgrown or lacks_line else None
+    return measured if has_outgrown or lacks_line or explained < AGREEING else None
 
 
 def _lacks_line(finding: Finding) -> bool:

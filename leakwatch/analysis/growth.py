@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from statistics import fmean, median
+from statistics import median
 
 from leakwatch.analysis.series import Series, floor_of, troughs
 from leakwatch.readings import Moment
@@ -26,8 +26,8 @@ LEAST_SHARE = 0.18
 # So growth is clear when it is this many times its falls, or its bends, and worth a trace at a fifth
 # of that. `make simulate` shows the effect.
 TIMES_ITS_FALLS, TIMES_ITS_BENDS = 30, 12
-# Sampling noise seldom strays further than this many times its standard deviation.
-TIMES_ITS_NOISE = 3
+# Sampling noise seldom strays further than this many times its median deviation.
+TIMES_ITS_NOISE = 5
 
 
 @dataclass(frozen=True)
@@ -139,17 +139,18 @@ def steady_growth(
     )
 
 
-def mean_slope(moments: Sequence[Moment], values: Sequence[float]) -> float:
-    """For values with noise on both sides, which have no floor. It is 0 unless the mean of each
+def middle_slope(moments: Sequence[Moment], values: Sequence[float]) -> float:
+    """For values with noise on both sides, which have no floor. It is 0 unless the median of each
     quarter is above that of the last, and the whole rise is well above the noise."""
     times = [moment.seconds for moment in moments]
     quarters = [slice(len(times) * at // 4, len(times) * (at + 1) // 4) for at in range(4)]
-    when, means = ([fmean(column[part]) for part in quarters] for column in (times, values))
-    rise = means[-1] - means[0]
+    when, middles = ([median(column[part]) for part in quarters] for column in (times, values))
+    rise = middles[-1] - middles[0]
     slope = rise / (when[-1] - when[0])
     rest = [value - slope * seconds for seconds, value in zip(times, values, strict=True)]
-    noise = math.dist(rest, [fmean(rest)] * len(rest)) / math.sqrt(len(rest))
-    is_even = min(later - mean for mean, later in pairwise(means)) >= LEAST_SHARE * rise
+    centre = median(rest)
+    noise = median(abs(value - centre) for value in rest)
+    is_even = min(later - it for it, later in pairwise(middles)) >= LEAST_SHARE * rise
     return slope if is_even and rise > TIMES_ITS_NOISE * noise else 0.0
 
 

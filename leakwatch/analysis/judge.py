@@ -6,7 +6,8 @@ A process watched from inside, one watched from outside and a check differ only 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -31,6 +32,9 @@ DOUBT_TRACE_SECONDS, GROWTH_TRACE_SECONDS = 30.0, 90.0
 STEPLESS_WAIT_SECONDS = 20.0
 # Two looks at the heap for one metric are this far apart, and ever further while they settle nothing.
 FIRST_RETRY_SECONDS = 10.0
+# Between two steps, memory is in the same phase each time. So other readings, as of an evaluation,
+# are used only once no step has passed for this long.
+HOLD_BACK_SECONDS = 30.0
 # Address space that has less than this share of its pages taken is no growth.
 LEAST_RESIDENT = 0.25
 # With this much allocated and not yet written, the first sign of filling is looked into, since
@@ -55,6 +59,8 @@ class Judge:
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
         self._explained: set[Line] = set()  # in this trace
         self._retries: dict[Metric, tuple[float, float]] = {}  # when, and after what wait
+        self._held_back: list[Reading] = []
+        self._stepped_at = -math.inf
         self._step = self._reviews = 0
 
     def add(self, reading: Reading) -> None:
@@ -63,16 +69,28 @@ class Judge:
         if reading.is_fresh_start or (self._step and not step):
             self._series.clear()
             self.end_trace()
-        for metric in (ANONYMOUS, *self._cases):
-            if (value := metric.read(reading.vitals)) is not None:
-                if metric not in self._series:
-                    self._series[metric] = Series(least_tooth=metric.least_amount / 3)
-                self._series[metric].add(reading.moment, value)
+            self._held_back = []
+        self._extend([ANONYMOUS], reading)
+        if reading.is_between_steps:
+            self._held_back, self._stepped_at = [], reading.moment.seconds
+        elif reading.moment.seconds < self._stepped_at + HOLD_BACK_SECONDS and HEAP in self._series:
+            self._held_back.append(replace(reading, traced=None))
+            return
+        for each in (*self._held_back, reading):
+            self._extend(self._cases, each)
+        self._held_back = []
         if reading.traced is None:
             self.end_trace()
         else:
             self._trace = self._trace or Trace(self._cases)
             self._trace.add(reading)
+
+    def _extend(self, metrics: Iterable[Metric], reading: Reading) -> None:
+        for metric in metrics:
+            if (value := metric.read(reading.vitals)) is not None:
+                if metric not in self._series:
+                    self._series[metric] = Series(least_tooth=metric.least_amount / 3)
+                self._series[metric].add(reading.moment, value)
 
     def end_trace(self) -> None:
         self._trace = None
@@ -100,7 +118,7 @@ class Judge:
         return suspects
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
-        metric, now = suspect.metric, self._series[ANONYMOUS].moments[-1]
+        metric, now = suspect.metric, self._series[suspect.metric].moments[-1]
         named = {case.finding.holder for case in self._cases.get(HEAP, Cases(HEAP)).active}
         settled = set(suspect.lines)
         for evidence in attribute(suspect, inspection):
@@ -113,9 +131,9 @@ class Judge:
         self._explained |= settled
         self._open.pop(metric, None)
         due, wait = self._retries.get(metric, (-math.inf, 0.0))
-        if now.seconds >= due:
-            wait = 2 * wait if now.seconds < due + wait else FIRST_RETRY_SECONDS
-            self._retries[metric] = now.seconds + wait, wait
+        if self._now >= due:
+            wait = 2 * wait if self._now < due + wait else FIRST_RETRY_SECONDS
+            self._retries[metric] = self._now + wait, wait
 
     def traced_amount(self, lines: Collection[Line]) -> float:
         return self._trace.live(lines) if self._trace else 0.0

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from leakwatch.analysis.growth import Growth, mean_slope, steady_growth, windows
+from leakwatch.analysis.growth import Growth, middle_slope, steady_growth, windows
 from leakwatch.analysis.metrics import Metric
 from leakwatch.analysis.verdict import SUSPECT_SECONDS, has_lasted
 from leakwatch.readings import IMPORTING, Line, Moment, Reading, Source
@@ -100,14 +100,14 @@ class Trace:
 
     def _measured(self, metric: Metric, growing: set[Source], first: int) -> Growth | None:
         """The growth of the total, which is far less noisy without the other sources' teeth and
-        one-offs. The sampling noise of those is left, and may hide all but the mean slope."""
+        one-offs. The sampling noise of those is left, and may hide all but the slope."""
         moments, raw = self._moments[first:], self._totals[metric][first:]
         others = self._sum((each for each in self._sources(metric) if each not in growing), first)
         quiet = [value - other for value, other in zip(raw, others, strict=True)]
         if exact := steady_growth(moments, quiet) or steady_growth(moments, raw):
             return exact
         traced = steady_growth(moments, self._sum(growing, first))
-        slope = traced and mean_slope(moments, quiet)
+        slope = traced and middle_slope(moments, quiet)
         return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
 
     def untraced_share(self, metric: Metric, total: Growth) -> float:

@@ -22,7 +22,7 @@ from leakwatch.report import Process, Report, Vitals
 from leakwatch.runtime.explain import Explainer
 from leakwatch.runtime.progress import Progress, RunClock
 from leakwatch.runtime.recording import new_judge
-from leakwatch.runtime.states import State, Watching
+from leakwatch.runtime.states import CALM_SECONDS, State, Watching
 
 # Readings are stretched, up to a limit, to cost no more than this share of a core.
 CALM_SHARE, TRACING_SHARE = 0.001, 0.02
@@ -148,7 +148,8 @@ class Monitor:
             self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
         # One that was being taken during the last reading may be older than that.
         is_usable = taken and taken.trace_number == self._trace_number
-        if not (taken and is_usable and taken.moment.seconds > self._read_at):
+        is_between_steps = bool(taken and is_usable and taken.moment.seconds > self._read_at)
+        if not (taken and is_between_steps):
             taken = self._measure()
         was_set_back = self.clock.mark()
         self._read_at, self.vitals = self.clock.now().seconds, taken.vitals
@@ -159,8 +160,10 @@ class Monitor:
             if self._tracer is not self._snapshots or traced is None:
                 attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
             self.line_stats = self._snapshots.top_lines()
-        sample_bytes = self._tracer.sample_bytes
-        self._judge.add(Reading(taken.moment, taken.vitals, traced, sample_bytes, was_set_back))
+        reading = Reading(taken.moment, taken.vitals, traced, self._tracer.sample_bytes)
+        self._judge.add(
+            replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
+        )
 
     def _measure(self) -> _Measured:
         number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH
@@ -227,6 +230,7 @@ class Monitor:
     def _wait(self) -> float:
         share = self.calm_share if self._watching.state is State.CALM else TRACING_SHARE
         least = self._watching.reading_seconds(self._read_at)
-        wait = min(max(least, self._cost_seconds / share), least * (2 + self._is_one_of_many))
+        longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many)
+        wait = min(max(least, self._cost_seconds / share), longest)
         # Uneven gaps keep the readings from beating against a cycle of the training.
         return wait * self._random.uniform(0.75, 1.25)

@@ -299,3 +299,17 @@ def test_a_container_that_outgrows_its_supposed_cap_is_a_leak():
     assert run.until(20).judge.verdict == "bounded"
     run.inspection = Inspection(holders=(replace(capped, filled=None),))
     assert run.until(70).judge.verdict == "leak"
+
+
+def test_an_evaluation_that_needs_less_memory_than_a_step_hides_no_leak():
+    judge, suspects = Judge(can_trace=False), []
+    for second in range(60):
+        is_training = second % 20 < 12
+        heap = (300 + second + 100 * is_training) * MIB
+        moment = Moment(second, 1 + 12 * (second // 20) + min(second % 20, 12))
+        judge.add(
+            Reading(moment, Vitals(heap, heap, heap_bytes=heap), is_between_steps=is_training)
+        )
+        suspects += judge.review()
+    assert suspects[0].measured.per_second == pytest.approx(MIB, rel=0.1)
+    assert suspects[0].measured.end.seconds < 30

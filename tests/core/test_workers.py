@@ -102,3 +102,26 @@ while True: kept.append({source}), time.sleep(0.02)"""
             )
         )
     assert report["verdict"] == verdict
+
+
+def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock():
+    run("""
+        import os, signal, sys, threading, time
+        from leakwatch.runtime.workers import entry
+
+        is_importing = threading.Event()
+
+        def slowly(event, arguments):
+            if event == "exec" and arguments[0].co_filename.endswith("workers/agent.py"):
+                is_importing.set()
+                time.sleep(1)
+
+        sys.addaudithook(slowly)
+        entry.enter(None)
+        is_importing.wait()
+        if not (pid := os.fork()):
+            signal.alarm(60)
+            import leakwatch.runtime.workers.agent
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+    """)

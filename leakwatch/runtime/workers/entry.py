@@ -37,6 +37,7 @@ _SETTLE_SECONDS = 0.5
 _offered: str | None = None  # the spool that this process's children report to
 _upwards: str | None = None  # the spool that this process reports to
 _agent: object = None  # changes when the running agent must end
+_serving_thread: int | None = None
 _hosts_run = _is_switched_off = False
 
 
@@ -121,7 +122,8 @@ def _answer() -> None:
 
 
 def _serve(spool: str | None, agent: object, after_seconds: float = 0.0) -> None:
-    global _agent, _offered, _upwards
+    global _agent, _offered, _upwards, _serving_thread
+    _serving_thread = background.get_ident()
     background.sleep(after_seconds)
     from leakwatch.boundary import Boundary
 
@@ -160,8 +162,21 @@ def post_upwards(report: Report) -> None:
         post(_upwards, report)
 
 
+def _abandon_imports() -> None:
+    """A fork may come while the agent's thread is importing. The child has no such thread, and
+    would wait for ever for the lock of any module that it left unfinished."""
+    locks = sys.modules["_frozen_importlib"]._module_locks
+    for name, reference in list(locks.items()):
+        if (lock := reference()) and lock.owner == _serving_thread != background.get_ident():
+            del locks[name]
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                del sys.modules[name]
+
+
 def _after_fork() -> None:
     global _agent, _hosts_run, _upwards
+    if _serving_thread:
+        _abandon_imports()
     _agent, _hosts_run, _upwards = None, False, _offered
     _listen()
     if _offered and not AVAILABLE and (workers := sys.modules.get("multiprocessing.util")):
