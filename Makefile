@@ -11,7 +11,7 @@ SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatc
 OTHERS := $(PYTHONS:%=.venv-python-%)
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
-.PHONY: demo test lint setup accuracy soak peers bench stress harmless
+.PHONY: demo test lint setup accuracy soak simulate peers bench stress harmless
 .PHONY: pythons harmless-pythons sample-factory tf-agents field
 
 demo: .venv/demo-ready
@@ -30,14 +30,17 @@ lint: setup
 accuracy: setup
 	$(ISOLATE) $(BIN)/python -m benchmarks.accuracy $(ARGS)
 
-# Two hours of healthy training, fourteen runs at a time.
-soak: setup
-	$(BIN)/python -m benchmarks.accuracy Policy. keras_fit lightning transformers fresh \
-		--part healthy --healthy-seconds 520 --jobs 14 $(ARGS)
-
 # Other people's training programs, healthy and with a planted leak, on an idle and a busy machine.
 field: setup .venv-field/ready .venv-sample-factory/ready
 	$(ISOLATE) $(BIN)/python -m benchmarks.field $(ARGS)
+
+# Two of them, for over an hour each.
+soak: setup .venv-field/ready
+	$(ISOLATE) $(BIN)/python -m benchmarks.field zoo_ppo trl_sft --set design --part healthy --mode run \
+		--jobs 2 --seconds 3630 $(ARGS)
+
+simulate: setup
+	$(BIN)/python -m benchmarks.simulate $(ARGS)
 
 peers: setup
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -1,4 +1,4 @@
-"""Runs scenarios and their twins, and prints each answer with the time that it took."""
+"""Runs scenarios and their twins, and scores each answer at fixed times."""
 
 import argparse
 import itertools
@@ -11,9 +11,25 @@ from pathlib import Path
 from benchmarks import trial
 from benchmarks.catalog import ELSEWHERE, GROUPS
 
-DEADLINE_SECONDS = 20
+# Each answer is read at its deadline, counted from the first step, and again this much later.
+DEADLINE_SECONDS, STEPLESS_DEADLINE_SECONDS, LATER_SECONDS = 30, 90, 10
 # Time for a suspicion to be raised and withdrawn.
 WITHDRAWAL_SECONDS = 150
+ASPECTS = {
+    "verdict": lambda case: True,
+    "process": lambda case: True,
+    "kind": lambda case: True,
+    "line": lambda case: case.has_line,
+    "holder": lambda case: case.holder,
+    "rate": lambda case: case.per_step,
+}
+
+
+def times(case, rate=1.0):
+    deadline = DEADLINE_SECONDS if case.has_steps else STEPLESS_DEADLINE_SECONDS
+    if case.passes_as_leak:
+        deadline = WITHDRAWAL_SECONDS
+    return [deadline / min(rate, 1), deadline / min(rate, 1) + LATER_SECONDS]
 
 
 def chosen(options):
@@ -32,9 +48,7 @@ def chosen(options):
 
 def attempt(case, seed, rate, options, root):
     name = "-".join([*case.command.split(), str(seed), str(rate)])
-    healthy_seconds = WITHDRAWAL_SECONDS if case.passes_as_leak else options.healthy_seconds
-    limit = options.limit / min(rate, 1)
-    outcome = trial.run(case, root / name, limit, healthy_seconds, ["--seed", seed, "--rate", rate])
+    outcome = trial.score(case, root / name, times(case, rate), ["--seed", seed, "--rate", rate])
     findings = (outcome.report or {}).get("findings")
     answer = (outcome.report or {}).get("verdict", "-")
     if finding := (outcome.false_alarms or findings or [None])[0]:
@@ -45,7 +59,8 @@ def attempt(case, seed, rate, options, root):
         parts = (answer, finding["kind"], finding["process"], place, finding["holder"])
         answer = ", ".join(filter(None, parts))
     time = "   -  " if outcome.seconds is None else f"{outcome.seconds:4.1f} s"
-    status = f"WRONG ({', '.join(outcome.wrong)})" if outcome.wrong else "right"
+    wrong = outcome.wrong or outcome.wrong_earlier
+    status = f"{'WRONG' if outcome.wrong else 'LATE'} ({', '.join(wrong)})" if wrong else "right"
     print(f"{case.command:44} {rate:5.3g} MiB/s {time}  {status}: {answer}", flush=True)
     return {
         "case": case.command,
@@ -53,27 +68,30 @@ def attempt(case, seed, rate, options, root):
         "rate": rate,
         "seconds": outcome.seconds,
         "watched_seconds": outcome.watched_seconds,
+        "expected": [aspect for aspect, is_known in ASPECTS.items() if is_known(case)],
         "wrong": outcome.wrong,
-        "is_news": bool(set(outcome.wrong) - set(case.known_misses)),
+        "is_right_throughout": not wrong,
+        "is_news": bool(
+            wrong and not (outcome.wrong and set(outcome.wrong) <= set(case.known_misses))
+        ),
     }
 
 
 def summarise(results):
     leaks = [each for each in results if each["is_leak"]]
     healthy = [each for each in results if not each["is_leak"]]
-    if leaks:
-        for aspect in ("verdict", "process", "kind", "line", "holder", "rate"):
-            right = sum(not {aspect, "verdict", "no report"} & set(each["wrong"]) for each in leaks)
-            print(f"leaks with the right {aspect}: {right} of {len(leaks)}")
-    if times := [each["seconds"] for each in leaks if each["rate"] >= 1 and each["seconds"]]:
-        in_time = sum(seconds <= DEADLINE_SECONDS for seconds in times)
-        print(
-            f"all right within {DEADLINE_SECONDS} s: {in_time}; median {statistics.median(times):.1f} s"
-        )
+    for aspect in ASPECTS if leaks else ():
+        scored = [each for each in leaks if aspect in each["expected"]]
+        right = sum(not {aspect, "verdict", "no report"} & set(each["wrong"]) for each in scored)
+        print(f"leaks with the right {aspect} at the end: {right} of {len(scored)}")
+    if seconds := [each["seconds"] for each in leaks if each["seconds"]]:
+        right = sum(each["is_right_throughout"] for each in leaks)
+        print(f"all right at the deadline and at the end: {right} of {len(leaks)}")
+        print(f"first all right after a median of {statistics.median(seconds):.1f} s")
     if healthy:
         minutes = sum(each["watched_seconds"] for each in healthy) / 60
         alarms = sum("false alarm" in each["wrong"] for each in healthy)
-        right = sum(not each["wrong"] for each in healthy)
+        right = sum(each["is_right_throughout"] for each in healthy)
         print(
             f"healthy runs right: {right} of {len(healthy)}; {alarms} false alarms in {minutes:.0f} min"
         )
@@ -89,8 +107,6 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--rates", type=float, nargs="+", default=[1.0], help="in MiB/s")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, to make a busy machine")
-    parser.add_argument("--limit", type=float, default=40, help="seconds to wait at 1 MiB/s")
-    parser.add_argument("--healthy-seconds", type=float, default=25)
     parser.add_argument("--keep", type=Path, help="a folder for the runs' output")
     options = parser.parse_args()
     plans = [

@@ -27,6 +27,7 @@ class Case:
     passes_as_leak: bool = False  # may be suspected, and must then be withdrawn
     known_misses: tuple[str, ...] = ()  # scored as wrong, but docs/limits.md owns up to them
     paced: bool = True  # obeys --rate
+    has_steps: bool = True  # steps are counted, and end
 
     @property
     def script(self):
@@ -77,7 +78,7 @@ PYTHON = [
     Case("exit_handlers", "retained", None, 64 * KIB, "atexit.register"),
     Case("method_cache", "retained", "Level.distances", 16 * KIB, "cache has no size limit"),
     Case("backlog", "retained", "batches", 7.7 * KIB, "queue", paced=False),
-    Case("endless_episode", "retained", "trajectory"),
+    Case("endless_episode", "retained", "trajectory", has_steps=False),
     Case("loss_total", "retained", "total", 35 * KIB, "autograd graph"),
     Case("recurrent_state", "retained", "Agent.hidden", cause="autograd graph"),
     Case("cycles", "garbage", None, 64 * KIB, "is on but is not reaching"),
@@ -91,8 +92,8 @@ PYTHON = [
     Case("full_ring", "retained", "log", 8 * KIB),
 ]
 GRAPHS = [
-    Case("tf1_ops", "retained", cause="graph grows", launcher=RUN),
-    Case("tf_session_queue", "native", native="tensorflow", launcher=RUN),
+    Case("tf1_ops", "retained", cause="graph grows", launcher=RUN, has_steps=False),
+    Case("tf_session_queue", "native", native="tensorflow", launcher=RUN, has_steps=False),
     Case("retracing", "retained", cause="traced again"),
     Case("jax_history", "retained", "history", 16 * KIB, "keeps growing"),
     Case("recompiling", "retained", cause="compiled again"),
@@ -123,6 +124,7 @@ NO_LEAK = [
     healthy("filling file", "bounded", kind="mapped", ceiling=400 * MIB),
     healthy("filling shared", "bounded", kind="shared", ceiling=400 * MIB),
     healthy("warm_up"),
+    healthy("loading 12", launcher=RUN),
     healthy("varied_shapes", "bounded", kind="filling", cause="oneDNN"),
     healthy("fragmentation", "bounded", kind="allocator", cause="arenas"),
     healthy("only_time_tells rollout", passes_as_leak=True),
@@ -198,6 +200,7 @@ RLLIB = [
 LIBRARIES = [
     Case("pandas_log", "retained", "results", 64 * KIB),
     Case("arrow_batches", "retained", "batches", 43 * KIB),  # the RSS that an array of 32 KiB takes
+    Case("arrow_reader", "unexplained", None, 128 * KIB, has_line=False, paced=False),
     Case("sqlite_log", "native", None, 32 * KIB, native="sqlite"),
     Case("pillow_frames", "retained", "Recorder.frames", 64 * KIB),
     Case("numba_list", "retained", "visited", 16 * KIB, known_misses=("kind", "holder")),
@@ -211,10 +214,17 @@ LIBRARIES = [
 ELSEWHERE = {
     "sample_factory": [
         Case(
-            "sample_factory_training", "native", process="other (rollout", launcher=RUN, paced=False
+            "sample_factory_training",
+            "native",
+            process="other (rollout",
+            launcher=RUN,
+            has_steps=False,
+            paced=False,
         )
     ],
-    "tf_agents": [Case("tf_agents_stepping", "retained", cause="graph grows", launcher=RUN)],
+    "tf_agents": [
+        Case("tf_agents_stepping", "retained", cause="graph grows", launcher=RUN, has_steps=False)
+    ],
 }
 
 GROUPS = {

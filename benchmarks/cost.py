@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -29,6 +30,7 @@ SECONDS = {
     "rllib-tracking": 120,
 }
 PLAN = [
+    "ppo-whole watched",
     *(f"{name} {mode}" for name in WORKLOADS for mode in ("bare", "watched", "armed", "tracemalloc", "memray")),
     "ppo-cartpole idle-thread",
     "rllib-ppo rllib-tracking old-stack",  # the new stack's episodes lack what it writes to
@@ -38,6 +40,7 @@ PLAN = [
 ]  # fmt: skip
 LEAKY_SECONDS = 600
 STRETCHES = 4
+PAIRS = 5
 
 
 @contextlib.contextmanager
@@ -61,9 +64,9 @@ def side(arguments, core):
             end(process)
 
 
-def pieces(output):
+def pieces(output, word="cpu "):
     lines = output.read_text(errors="replace").splitlines()
-    return [float(line.split()[1]) for line in lines if line.startswith("cpu ")]
+    return [float(line.split()[1]) for line in lines if line.startswith(word)]
 
 
 def private_mib(process):
@@ -71,19 +74,40 @@ def private_mib(process):
     return sum(each.memory_full_info().uss for each in workers) / len(workers) / 2**20
 
 
+def start_together(sides):
+    """False if one has ended instead."""
+    while not all(b"ready\n" in output.read_bytes() for _, output in sides):
+        if any(process.poll() is not None for process, _ in sides):
+            return False
+        time.sleep(0.2)
+    for process, _ in sides:
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+    return True
+
+
+def whole_runs(name, core):
+    ratios, own = [], []
+    for _ in range(PAIRS):
+        with side([name, "bare"], core) as bare, side([name, "watched"], core) as watched:
+            if not start_together((bare, watched)) or bare[0].wait() or watched[0].wait():
+                return f"did not run: {watched[1].read_text().strip().splitlines()[-1]}"
+            (whole,) = pieces(bare[1])
+            ratios.append(pieces(watched[1])[0] / whole)
+            own += pieces(watched[1], "own ")
+    each = " ".join(f"{ratio:.3f}" for ratio in ratios)
+    return f"{median(ratios):.3f}  (by pair: {each}; own {median(own):.2f} s of {whole:.0f} s)"
+
+
 def compare(entry, core, seconds):
     name, mode, *rest = entry.split()
+    if name == "ppo-whole":
+        return whole_runs(name, core)
     seconds = seconds or (LEAKY_SECONDS if "leaky" in rest else SECONDS[mode])
     with side([name, "bare", *rest], core) as bare, side([name, mode, *rest], core) as other:
         sides = bare, other
-        while not all(b"ready\n" in output.read_bytes() for _, output in sides):
-            if failed := [output for process, output in sides if process.poll() is not None]:
-                return f"did not run: {failed[0].read_text().splitlines()[-1]}"
-            time.sleep(0.2)
-        for process, _ in sides:
-            process.stdin.write(b"\n")
-            process.stdin.flush()
-        time.sleep(seconds)
+        if start_together(sides):
+            time.sleep(seconds)
         if failed := [output for process, output in sides if process.poll() is not None]:
             return f"did not run: {failed[0].read_text().strip().splitlines()[-1]}"
         pairs = [(0.0, 0.0), *zip(*(pieces(output) for _, output in sides), strict=False)]

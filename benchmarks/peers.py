@@ -1,6 +1,6 @@
 """Scores tracemalloc, memray and objgraph on the scenarios that leak in the main process.
 
-Each is started at the first step and read after 15 s. It is scored generously: it is told that
+Each is started at the first step and read at the deadline that leakwatch has. It is scored generously: it is told that
 there is a leak, and its largest growth is read at the innermost line of the scenario's own.
 """
 
@@ -17,9 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import trial
+from benchmarks.accuracy import times
 from benchmarks.catalog import GROUPS, SCENARIOS
-
-SECONDS = 15
 
 
 def _top_line(growths):
@@ -73,9 +72,9 @@ def with_objgraph():
 TOOLS = {"tracemalloc": with_tracemalloc, "memray": with_memray, "objgraph": with_objgraph}
 
 
-def inside(tool, script, *arguments):
+def inside(tool, seconds, script, *arguments):
     sys.path.insert(0, str(SCENARIOS))
-    sys.argv = [script, *arguments, "--seconds", str(SECONDS)]
+    sys.argv = [script, *arguments, "--seconds", seconds]
     import loop
 
     stages, is_up, begun = TOOLS[tool](), loop.time_is_up, []
@@ -96,7 +95,15 @@ def is_right(tool, case):
         "LEAKWATCH_ENABLED": "0",
         **({"PYTHONMALLOC": "malloc"} if tool == "memray" else {}),
     }
-    command = ["-m", "benchmarks.peers", "--inside", tool, case.script, *case.arguments]
+    command = [
+        "-m",
+        "benchmarks.peers",
+        "--inside",
+        tool,
+        times(case)[0],
+        case.script,
+        *case.arguments,
+    ]
     with (
         tempfile.TemporaryDirectory() as folder,
         trial.running(command, folder, **variables) as process,

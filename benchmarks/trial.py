@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.field.scoring import alarms as alarms_in
+from benchmarks.field.scoring import messages
 from leakwatch.boundary import RAISE_VARIABLE
 
 RATE_TOLERANCE = 0.25
@@ -63,6 +65,7 @@ class Outcome:
     report: dict | None = None
     seconds: float | None = None  # from the first step to the first answer that was all right
     wrong: list[str] = field(default_factory=lambda: ["no report"])
+    wrong_earlier: list[str] = field(default_factory=list)  # at the fixed times
     false_alarms: list[dict] = field(default_factory=list)
     watched_seconds: float = 0.0
     output: str = ""
@@ -107,8 +110,33 @@ def reports(process, folder):
         time.sleep(0.2)
 
 
-def run(case, folder, limit=40.0, healthy_seconds=20.0, options=(), **environment):
-    """Waits up to `limit` for the right answer. A healthy program is watched for longer if need be."""
+def run(case, folder, limit=40.0, healthy_seconds=20.0, **environment):
+    """For tests: waits up to `limit` for the right answer, and watches a healthy program for longer."""
+
+    def is_over(outcome):
+        age = outcome.watched_seconds
+        is_done = not outcome.wrong and (case.verdict == "leak" or age >= healthy_seconds)
+        return is_done or age > max(limit, healthy_seconds)
+
+    return _follow(case, folder, is_over, (), environment)
+
+
+def score(case, folder, times, options=()):
+    """For benchmarks: the answer must be right at each of these times, the last of which ends the run."""
+    pending, wrong = list(times), []
+
+    def is_over(outcome):
+        if outcome.watched_seconds >= pending[0]:
+            due = pending.pop(0)
+            wrong.extend(f"{what} at {due:.0f} s" for what in outcome.wrong if pending)
+        return not pending
+
+    outcome = _follow(case, folder, is_over, options, {})
+    outcome.wrong_earlier = wrong
+    return outcome
+
+
+def _follow(case, folder, is_over, options, environment):
     command = [*case.launcher, case.script, *case.arguments, *options, "--seconds", 10**6]
     outcome, began = Outcome(), None
     with running(command, folder, **environment) as process:
@@ -120,15 +148,15 @@ def run(case, folder, limit=40.0, healthy_seconds=20.0, options=(), **environmen
             outcome.false_alarms = outcome.false_alarms or alarms
             if not outcome.wrong and outcome.seconds is None:
                 outcome.seconds = age
-            is_done = not outcome.wrong and (case.verdict == "leak" or age >= healthy_seconds)
-            if is_done or age > max(limit, healthy_seconds):
+            if is_over(outcome):
                 break
         else:
             outcome.wrong.append(f"the reports ended; the exit status is {process.poll()}")
     outcome.output = Path(folder, "output").read_text(errors="replace")
     if "Traceback" in outcome.output and "/leakwatch/" in outcome.output:
         outcome.wrong.append("a fault in leakwatch")
-    if outcome.false_alarms:
+    is_healthy = case.verdict != "leak" and not case.passes_as_leak
+    if outcome.false_alarms or (is_healthy and alarms_in(messages(outcome.output))):
         outcome.wrong.append("false alarm")
     return outcome
 
@@ -146,7 +174,8 @@ def _is_false_alarm(case, finding):
     if finding["verdict"] != "leak":
         return False
     if case.verdict == "leak":
-        return not finding["process"].startswith(case.process)
+        expected = filter(None, (case, case.second))
+        return all({"process", "line"} & set(_mark_finding(each, finding)) for each in expected)
     return not (case.passes_as_leak and finding["confidence"] == "suspected")
 
 
@@ -180,7 +209,8 @@ def _mark_finding(case, finding):
         "kind": finding["kind"] == case.kind,
         "line": not case.has_line
         or (Path(site.get("file") or "").name, site.get("line")) in case.lines,
-        "holder": has(case.holder, finding["holder"]),
+        "holder": has(case.holder, finding["holder"])
+        and (case.kind not in ("native", "unowned", "garbage") or finding["holder"] is None),
         "rate": near(case.per_step, finding["per_step"], RATE_TOLERANCE),
         "ceiling": near(case.ceiling, finding["ceiling"], CEILING_TOLERANCE),
         "cause": has(case.cause, finding["cause"]),

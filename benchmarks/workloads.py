@@ -75,6 +75,24 @@ def ppo_cartpole():
     ppo("MlpPolicy", lambda: Leaky("numpy" if IS_LEAKY else None), n_steps=512)
 
 
+def ppo_whole():
+    """One whole run at SB3's defaults. The watch's own time is that of its import and its threads."""
+    from stable_baselines3 import PPO
+
+    model = PPO("MlpPolicy", "CartPole-v1", seed=0)
+    begin()
+    elsewhere, began = time.process_time() - time.thread_time(), time.thread_time()
+    callback = None
+    if IS_WATCHED:
+        from leakwatch.sb3 import LeakWatchCallback
+
+        callback = LeakWatchCallback()
+    importing = time.thread_time() - began
+    model.learn(60_000, callback=callback)
+    piece_done()
+    print("own", importing + time.process_time() - time.thread_time() - elsewhere, flush=True)
+
+
 def ppo_images():
     from examples.scenarios.envs import Pixels
 
@@ -161,6 +179,7 @@ def allocate():
 
 {
     "ppo-cartpole": ppo_cartpole,
+    "ppo-whole": ppo_whole,
     "ppo-images": ppo_images,
     "keras-fit": keras_fit,
     "rllib-ppo": rllib_ppo,

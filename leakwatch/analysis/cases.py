@@ -17,9 +17,10 @@ from leakwatch.analysis.trace import SHORTEST_TRACE_SECONDS
 from leakwatch.readings import ORDINARY, Line, Moment
 from leakwatch.report import Finding
 
-# Growth has stopped when it is below this share of its rate, and memory has been given back when
-# this share of the growth is left.
-GONE_BELOW = 0.25
+# Growth has stopped when it is below this share of its rate, and is back at three times that.
+STOPPED_BELOW = 0.15
+# Memory has been given back when this share of the growth is left.
+RETURNED_BELOW = 0.3
 # Uneven stairs can pause for this many times their longest pause so far.
 PAUSES_PER_WINDOW = 4
 # The work must go on this long after memory is given back. A teardown is over sooner.
@@ -89,7 +90,7 @@ class Cases:
         """Stops the cases whose lines have kept next to nothing in a trace of this length."""
         for case in self.active:
             lines = case.evidence.lines
-            is_quiet = traced(lines) < GONE_BELOW * case.per_second * seconds
+            is_quiet = traced(lines) < STOPPED_BELOW * case.per_second * seconds
             if lines and is_quiet and seconds >= case.window_seconds:
                 _stop(case, now)
 
@@ -121,7 +122,7 @@ class Cases:
         now = series.moments[-1]
         seconds = now.seconds - case.stopped.seconds
         others = sum(each.per_second for each in self.active)
-        if series.gain_per_second(seconds) - others > 2 * GONE_BELOW * case.per_second:
+        if series.gain_per_second(seconds) - others > 3 * STOPPED_BELOW * case.per_second:
             if not others:
                 _resume(case, now)
             return
@@ -169,9 +170,9 @@ def _level_since(active: list[Case], series: Series) -> Moment | None:
     age = min(series.span_seconds, series.times[-1] - min(case.start.seconds for case in active))
     rate = min(case.per_second for case in active)
     for seconds in (shortest * 2**doubling for doubling in range(20)):
-        if seconds > age or series.gain_per_second(seconds) >= GONE_BELOW * rate:
+        if seconds > age or series.gain_per_second(seconds) >= STOPPED_BELOW * rate:
             break
-        if series.noise_per_second(seconds) < GONE_BELOW * rate:
+        if series.noise_per_second(seconds) < STOPPED_BELOW * rate:
             return series.moments[series.index_at(seconds)]
     return None
 
@@ -208,7 +209,7 @@ def _lacks_line(finding: Finding) -> bool:
 
 def _is_given_back(case: Case, series: Series) -> bool:
     now = series.moments[-1]
-    if series.values[-1] - case.start_level >= GONE_BELOW * case.gained and not case.returned:
+    if series.values[-1] - case.start_level >= RETURNED_BELOW * case.gained and not case.returned:
         return False
     case.returned = case.returned or now
     seconds = now.seconds - case.returned.seconds

@@ -94,16 +94,18 @@ def steady_growth(
     moments: Sequence[Moment], values: Sequence[float], parts: int = 3
 ) -> Growth | None:
     """The growth of the floor over these readings, if each third, or half, has a share of it."""
-    if len(moments) < 4:
+    if len(moments) <= parts:
         return None
     times, floor = [moment.seconds for moment in moments], floor_of(values)
     width = (times[-1] - times[0]) / BINS
-    edges = [bisect_right(times, times[0] + width * edge) - 1 for edge in range(BINS)]
-    edges.append(len(times) - 1)
+    middles = [(earlier + later) / 2 for earlier, later in pairwise(times)]
+    edges = [bisect_left(middles, times[0] + width * edge) for edge in range(BINS + 1)]
     gains = [floor[last] - floor[first] for first, last in pairwise(edges)]
     limit, typical = ONE_OFF_RATIO * sorted(gains)[-parts], median(gains)
-    kept = [gain if gain <= limit else typical for gain in gains]
-    kept[-1] = min(kept[-1], max(kept[:-1]))  # the last reading may be high on a tooth
+    # A bin with a gap in its readings has the gain of all that time.
+    spans = [max((times[last] - times[first]) / width, 1) for first, last in pairwise(edges)]
+    kept = [gain if gain <= limit * span else typical for gain, span in zip(gains, spans, strict=True)]
+    kept[-1] = min(kept[-1], max(kept[:-1]) * spans[-1])  # the last reading may be high on a tooth
     amount, each = sum(kept), BINS // parts
     if (
         amount <= 0

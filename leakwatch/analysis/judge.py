@@ -71,17 +71,18 @@ class Judge:
             self.end_trace()
             self._held_back = []
         self._extend([ANONYMOUS], reading)
+        now = reading.moment.seconds
         if reading.is_between_steps:
-            self._held_back, self._stepped_at = [], reading.moment.seconds
-        elif reading.moment.seconds < self._stepped_at + HOLD_BACK_SECONDS and HEAP in self._series:
-            self._held_back.append(replace(reading, traced=None))
-            return
-        for each in (*self._held_back, reading):
-            self._extend(self._cases, each)
-        self._held_back = []
+            self._held_back, self._stepped_at = [], now
+        self._held_back.append(reading)
+        is_used = not (self._stepped_at < now < self._stepped_at + HOLD_BACK_SECONDS)
+        if is_used or HEAP not in self._series:
+            for each in self._held_back:
+                self._extend(self._cases, each)
+            self._held_back = []
         if reading.traced is None:
             self.end_trace()
-        else:
+        elif is_used or not self._trace:
             self._trace = self._trace or Trace(self._cases)
             self._trace.add(reading)
 
@@ -149,7 +150,7 @@ class Judge:
         is_early = series is None or series.span_seconds < STABLE_SECONDS
         if series and self._step and series.span_seconds < verdict.CONFIRM_WITHOUT_CYCLES_SECONDS:
             is_early |= self._step - series.moments[0].step <= ORDINARY.recurrences
-        is_growing = any(it.is_clear and not metric.is_pages for metric, it in self._open.items())
+        is_growing = any(verdict.raises_doubt(metric, it) for metric, it in self._open.items())
         return verdict.of_process(self.findings, is_early or is_growing)
 
     @property
@@ -197,7 +198,7 @@ class Judge:
         trace, growth = self._trace, self._open.get(metric)
         if trace and metric.pools:
             suspect = trace.suspect(metric, growth, self._series[metric].shortest_window)
-            is_outdated = growth and self._has_lines(metric)
+            is_outdated = growth and any(case.evidence.lines for case in self._cases[metric].all)
             if suspect and (is_outdated or self._is_news(suspect)):
                 return suspect
         if growth is None or not growth.is_clear:
@@ -205,9 +206,6 @@ class Judge:
         if metric.is_pages:  # a buffer that fills needs no proof that it lasts
             return Suspect(metric, growth, room_bytes=self._room_bytes * (metric is TOUCHED))
         return Suspect(metric, growth) if self._has_no_line(metric, growth) else None
-
-    def _has_lines(self, metric: Metric) -> bool:
-        return any(case.evidence.lines for case in self._cases[metric].active)
 
     def _is_news(self, suspect: Suspect) -> bool:
         fresh = [rate for line, rate in suspect.lines.items() if line not in self._explained]
@@ -227,8 +225,8 @@ class Judge:
         return (
             self._trace is not None
             and self._trace.seconds >= needed
-            and not self._has_lines(metric)
-            and self._trace.untraced_share(metric, growth) > LEAST_EXPLAINED
+            and not any(case.evidence.lines for case in self._cases[metric].active)
+            and self._trace.untraced_share(metric, growth, self._explained) > LEAST_EXPLAINED
         )
 
     def _need(self) -> Need | None:
@@ -253,6 +251,6 @@ class Judge:
     def _is_restless(self, metric: Metric) -> bool:
         """Whether it has moved enough of late to hide a leak, leaving out a single jump."""
         series = self._series[metric]
-        recent = series.values[series.index_at(STABLE_SECONDS) :]
+        recent = series.values[min(series.index_at(STABLE_SECONDS), max(len(series.values) - 3, 0)) :]
         moves = sorted(abs(later - value) for value, later in pairwise(recent))
         return sum(moves[:-1]) >= metric.least_amount / 2

@@ -14,6 +14,8 @@ from leakwatch.readings import IMPORTING, Line, Moment, Reading, Source
 
 # A trace keeps this many readings. Beyond that, neighbours are merged.
 MOST_ROWS = 96
+# Fewer readings than this rise by chance too often, so a part of a trace must have this many.
+LEAST_ROWS = 24
 # Lines are watched for this long at least, and for this share of the time that the total grew.
 SHORTEST_TRACE_SECONDS = 8.0
 LEAST_TRACED_SHARE = 0.2
@@ -76,7 +78,8 @@ class Trace:
 
     def suspect(self, metric: Metric, total: Growth | None, shortest: float) -> Suspect | None:
         """`total` is the metric's own growth, if it has any. It may have begun before the trace."""
-        shortest = max(shortest, SHORTEST_TRACE_SECONDS)
+        coarsest = self._moments[-1].seconds - self._moments[-LEAST_ROWS:][0].seconds
+        shortest = max(shortest, SHORTEST_TRACE_SECONDS, coarsest)
         for length in windows(self.seconds, shortest, ratio=1.4):
             first = self._row_at(length)
             groups = self._growing(metric, first, _parts(total, length))
@@ -110,16 +113,11 @@ class Trace:
         slope = traced and middle_slope(moments, quiet)
         return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
 
-    def untraced_share(self, metric: Metric, total: Growth) -> float:
-        """How much of the growth is left once imports, compiling and one-offs are taken out."""
+    def untraced_share(self, metric: Metric, total: Growth, cleared: Collection[Line]) -> float:
+        """How much of the growth no source has, but for the lines that only turn over."""
         first = self._row_at(total.seconds)
-        growing = {
-            source
-            for group, growth in self._growing(metric, first, _parts(total, self.seconds)).items()
-            if _has_recurred(group, growth, total)
-            for source in group
-        }
-        gain = sum(self._gain(s, first) for s in self._sources(metric) if s not in growing)
+        sources = (each for each in self._sources(metric) if each.line not in cleared)
+        gain = sum(self._gain(source, first) for source in sources)
         return 1 - gain / (total.per_second * min(self.seconds, total.seconds))
 
     def _blame(

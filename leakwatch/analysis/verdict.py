@@ -8,7 +8,7 @@ from dataclasses import replace
 from leakwatch.analysis.causes import describe, recognise
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.growth import Growth
-from leakwatch.analysis.metrics import LEAST_BYTES
+from leakwatch.analysis.metrics import LEAST_BYTES, Metric
 from leakwatch.libraries import LIBRARIES
 from leakwatch.readings import MIB, ORDINARY, Holder, Moment
 from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, Verdict, worst
@@ -162,6 +162,12 @@ def matters(finding: Finding) -> bool:
     return (
         finding.verdict == "leak" or (finding.ceiling or finding.size or 0) >= LEAST_BOUNDED_BYTES
     )
+
+
+def raises_doubt(metric: Metric, growth: Growth) -> bool:
+    """Whether growth that has no finding yet keeps a process from being called stable."""
+    is_large = metric.kind == "filling" and growth.amount >= LEAST_UNACCOUNTED_BYTES
+    return growth.is_clear and (is_large or not metric.is_pages)
 
 
 def of_process(findings: Iterable[Finding], is_in_doubt: bool) -> Verdict:

@@ -56,6 +56,8 @@ def rate(group: Sequence[Finding]) -> str:
         counted = group[0].kind in COUNTED_KINDS
         return f"{units.number(value)} {group[0].kind}" if counted else units.size(value)
 
+    if all(each.verdict == "bounded" and not each.active for each in group):
+        return f"{amount(sum(each.size or 0 for each in group))}, now level"
     parts = []
     per_second = sum(each.per_second or 0 for each in group)
     if per_second and not group[0].call:

@@ -59,9 +59,10 @@ class Watching:
         return 1.5 * self.reading_seconds(now)
 
     def _serve(self, now: float, need: Need) -> None:
-        self._needed_at = now
         if self.trace_began is None:
             self.trace_began = now
+        if need.reason == "growth" or now < self.trace_began + need.seconds:
+            self._needed_at = now
         if self._need is None or (need.reason == "growth" and self._need.reason != "growth"):
             self._need = need._replace(seconds=now - self.trace_began + need.seconds)
 

@@ -4,6 +4,7 @@ import random
 from bisect import bisect
 from dataclasses import replace
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,7 @@ from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.series import Series
 from leakwatch.readings import Holder, Inspection, Line, Moment, Pool, Reading, Source
 from leakwatch.report import Vitals
+from leakwatch.runtime.progress import Progress, RunClock
 
 seeds = st.integers(0, 10**6)
 
@@ -216,7 +218,7 @@ def test_growth_while_no_step_passes_gets_a_minute_and_words_that_allow_for_load
 def test_slow_steps_are_never_stable_and_get_their_true_rate():
     run = Run({"step": stairs(MIB, 20)})
     run.steps = lambda now: now // 20
-    assert "stable" not in {run.until(n).judge.verdict for n in range(22, 120, 2)}
+    assert "stable" not in {run.until(n).judge.verdict for n in range(22, 140, 2)}
     assert run.judge.findings[0].per_second == pytest.approx(MIB, rel=0.1)
 
 
@@ -299,6 +301,17 @@ def test_a_container_that_outgrows_its_supposed_cap_is_a_leak():
     assert run.until(20).judge.verdict == "bounded"
     run.inspection = Inspection(holders=(replace(capped, filled=None),))
     assert run.until(70).judge.verdict == "leak"
+
+
+def test_the_clock_misses_nothing_of_a_long_call_but_most_of_a_pause_between_calls(monkeypatch):
+    times = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("leakwatch.runtime.progress.time", times)
+    now = 0
+    clock = RunClock(Progress())
+    now = 60
+    clock.pause()
+    now = 3600
+    assert clock.now().seconds == 70
 
 
 def test_an_evaluation_that_needs_less_memory_than_a_step_hides_no_leak():
