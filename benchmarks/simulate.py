@@ -120,7 +120,7 @@ def forecasts(seed):
     run, held = Run({**healthy_lines(generator), "leak": leak}, seed=seed), []
     for seconds in (30, 60, 120, 240):
         judge, used = run.until(seconds).judge, int(leak(run.seconds))
-        per_second, growing_seconds = judge.measured_growth()
+        per_second, growing_seconds = judge.history.measured_growth()
         process = Process(0, "main", growth_per_second=per_second, growing_seconds=growing_seconds)
         node = Node(None, Limit("made up", int(leak(ends)), used))
         if (found := forecast(judge.findings, [process], [node], Pace())) and found.seconds:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -13,8 +13,8 @@ from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.growth import Growth, find_growth, has_steps_throughout
 from leakwatch.analysis.metrics import Metric
 from leakwatch.analysis.series import Series
-from leakwatch.analysis.trace import SHORTEST_TRACE_SECONDS
-from leakwatch.readings import ORDINARY, Line, Moment
+from leakwatch.analysis.trace import SHORTEST_TRACE_SECONDS, Trace
+from leakwatch.readings import ORDINARY, Moment
 from leakwatch.report import Finding
 
 # Growth has stopped when it is below this share of its rate, and is back at three times that.
@@ -23,6 +23,8 @@ STOPPED_BELOW = 0.15
 RETURNED_BELOW = 0.3
 # Uneven stairs can pause for this many times their longest pause so far.
 PAUSES_PER_WINDOW = 4
+# A rate is taken over the later half of the growth, or over this many such windows if that is longer.
+WINDOWS_PER_RATE = 4
 # The work must go on this long after memory is given back. A teardown is over sooner.
 GOES_ON_SECONDS = 3.0
 # Memory has levelled off once it has been level for this share of the time that it grew.
@@ -31,13 +33,13 @@ LEVEL_SHARE = 0.05
 COVERED_WITHIN = 1.4
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     finding: Finding
     evidence: Evidence
     start: Moment
     start_level: float
-    updated: Moment
+    updated: float = 0.0
     window_seconds: float = 0.0  # long enough to show this growth
     gained: float = 0.0
     stopped: Moment | None = None
@@ -61,50 +63,38 @@ class Cases:
     def active(self) -> list[Case]:
         return [case for case in self.all if not case.stopped]
 
-    def enter(self, finding: Finding, evidence: Evidence, now: Moment) -> None:
-        """Opens a case, or renews the one that is about the same thing."""
-        growth = evidence.growth
-        case = next((each for each in self.all if _is_same(each, finding, evidence)), None)
-        if case is None:
-            finding = replace(finding, id=next(self._ids))
-            case = Case(finding, evidence, growth.start, growth.start_level, now)
-            self.all.append(case)
-        else:
-            old = case.finding
-            size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
-            case.finding = replace(finding, id=old.id, size=size)
-            case.evidence, case.updated = evidence, now
-            _resume(case, growth.start)
-        case.gained = max(case.gained, growth.amount)
-        case.window_seconds = max(
-            case.window_seconds,
-            SHORTEST_TRACE_SECONDS,
-            PAUSES_PER_WINDOW * growth.pause_seconds,
-            min(growth.seconds, self._metric.least_amount / growth.per_second),
-        )
-        _grow(case, now)
-
-    def stop_quiet(
-        self, traced: Callable[[Collection[Line]], float], seconds: float, now: Moment
-    ) -> None:
-        """Stops the cases whose lines have kept next to nothing in a trace of this length."""
-        for case in self.active:
-            lines = case.evidence.lines
-            is_quiet = traced(lines) < STOPPED_BELOW * case.per_second * seconds
-            if lines and is_quiet and seconds >= case.window_seconds:
-                _stop(case, now)
+    def enter(self, found: Iterable[tuple[Finding, Evidence]], now: Moment) -> None:
+        """Renews the cases that are about the same things, and opens new ones for the rest."""
+        earlier = list(self.all)
+        for finding, evidence in found:
+            growth = evidence.growth
+            if case := next((each for each in earlier if _is_same(each, finding, evidence)), None):
+                earlier.remove(case)
+                _renew(case, finding, evidence)
+            else:
+                finding = replace(finding, id=next(self._ids))
+                self.all.append(case := Case(finding, evidence, growth.start, growth.start_level))
+            case.gained, case.updated = max(case.gained, growth.amount), now.seconds
+            case.window_seconds = max(
+                case.window_seconds,
+                SHORTEST_TRACE_SECONDS,
+                PAUSES_PER_WINDOW * growth.pause_seconds,
+                min(growth.seconds, self._metric.least_amount / growth.per_second),
+            )
+            _grow(case, now)
 
     def follow(
-        self, series: Series, least: Callable[[float], float], longest: float
+        self, series: Series, trace: Trace | None, least: Callable[[float], float], longest: float
     ) -> Growth | None:
         """Keeps the cases current, and gives the growth that they do not account for, over no more
         than the last `longest` seconds."""
         if not self.all:
             return find_growth(series, least, longest)
-        now = series.moments[-1]
-        if (active := self.active) and (since := _level_since(active, series)):
-            for case in active:
-                _stop(case, since)
+        now, active = series.moments[-1], self.active
+        level_since = _level_since(active, series) if active else None
+        for case in active:
+            if level_since or (trace and _is_quiet(case, trace)):
+                case.finding, case.stopped = replace(case.finding, active=False), level_since or now
         for case in list(self.all):
             if _is_given_back(case, series):
                 self.all.remove(case)
@@ -127,7 +117,7 @@ class Cases:
                 _resume(case, now)
             return
         lasted = case.stopped.seconds - case.start.seconds
-        needed = max(verdict.SUSPECT_SECONDS, 1.5 * case.window_seconds, LEVEL_SHARE * lasted)
+        needed = max(verdict.SUSPECT_SECONDS, case.window_seconds, LEVEL_SHARE * lasted)
         if _has_gone_on(case, series, seconds, needed, max(needed, ORDINARY.seconds)):
             case.finding = verdict.levelled(case.finding)
 
@@ -143,8 +133,13 @@ def _is_same(case: Case, finding: Finding, evidence: Evidence) -> bool:
     return bool(lines & evidence.lines) or not lines
 
 
-def _stop(case: Case, since: Moment) -> None:
-    case.finding, case.stopped = replace(case.finding, active=False), since
+def _renew(case: Case, finding: Finding, evidence: Evidence) -> None:
+    old = case.finding
+    if old.verdict != finding.verdict:  # it has yet to be confirmed as a leak
+        case.start = evidence.growth.start
+    size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
+    case.finding, case.evidence = replace(finding, id=old.id, size=size), evidence
+    _resume(case, evidence.growth.start)
 
 
 def _resume(case: Case, when: Moment) -> None:
@@ -155,13 +150,19 @@ def _resume(case: Case, when: Moment) -> None:
 
 def _grow(case: Case, now: Moment) -> None:
     finding = case.finding
-    gain = case.per_second * (now.seconds - case.updated.seconds)
+    gain = case.per_second * (now.seconds - case.updated)
     size = (finding.size or 0) + gain
     size = min(size, finding.ceiling or size)
     scale = size / finding.size if finding.size else 1.0
     sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
     case.finding = verdict.aged(replace(finding, size=round(size), sites=sites), case.start, now)
-    case.gained, case.updated = case.gained + gain, now
+    case.gained, case.updated = case.gained + gain, now.seconds
+
+
+def _is_quiet(case: Case, trace: Trace) -> bool:
+    """Whether its lines have kept next to nothing, while others may keep the total growing."""
+    lines, least = case.evidence.lines, STOPPED_BELOW * case.per_second * trace.seconds
+    return bool(lines) and trace.seconds >= case.window_seconds and trace.live(lines) < least
 
 
 def _level_since(active: list[Case], series: Series) -> Moment | None:
@@ -169,7 +170,7 @@ def _level_since(active: list[Case], series: Series) -> Moment | None:
     shortest = max(series.shortest_window, *(case.window_seconds for case in active))
     age = min(series.span_seconds, series.times[-1] - min(case.start.seconds for case in active))
     rate = min(case.per_second for case in active)
-    for seconds in (shortest * 2**doubling for doubling in range(20)):
+    for seconds in (shortest * 2**doubling for doubling in count()):
         if seconds > age or series.gain_per_second(seconds) >= STOPPED_BELOW * rate:
             break
         if series.noise_per_second(seconds) < STOPPED_BELOW * rate:
@@ -183,7 +184,7 @@ def _unaccounted(
     """Takes the rates from the measured growth, for as long as the two agree."""
     age = series.times[-1] - max(case.evidence.growth.start.seconds for case in active)
     window = max(case.window_seconds for case in active)
-    measured = find_growth(series, least, min(age, max(age / 2, 4 * window)))
+    measured = find_growth(series, least, min(age, max(age / 2, WINDOWS_PER_RATE * window)))
     if measured is None or measured.seconds < window:
         return None
     growths = [case.evidence.growth for case in active]
@@ -192,7 +193,9 @@ def _unaccounted(
     ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
     explained = min(sum(case.evidence.explains or 1 for case in active), 1.0)
     has_outgrown = any(case.finding.size == case.finding.ceiling for case in active)
-    lacks_line = any(_lacks_line(case.finding) for case in active)
+    lacks_line = any(
+        c.finding.holder and not (c.finding.sites or c.finding.ceiling) for c in active
+    )
     if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
         return measured
     for case, growth in zip(active, growths, strict=True):
@@ -201,10 +204,6 @@ def _unaccounted(
         )
         case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
     return measured if has_outgrown or lacks_line or explained < AGREEING else None
-
-
-def _lacks_line(finding: Finding) -> bool:
-    return finding.verdict == "leak" and bool(finding.holder) and not finding.sites
 
 
 def _is_given_back(case: Case, series: Series) -> bool:

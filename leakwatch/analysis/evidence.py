@@ -21,4 +21,3 @@ class Evidence:
     room_bytes: float = 0  # memory that is allocated but not yet written, which it may be filling
     explains: float | None = None  # its share of the measured growth
     inspection: Inspection = field(default_factory=Inspection)
-    is_bounded: bool = False

@@ -23,9 +23,9 @@ ONE_OFF_RATIO = 2.6
 # Each third of the window must have this much of the growth. Four stairs give 0.25.
 LEAST_SHARE = 0.18
 # A random walk often rises, but seldom without falling on the way, and seldom in a straight line.
-# So growth is clear when it is this many times its falls, or its bends, and worth a trace at a fifth
-# of that. `make simulate` shows the effect.
-TIMES_ITS_FALLS, TIMES_ITS_BENDS = 30, 12
+# So growth is clear when it is this many times its falls, or its bends, and worth a trace at this
+# share of that. `make simulate` shows the effect.
+TIMES_ITS_FALLS, TIMES_ITS_BENDS, WORTH_A_TRACE = 30, 12, 0.2
 # Sampling noise seldom strays further than this many times its median deviation.
 TIMES_ITS_NOISE = 5
 
@@ -104,7 +104,9 @@ def steady_growth(
     limit, typical = ONE_OFF_RATIO * sorted(gains)[-parts], median(gains)
     # A bin with a gap in its readings has the gain of all that time.
     spans = [max((times[last] - times[first]) / width, 1) for first, last in pairwise(edges)]
-    kept = [gain if gain <= limit * span else typical for gain, span in zip(gains, spans, strict=True)]
+    kept = [
+        gain if gain <= limit * span else typical for gain, span in zip(gains, spans, strict=True)
+    ]
     kept[-1] = min(kept[-1], max(kept[:-1]) * spans[-1])  # the last reading may be high on a tooth
     amount, each = sum(kept), BINS // parts
     if (
@@ -113,7 +115,7 @@ def steady_growth(
     ):
         return None
     chance = _within_chance(times, values)
-    if amount < chance / 5:
+    if amount < WORTH_A_TRACE * chance:
         return None
 
     rises = (

@@ -14,6 +14,9 @@ from leakwatch.readings import Moment
 POINTS_PER_OCTAVE = 24
 # A tooth that has not come back after this many of its own lengths is forgotten.
 TOOTH_MEMORY = 20
+# A tooth strays no further than this share of its height from a straight line, unlike a spike or a
+# plateau. One of this share of the last one's length is its return.
+TOOTH_BEND, ALIKE = 0.3, 0.8
 # A window must be this many teeth long, so that part of it lies before the last drop.
 TEETH_PER_WINDOW = 1.6
 # Readings that fall at random on a saw-tooth miss its floor by an exponential amount, which is
@@ -106,10 +109,10 @@ class Series:
         times, floor = self.times[start:], floor_of(self.values[start:])
         gradual = all(
             abs((_value_at(times, floor, began + part * (now - began)) - value) / height - part)
-            < 0.3
-            for part in (0.35, 0.5, 0.65)
+            < TOOTH_BEND
+            for part in (1 / 3, 1 / 2, 2 / 3)
         )
-        if gradual and now - began >= 0.8 * self.tooth_seconds:
+        if gradual and now - began >= ALIKE * self.tooth_seconds:
             self._tooth = (now - began, now)
 
     def _thin(self) -> None:

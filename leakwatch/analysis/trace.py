@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from leakwatch.analysis.growth import Growth, middle_slope, steady_growth, windows
+from leakwatch.analysis.growth import WINDOW_RATIO, Growth, middle_slope, steady_growth, windows
 from leakwatch.analysis.metrics import Metric
 from leakwatch.analysis.verdict import SUSPECT_SECONDS, has_lasted
 from leakwatch.readings import IMPORTING, Line, Moment, Reading, Source
@@ -16,11 +16,13 @@ from leakwatch.readings import IMPORTING, Line, Moment, Reading, Source
 MOST_ROWS = 96
 # Fewer readings than this rise by chance too often, so a part of a trace must have this many.
 LEAST_ROWS = 24
-# Lines are watched for this long at least, and for this share of the time that the total grew.
+# Lines are watched for long enough to give that many, and for this share of the time that the
+# total grew, so that a moment's growth is not blamed for an hour's.
 SHORTEST_TRACE_SECONDS = 8.0
 LEAST_TRACED_SHARE = 0.2
-# Fewer samples than this are too noisy to judge alone, so they are pooled by file.
-FEW_SAMPLES = 24
+# A source with fewer samples than this, or less of what counts as growth, is too noisy or too small
+# to judge alone. It is pooled with others of its file, and a pool needs a third as much.
+FEW_SAMPLES, SMALL_SHARE = 24, 1 / 6
 # Growing lines must account for this much of the measured growth.
 LEAST_EXPLAINED = 0.5
 
@@ -40,6 +42,7 @@ class Trace:
     """The readings taken since the tracer was armed, as a column for each source."""
 
     def __init__(self, metrics: Iterable[Metric]) -> None:
+        self.explained: set[Line] = set()  # by a look at the heap
         self._moments: list[Moment] = []
         self._sample_bytes = 0
         self._totals: dict[Metric, list[float]] = {each: [] for each in metrics if each.pools}
@@ -80,7 +83,7 @@ class Trace:
         """`total` is the metric's own growth, if it has any. It may have begun before the trace."""
         coarsest = self._moments[-1].seconds - self._moments[-LEAST_ROWS:][0].seconds
         shortest = max(shortest, SHORTEST_TRACE_SECONDS, coarsest)
-        for length in windows(self.seconds, shortest, ratio=1.4):
+        for length in windows(self.seconds, shortest, WINDOW_RATIO**2):
             first = self._row_at(length)
             groups = self._growing(metric, first, _parts(total, length))
             if not groups:
@@ -101,6 +104,12 @@ class Trace:
                     return found
         return None
 
+    def is_news(self, suspect: Suspect) -> bool:
+        fresh = [rate for line, rate in suspect.lines.items() if line not in self.explained]
+        seconds = suspect.measured.seconds
+        is_large = sum(fresh) * seconds >= suspect.metric.least(seconds)
+        return len(fresh) == len(suspect.lines) or is_large
+
     def _measured(self, metric: Metric, growing: set[Source], first: int) -> Growth | None:
         """The growth of the total, which is far less noisy without the other sources' teeth and
         one-offs. The sampling noise of those is left, and may hide all but the slope."""
@@ -113,10 +122,10 @@ class Trace:
         slope = traced and middle_slope(moments, quiet)
         return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
 
-    def untraced_share(self, metric: Metric, total: Growth, cleared: Collection[Line]) -> float:
+    def untraced_share(self, metric: Metric, total: Growth) -> float:
         """How much of the growth no source has, but for the lines that only turn over."""
         first = self._row_at(total.seconds)
-        sources = (each for each in self._sources(metric) if each.line not in cleared)
+        sources = (each for each in self._sources(metric) if each.line not in self.explained)
         gain = sum(self._gain(source, first) for source in sources)
         return 1 - gain / (total.per_second * min(self.seconds, total.seconds))
 
@@ -145,7 +154,10 @@ class Trace:
 
     def _growing(self, metric: Metric, first: int, parts: int) -> dict[tuple[Source, ...], Growth]:
         """The sources that grow steadily from a row on, each alone or in a pool of small ones."""
-        few = max(FEW_SAMPLES * self._sample_bytes * (not metric.is_count), metric.least_amount / 6)
+        few = max(
+            FEW_SAMPLES * self._sample_bytes * (not metric.is_count),
+            metric.least_amount * SMALL_SHARE,
+        )
         pools: dict[object, list[Source]] = defaultdict(list)
         for source in self._sources(metric):
             if source.patience != IMPORTING and (gain := self._gain(source, first)):

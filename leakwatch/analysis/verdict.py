@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from leakwatch.analysis.causes import describe, recognise
@@ -13,7 +13,10 @@ from leakwatch.libraries import LIBRARIES
 from leakwatch.readings import MIB, ORDINARY, Holder, Moment
 from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, Verdict, worst
 
-# Growth that comes with the steps is suspected once it has lasted this long.
+# By this time, a leak of 1 MiB/s has shown as growth, so a process without any is stable.
+STABLE_SECONDS = 11.0
+# Growth that comes with the steps is suspected after this long, which leaves as long again to
+# explain it within half a minute.
 SUSPECT_SECONDS = 15.0
 # A leak is confirmed once it has outlasted a minute and three cycles, or else five minutes.
 CONFIRM_SECONDS, CONFIRM_CYCLES, CONFIRM_WITHOUT_CYCLES_SECONDS = 60.0, 3, 300.0
@@ -54,7 +57,7 @@ def decide(evidence: Evidence) -> Finding | None:
         holder_detail=_detail(holder) if holder else None,
     )
     if bounded := _bounded(finding, evidence, known.ceiling_bytes):
-        evidence = replace(evidence, kind=bounded.kind, is_bounded=True)
+        evidence = replace(evidence, kind=bounded.kind)
         known = known if known.ceiling_bytes else recognise(evidence)
         return describe(
             replace(bounded, verdict="bounded", confidence="confirmed"), known, evidence
@@ -77,7 +80,7 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
             size = max(
                 size, int(growth.per_second / holder.entries_per_second * (holder.length or 0))
             )
-        finding = replace(finding, kind="gpu") if finding.kind == "gpu" else _filling(finding)
+        finding = _filling(finding)
         return replace(finding, size=size, ceiling=int(size / holder.filled))
     if reserves:
         largest = max(reserves, key=lambda reserve: reserve.bytes)
@@ -96,7 +99,9 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
 
 
 def _filling(finding: Finding) -> Finding:
-    return replace(finding, kind="filling")
+    """Kinds that name a resource other than the host's memory stay as they are."""
+    is_other = finding.kind in (*COUNTED_KINDS, "gpu", "shared")
+    return finding if is_other else replace(finding, kind="filling")
 
 
 def _could_be_leak(evidence: Evidence) -> bool:
@@ -149,7 +154,7 @@ def levelled(finding: Finding) -> Finding:
     if finding.verdict != "leak":
         return finding
     return replace(
-        finding if finding.kind in (*COUNTED_KINDS, "gpu", "shared") else _filling(finding),
+        _filling(finding),
         verdict="bounded",
         confidence="confirmed",
         ceiling=finding.size,
@@ -164,11 +169,17 @@ def matters(finding: Finding) -> bool:
     )
 
 
-def raises_doubt(metric: Metric, growth: Growth) -> bool:
-    """Whether growth that has no finding yet keeps a process from being called stable."""
-    is_large = metric.kind == "filling" and growth.amount >= LEAST_UNACCOUNTED_BYTES
-    return growth.is_clear and (is_large or not metric.is_pages)
-
-
-def of_process(findings: Iterable[Finding], is_in_doubt: bool) -> Verdict:
-    return worst([*(each.verdict for each in findings), "undecided" if is_in_doubt else "stable"])
+def of_process(
+    findings: Iterable[Finding], unexplained: Mapping[Metric, Growth], start: Moment, now: Moment
+) -> Verdict:
+    """It is stable once it has been seen to work, and nothing grows that could be a leak."""
+    seconds, steps = now.seconds - start.seconds, now.step - start.step
+    has_few_steps = now.step and steps <= ORDINARY.recurrences
+    is_early = seconds < (CONFIRM_WITHOUT_CYCLES_SECONDS if has_few_steps else STABLE_SECONDS)
+    is_growing = any(
+        not metric.is_pages or (metric.kind == "filling" and it.amount >= LEAST_UNACCOUNTED_BYTES)
+        for metric, it in unexplained.items()
+        if it.is_clear
+    )
+    otherwise: Verdict = "undecided" if is_early or is_growing else "stable"
+    return worst([otherwise, *(each.verdict for each in findings)])

@@ -29,7 +29,7 @@ class Cap(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """A known cause of growth. Any one of its signs is enough."""
+    """A known cause of growth. Any one of its signs is enough, and one with none always applies."""
 
     name: str
     kinds: tuple[Kind, ...]
@@ -37,7 +37,9 @@ class Cause(NamedTuple):
     fix: str
     calls: tuple[str, ...] = ()  # on the stack: a folder, or "file:function"
     entries: tuple[str, ...] = ()  # classes of the holder's entries
-    owners: tuple[str, ...] = ()  # classes that have the holder as an attribute
+    holder: str = ""  # a pattern for the holder's attribute or keys, each written `name <type>`
+    owner: str = ""  # the same, for those or the object that has them
+    facts: tuple[str, ...] = ()  # as `analysis.causes` names them
     native: tuple[str, ...] = ()  # namespaces of the native function that allocates
     descriptors: tuple[str, ...] = ()  # how the path of most open descriptors begins
     kind: Kind | None = None  # for a cache whose Python side the copy of the heap cannot reach

@@ -9,7 +9,7 @@ LIBRARY = Library(
             "pyplot keeps every figure until it is closed.",
             "Call `plt.close(figure)` once the figure is saved or logged.",
             entries=("matplotlib.backend_bases.FigureManagerBase",),
-            owners=("matplotlib._pylab_helpers.Gcf",),
+            owner=r"\bGcf\b",
         ),
     ),
 )

@@ -53,7 +53,7 @@ class Explainer:
         if not suspects:
             return
         untraced = _lacks_lines(suspects, described)
-        began_with = self._judge.traced_amount(lines)
+        began_with = self._traced(lines)
         while not (self._budget.is_open or self.hurry):
             yield
         with self._budget.spending():
@@ -61,7 +61,7 @@ class Explainer:
             inspector = self._attempt(HOLDERS, search) or Inspector()
         copied = self._now()
         yield  # for a fresh reading
-        start = self._judge.traced_amount(lines)
+        start = self._traced(lines)
         enough = (
             1
             if all(each.metric.is_count for each in suspects)
@@ -69,9 +69,11 @@ class Explainer:
         )
         # Stairs far apart use up the time allowed, and cannot be waited for.
         pause = max(suspect.measured.pause_seconds for suspect in suspects)
-        answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (pause < 1.5 * PATIENCE_SECONDS)
+        answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (
+            pause < LOOK_AFTER_SECONDS + PATIENCE_SECONDS
+        )
         while (waited := self._now().seconds - copied.seconds) < LINGER_SECONDS + answer_by:
-            amount = self._judge.traced_amount(lines)
+            amount = self._traced(lines)
             if amount < began_with / 2:  # given back meanwhile
                 return
             grown = waited >= LOOK_AFTER_SECONDS and (not lines or amount - start >= enough)
@@ -81,6 +83,10 @@ class Explainer:
                 if grown:
                     return
             yield
+
+    def _traced(self, lines: set[Line]) -> float:
+        trace = self._judge.history.trace
+        return trace.live(lines) if trace else 0.0
 
     def _conclude(self, suspects: list[Suspect], found: Inspection, described: Inspection) -> None:
         if _lacks_lines(suspects, described) and any(h.grew for h in found.holders):

@@ -117,12 +117,12 @@ class Monitor:
         self._explaining, self._is_tracing = None, False
         self._snapshots.disarm()
         self._tracer.disarm()
-        self._judge.end_trace()
+        self._judge.history.trace = None
         self._trace_number += 1
 
     def report(self, role: str, index: int | None = None, command: str | None = None) -> Report:
         judge = self._judge
-        growth_per_second, growing_seconds = judge.measured_growth()
+        growth_per_second, growing_seconds = judge.history.measured_growth()
         process = Process(
             os.getpid(),
             role,
@@ -212,7 +212,7 @@ class Monitor:
                 self.disarm()
             self._is_tracing = False
         if is_wanted and not self._is_tracing:
-            self._judge.end_trace()
+            self._judge.history.trace = None
             tracer.arm()
             self._trace_number += 1  # only now: a reading taken meanwhile belongs to no trace
             self._is_tracing, self._next_reading = True, now

@@ -14,7 +14,7 @@ def evidence(kind, verdict="leak", path=None, frame=None, seen=None, native=None
         frames=frozenset([Frame(f"/site-packages/{frame[0]}", 1, frame[1])] if frame else []),
         holder=Holder("name", "list", tuple(path or ()), **holder) if path or holder else None,
         inspection=Inspection(**(seen or {})),
-        is_bounded=verdict == "bounded",
+        lines=frozenset(["a line"] * (verdict == "leak")),
     )
 
 
@@ -63,7 +63,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("cause", [cause for _, cause in CAUSES], ids=lambda cause: cause.name)
+@pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: cause.name)
 def test_each_cause_is_recognised_and_has_one_sentence_of_each(cause):
     example = EXAMPLES[cause.name]
     assert recognise(example).name == cause.name

@@ -33,7 +33,7 @@ def test_its_classes_and_methods_exist(library):
         owner = vars(importlib.import_module(counted.module))[counted.owner]
         assert inspect.isfunction(vars(owner)[counted.method])
         assert f"self.{counted.steps_attribute or ''}" in inspect.getsource(owner)
-    named = [name for cause in library.causes for name in (*cause.entries, *cause.owners)]
+    named = [name for cause in library.causes for name in cause.entries]
     for name in (*named, *library.rollout_types, *(cap.type for cap in library.caps)):
         assert is_a_class(name), name
     # The others are the names that older releases gave the same class.

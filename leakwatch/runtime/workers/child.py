@@ -132,7 +132,7 @@ class Child:
 
     def _from_outside(self) -> Report:
         assert self._judge is not None
-        growth_per_second, growing_seconds = self._judge.measured_growth()
+        growth_per_second, growing_seconds = self._judge.history.measured_growth()
         process = Process(
             self.pid,
             "other",
