@@ -16,7 +16,7 @@ PROGRAM = """
     kept = []
     with leakwatch.LeakWatch() as watch:
         while watch.report.verdict != "leak":
-            kept.append(os.urandom(40_000)), time.sleep(0.02)
+            kept.append(os.urandom(40_000)), watch.step(), time.sleep(0.02)
     assert "/fresh/" in leakwatch.__file__ and "<svg" in watch.report._repr_html_()
     print(watch.report.findings[0].sites[0].line, len(watch.report.notes))
 """

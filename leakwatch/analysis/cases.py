@@ -117,8 +117,12 @@ class Cases:
                 _resume(case, now)
             return
         lasted = case.stopped.seconds - case.start.seconds
-        needed = max(verdict.SUSPECT_SECONDS, case.window_seconds, LEVEL_SHARE * lasted)
-        if _has_gone_on(case, series, seconds, needed, max(needed, ORDINARY.seconds)):
+        needed = max(verdict.SUSPECT_SECONDS, 2 * case.window_seconds, LEVEL_SHARE * lasted)
+        # After a leak that came with the steps, a time without any is a final evaluation.
+        if seconds >= needed and (
+            has_steps_throughout(series.moments[series.index_at(seconds) :])
+            or (not case.evidence.growth.recurrences and seconds >= ORDINARY.seconds)
+        ):
             case.finding = verdict.levelled(case.finding)
 
 
@@ -212,14 +216,5 @@ def _is_given_back(case: Case, series: Series) -> bool:
         return False
     case.returned = case.returned or now
     seconds = now.seconds - case.returned.seconds
-    return _has_gone_on(case, series, seconds, GOES_ON_SECONDS, GOES_ON_SECONDS)
-
-
-def _has_gone_on(
-    case: Case, series: Series, seconds: float, needed: float, needed_without_steps: float
-) -> bool:
-    """Whether the work went on in these last seconds. After a leak that came with the steps, a time
-    without any is a final evaluation or a teardown, which erases nothing."""
-    if seconds >= needed and has_steps_throughout(series.moments[series.index_at(seconds) :]):
-        return True
-    return seconds >= needed_without_steps and not case.evidence.growth.recurrences
+    steps = {moment.step for moment in series.moments[series.index_at(seconds) :]}
+    return seconds >= GOES_ON_SECONDS and (len(steps) > 2 or not case.evidence.growth.recurrences)

@@ -34,7 +34,7 @@ def test_without_them_no_frame_is_read_and_with_no_gil_no_object(has_gil, holder
     import leakwatch
     with leakwatch.LeakWatch() as watch:
         while watch.report.verdict != "leak":
-            kept.append(os.urandom(40_000)), time.sleep(0.02)
+            kept.append(os.urandom(40_000)), watch.step(), time.sleep(0.02)
     print("read", "sys._current_frames" in events, any(each[:6] == "gc.get" for each in events))
     """)  # fmt: skip
     assert f"read False {has_gil}" in program.output
