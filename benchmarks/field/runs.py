@@ -33,6 +33,8 @@ def run(program, part, mode, jobs, *, seconds, library, keep, record):
 
     output, report = following.read_output(folder), observed.reports.get("end")
     slope = truth.floor_bytes_per_second(observed.curve, seconds) if observed.has_trained else None
+    if line and observed.has_trained:
+        slope = truth.fastest_bytes_per_second(observed.samples, observed.began, seconds)
     planted = (str(source / program.plant.file), line, program.plant.container) if line else None
     marks = {"trained": observed.has_trained}
     if mode != "bare" and planted:

@@ -37,3 +37,10 @@ def floor_bytes_per_second(curve, seconds):
     floor = [min(window) for window in windows if window]
     slopes = [(b[0] - a[0]) / (b[1] - a[1]) for a, b in combinations(floor, 2)]
     return statistics.median(slopes) if slopes else None
+
+
+def fastest_bytes_per_second(samples, began, seconds):
+    """Of the one process that grows most, so that the others' ups and downs stay out of a leak's rate."""
+    pids = {pid for _, sizes in samples for pid in sizes}
+    curves = ([(at - began, sizes[pid]) for at, sizes in samples if pid in sizes] for pid in pids)
+    return max((floor_bytes_per_second(curve, seconds) or 0 for curve in curves), default=None)

@@ -137,9 +137,9 @@ class Judge:
             or (metric is TOUCHED and metric in self._retries)
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
-        if lengths:
-            return Need("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths)))
-        history = self.history
+        history, trace = self.history, self.history.trace
+        if lengths or (trace and trace.has_promise(HEAP)):
+            return Need("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths, default=0)))
         if not any(history.is_restless(metric) for metric in history.series if metric.pools):
             return None
         if history.has_recent_steps:

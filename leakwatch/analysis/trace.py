@@ -104,6 +104,12 @@ class Trace:
                     return found
         return None
 
+    def has_promise(self, metric: Metric) -> bool:
+        """Whether a line that has not been explained has kept half of what would count."""
+        groups = self._growing(metric, 0, 3).items()
+        fresh = (growth.amount for group, growth in groups if group[0].line not in self.explained)
+        return sum(fresh) >= metric.least(self.seconds) / 2
+
     def is_news(self, suspect: Suspect) -> bool:
         fresh = [rate for line, rate in suspect.lines.items() if line not in self.explained]
         seconds = suspect.measured.seconds

@@ -7,6 +7,7 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import IntEnum
 from typing import Generic, TypeVar
 
@@ -23,7 +24,8 @@ if sys.platform != "win32":
 
 # While the kernel's figures stand still, a rough reading uses the allocators' last ones this long.
 REUSE_SECONDS = 30.0
-# Each allocator's figures may take this share of a core, once this much time is spent.
+# Each allocator's figures may take this share of a core, once this much time is spent. A trace has
+# a budget of its own.
 ALLOCATOR_SHARE = 0.003
 ALLOCATOR_BURST_SECONDS = 0.1
 
@@ -41,7 +43,8 @@ class Care(IntEnum):
     GLANCE = 0  # for one of many workers
     ROUGH = 1  # while nothing is known to grow
     EXACT = 2
-    AT_ANY_COST = 3  # in a check, where no training waits
+    TRACING = 3  # stale figures would hide what the trace is looking for
+    AT_ANY_COST = 4  # in a check, where no training waits
 
 
 def _stack_bytes() -> int:
@@ -73,9 +76,9 @@ class _Rationed(Generic[_Figures]):
         """Whether `figures` are current. `signs` are cheaper figures that change when these grow."""
         if may_reuse and signs == self._signs and time.monotonic() < self._expires:
             return True
-        if not (self._budget.is_open or care is Care.AT_ANY_COST):
+        if not (self._budget.is_open or care >= Care.TRACING):
             return False
-        with self._budget.spending():
+        with self._budget.spending() if care < Care.TRACING else nullcontext():
             self.was_too_slow = care is not Care.AT_ANY_COST and self._is_slow()
             if not self.was_too_slow:
                 self.figures = self._read()

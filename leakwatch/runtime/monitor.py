@@ -168,7 +168,7 @@ class Monitor:
     def _measure(self) -> _Measured:
         number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH
         if self._tracer.armed or self.has_findings:
-            care = Care.EXACT
+            care = Care.TRACING if self._is_tracing else Care.EXACT
         captured = self._tracer.capture() if self._tracer.armed else None
         return _Measured(
             number, self.clock.now(), self._own_vitals.read(self.children, care), captured
