@@ -168,8 +168,11 @@ class Session:
             self.children.close(keep_workers=False)
 
     def _infer_steps(self) -> None:
-        progress = self._monitor.progress
-        self._imported_steps.count_into(progress if self._active and progress.is_inferred else None)
+        """The stand-ins stay to the end, since `torch.compile` would compile again if they went."""
+        if not self._active:
+            self._imported_steps.restore()
+        elif self._monitor.progress.is_inferred:
+            self._imported_steps.count_into(self._monitor.progress)
 
     def _when_idle(self) -> float | None:
         if not self._active:

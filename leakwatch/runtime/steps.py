@@ -41,15 +41,16 @@ class ImportedSteps:
         self._replaced: dict[Counted, tuple[type, _Noticed]] = {}
         self._leader, self._heard = len(LIBRARIES), 0.0
 
-    def count_into(self, progress: Progress | None) -> None:
-        """Call it now and then, for what has been imported since. None puts the methods back."""
+    def restore(self) -> None:
+        self._progress = None
+        while self._replaced:
+            counted, (owner, stand_in) = self._replaced.popitem()
+            if vars(owner).get(counted.method) is stand_in:
+                setattr(owner, counted.method, stand_in.original)
+
+    def count_into(self, progress: Progress) -> None:
+        """Call it now and then, for what has been imported since."""
         self._progress = progress
-        if progress is None:
-            while self._replaced:
-                counted, (owner, stand_in) = self._replaced.popitem()
-                if vars(owner).get(counted.method) is stand_in:
-                    setattr(owner, counted.method, stand_in.original)
-            return
         for rank, library in enumerate(LIBRARIES):
             for counted in library.counted:
                 if counted.module in sys.modules and counted not in self._replaced:

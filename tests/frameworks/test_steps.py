@@ -74,13 +74,14 @@ def test_the_users_own_steps_replace_them_and_the_library_is_left_as_it_was():
 
 def test_counting_adds_no_frame_and_no_compilation():
     run(OPTIMIZER + """
-    import contextlib, traceback, gymnasium, leakwatch
+    import time, traceback, gymnasium, leakwatch
     from torch._dynamo.testing import CompileCounter
 
-    def observe():
+    def observe(after_step=lambda: None):
         torch._dynamo.reset()
         compiler = CompileCounter()
-        train(12, torch.compile(lambda: optimizer.step(), backend=compiler))
+        step = torch.compile(lambda: optimizer.step(), backend=compiler)
+        train(6, step), after_step(), time.sleep(3), train(6, step)
         try:
             gymnasium.make("CartPole-v1").step(0)
         except gymnasium.error.ResetNeeded as error:
@@ -88,6 +89,6 @@ def test_counting_adds_no_frame_and_no_compilation():
 
     train(1)
     bare = observe()
-    with leakwatch.LeakWatch():
-        assert observe() == bare, bare
+    with leakwatch.LeakWatch() as watch:
+        assert observe(watch.step) == bare, bare
     """)  # fmt: skip
