@@ -22,6 +22,7 @@ HOURS_PER_RUN = 4
 SIZES, TIMES = (0.5, 8), (0.5, 2)
 TROUGH_SECONDS = 10
 MOST_STAIRS = 8
+CYCLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Shape:
     stairs: tuple[tuple[float, float], ...]  # the bytes and time of each
     walk_bytes: float
     walk_stride: float
+    has_steps: bool
 
 
 def fit(path):
@@ -53,6 +55,7 @@ def fit(path):
         stairs=tuple(sorted(jumps)[-MOST_STAIRS:]),
         walk_bytes=max(low - level for low, level in zip(lows, floor_of(lows), strict=True)) + 1,
         walk_stride=math.hypot(*falls) / math.sqrt(len(falls) * TROUGH_SECONDS),
+        has_steps=readings[-1].moment.step > 0,
     )
 
 
@@ -65,24 +68,29 @@ def between(generator, low, high):
     return low * (high / low) ** generator.random()
 
 
-def healthy_lines(generator):
+def made_up(generator, **leaking):
     shape = generator.choice(shapes())
     size, time = between(generator, *SIZES), between(generator, *TIMES)
 
     def warm_up(own):
         return lambda now: size * sum(amount for amount, at in own if now > at * time)
 
-    return {
+    lines = {
         "rollout": teeth(size * shape.tooth_bytes, time * shape.tooth_seconds),
         "queue": walk(size * shape.walk_bytes, size * shape.walk_stride, generator.random()),
         **{f"warm_up{n}": warm_up(shape.stairs[n::2]) for n in range(2)},
     }
+    run = Run(lines | leaking, seed=generator.random())
+    if shape.has_steps:
+        run.cycle_seconds = CYCLE_SECONDS
+    else:
+        run.steps = slope(0)
+    return run
 
 
 def healthy(seed, hours=HOURS_PER_RUN):
     """How many leaks it suspected, and how many of them it confirmed."""
-    run, suspected, confirmed = Run(healthy_lines(random.Random(seed)), seed=seed), set(), set()
-    run.cycle_seconds = 5
+    run, suspected, confirmed = made_up(random.Random(seed)), set(), set()
     while run.seconds < hours * 3600:
         leaks = [
             each for each in run.until(run.seconds + 2).judge.findings if each.verdict == "leak"
@@ -99,7 +107,7 @@ def bounds(seed):
     leak = generator.choice(
         [slope(rate), stairs(rate, between(generator, 1, 30), generator.random())]
     )
-    run = Run({**healthy_lines(generator), "leak": leak}, seed=seed)
+    run = made_up(generator, leak=leak)
     found = (run.until(seconds).judge.rules_out_per_second for seconds in (30, 60, 180, 600))
     return [bound >= rate for bound in found if bound]
 
@@ -117,7 +125,7 @@ def forecasts(seed):
     def leak(now):
         return shape(now + period / math.tau * (1 + math.sin(now / period * math.tau + phase)) / 5)
 
-    run, held = Run({**healthy_lines(generator), "leak": leak}, seed=seed), []
+    run, held = made_up(generator, leak=leak), []
     for seconds in (30, 60, 120, 240):
         judge, used = run.until(seconds).judge, int(leak(run.seconds))
         per_second, growing_seconds = judge.history.measured_growth()

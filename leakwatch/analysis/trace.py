@@ -92,15 +92,9 @@ class Trace:
                 self._measured(metric, {s for group in groups for s in group}, first) or total
             )
             for proof in (total, measured):
-                if (
-                    proof
-                    and measured
-                    and length >= LEAST_TRACED_SHARE * proof.seconds
-                    and proof.amount >= metric.least(proof.seconds)
-                    and has_lasted(proof)
-                    and (proof.is_clear or length >= SUSPECT_SECONDS)
-                    and (found := self._blame(metric, groups, first, measured, proof))
-                ):
+                if not (measured and proof and _is_proof(proof, metric, length)):
+                    continue
+                if found := self._blame(metric, groups, first, measured, proof):
                     return found
         return None
 
@@ -197,6 +191,17 @@ class Trace:
     def _row_at(self, seconds_ago: float) -> int:
         start = self._moments[-1].seconds - seconds_ago
         return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
+
+
+def _is_proof(growth: Growth, metric: Metric, traced_seconds: float) -> bool:
+    """Whether it is a leak's, and the lines were watched beside it for too long to be one tooth."""
+    needed = max(
+        SHORTEST_TRACE_SECONDS + growth.pause_seconds,
+        LEAST_TRACED_SHARE * growth.seconds,
+        0 if growth.is_clear else SUSPECT_SECONDS,
+    )
+    is_large = growth.amount >= metric.least(growth.seconds)
+    return is_large and has_lasted(growth) and traced_seconds >= needed
 
 
 def _parts(total: Growth | None, seconds: float) -> int:

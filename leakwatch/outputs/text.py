@@ -141,11 +141,9 @@ def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
 
 def limit_in_sight(report: Report, forecast: Forecast) -> str:
     """With what is known to be filling or, where nothing is, with what was measured."""
-    known = [
-        each for each in (*report.findings, *report.ignored) if each.active and each.per_second
-    ]
-    if largest := max(known, key=lambda each: each.per_second or 0, default=None):
-        return f"leakwatch: this run will not fit: {outlook(forecast)}\n{message([largest])}"
+    if any(each.active for each in (*report.findings, *report.ignored)):
+        filling = [message([each]) for each in report.findings if each.active]
+        return "\n".join([f"leakwatch: this run will not fit: {outlook(forecast)}", *filling[:1]])
     fastest = max(report.processes, key=lambda each: (each.alive and each.growth_per_second) or 0)
     return (
         f"leakwatch: {plain(fastest.name)} has been gaining "

@@ -159,7 +159,10 @@ class Session:
             if is_last:
                 self.children.close(keep_workers=may_return)
             else:
-                self._monitor.clock.mark(self._active[-1].progress)
+                inner, outer = self._monitor.progress, self._active[-1].progress
+                if outer.is_inferred and inner.step:  # it counts on from there
+                    outer.step, outer.counts_steps = inner.step, True
+                self._monitor.clock.mark(outer)
             self._infer_steps()
 
     def _release(self) -> None:
