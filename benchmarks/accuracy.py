@@ -60,7 +60,11 @@ def attempt(case, seed, rate, options, root):
         answer = ", ".join(filter(None, parts))
     time = "   -  " if outcome.seconds is None else f"{outcome.seconds:4.1f} s"
     wrong = outcome.wrong or outcome.wrong_earlier
-    status = f"{'WRONG' if outcome.wrong else 'LATE'} ({', '.join(wrong)})" if wrong else "right"
+    status = (
+        f"{'WRONG' if outcome.wrong else 'WRONG EARLIER'} ({', '.join(wrong)})"
+        if wrong
+        else "right"
+    )
     print(f"{case.command:44} {rate:5.3g} MiB/s {time}  {status}: {answer}", flush=True)
     return {
         "case": case.command,

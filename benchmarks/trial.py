@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.field.scoring import alarms as alarms_in
-from benchmarks.field.scoring import messages
+from benchmarks.field.scoring import leaks, messages
 from leakwatch.boundary import RAISE_VARIABLE
 
 RATE_TOLERANCE = 0.25
@@ -65,7 +65,7 @@ class Outcome:
     report: dict | None = None
     seconds: float | None = None  # from the first step to the first answer that was all right
     wrong: list[str] = field(default_factory=lambda: ["no report"])
-    wrong_earlier: list[str] = field(default_factory=list)  # at the fixed times
+    wrong_earlier: list[str] = field(default_factory=list)  # at the fixed times, or on the way
     false_alarms: list[dict] = field(default_factory=list)
     watched_seconds: float = 0.0
     output: str = ""
@@ -126,13 +126,15 @@ def score(case, folder, times, options=()):
     pending, wrong = list(times), []
 
     def is_over(outcome):
+        if any(_is_unexpected(case, each) for each in leaks(outcome.report)):
+            wrong.append("a second finding")
         if outcome.watched_seconds >= pending[0]:
             due = pending.pop(0)
             wrong.extend(f"{what} at {due:.0f} s" for what in outcome.wrong if pending)
         return not pending
 
     outcome = _follow(case, folder, is_over, options, {})
-    outcome.wrong_earlier = wrong
+    outcome.wrong_earlier = list(dict.fromkeys(wrong))
     return outcome
 
 
@@ -174,9 +176,13 @@ def _is_false_alarm(case, finding):
     if finding["verdict"] != "leak":
         return False
     if case.verdict == "leak":
-        expected = filter(None, (case, case.second))
-        return all({"process", "line"} & set(_mark_finding(each, finding)) for each in expected)
+        return not finding["process"].startswith(case.process)
     return not (case.passes_as_leak and finding["confidence"] == "suspected")
+
+
+def _is_unexpected(case, finding):
+    expected = filter(None, (case, case.second))
+    return case.verdict == "leak" and all("line" in _mark_finding(it, finding) for it in expected)
 
 
 def mark(case, report):

@@ -60,7 +60,7 @@ config.env_runners(num_env_runners=2).debugging(seed=options.seed).reporting(
     min_time_s_per_iteration=1
 )
 if algorithm == "DQN":
-    config.environment("CartPole-v1").env_runners(rollout_fragment_length=100)
+    config.environment("CartPole-v1").env_runners(rollout_fragment_length=500)
     config.training(replay_buffer_config={"capacity": 200_000}, n_step=1)
 else:
     config.environment(Duel).multi_agent(

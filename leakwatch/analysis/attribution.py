@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.ownership import binary_of, holders_of, sites_around
 from leakwatch.analysis.trace import Suspect
-from leakwatch.readings import Blocks, Holder, Inspection, Line
+from leakwatch.readings import ORDINARY, Blocks, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
 # Lines that add up to this many times the measured growth include something that turns over.
@@ -44,13 +44,18 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
         return []
     traced = sum(group.per_second for group in groups)
     whole = traced if traced > AGREEING * measured.per_second else measured.per_second
-    # A group too small to stand alone counts as part of the largest.
     least = suspect.metric.least(measured.seconds) / measured.seconds
-    main, *others = sorted(groups, key=lambda group: -group.per_second)
+    # A compiler's own threads work for some line, and are no cause of their own.
+    compilers = {it.line for it in suspect.sources if not it.line.line and it.patience != ORDINARY}
+    main, *others = sorted(groups, key=lambda it: (compilers.issuperset(it.rates), -it.per_second))
+    standing = [main]
     for group in others:
-        if group.per_second < least and group.kind == main.kind:
+        if compilers.issuperset(group.rates) or (
+            group.per_second < least and group.kind == main.kind
+        ):
             main.rates = group.rates | main.rates
-    standing = [main, *(group for group in others if group.per_second >= least)]
+        elif group.per_second >= least:
+            standing.append(group)
     return [_evidence(group, group.per_second / whole, suspect, inspection) for group in standing]
 
 

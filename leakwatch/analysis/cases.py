@@ -197,9 +197,6 @@ def _unaccounted(
     ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
     explained = min(sum(case.evidence.explains or 1 for case in active), 1.0)
     has_outgrown = any(case.finding.size == case.finding.ceiling for case in active)
-    lacks_line = any(
-        c.finding.holder and not (c.finding.sites or c.finding.ceiling) for c in active
-    )
     if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
         return measured
     for case, growth in zip(active, growths, strict=True):
@@ -207,7 +204,9 @@ def _unaccounted(
             growth.per_second / expected * (explained if explained < AGREEING else 1)
         )
         case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
-    return measured if has_outgrown or lacks_line or explained < AGREEING else None
+    leaks = [case.finding for case in active if case.finding.verdict == "leak"]
+    is_partial = any(explained < AGREEING or (leak.holder and not leak.sites) for leak in leaks)
+    return measured if has_outgrown or is_partial else None
 
 
 def _is_given_back(case: Case, series: Series) -> bool:

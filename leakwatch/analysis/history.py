@@ -102,6 +102,8 @@ class History:
         series = self.series[ANONYMOUS]
         if (growth := find_growth(series, ANONYMOUS.least)) and growth.is_clear:
             # Its later half may be slower, once loading is over.
-            return min(growth.per_second, series.gain_per_second(growth.seconds / 2)), growth.seconds
+            return min(
+                growth.per_second, series.gain_per_second(growth.seconds / 2)
+            ), growth.seconds
         seconds = 2 * max(RECENT_SECONDS, series.shortest_window)
         return series.gain_per_second(min(self.seconds, seconds)), None

@@ -8,7 +8,18 @@ from leakwatch.analysis.attribution import attribute
 from leakwatch.analysis.growth import Growth
 from leakwatch.analysis.trace import Suspect
 from leakwatch.analysis.verdict import decide
-from leakwatch.readings import KIB, Blocks, Holder, Inspection, Moment
+from leakwatch.readings import (
+    COMPILING,
+    KIB,
+    ORDINARY,
+    Blocks,
+    Holder,
+    Inspection,
+    Line,
+    Moment,
+    Pool,
+    Source,
+)
 from leakwatch.report import Frame, Site
 
 LINE = line("step")
@@ -59,3 +70,14 @@ def test_a_librarys_known_cache_is_bounded_only_below_its_ceiling(mebibytes, ver
     blocks = {LINE: Blocks(native_bytes=mebibytes * MIB)}
     finding = finding_of(metrics.HEAP, mebibytes * MIB, sites={LINE: site}, blocks=blocks)
     assert (finding.verdict, "oneDNN" in finding.cause) == (verdict, True)
+
+
+@pytest.mark.parametrize(("patience", "findings"), [(COMPILING, 1), (ORDINARY, 2)])
+def test_a_compilers_thread_is_part_of_the_line_that_it_works_for(patience, findings):
+    thread = Line("libcompiler.so")
+    growth = Growth(Moment(0), Moment(20, 100), 0, 60 * MIB, 3 * MIB, None, 0.1, 10)
+    sources = frozenset([Source(Pool.MALLOC, thread, thread, patience)])
+    suspect = Suspect(metrics.HEAP, growth, {LINE: MIB, thread: 2 * MIB}, sources)
+    found = attribute(suspect, Inspection(blocks={thread: Blocks(native_bytes=MIB)}))
+    assert len(found) == findings
+    assert sum(each.growth.per_second for each in found) == pytest.approx(3 * MIB)
