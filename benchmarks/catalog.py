@@ -128,7 +128,7 @@ NO_LEAK = [
     healthy("varied_shapes", "bounded", kind="filling", cause="oneDNN"),
     healthy("fragmentation", "bounded", kind="allocator", cause="arenas"),
     healthy("only_time_tells rollout", passes_as_leak=True),
-    healthy("only_time_tells cache", passes_as_leak=True),
+    healthy("only_time_tells cache", "bounded", passes_as_leak=True),
     replace(
         healthy("copy_on_write", "bounded", kind="copy_on_write"),
         process="loader worker",

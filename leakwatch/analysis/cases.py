@@ -22,7 +22,7 @@ STOPPED_BELOW = 0.15
 # Memory has been given back when this share of the growth is left.
 RETURNED_BELOW = 0.3
 # Uneven stairs can pause for this many times their longest pause so far.
-PAUSES_PER_WINDOW = 4
+PAUSES_PER_WINDOW = 5
 # A rate is taken over the later half of the growth, or over this many such windows if that is longer.
 WINDOWS_PER_RATE = 4
 # The work must go on this long after memory is given back. A teardown is over sooner.

@@ -55,10 +55,6 @@ class Growth:
             per_step=self.per_step and self.per_step * share,
         )
 
-    def continuing(self, longer: Growth) -> Growth:
-        """The longer growth, of which this is the latest part, at the rates of this one."""
-        return replace(longer, per_second=self.per_second, per_step=self.per_step)
-
 
 def windows(longest: float, shortest: float, ratio: float = WINDOW_RATIO) -> Iterator[float]:
     while longest >= shortest:

@@ -41,7 +41,9 @@ class Judge:
         self._can_trace = can_trace
         self._cases = {metric: Cases(metric) for metric in metrics}
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
-        self._retries: dict[Metric, tuple[float, float]] = {}  # when, and after what wait
+        self._retries: dict[
+            tuple[Metric, bool], tuple[float, float]
+        ] = {}  # when, and after what wait
         self._reviews = 0
 
     def add(self, reading: Reading) -> None:
@@ -62,8 +64,8 @@ class Judge:
             )
             if growth and (not metric.must_be_resident or history.is_resident(growth)):
                 self._open[metric] = growth
-            is_due = history.now.seconds >= self._retries.get(metric, (0, 0))[0]
-            if is_due and (suspect := self._suspect(metric)):
+            suspect = self._suspect(metric)
+            if suspect and history.now.seconds >= self._retries.get(_key(suspect), (0, 0))[0]:
                 suspects.append(suspect)
         self.need = self._need() if self._can_trace else None
         return suspects
@@ -80,10 +82,10 @@ class Judge:
             put_off = (evidence.lines for finding, evidence in decided if finding is None)
             trace.explained |= set(suspect.lines).difference(*put_off)
         self._open.pop(metric, None)
-        due, wait = self._retries.get(metric, (0.0, FIRST_RETRY_SECONDS / 2))
+        due, wait = self._retries.get(_key(suspect), (0.0, FIRST_RETRY_SECONDS / 2))
         if now >= due:
             wait = min(2 * wait, LONGEST_RETRY_SECONDS)
-            self._retries[metric] = now + wait, wait
+            self._retries[_key(suspect)] = now + wait, wait
 
     @property
     def findings(self) -> list[Finding]:
@@ -134,7 +136,7 @@ class Judge:
             for metric, growth in self._open.items()
             if metric.pools
             or metric.kind == "gpu"
-            or (metric is TOUCHED and metric in self._retries)
+            or (metric is TOUCHED and (metric, True) in self._retries)
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
         history, trace = self.history, self.history.trace
@@ -147,3 +149,8 @@ class Judge:
         return (
             Need("doubt", LONG_TRACE_SECONDS) if history.seconds >= STEPLESS_WAIT_SECONDS else None
         )
+
+
+def _key(suspect: Suspect) -> tuple[Metric, bool]:
+    """Looks at growth that may be chance do not put off a look at growth that is clear."""
+    return suspect.metric, suspect.measured.is_clear

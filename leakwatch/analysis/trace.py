@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from leakwatch.analysis.growth import WINDOW_RATIO, Growth, middle_slope, steady_growth, windows
 from leakwatch.analysis.metrics import Metric
@@ -86,6 +86,7 @@ class Trace:
         for length in windows(self.seconds, shortest, WINDOW_RATIO**2):
             first = self._row_at(length)
             groups = self._growing(metric, first, _parts(total, length))
+            groups = {group: it for group, it in groups.items() if it.is_clear} or groups
             if not groups:
                 continue
             measured = (
@@ -101,7 +102,11 @@ class Trace:
     def has_promise(self, metric: Metric) -> bool:
         """Whether a line that has not been explained has kept half of what would count."""
         groups = self._growing(metric, 0, 3).items()
-        fresh = (growth.amount for group, growth in groups if group[0].line not in self.explained)
+        fresh = (
+            growth.amount
+            for group, growth in groups
+            if growth.is_clear and group[0].line not in self.explained
+        )
         return sum(fresh) >= metric.least(self.seconds) / 2
 
     def is_news(self, suspect: Suspect) -> bool:
@@ -150,7 +155,11 @@ class Trace:
         lines: dict[Line, float] = defaultdict(float)
         for source, rate in rates.items():
             lines[source.line] += rate
-        return Suspect(metric, measured.continuing(proof), dict(lines), frozenset(rates))
+        is_clear = all(each.is_clear for each in groups.values())
+        growth = replace(
+            proof, per_second=measured.per_second, per_step=measured.per_step, is_clear=is_clear
+        )
+        return Suspect(metric, growth, dict(lines), frozenset(rates))
 
     def _growing(self, metric: Metric, first: int, parts: int) -> dict[tuple[Source, ...], Growth]:
         """The sources that grow steadily from a row on, each alone or in a pool of small ones."""
@@ -161,20 +170,18 @@ class Trace:
         pools: dict[object, list[Source]] = defaultdict(list)
         for source in self._sources(metric):
             if source.patience != IMPORTING and (gain := self._gain(source, first)):
-                pools[source if gain >= few else (source.inner.file, source.patience)].append(
-                    source
-                )
+                key = source if gain >= few else (source.inner.file, source.patience)
+                pools[key].append(source)
         groups, rest = {}, []
         for sources in pools.values():
             if sum(self._gain(source, first) for source in sources) < few / 3:
                 rest += sources
-                continue
-            growth = steady_growth(self._moments[first:], self._sum(sources, first), parts)
-            if growth and growth.is_clear:
+            elif growth := steady_growth(self._moments[first:], self._sum(sources, first), parts):
                 groups[tuple(sources)] = growth
         # Odds and ends prove nothing, since warm-up is made of them, but they add to the rate.
         if groups and (growth := steady_growth(self._moments[first:], self._sum(rest, first))):
-            groups[tuple(rest)] = growth
+            is_clear = any(each.is_clear for each in groups.values())
+            groups[tuple(rest)] = replace(growth, is_clear=is_clear)
         return groups
 
     def _sources(self, metric: Metric) -> list[Source]:

@@ -105,11 +105,13 @@ def _filling(finding: Finding) -> Finding:
 
 
 def _could_be_leak(evidence: Evidence) -> bool:
-    """Pages of files and of shared memory also grow as libraries load and workers start."""
+    if not evidence.growth.is_clear:  # garbage has ups and downs, as young collections take some
+        return evidence.kind == "garbage"
     if evidence.kind == "filling" and not evidence.holder:
         return evidence.growth.amount >= LEAST_UNACCOUNTED_BYTES
     if evidence.lines or evidence.kind in COUNTED_KINDS:
         return True
+    # Pages of files and of shared memory also grow as libraries load and workers start.
     return evidence.kind not in ("mapped", "shared") and evidence.growth.amount >= LEAST_BYTES
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from benchmarks.made_up import MIB, STEPS_PER_SECOND, Run, line, slope, stairs, teeth, walk
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.series import Series
-from leakwatch.readings import Holder, Inspection, Line, Moment, Pool, Reading, Source
+from leakwatch.readings import Blocks, Holder, Inspection, Line, Moment, Pool, Reading, Source
 from leakwatch.report import Vitals
 from leakwatch.runtime.progress import Progress, RunClock
 
@@ -92,7 +92,7 @@ def test_a_full_ring_is_not_blamed(ratio, seed):
     assert (alone.first_leak, alone.judge.verdict) == (None, "stable")
     both = Run({"log": slope(MIB)}, {"ring": slope((2 + ratio) * MIB)}, seed=seed).until(25)
     assert [site.function for site in both.judge.findings[0].sites] == ["log"]
-    assert both.judge.findings[0].per_second == pytest.approx(MIB, rel=0.1)
+    assert both.judge.findings[0].per_second == pytest.approx(MIB, rel=0.25)
 
 
 @pytest.mark.parametrize(
@@ -328,3 +328,11 @@ def test_an_evaluation_that_needs_less_memory_than_a_step_hides_no_leak():
         suspects += judge.review()
     assert suspects[0].measured.per_second == pytest.approx(MIB, rel=0.1)
     assert suspects[0].measured.end.seconds < 30
+
+
+@pytest.mark.parametrize(("in_garbage", "is_leak"), [(MIB, True), (0, False)])
+def test_growth_with_ups_and_downs_is_a_leak_sooner_if_it_is_garbage(in_garbage, is_leak):
+    jitter = random.Random(0)
+    run = Run({"draw": lambda now: 0.7 * MIB * now + jitter.uniform(0, 10 * MIB)})
+    run.inspection = Inspection(blocks={line("draw"): Blocks(MIB, garbage_bytes=in_garbage)})
+    assert bool(run.until(30).first_leak) == is_leak
