@@ -176,7 +176,7 @@ def test_what_fills_and_then_stays_level_was_no_leak(fills_for, with_steps):
     run = Run({"cache": slope(2 * MIB, end=fills_for)})
     if with_steps != "throughout":
         run.steps = slope(STEPS_PER_SECOND * (with_steps == "afterwards"), start=fills_for)
-    run.until(fills_for + (30 if with_steps == "throughout" and fills_for < 600 else 75))
+    run.until(fills_for + (30 if with_steps == "throughout" and fills_for < 600 else 90))
     assert run.judge.verdict == ("bounded" if run.first_leak else "stable")
     for finding in run.judge.findings:
         assert finding.ceiling == pytest.approx(2 * MIB * fills_for, rel=0.5)
