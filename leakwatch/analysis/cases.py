@@ -82,6 +82,7 @@ class Cases:
                 min(growth.seconds, self._metric.least_amount / growth.per_second),
             )
             _grow(case, now)
+            case.finding = verdict.aged(case.finding, case.start, now)
 
     def follow(
         self, series: Series, trace: Trace | None, least: Callable[[float], float], longest: float
@@ -159,7 +160,7 @@ def _grow(case: Case, now: Moment) -> None:
     size = min(size, finding.ceiling or size)
     scale = size / finding.size if finding.size else 1.0
     sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
-    case.finding = verdict.aged(replace(finding, size=round(size), sites=sites), case.start, now)
+    case.finding = replace(finding, size=round(size), sites=sites)
     case.gained, case.updated = case.gained + gain, now.seconds
 
 
@@ -185,12 +186,14 @@ def _level_since(active: list[Case], series: Series) -> Moment | None:
 def _unaccounted(
     active: list[Case], series: Series, least: Callable[[float], float]
 ) -> Growth | None:
-    """Takes the rates from the measured growth, for as long as the two agree."""
+    """Takes the ages from the measured growth, and the rates for as long as the two agree."""
     age = series.times[-1] - max(case.evidence.growth.start.seconds for case in active)
     window = max(case.window_seconds for case in active)
     measured = find_growth(series, least, min(age, max(age / 2, WINDOWS_PER_RATE * window)))
     if measured is None or measured.seconds < window:
         return None
+    for case in active:
+        case.finding = verdict.aged(case.finding, case.start, measured.end)
     growths = [case.evidence.growth for case in active]
     expected = sum(each.per_second for each in growths)
     per_step = sum(each.per_step or 0 for each in growths)

@@ -140,9 +140,9 @@ def _detail(holder: Holder) -> HolderDetail:
     )
 
 
-def aged(finding: Finding, start: Moment, now: Moment) -> Finding:
-    """A finding that has been growing since `start`. Its first cycle had begun before it did."""
-    seconds, cycles = now.seconds - start.seconds, now.cycle - start.cycle
+def aged(finding: Finding, start: Moment, end: Moment) -> Finding:
+    """A finding that was seen to grow from `start` to `end`. Its first cycle had begun earlier."""
+    seconds, cycles = end.seconds - start.seconds, end.cycle - start.cycle
     needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
     return confirmed(finding) if seconds >= needed else finding
 

@@ -170,6 +170,13 @@ def test_a_leak_is_confirmed_by_a_minute_and_three_cycles_or_by_five_minutes(cyc
     assert confidences == ["suspected", "confirmed"]
 
 
+def test_growth_that_has_ended_is_not_confirmed_while_we_wait_for_its_next_stair():
+    run = Run({"warm_up": lambda seconds: stairs(MIB, 8)(min(seconds, 42))})
+    run.cycle_seconds = 5
+    leaks = [it for n in range(200) for it in run.until(n).judge.findings if it.verdict == "leak"]
+    assert {each.confidence for each in leaks} == {"suspected"}
+
+
 @pytest.mark.parametrize("fills_for", [20, 120, 1200])
 @pytest.mark.parametrize("with_steps", ["throughout", "afterwards", "never"])
 def test_what_fills_and_then_stays_level_was_no_leak(fills_for, with_steps):
