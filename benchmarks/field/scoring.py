@@ -6,7 +6,7 @@ RATE_TOLERANCE = 0.25
 # Anywhere in a line, since it may follow a progress bar or a logging prefix. A prefix may end in
 # the logger's own name ("INFO:leakwatch:"), but no space follows that.
 _MESSAGE = re.compile(r"leakwatch: (?:\W*leakwatch: )?([^\r\n]*)")
-_QUIET_CLOSING = ("stable", "bounded", "no leak", "undecided")
+_CALM = ("watching", "stable", "bounded", "no leak", "undecided")
 
 
 def messages(output):
@@ -14,9 +14,8 @@ def messages(output):
 
 
 def alarms(said):
-    """Everything but one line for the folder and one calm closing line."""
-    rest = said[1:] if said and said[0].startswith("watching") else said
-    return rest[:-1] if rest and rest[-1].startswith(_QUIET_CLOSING) else rest
+    """Everything but the folder's line and calm closing lines, which "two lines" counts."""
+    return [each for each in said if not each.startswith(_CALM)]
 
 
 def leaks(report):

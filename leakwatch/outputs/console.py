@@ -40,8 +40,10 @@ class Console:
                 continue
             self._told[key] = group
         self._warn_of_limit(report)
-        # A callback that serves many calls to `fit` says the same thing only once.
-        if is_over and self._last_verdict != (verdict := (report.verdict, list(groups))):
+        # A callback that serves many calls to `fit` speaks again only if it knows something new.
+        verdict = report.verdict, list(groups)
+        knows_less = self._last_verdict and report.verdict == "undecided"
+        if is_over and verdict != self._last_verdict and not knows_less:
             self._last_verdict = verdict
             self._say(
                 logging.WARNING if report.verdict == "leak" else logging.INFO,

@@ -84,6 +84,13 @@ def test_a_buffer_that_will_not_fit_is_warned_of_at_once(said, gibibytes, warnin
     assert sum("will not fit" in message for message in said.messages) == warnings
 
 
+def test_a_callback_that_serves_many_calls_speaks_again_only_when_it_knows_more(said):
+    console = Console(log.log)
+    for verdict in ("undecided", "undecided", "stable", "undecided", "stable"):
+        console.update(replace(MAIN, verdict=verdict, state="finished"), 0)
+    assert [message.split(": ")[1] for message in said.messages] == ["undecided", "stable"]
+
+
 def test_bounded_growth_that_fits_waits_for_the_closing_line(said):
     report = with_workers(1, 1, verdict="bounded", kind="filling", ceiling=100 * MIB)
     console = Console(log.log)
