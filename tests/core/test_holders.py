@@ -163,3 +163,15 @@ def test_a_copy_is_cut_short_for_memory_or_time_and_says_so(limits, is_whole):
     print(heap.is_whole, len(heap.types) > 200_000)
     """
     assert run(source).output == f"{is_whole} {is_whole}\n"
+
+
+def test_a_copy_outgrows_the_room_that_it_had_for_types_and_roots():
+    source = """
+    import sys, types
+    from leakwatch.probes.heap.copy import copy_heap
+    instances = [type(f"Made{number}", (), {})() for number in range(20_000)]
+    sys.modules.update({f"made{number}": types.ModuleType("made") for number in range(5_000)})
+    heap, _ = copy_heap(2**32, 300)
+    print(sum(each.name.startswith("Made") for each in heap.object_types), len(heap.roots) > 5_000)
+    """
+    assert run(source).output == "20000 True\n"

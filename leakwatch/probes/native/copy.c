@@ -136,7 +136,8 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
 /* Whether it needs no edge, in which case its bytes go to its parent. */
 static inline bool absorb(Copy *copy, const Reference *reference) {
     PyObject *child = reference->child;
-    const Type *type = &ITEMS(copy->types, Type)[number_of(copy, Py_TYPE(child))];
+    uint32_t number = number_of(copy, Py_TYPE(child));
+    const Type *type = &ITEMS(copy->types, Type)[number];
     /* A class that is written in C is never freed, and gains nothing. */
     if (type->type && PyType_FastSubclass(type->type, Py_TPFLAGS_TYPE_SUBCLASS))
         return !(((PyTypeObject *)child)->tp_flags & Py_TPFLAGS_HEAPTYPE);

@@ -38,6 +38,7 @@ static inline void *column_add(Column *column, size_t size) {
     return column->data + end - size;
 }
 
+/* C may read `data` before the index, so an index must not be a call that can add to the column. */
 #define ITEMS(column, Item) ((Item *)(column).data)
 #define COUNT(column, Item) ((column).size / sizeof(Item))
 
