@@ -18,11 +18,9 @@ SOURCE = """
     import os, sys, time, leakwatch
     log = {"<script>alert(1)</script>": []}
     with leakwatch.LeakWatch(memory_limit="1GiB") as watch:
-        while watch.report.verdict != sys.argv[1]:
+        while watch.report.verdict != sys.argv[1] or "killed" in sys.argv:
             log["<script>alert(1)</script>"].append(os.urandom(40_000 * (sys.argv[1] == "leak")))
             watch.step(), time.sleep(0.02)
-        if "killed" in sys.argv:
-            os.kill(os.getpid(), 9)
 """
 
 
@@ -32,6 +30,9 @@ SOURCE = """
 )
 def test_the_page(verdict, ending, tmp_path):
     with start(SOURCE, verdict, ending) as program:
+        if ending == "killed":
+            program.until_leak()  # in the file, which is written a moment after `watch.report` changes
+            program.process.kill()
         program.finish(-9 if ending == "killed" else 0)
     assert command("-m", "leakwatch", "report", "logs", "--html").returncode == 0
     flags = [f"--{flag}" for flag in QUIET.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
