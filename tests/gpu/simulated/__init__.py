@@ -1,0 +1,23 @@
+"""A simulated CUDA device, so that PyTorch's CUDA build runs on a machine with no GPU.
+
+PyTorch is unchanged. Only NVIDIA's libraries are replaced, by stand-ins that count memory and
+compute nothing. `make setup-gpu` builds them, and a program finds them through LD_LIBRARY_PATH:
+
+    LD_LIBRARY_PATH=$PWD/.venv-gpu/simulated-cuda .venv-gpu/bin/python train.py
+
+    SIMULATED_CUDA_DEVICES      the number of devices, at most 16       1
+    SIMULATED_CUDA_MIB          the size of each                        16384
+    SIMULATED_CUDA_OTHERS_MIB   what other processes hold on each       0
+
+Tensors, the caching allocator, its statistics, out-of-memory errors, pinned memory and autograd's
+threads are real. Values are not (see copies.c), nor is time. Every process has devices of its own.
+Recurrent layers need `torch.backends.cudnn.enabled = False`. NCCL, Triton, CUDA graphs, expandable
+segments and the `cudaMallocAsync` allocator are not simulated.
+"""
+
+import sys
+from pathlib import Path
+
+LIBRARY_FOLDER = Path(sys.prefix, "simulated-cuda")
+# An environment that was set up for a real GPU has no stand-ins.
+IS_SIMULATED = LIBRARY_FOLDER.is_dir()
