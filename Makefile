@@ -5,15 +5,23 @@ ISOLATE ?=
 ARGS ?=
 # Releases from conda-forge, for the targets whose names end in `pythons`. They need micromamba.
 PYTHONS ?= 3.10 3.12 3.13.0 3.13 3.14
+# `real` or `simulated`. After changing it, delete .venv-gpu and .venv-gpu-oldest.
+ifndef GPU
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo real || echo simulated)
+endif
 
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatch/analysis/heap/*.c)
 OTHERS := $(PYTHONS:%=.venv-python-%)
 COMPILE := compileall -q leakwatch benchmarks examples
+GPU_VENVS := .venv-gpu .venv-gpu-oldest
+# What goes in front of a command, for it to find the device of the given environment.
+on_device = $(if $(filter simulated,$(GPU)),LD_LIBRARY_PATH=$(CURDIR)/$1/simulated-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
 .PHONY: demo test lint setup accuracy soak simulate peers bench stress harmless
 .PHONY: pythons harmless-pythons sample-factory tf-agents field out-of-memory
+.PHONY: test-gpu gpu bench-gpu setup-gpu
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -23,7 +31,12 @@ demo: .venv/demo-ready
 # and under PYTHONDONTWRITEBYTECODE each would compile the package again.
 test: setup
 	$(BIN)/python -m $(COMPILE)
-	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist worksteal $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist worksteal --ignore tests/gpu $(ARGS)
+
+test-gpu: setup-gpu
+	.venv-gpu/bin/python -m $(COMPILE)
+	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m pytest tests/gpu -n 3 $(ARGS)
+	$(call on_device,.venv-gpu-oldest) $(ISOLATE) .venv-gpu-oldest/bin/python -m pytest tests/gpu -m oldest -n 3 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -56,6 +69,13 @@ bench: setup
 	$(BIN)/python -m $(COMPILE)
 	$(BIN)/python -m benchmarks.footprint
 	$(ISOLATE) $(BIN)/python -m benchmarks.cost $(ARGS)
+
+gpu: .venv-gpu/ready
+	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m benchmarks.gpu $(ARGS)
+
+bench-gpu: .venv-gpu/ready
+	.venv-gpu/bin/python -m $(COMPILE)
+	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m benchmarks.gpu.cost $(ARGS)
 
 stress: setup
 	$(BIN)/python -m benchmarks.stress $(ARGS)
@@ -109,4 +129,42 @@ setup: .venv/ready
 .venv-tf-agents/ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -e . tf-agents==0.19.0 tensorflow-cpu==2.15.1
+	touch $@
+
+# PyTorch's CUDA builds. The two are set up side by side, but for the last step, which compiles
+# the package in this folder.
+setup-gpu:
+	@$(MAKE) --no-print-directory -j 2 $(GPU_VENVS:%=%/device-ready)
+	@$(MAKE) --no-print-directory -j 1 $(GPU_VENVS:%=%/ready)
+
+.venv-gpu/%: TORCH = $(shell grep '^torch==' requirements-gpu.txt)
+.venv-gpu/%: PACKAGES = -r requirements-gpu.txt
+.venv-gpu/%: CUDA_HEADERS = 'nvidia-cuda-runtime==13.2.*' 'nvidia-cuda-crt==13.2.*'
+.venv-gpu-oldest/%: TORCH = torch==2.1.2
+.venv-gpu-oldest/%: PACKAGES = 'numpy<2' hypothesis pytest pytest-xdist
+.venv-gpu-oldest/%: CUDA_HEADERS = 'nvidia-cuda-runtime-cu12==12.1.*' 'nvidia-cuda-nvcc-cu12==12.1.*'
+
+# For the simulated device, NVIDIA's libraries and Triton are struck from torch's requirements, or
+# pip would fetch their gigabytes. The headers stay off the import path, since real libraries come
+# with them. Compiling all the bytecode takes long, so `warm_up` compiles only what is used.
+# TensorBoard is the package's one large dependency.
+$(GPU_VENVS:%=%/packages-ready): requirements-gpu.txt
+	$(PYTHON) -m venv $(@D)
+ifeq ($(GPU),simulated)
+	$(@D)/bin/pip install -q --no-compile --no-deps $(TORCH)
+	sed -i -E '/^Requires-Dist: (nvidia-|cuda-|triton)/d' $(@D)/lib/*/site-packages/torch-*.dist-info/METADATA
+	$(@D)/bin/pip install -q --no-compile --no-deps --upgrade --target $(@D)/cuda-headers $(CUDA_HEADERS)
+endif
+	$(@D)/bin/pip install -q --no-compile $(TORCH) $(PACKAGES) tensorboard
+	touch $@
+
+$(GPU_VENVS:%=%/device-ready): %/device-ready: %/packages-ready $(wildcard tests/gpu/simulated/*.[ch] tests/gpu/simulated/*.py)
+ifeq ($(GPU),simulated)
+	$*/bin/python -m tests.gpu.simulated.build $*/cuda-headers
+endif
+	$(call on_device,$*) $*/bin/python -m tests.gpu.simulated.warm_up
+	touch $@
+
+$(GPU_VENVS:%=%/ready): %/ready: %/device-ready $(SOURCES)
+	$*/bin/pip install -q -e .
 	touch $@
