@@ -62,5 +62,6 @@ if __name__ == "__main__":
     if "LeakWatchCallback" not in Path(sys.argv[0]).read_text():
         sys.modules["leakwatch"] = types.SimpleNamespace(LeakWatch=StepCounter)
     torch.cuda.init()
-    torch._C._cuda_attach_out_of_memory_observer(at_failure)
+    if device.index == 0:  # in torch 2.1, an observer breaks the error on every other device
+        torch._C._cuda_attach_out_of_memory_observer(at_failure)
     runpy.run_path(sys.argv[0], run_name="__main__")
