@@ -63,7 +63,7 @@ def repeat(work):
 
 
 def live_bytes(address):
-    blocks = struct.iter_unpack("QQdI4x", native.live_blocks())
+    blocks = struct.iter_unpack("QQfI8x", native.live_blocks())
     return sum(size * weight for at, size, weight, _ in blocks if at == address)
 
 

@@ -142,6 +142,7 @@ class Raised(NamedTuple):
     at: Site | None = None
     resource: Resource | None = None  # if it says that something ran out
     requested_bytes: int | None = None
+    device: int | None = None
 
 
 class Ending(NamedTuple):

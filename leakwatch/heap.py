@@ -65,6 +65,18 @@ class Hit(NamedTuple):
     is_the_object: bool
 
 
+class DeviceTensor(NamedTuple):
+    """A node whose buffer is on a device. Addresses are those of whole storages, and 0 for none."""
+
+    data: int
+    bytes: int
+    gradient_data: int
+    gradient_bytes: int
+    node: int
+    device: int
+    is_trainable: bool
+
+
 @dataclass(frozen=True)
 class HeapCopy:
     """A node is an object, or a frame's variables. A number or string is one only if it is large or
@@ -86,6 +98,7 @@ class HeapCopy:
     roots: Sequence[tuple[int, Root]]  # each with its node; the main thread's frames come first
     hits: Sequence[Hit] = ()
     is_whole: bool = True  # False if it was cut short for time or memory
+    device_tensors: Sequence[DeviceTensor] = ()
 
 
 class Step(NamedTuple):

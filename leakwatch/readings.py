@@ -32,6 +32,7 @@ class Pool(IntEnum):
     SHARED = 3
     THREAD = 4
     DESCRIPTOR = 5
+    DEVICE = 6  # a GPU's, which has a tracer of its own
 
 
 class Moment(NamedTuple):
@@ -59,6 +60,8 @@ class Patience(NamedTuple):
 ORDINARY = Patience(3, 60.0)
 # A healthy run compiles at its first step, its last short batch and its first evaluation.
 COMPILING = Patience(6, 60.0)
+# Weights can take this long to come from a slow disk or a hub.
+LOADING = Patience(3, 1800.0)
 IMPORTING = Patience(math.inf, math.inf)
 
 
@@ -78,6 +81,7 @@ class Sample(NamedTuple):
     is_object: bool  # allocated by Python or NumPy, not by other native code
     may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
     is_compilers: bool = False
+    turn: int = 0  # in which a device's block was made
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ Kind = Literal[
 COUNTED_KINDS = ("threads", "descriptors", "processes")
 
 Resource = Literal["memory", "gpu", "shared_memory", "descriptors"]
+Role = Literal["parameters", "gradients", "optimizer", "activations"]
 Why = Literal["leak", "peak", "size", "fragmentation", "neighbours"]
 
 
@@ -77,6 +78,7 @@ class Finding:
     fix: str | None = None
     call: str | None = None  # in a check, the call that it comes with; a step is then one call
     id: int = 0  # with the node and pid, names this finding for as long as it stands
+    device: str | None = None
 
     @property
     def key(self) -> tuple[str | None, int, int]:
@@ -111,6 +113,18 @@ class Vitals:
 
 
 @dataclass(frozen=True)
+class Device:
+    """One process's part of one GPU, as its framework counts it."""
+
+    name: str
+    allocated_bytes: int
+    reserved_bytes: int
+    high_bytes: int  # the most that was allocated of late
+    limit_bytes: int | None = None
+    limit_source: str | None = None
+
+
+@dataclass(frozen=True)
 class Process:
     pid: int
     role: str
@@ -127,6 +141,7 @@ class Process:
     descriptor_limit: int | None = None
     own_faults: int = 0  # page faults that explaining caused
     growing_seconds: float | None = None  # how long `growth_per_second` has been steady
+    devices: tuple[Device, ...] = ()
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -157,7 +172,7 @@ class Node:
 class Forecast:
     """When a limit will be reached. The times are None if growth ends before that."""
 
-    resource: Literal["memory", "descriptors"]
+    resource: Literal["memory", "gpu", "descriptors"]
     limit: int
     limit_source: str
     used: int
@@ -168,6 +183,7 @@ class Forecast:
     step_range: tuple[int, int] | None = None
     planned_steps: int | None = None
     fits: bool | None = None
+    device: str | None = None
 
 
 @dataclass(frozen=True)
@@ -175,11 +191,15 @@ class Use:
     """One thing that takes memory. The last of a list is the rest, with no holder and no site."""
 
     bytes: int
-    role: Literal["parameters", "gradients", "optimizer", "activations"] | None = None
+    role: Role | None = None
     holder: str | None = None
     sites: tuple[Site, ...] = ()
     processes: tuple[str, ...] = ()
     ceiling: int | None = None  # of a buffer that has yet to fill
+    # These three are for a GPU.
+    modules: tuple[tuple[str, int], ...] = ()  # the largest makers of activations, with their bytes
+    leaked: int | None = None  # the part that earlier steps left
+    pins: int | None = None  # free memory that the allocator cannot join because of it
 
 
 @dataclass(frozen=True)
@@ -218,6 +238,7 @@ class OutOfMemory:
     evidence: str | None = None  # how it is known that this is what ended it
     cause: str | None = None
     fix: str | None = None
+    frees: int | None = None  # about how much the fix would
 
 
 @dataclass(frozen=True)
@@ -264,7 +285,7 @@ _NESTED: dict[str, type] = {
     "findings": Finding, "ignored": Finding, "processes": Process, "forecast": Forecast,
     "nodes": Node, "limit": Limit, "vitals": Vitals, "sites": Site, "stack": Frame,
     "holder_detail": HolderDetail, "peaks": Peak, "out_of_memory": OutOfMemory, "uses": Use,
-    "at": Site,
+    "at": Site, "devices": Device,
 }  # fmt: skip
 
 

@@ -6,9 +6,11 @@ import re
 from dataclasses import replace
 
 from leakwatch.analysis.evidence import Evidence
+from leakwatch.analysis.growth import Growth
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.common_causes import NEVER_RESET
 from leakwatch.libraries.library import HELD, Cause
+from leakwatch.readings import Blocks, Holder, Inspection, Line, Moment
 from leakwatch.report import Finding
 
 # The first that applies is used, so the general descriptions come last.
@@ -88,8 +90,22 @@ CAUSES = (
         facts=("has a cap",),
     ),
     Cause(
+        "device tensors",
+        ("gpu",),
+        "This {type} keeps gaining tensors that stay on the device, and nothing trims it.",
+        "Remove entries once they are used, or keep copies on the host, as `.cpu()` and `.item()` give.",
+        facts=("has a holder",),
+    ),
+    Cause(
+        "device cycles",
+        ("gpu",),
+        "Tensors are left in reference cycles, and the collector does not run when the device fills.",
+        "Break the cycle, with a `weakref` for instance, or call `gc.collect()` now and then.",
+        facts=("is garbage",),
+    ),
+    Cause(
         "container",
-        HELD,
+        ("retained",),
         "This {type} keeps growing and nothing trims it.",
         "Remove entries once they are used, or cap it, as `deque(maxlen=...)` does.",
         facts=("has a holder",),
@@ -192,7 +208,10 @@ def _fits(cause: Cause, evidence: Evidence) -> bool:
         "has lines": evidence.lines,
         "has a holder": holder,
         "has a cap": holder and holder.filled,
-        "holds a graph": holder and holder.has_graph,
+        "holds a graph": holder and holder.has_graph and not _has_it_directly(holder, evidence),
+        "is garbage": any(
+            seen.blocks[line].garbage_bytes for line in evidence.lines & seen.blocks.keys()
+        ),
         "holds a chain": holder and holder.is_chain,
         "exit handlers grew": seen.exit_handlers_grew and not holder,
         "collector is off": not seen.collector_enabled,
@@ -216,6 +235,21 @@ def _fits(cause: Cause, evidence: Evidence) -> bool:
         ),
     ]
     return not signs or any(signs)
+
+
+def _has_it_directly(holder: Holder, evidence: Evidence) -> bool:
+    """On a device, a graph that has been run backward keeps nothing, and the tensors are the growth."""
+    is_collection = evidence.kind == "gpu" and holder.length
+    return bool(is_collection) and (holder.deep_bytes or 0) > evidence.growth.amount / 2
+
+
+def cause_of_holding(holder: Holder | None, is_garbage: bool, amount: int) -> tuple[str, str]:
+    """The cause and the fix of a leak that filled a device too soon to be judged."""
+    line, growth = Line(""), Growth(Moment(0.0), Moment(0.0), 0, amount, 0)
+    seen = Inspection(blocks={line: Blocks(garbage_bytes=amount * is_garbage)})
+    evidence = Evidence("gpu", growth, frozenset([line]), holder=holder, inspection=seen)
+    found = describe(Finding("undecided", "gpu"), recognise(evidence), evidence)
+    return found.cause or "", found.fix or ""
 
 
 def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:

@@ -55,6 +55,16 @@ def forecast(
             limit = Limit("ulimit -n", process.descriptor_limit, process.vitals.descriptors or 0)
             found = _forecast(opening, limit, pace)
             forecasts.append(replace(found, resource="descriptors", node=process.node))
+        for device in process.devices:
+            filling = [_span(each) for each in own if each.device == device.name]
+            if filling and device.limit_bytes:  # it is the top of a step that fails, not its floor
+                limit = Limit(
+                    device.limit_source or device.name, device.limit_bytes, device.high_bytes
+                )
+                found = _forecast(filling, limit, pace)
+                forecasts.append(
+                    replace(found, resource="gpu", node=process.node, device=device.name)
+                )
     for node in nodes:
         if node.limit and (here := spans[node.name]):
             found = _forecast(here, node.limit, pace)

@@ -12,7 +12,7 @@ from leakwatch.analysis.attribution import attribute
 from leakwatch.analysis.cases import PAUSES_PER_WINDOW, Cases
 from leakwatch.analysis.growth import Growth
 from leakwatch.analysis.history import History
-from leakwatch.analysis.metrics import HEAP, JUDGED, TOUCHED, Metric
+from leakwatch.analysis.metrics import GPU, HEAP, JUDGED, TOUCHED, Metric
 from leakwatch.analysis.trace import LEAST_EXPLAINED, Suspect
 from leakwatch.readings import MIB, ORDINARY, Inspection, Reading
 from leakwatch.report import Finding, Verdict
@@ -140,7 +140,7 @@ class Judge:
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
         history, trace = self.history, self.history.trace
-        if lengths or (trace and trace.has_promise(HEAP)):
+        if lengths or (trace and trace.has_promise(GPU if GPU in self._cases else HEAP)):
             return Need("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths, default=0)))
         if not any(history.is_restless(metric) for metric in history.series if metric.pools):
             return None

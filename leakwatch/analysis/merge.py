@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import lru_cache
 
 from leakwatch.analysis.forecast import Pace, forecast
+from leakwatch.analysis.verdict import leak_that_filled
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,
     Finding,
     Node,
+    OutOfMemory,
     Process,
     Report,
     Verdict,
@@ -35,7 +37,11 @@ def relabel(part: Report, **labels: object) -> Report:
         replace(peak, process=process.name, node=process.node) if peak.pid == process.pid else peak
         for peak in part.peaks
     )
-    return replace(part, processes=(process, *part.processes[1:]), findings=findings, peaks=peaks)
+    death = part.out_of_memory
+    if death and death.pid == process.pid:
+        death = replace(death, process=process.name, node=process.node)
+    processes = (process, *part.processes[1:])
+    return replace(part, processes=processes, findings=findings, peaks=peaks, out_of_memory=death)
 
 
 def ended(part: Report) -> Report:
@@ -73,6 +79,24 @@ def merge(parts: Sequence[Report], ignore: Sequence[str] = (), pace: Pace | None
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         peaks=tuple(peak for part in parts for peak in part.peaks),
         out_of_memory=next((part.out_of_memory for part in parts if part.out_of_memory), None),
+    )
+
+
+def with_death(report: Report, found: OutOfMemory | None, ignore: Sequence[str]) -> Report:
+    """With the post-mortem, and the leak that it shows if there is no finding for that yet."""
+    report, leak = replace(report, out_of_memory=found), found and leak_that_filled(found)
+    known = (*report.findings, *report.ignored)
+    if not leak or any(
+        (it.pid, it.device, it.verdict) == (leak.pid, leak.device, "leak") for it in known
+    ):
+        return report
+    if is_ignored(leak, ignore):
+        return replace(report, ignored=(leak, *report.ignored))
+    processes = tuple(
+        _judged(each, {(leak.node, leak.pid): [leak.verdict]}) for each in report.processes
+    )
+    return replace(
+        report, verdict=leak.verdict, findings=(leak, *report.findings), processes=processes
     )
 
 

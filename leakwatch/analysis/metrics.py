@@ -60,7 +60,6 @@ MAPPINGS = Metric(
     "unexplained", attrgetter("mapping_bytes"), (Pool.MAPPING,), must_be_resident=True
 )
 SHARED = Metric("shared", attrgetter("shared_bytes"), (Pool.SHARED,))
-GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"))
 TOUCHED = Metric("filling", _touched_bytes, must_be_resident=True)
 # These two are never a leak, so they are looked into only when they are large.
 FREE = Metric(
@@ -73,6 +72,9 @@ THREADS = _count("threads", "threads", 36, Pool.THREAD)
 DESCRIPTORS = _count("descriptors", "descriptors", 30, Pool.DESCRIPTOR)
 CHILDREN = _count("processes", "children", 16)
 
-JUDGED = (HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, GPU, TOUCHED, FREE, FILES)
+JUDGED = (HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES)
+# Each device has a judge of its own, for one of these.
+GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
+UNTRACED_GPU = Metric("gpu", GPU.read)
 # The kernel's own figure: the sum of HEAP, MAPPINGS, FREE and TOUCHED.
 ANONYMOUS = Metric("unexplained", attrgetter("anonymous_bytes"))

@@ -51,7 +51,8 @@ def _claims(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection
     if not holder.grew:
         return False
     site = inspection.sites.get(line)
-    if holder.has_graph and binary_of(site).startswith(GRAPH_BINARIES):
+    is_on_device = suspect.metric.kind == "gpu"
+    if holder.has_graph and (is_on_device or binary_of(site).startswith(GRAPH_BINARIES)):
         return True
     mentioned = _is_named_at(holder, line, inspection)
     blocks = inspection.blocks.get(line, Blocks())

@@ -75,7 +75,7 @@ def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...
     peaks = []
     for peak in report.peaks:
         record = recordings.records.get(peak.pid)
-        if record and record.rss_bytes > peak.bytes:
+        if record and not peak.device and record.rss_bytes > peak.bytes:
             step = None if report.step is None else record.step
             has_leapt = record.rss_bytes - peak.bytes >= LEAST_HEIGHT_BYTES
             peak = replace(peak, bytes=record.rss_bytes, time=record.time, step=step)

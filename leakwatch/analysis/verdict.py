@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from leakwatch.analysis.causes import describe, recognise
@@ -11,7 +11,7 @@ from leakwatch.analysis.growth import Growth
 from leakwatch.analysis.metrics import LEAST_BYTES, Metric
 from leakwatch.libraries import LIBRARIES
 from leakwatch.readings import MIB, ORDINARY, Holder, Moment
-from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, Verdict, worst
+from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, OutOfMemory, Verdict, worst
 
 # By this time, a leak of 1 MiB/s has shown as growth, so a process without any is stable.
 STABLE_SECONDS = 11.0
@@ -165,10 +165,36 @@ def levelled(finding: Finding) -> Finding:
     )
 
 
+def leak_that_filled(found: OutOfMemory) -> Finding | None:
+    """A device's books show each step's part in a leak, however few steps it took."""
+    use = max(found.uses, key=lambda use: use.leaked or 0, default=None)
+    if found.why != "leak" or not (use and use.leaked):
+        return None
+    return Finding(
+        verdict="leak",
+        kind="gpu",
+        pid=found.pid,
+        process=found.process,
+        node=found.node,
+        size=use.leaked,
+        sites=use.sites,
+        holder=use.holder,
+        cause=found.cause,
+        fix=found.fix,
+        device=found.device,
+    )
+
+
 def matters(finding: Finding) -> bool:
     return (
         finding.verdict == "leak" or (finding.ceiling or finding.size or 0) >= LEAST_BOUNDED_BYTES
     )
+
+
+def with_devices(host: Verdict, devices: Collection[Verdict]) -> Verdict:
+    """A process is stable only if each of its devices is."""
+    found = worst([host, *devices])
+    return "undecided" if found == "stable" and "undecided" in (host, *devices) else found
 
 
 def of_process(

@@ -96,7 +96,7 @@ def decide(
     least = LEAST_SHARE * gauge.limit_bytes
     has_stepped = (flight.step or 0) - flight.first_step >= LEAST_STEPS
     surge = gauge.own_bytes - gauge.survived_bytes
-    gained = _gained_with_steps(gauge.floors, surge)
+    gained = gained_with_steps(gauge.floors, surge)
     if gauge.kind == "shared_memory":
         return SHARED_MEMORY_LEAK if gained > gauge.limit_bytes / 2 else SHARED_MEMORY
     findings = [each for each in (*report.findings, *report.ignored) if each.kind not in NOT_MEMORY]
@@ -151,7 +151,7 @@ def _unwritten_bytes(report: Report) -> int:
     return sum(max((it.heap_bytes or 0) - it.anonymous_bytes, 0) for it in inside if it)
 
 
-def _gained_with_steps(floors: Sequence[tuple[float, int]], surge: int) -> int:
+def gained_with_steps(floors: Sequence[tuple[float, int]], surge: int) -> int:
     """One jump, such as a cache's that fills at once, counts no more than the next largest."""
     if len(floors) < 2:
         return 0

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.merge import merge
-from leakwatch.analysis.metrics import ANONYMOUS, JUDGED
+from leakwatch.analysis.metrics import ANONYMOUS, GPU, JUDGED, UNTRACED_GPU, Metric
 from leakwatch.analysis.trace import Suspect
 from leakwatch.analysis.verdict import confirmed
 from leakwatch.boundary import Boundary
@@ -21,13 +22,15 @@ from leakwatch.messages import wait_for_messages
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.probes.abilities import LOST
+from leakwatch.probes.devices.counters import Counters
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import Care, OwnVitals
 from leakwatch.readings import KIB, MIB, Inspection, Moment, Reading
-from leakwatch.report import Finding, Node, Process, Report, Vitals
+from leakwatch.report import Device, Finding, Node, Process, Report, Vitals
+from leakwatch.runtime.devices import tracer_for, vitals_of, with_devices
 from leakwatch.runtime.explain import describe_lines, with_lines
 from leakwatch.runtime.inspector import inspect
 from leakwatch.runtime.progress import Progress
@@ -51,6 +54,24 @@ METRICS = tuple(
     if each.pools
 )
 
+# A device's counters are exact, so a few of its smallest blocks will do.
+LEAST_DEVICE_BYTES = 4 * KIB
+
+
+class _Memory(NamedTuple):
+    """The host's, or one device's."""
+
+    judge: Judge
+    tracer: Tracer | None
+    read: Callable[[], Vitals]
+    device: str | None = None
+
+
+def _for_device(metric: Metric) -> Judge:
+    return Judge(
+        bool(metric.pools), [replace(metric, least_amount=LEAST_DEVICE_BYTES, least_per_second=0)]
+    )
+
 
 class Checker:
     SECONDS = 4.0
@@ -64,7 +85,8 @@ class Checker:
     ) -> None:
         self._settings, self._seconds, self._say = settings, seconds, say
         self._boundary = Boundary()
-        self._vitals = partial(OwnVitals(self._boundary.attempt).read, None, Care.AT_ANY_COST)
+        self._host_vitals = partial(OwnVitals(self._boundary.attempt).read, None, Care.AT_ANY_COST)
+        self._counters = Counters(self._boundary.attempt)
         self._publisher = Publisher(folder, None, self._boundary) if folder else None
         self._tracer: Tracer = Sampler(SAMPLE_BYTES) if AVAILABLE else Snapshots(always=True)
         self._progress = Progress()
@@ -117,6 +139,26 @@ class Checker:
             self._settings.on_finding(finding)  # type: ignore[misc]
         return ShownReport.of(report, self._publisher.path if self._publisher else None)
 
+    def _vitals(self) -> Vitals:
+        return with_devices(self._host_vitals(), [device for _, device in self._counters.read()])
+
+    def _memories(self) -> list[_Memory]:
+        def read(framework: str, first: Device) -> Vitals:
+            same = (
+                it
+                for each, it in self._counters.read()
+                if (each, it.name) == (framework, first.name)
+            )
+            return vitals_of(next(same, first))
+
+        memories = [_Memory(Judge(metrics=METRICS), self._tracer, self._host_vitals)]
+        for framework, device in self._counters.read():
+            if tracer := tracer_for(framework, device):
+                tracer.arm()
+            judge = _for_device(GPU if tracer else UNTRACED_GPU)
+            memories.append(_Memory(judge, tracer, partial(read, framework, device), device.name))
+        return memories
+
     def _run(self, call: Callable[[], object], times: int) -> None:
         for _ in range(times):
             call()
@@ -136,7 +178,7 @@ class Checker:
     def _repeat(
         self, call: Callable[[], object], calls: int, settle: Callable[[], object]
     ) -> list[Finding]:
-        judge, first = Judge(metrics=METRICS), self._progress.step
+        memories, first = self._memories(), self._progress.step
         seen: list[Vitals] = []
 
         def now() -> Moment:
@@ -146,32 +188,26 @@ class Checker:
         while len(seen) <= LEAST_ROUNDS or (len(seen) <= ROUNDS and _load(seen[0], seen[-1]) < 1):
             self._run(call, calls if seen else 0)
             self._tracer.renew()
-            traced = self._tracer.by_source(self._tracer.capture())
+            for judge, tracer, read, _ in memories:
+                traced = tracer.by_source(tracer.capture()) if tracer else None
+                judge.add(Reading(now(), read(), traced, tracer.sample_bytes if tracer else 0))
             seen.append(self._vitals())
-            judge.add(Reading(now(), seen[-1], traced, self._tracer.sample_bytes))
-        suspects = judge.review()
+        suspects = [(memory, suspect) for memory in memories for suspect in memory.judge.review()]
         if suspects:
             settle()
         if suspects and gc.isenabled():
             gc.collect()
-        settled = self._vitals()
-        for suspect in suspects:
-            halfway = (
-                (suspect.metric.read(seen[0]) or 0) + (suspect.metric.read(seen[-1]) or 0)
-            ) / 2
-            if (suspect.metric.read(settled) or 0) > halfway:
-                judge.conclude(suspect, self._inspect(suspect, lambda: self._run(call, calls), now))
-        return judge.findings
-
-    def _inspect(
-        self, suspect: Suspect, run_round: Callable[[], None], now: Callable[[], Moment]
-    ) -> Inspection:
-        described = describe_lines([suspect], self._tracer)
-        if not suspect.lines:
-            return described
-        inspector, copied = inspect(self._tracer, set(suspect.lines)), now()
-        run_round()
-        return with_lines(inspector.look(copied, now(), conclusive=True), described)
+        settled = [memory.read() for memory, _ in suspects]
+        for (memory, suspect), vitals in zip(suspects, settled, strict=True):
+            values = memory.judge.history.series[suspect.metric].values
+            if (suspect.metric.read(vitals) or 0) > (values[0] + values[-1]) / 2:
+                tracer = memory.tracer or self._tracer
+                memory.judge.conclude(
+                    suspect, _inspect(suspect, tracer, lambda: self._run(call, calls), now)
+                )
+        return [
+            replace(it, device=memory.device) for memory in memories for it in memory.judge.findings
+        ]
 
     def _is_known(self, finding: Finding, includes: dict[str, float]) -> bool:
         known = sum(
@@ -205,6 +241,17 @@ class Checker:
         return report
 
 
+def _inspect(
+    suspect: Suspect, tracer: Tracer, run_round: Callable[[], None], now: Callable[[], Moment]
+) -> Inspection:
+    described = describe_lines([suspect], tracer)
+    if not suspect.lines and suspect.metric.kind != "gpu":
+        return described
+    inspector, copied = inspect(tracer, set(suspect.lines)), now()
+    run_round()
+    return with_lines(inspector.look(copied, now(), conclusive=True), described)
+
+
 def _place(finding: Finding) -> object:
     return [(site.file, site.line) for site in finding.sites[:1]]
 
@@ -214,5 +261,5 @@ def _load(before: Vitals, after: Vitals) -> float:
     return max(
         ((metric.read(after) or 0) - (metric.read(before) or 0))
         / (MOST_HANDLES if metric.is_count else MOST_BYTES)
-        for metric in (*METRICS, ANONYMOUS)
+        for metric in (*METRICS, ANONYMOUS, GPU)
     )

@@ -12,14 +12,17 @@ from leakwatch.libraries import (
     tensorflow,
     torch,
     torchmetrics,
+    transformers,
 )
 
 # Where two count steps, or have a cause that fits, the earlier one is used.
 LIBRARIES = tuple(
     module.LIBRARY
     for module in (
-        stable_baselines3, gymnasium, matplotlib, keras, torch, tensorflow, jax, numba, ray,
-        torchmetrics, cachetools,
+        stable_baselines3, gymnasium, matplotlib, keras, transformers, torch, tensorflow, jax,
+        numba, ray, torchmetrics, cachetools,
     )
 )  # fmt: skip
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)
+LOADER_FILES = tuple(name for library in LIBRARIES for name in library.loader_files)
+MODELS = torch.MODELS

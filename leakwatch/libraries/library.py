@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 
-from leakwatch.report import Kind, Resource
+from leakwatch.report import Frame, Kind, Resource
 
 HELD: tuple[Kind, ...] = ("retained", "gpu")
 ALLOCATED: tuple[Kind, ...] = ("retained", "native", "unowned")
@@ -47,10 +48,45 @@ class Cause(NamedTuple):
 
 
 class ErrorText(NamedTuple):
-    """How the library says that it has run out. A group, if there is one, has the bytes asked for."""
+    """How the library says that it has run out. It may have the groups amount, unit and device."""
 
     pattern: str
     resource: Resource = "memory"
+
+
+Situation = Literal[
+    "batch", "longer batch", "other phase", "evaluation", "graphs", "gathering", "held", "model",
+    "optimizer", "working copy", "fragmentation",
+]  # fmt: skip
+
+
+class Remedy(NamedTuple):
+    """What to change when a device is full. `{freed}` in the text is about how much that frees."""
+
+    situation: Situation
+    text: str
+    calls: tuple[str, ...] = ()  # it applies only within one of these, each "file:function"
+
+
+class Models(NamedTuple):
+    """How to tell the roles of a device's memory apart."""
+
+    parameter_types: tuple[str, ...]
+    module_types: tuple[str, ...]
+    optimizer_types: tuple[str, ...]
+    state_copies: Mapping[str, int]  # how many times an optimizer's state has its parameters' size
+    optimizer_files: tuple[str, ...]
+    call_files: tuple[str, ...]  # with `call_names`, where a module is called
+    call_names: tuple[str, ...]
+    training_flag: str  # a module's attribute
+    buffer_files: tuple[str, ...]  # those that allocate buffers which only native code holds
+    workspace_sizes: tuple[int, ...]
+
+
+def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:
+    """Each place is a folder, a file or "file:function"."""
+    text = "".join(f"{frame.file}:{frame.function}\n" for frame in stack)
+    return any(f"/{place}\n" in text if ":" in place else f"/{place}" in text for place in places)
 
 
 class Library(NamedTuple):
@@ -68,3 +104,5 @@ class Library(NamedTuple):
     daemons: tuple[tuple[str, int], ...] = ()  # programs, with the bytes that they take over time
     causes: tuple[Cause, ...] = ()
     errors: tuple[ErrorText, ...] = ()
+    loader_files: tuple[str, ...] = ()  # where weights are made, or put on a device
+    remedies: tuple[Remedy, ...] = ()

@@ -1,6 +1,74 @@
 from leakwatch.libraries.common_causes import KEPT_MODELS, RECOMPILING
-from leakwatch.libraries.library import Cause, Counted, ErrorText, Library
+from leakwatch.libraries.library import Cause, Counted, ErrorText, Library, Models, Remedy
 from leakwatch.readings import MIB
+
+_MODULE = "torch/nn/modules/module.py"
+
+MODELS = Models(
+    parameter_types=("torch.nn.parameter.Parameter",),
+    module_types=("torch.nn.modules.module.Module",),
+    optimizer_types=("torch.optim.optimizer.Optimizer",),
+    state_copies={
+        f"torch.optim.{name.lower()}.{name}": copies
+        for copies, names in ((1, "Adagrad RMSprop"), (2, "Adadelta Adam AdamW Adamax NAdam RAdam"))
+        for name in names.split()
+    },
+    optimizer_files=("torch/optim/",),
+    call_files=(f"{_MODULE}:_call_impl",),
+    call_names=("_call_impl",),
+    training_flag="training",
+    buffer_files=("torch/nn/parallel/distributed.py", "torch/jit/_serialization.py"),
+    # cuBLAS's default. On the newest devices it is 32 MiB, as many a tensor is.
+    workspace_sizes=(2 * 4096 * 1024 + 8 * 16 * 1024,),
+)
+
+_REMEDIES = (
+    Remedy(
+        "batch",
+        "Halve the batch size, which frees {freed} or more, and accumulate gradients to make up for it. "
+        "Or use mixed precision or activation checkpointing.",
+    ),
+    Remedy(
+        "longer batch",
+        "Cap the length of the inputs, or make batches of equal total length. Back at the earlier "
+        "batches' size, it frees {freed} or more.",
+    ),
+    Remedy(
+        "other phase",
+        "Halve this phase's batch size, which frees {freed} or more. If it does not train, run it "
+        "under `torch.no_grad()`.",
+    ),
+    Remedy("evaluation", "Run it under `torch.no_grad()`. That frees up to {freed}."),
+    Remedy(
+        "graphs",
+        "If this does not train, run it under `torch.no_grad()`. Otherwise call `backward()` after each "
+        "pass, and keep `.item()` or `.detach()`. That frees up to {freed}.",
+    ),
+    Remedy(
+        "held",
+        "Keep it on the host, with `.cpu()`, or keep less of it. That frees up to {freed}.",
+    ),
+    Remedy(
+        "model",
+        "If the weights are float32, bfloat16 frees {freed}. Or quantise them, train fewer of them, "
+        "or spread the model over devices.",
+    ),
+    Remedy(
+        "optimizer",
+        "Use an optimizer with less state: an 8-bit one frees about {freed}, and SGD without momentum "
+        "has none. Or train fewer parameters, or shard the state over devices.",
+    ),
+    Remedy(
+        "working copy",
+        "Pass `foreach=False` or `fused=True` to the optimizer, which frees up to {freed}. Or use one "
+        "with less state.",
+    ),
+    Remedy(
+        "fragmentation",
+        "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or make the tensors that last before "
+        "those that do not. That makes up to {freed} usable.",
+    ),
+)
 
 LIBRARY = Library(
     "torch",
@@ -13,7 +81,16 @@ LIBRARY = Library(
     array_types=("torch._C.TensorBase", "torch._C._TensorBase"),
     graph_binaries=("libtorch_cpu", "libtorch_python", "libc10"),
     errors=(
-        ErrorText(r"DefaultCPUAllocator: .*? allocate (\d+) bytes"),
+        ErrorText(r"DefaultCPUAllocator: .*? allocate (?P<amount>\d+) bytes"),
+        ErrorText(
+            r"CUDA out of memory\. Tried to allocate (?P<amount>[\d.]+) (?P<unit>bytes|[KMG]iB)\W+GPU (?P<device>\d+)",
+            "gpu",
+        ),
+        # From the other back end, the driver and NVIDIA's libraries.
+        ErrorText(
+            r"CUDA out of memory|Allocation on device|CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
+            "gpu",
+        ),
         ErrorText(
             r"insufficient shared memory|out of shared memory|unable to allocate shared memory"
             r"|unable to write to file </torch_.*No space left",
@@ -21,6 +98,15 @@ LIBRARY = Library(
         ),
         ErrorText(r"Too many open files|received 0 items of ancdata", "descriptors"),
     ),
+    loader_files=(
+        *(f"{_MODULE}:{name}" for name in ("_apply", "load_state_dict")),
+        *(
+            f"torch/nn/modules/{name}.py:__init__"
+            for name in ("linear", "conv", "sparse", "rnn", "activation")
+        ),
+        "torch/serialization.py",
+    ),
+    remedies=_REMEDIES,
     causes=(
         KEPT_MODELS._replace(entries=("torch.nn.modules.module.Module",)),
         RECOMPILING._replace(calls=("torch/_dynamo/convert_frame.py:_compile",)),
@@ -32,6 +118,14 @@ LIBRARY = Library(
             native=("Xbyak::", "dnnl::impl::"),
             # Each has 256 KiB for its code. A full cache of small convolutions takes 360 MiB.
             ceiling_bytes=512 * MIB,
+        ),
+        Cause(
+            "pinned memory",
+            ("shared",),
+            "Tensors in pinned host memory are kept.",
+            "Drop each batch once it is on the device, or keep a `.clone()` that is not pinned.",
+            calls=("torch/utils/data/_utils/pin_memory.py",),
+            native=("cudaHostAlloc", "cuMemHostAlloc"),
         ),
         Cause(
             "shared tensors",

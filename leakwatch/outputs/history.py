@@ -26,6 +26,7 @@ YOUNG_SECONDS = 600.0
 LATER_SECONDS = 5.5
 # Beyond the main process and the largest of the others, processes are summed.
 MOST_PROCESSES = 12
+MOST_DEVICES = 8
 REST = "other processes"
 # How our lines begin. The last may have been cut short, or left as zeros by a crash.
 _HEADER = re.compile(rb'\{"format":\d+,"started":')
@@ -118,7 +119,22 @@ def _rows(report: Report) -> dict[str, list[int | None]]:
                 for a, b in zip(rows[name], row, strict=True)
             ]
         rows[name] = row
+    devices = [
+        (process, device)
+        for process in report.processes
+        if process.alive
+        for device in process.devices
+    ]
+    for process, device in sorted(devices, key=lambda pair: priority(pair[0]))[:MOST_DEVICES]:
+        amount = device.allocated_bytes // KIB
+        rows[device_row(process.name, device.name)] = [
+            amount if it == "gpu_allocated_bytes" else None for it in COLUMNS
+        ]
     return rows
+
+
+def device_row(process: str, device: str) -> str:
+    return f"{device} in {process}"
 
 
 def read_history(folder: Path) -> Iterator[Record]:

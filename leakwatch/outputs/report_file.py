@@ -95,8 +95,8 @@ def _check(value: Any, expected: Any, name: str) -> None:
         fits = value in parts or (name in ("kind", "resource") and isinstance(value, str))
     elif form is tuple:
         fits = isinstance(value, tuple) and (parts[-1] is ... or len(value) == len(parts))
-        for item in value if fits else ():
-            _check(item, parts[0], name)
+        for at, item in enumerate(value if fits else ()):
+            _check(item, parts[0 if parts[-1] is ... else at], name)
     elif expected in (int, float):
         fits = isinstance(value, (int, float)) and abs(value) < 1e30 and math.isfinite(value)
     elif fits := isinstance(value, expected):

@@ -19,6 +19,7 @@ MOST_NAMES = {
     "workers": 16,
     "roles": 12,
     "nodes": 16,
+    "gpu": 16,
 }
 
 _Pairs = Iterator[tuple[str, float]]
@@ -57,7 +58,12 @@ class Scalars:
 
     def of(self, update: Update) -> dict[str, float]:
         report, count = update.report, update.count
-        scalars = [*self._vitals(report), *self._sites(report), *self._workers(report)]
+        scalars = [
+            *self._vitals(report),
+            *self._sites(report),
+            *self._workers(report),
+            *self._devices(report),
+        ]
         scalars += [*self._snapshot(update.line_stats), *(self._objects(count) if count else ())]
         return {f"leakwatch/{tag}": value for tag, value in scalars}
 
@@ -85,9 +91,10 @@ class Scalars:
         main, figures = report.processes[0], headline(report)
         yield from self._with_diff("rss", figures.pop("rss"))
         yield from figures.items()
-        for peak in report.peaks[:1]:
+        peaks = [peak for peak in report.peaks if not peak.device]
+        for peak in peaks[:1]:
             yield "peak", peak.bytes / MIB
-        for peak in sorted(report.peaks[1:], key=lambda peak: peak.bytes)[-1:]:
+        for peak in sorted(peaks[1:], key=lambda peak: peak.bytes)[-1:]:
             yield "workers/peak", peak.bytes / MIB
         if main.growth_per_second is not None:
             yield "rss_growth_mib_per_min", main.growth_per_second * 60 / MIB
@@ -127,6 +134,17 @@ class Scalars:
             if self._admits("roles", role):
                 yield f"workers/{role}/total", sum(amounts)
                 yield f"workers/{role}/worst", max(amounts)
+
+    def _devices(self, report: Report) -> _Pairs:
+        for process in (each for each in report.processes if each.alive):
+            owner = "" if process is report.processes[0] else f"{_safe(process.name)}/"
+            for device in process.devices:
+                if self._admits("gpu", name := owner + _safe(device.name)):
+                    yield from self._with_diff(
+                        f"gpu/{name}/allocated", device.allocated_bytes / MIB
+                    )
+                    yield f"gpu/{name}/high", device.high_bytes / MIB
+                    yield f"gpu/{name}/reserved", device.reserved_bytes / MIB
 
     def _objects(self, count: Count) -> _Pairs:
         yield "objects/total", count.total

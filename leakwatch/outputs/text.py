@@ -5,9 +5,9 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 
-from leakwatch.outputs import units
+from leakwatch import units
 from leakwatch.outputs.phrases import first_few, indented, place, plain
-from leakwatch.outputs.usage_text import leading_peak, peak_in_brief, post_mortem, ran_out, use_rows
+from leakwatch.outputs.usage_text import peaks_in_brief, post_mortem, ran_out, use_rows
 from leakwatch.report import (
     COUNTED_KINDS,
     Finding,
@@ -64,7 +64,8 @@ def rate(group: Sequence[Finding]) -> str:
     if per_step := sum(each.per_step or 0 for each in group):
         parts.append(f"{amount(per_step)} per {_step(group[0])}")
     text = ", ".join(parts) or f"{amount(sum(each.size or 0 for each in group))} so far"
-    device = " on the GPU" if group[0].kind == "gpu" else ""
+    devices = first_few(list({each.device or "the GPU" for each in group}))
+    device = plain(f" on {devices}") if group[0].kind == "gpu" else ""
     stopped = "" if any(each.active for each in group) else ", now stopped"
     return text + device + (" in all" if len(group) > 1 else "") + stopped
 
@@ -88,7 +89,7 @@ def holder(finding: Finding) -> str:
 def outlook(forecast: Forecast) -> str:
     amount = (
         f"{forecast.limit:,}-descriptor"
-        if forecast.resource != "memory"
+        if forecast.resource == "descriptors"
         else units.size(forecast.limit)
     )
     limit = f"the {amount} limit ({forecast.limit_source})"
@@ -126,7 +127,7 @@ def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
         (name, text) for name, text in (("cause", finding.cause), ("fix", finding.fix)) if text
     ]
     lines = [f"leakwatch: {what(group)}: {rate(group)}", *indented(rows)]
-    if forecast and any(each.active for each in group):
+    if forecast and any(each.active and each.device == forecast.device for each in group):
         lines.append(f"  {outlook(forecast)}")
     return "\n".join(lines)
 
@@ -134,7 +135,9 @@ def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
 def limit_in_sight(report: Report, forecast: Forecast, uses: Sequence[Use]) -> str:
     """With what is known to be filling or, where nothing is, with what was measured."""
     if any(each.active for each in (*report.findings, *report.ignored)):
-        filling = [message([each]) for each in report.findings if each.active]
+        filling = [
+            message([it]) for it in report.findings if it.active and it.device == forecast.device
+        ]
         return "\n".join([f"leakwatch: this run will not fit: {outlook(forecast)}", *filling[:1]])
     fastest = max(report.processes, key=lambda each: (each.alive and each.growth_per_second) or 0)
     measured = (
@@ -149,10 +152,7 @@ def summary(report: Report) -> str:
     """The answer in one line."""
     if report.out_of_memory:
         return f"leakwatch: {ran_out(report.out_of_memory)}"
-    peak = leading_peak(report)
-    return f"leakwatch: {leak_summary(report)}" + (
-        f"; {peak_in_brief(report, peak)}" if peak else ""
-    )
+    return "; ".join([f"leakwatch: {leak_summary(report)}", *peaks_in_brief(report)])
 
 
 def leak_summary(report: Report) -> str:
@@ -191,17 +191,27 @@ def circumstances(report: Report, status: int | None = None) -> str:
     return text
 
 
+def _first_for(forecast: Forecast | None, groups: Sequence[list[Finding]]) -> list[Finding] | None:
+    """The findings that a forecast is shown under."""
+    return next(
+        (it for it in groups if forecast and any(f.device == forecast.device for f in it)), None
+    )
+
+
 def diagnosis(report: Report) -> str:
     """Everything that the report has to say."""
     groups = list(fold(report.findings).values())
     forecast = None if report.state == "killed" or report.out_of_memory else report.forecast
-    blocks = [message(group, None if number else forecast) for number, group in enumerate(groups)]
+    blocks = [
+        message(group, forecast if group is _first_for(forecast, groups) else None)
+        for group in groups
+    ]
     if report.out_of_memory:
         blocks.insert(0, post_mortem(report.out_of_memory))
     elif not groups:
         blocks.append(summary(report))
         if forecast and forecast.seconds is not None:
             blocks.append(f"  {outlook(forecast)}")
-    elif peak := leading_peak(report):
-        blocks.append(f"leakwatch: {peak_in_brief(report, peak)}")
+    elif peaks := peaks_in_brief(report):
+        blocks.append(f"leakwatch: {'; '.join(peaks)}")
     return "\n".join([*blocks, *(f"note: {plain(note)}" for note in report.notes)])

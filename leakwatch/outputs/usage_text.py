@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from leakwatch.outputs import units
+from leakwatch import units
 from leakwatch.outputs.phrases import first_few, indented, place, plain
-from leakwatch.report import Limit, OutOfMemory, Peak, Report, Site, Use
+from leakwatch.report import Limit, OutOfMemory, Peak, Report, Resource, Site, Use
 
 MOST_USES = 5
 # A call that allocates within this many frames of the user's line is taken for that line's own.
 SHALLOW = 3
 _RESOURCES = {"shared_memory": "shared memory", "gpu": "GPU memory"}
+MOST_DETAILS = 3
+_ROLES = {"optimizer": "optimizer state"} | {
+    it: it for it in ("parameters", "gradients", "activations")
+}
+_LINKS = {"optimizer": "in", "activations": "kept by"}
 _WHY = {
     "leak": "a leak took the room",
     "peak": "one phase needed more than the steps before it",
@@ -22,9 +27,23 @@ _WHY = {
 
 
 def use_name(use: Use) -> str:
-    return plain(
-        ", from ".join(filter(None, (use.holder, *map(_origin, use.sites[:1])))) or "the rest"
+    name = ", from ".join(filter(None, (use.holder, *map(_origin, use.sites[:1]))))
+    if use.role:
+        name = _ROLES[use.role] + (
+            f" {_LINKS.get(use.role, 'of') if use.holder else 'from'} {name}" if name else ""
+        )
+    return plain(name or "the rest")
+
+
+def use_details(use: Use) -> list[str]:
+    """For activations, the other large lines and the modules."""
+    lines = [f"{units.size(it.bytes or 0)} {place(it)}" for it in use.sites[:MOST_DETAILS]]
+    modules = [f"{units.size(size)} {name}" for name, size in use.modules[:MOST_DETAILS]]
+    parts = (
+        ("line", lines if use.role == "activations" and len(lines) > 1 else ()),
+        ("module", modules),
     )
+    return [plain(f"by {kind}: {'; '.join(texts)}") for kind, texts in parts if texts]
 
 
 def _origin(site: Site) -> str:
@@ -37,17 +56,21 @@ def _origin(site: Site) -> str:
 
 def use_rows(uses: Sequence[Use]) -> list[tuple[str, str]]:
     rows, is_alone = [], all(len(use.processes) < 2 for use in uses[-1:])
-    for use in uses[:-1][:MOST_USES]:
+    shown = [use for at, use in enumerate(uses[:-1]) if at < MOST_USES or use.role or use.pins]
+    for use in shown:
         text = use_name(use)
         if use.ceiling:
             text += f", filling to {units.size(use.ceiling)}"
+        if use.pins:
+            text += f", pinning {units.size(use.pins)}"
         if len(use.processes) > 1:
             text += f", in {len(use.processes)} processes ({first_few(use.processes)})"
         elif use.processes and not is_alone:
             text += f", in {use.processes[0]}"
-        source = use.sites[0].source if use.sites else None
+        source = use.sites[0].source if use.sites and use.role in (None, "activations") else None
         rows.append((units.size(use.bytes), f"{text}    {source or ''}"))
-    rest = sum(use.bytes for use in uses[len(rows) :])
+        rows += [("", detail) for detail in use_details(use)]
+    rest = sum(use.bytes for use in uses) - sum(use.bytes for use in shown)
     return [*rows, (units.size(rest), "the rest")] if rows else []
 
 
@@ -55,6 +78,7 @@ def ran_out(found: OutOfMemory) -> str:
     resource = _RESOURCES.get(found.resource, found.resource)
     step = "" if found.step is None else f" at step {found.step:,}"
     process = found.process.removesuffix(f" [{found.pid}]")
+    resource += f" on {found.device}" if found.device else ""
     return plain(f"out of {resource} in {process} (pid {found.pid}){step}: {_WHY[found.why]}")
 
 
@@ -63,7 +87,8 @@ def post_mortem(found: OutOfMemory) -> str:
     rows = []
     if found.used is not None and found.limit is not None:
         limit = f"{amount(found.limit)} ({found.limit_source})"
-        rows.append(("limit", f"{limit}, last seen with {amount(found.used)} in use"))
+        seen = "with" if found.device else "last seen with"
+        rows.append(("limit", f"{limit}, {seen} {amount(found.used)} in use"))
     if found.requested:
         rows.append(("asked", f"for {amount(found.requested)}"))
     if found.at:
@@ -85,12 +110,19 @@ def near_the_limit(limit: Limit, per_second: float | None, uses: Sequence[Use]) 
     return "\n".join([text, *indented(use_rows(uses))])
 
 
-def leading_peak(report: Report) -> Peak | None:
-    return max(report.peaks, key=lambda peak: peak.bytes, default=None)
+def leading_peak(report: Report, resource: Resource = "memory") -> Peak | None:
+    peaks = (peak for peak in report.peaks if peak.resource == resource)
+    return max(peaks, key=lambda peak: peak.bytes, default=None)
 
 
-def peak_in_brief(report: Report, peak: Peak) -> str:
-    text = f"peak {units.size(peak.bytes)}"
+def peaks_in_brief(report: Report) -> list[str]:
+    """The highest on the host, and on any device."""
+    peaks = (leading_peak(report), leading_peak(report, "gpu"))
+    return [_peak_in_brief(report, peak) for peak in peaks if peak]
+
+
+def _peak_in_brief(report: Report, peak: Peak) -> str:
+    text = f"peak {units.size(peak.bytes)}" + (plain(f" on {peak.device}") if peak.device else "")
     if report.processes and peak.pid != report.processes[0].pid:
         text += f" in {plain(peak.process)}"
     if peak.step is not None:

@@ -53,20 +53,36 @@ def counters() -> tuple[int, int, int, int]:
 def reserved_bytes() -> int:
     """The address space that the tables of samples take."""
 
-def live_sites() -> bytes:
+def live_sites(of_devices: bool = False, /) -> bytes:
     """Three doubles for each site with live samples: its index, bytes and samples."""
 
-def live_blocks() -> bytes:
+def live_blocks(of_devices: bool = False, /) -> bytes:
     """A `Block` of sampler.h for each live sample."""
 
-def site(index: int, /) -> tuple[int, bytes, bytes, int]:
+def site(index: int, of_devices: bool = False, /) -> tuple[int, bytes, bytes, int]:
     """A site's pool, frame indexes (uint32) and native return addresses, innermost first.
 
     Last, for a site with no frames, the site at which Python mostly ran next, or -1.
+    A device's site has a label for its first address (cuda.c), and last the turn of its first block.
     """
 
-def frame(index: int, /) -> tuple[str, int, str]:
+def frame(index: int, of_devices: bool = False, /) -> tuple[str, int, str]:
     """A frame's file, line and function."""
+
+def has_device_hooks() -> bool:
+    """Whether torch's CUDA allocator tells the devices' ledger of its blocks."""
+
+def device_books(starts_anew: bool, /) -> list[tuple[Any, ...]]:
+    """For each device that has been used, the fields of a `Book` in device_memory.py."""
+
+def device_generation(may_renumber: bool, /) -> int:
+    """Changes when the sites are renumbered, which drops the unused ones if they are many."""
+
+def mark_module_call(code: CodeType, /) -> None:
+    """A device's blocks go to the first argument of the innermost call of this."""
+
+def call_at_next_device_allocation(function: Callable[[], object], /) -> None:
+    """Once, on the main thread, in place of any function that is still waiting."""
 
 def small_object_stats() -> bytes | None:
     """The text of `sys._debugmallocstats()`, or None if pymalloc is not in use."""
@@ -91,8 +107,8 @@ def copy_heap(
     most_bytes: int,
     of_ledger: bool,
     /,
-) -> tuple[bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
-    """Buffers of copy.c's `Node`, `Edge`, `Block` and `Hit`; types and roots; and whether it is whole.
+) -> tuple[bytes, bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
+    """Buffers of `Node`, `Edge`, `Block`, `Hit` and `DeviceTensor`; types and roots; and whether it is whole.
 
     A type is its address, module, name and bases, and whether it is a heap type, is made by native
     code and has `__del__`. A root is its node, kind and name and, for a frame, its thread, depth,

@@ -11,10 +11,12 @@ from leakwatch.flight import Raised
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import ErrorText
 from leakwatch.probes.recorder import site_of
+from leakwatch.readings import KIB, MIB
 from leakwatch.report import Frame, Resource, Site
 
 _TEXTS = (*(text for library in LIBRARIES for text in library.errors), ErrorText("std::bad_alloc"))
 _NUMBERS: dict[int | None, Resource] = {errno.ENOMEM: "memory", errno.EMFILE: "descriptors"}
+_UNITS = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": KIB * MIB}
 MOST_CHAINED = 8
 LONGEST_TEXT = 20_000
 
@@ -22,9 +24,14 @@ LONGEST_TEXT = 20_000
 def describe_error(error: BaseException) -> Raised:
     """The first in its chain that says so, or else the error itself."""
     for each in _chain(error):
-        resource, requested = _what_ran_out(each)
+        resource, said = _what_ran_out(each)
         if resource:
-            return Raised(type(each).__name__.lstrip("_"), _site(each), resource, requested)
+            amount = (
+                said.get("amount") and float(said["amount"]) * _UNITS[said.get("unit", "bytes")]
+            )
+            requested, device = round(amount) if amount else None, said.get("device")
+            name = type(each).__name__.lstrip("_")
+            return Raised(name, _site(each), resource, requested, int(device) if device else None)
     return Raised(type(error).__name__, _site(error))
 
 
@@ -36,16 +43,16 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def _what_ran_out(error: BaseException) -> tuple[Resource | None, int | None]:
+def _what_ran_out(error: BaseException) -> tuple[Resource | None, dict[str, str]]:
     if isinstance(error, MemoryError):
-        return "memory", None
+        return "memory", {}
     if isinstance(error, OSError) and error.errno in _NUMBERS:
-        return _NUMBERS[error.errno], None
+        return _NUMBERS[error.errno], {}
     message = str(error)[-LONGEST_TEXT:]
     for pattern, resource in _TEXTS:
         if match := re.search(pattern, message):
-            return resource, int(match[1]) if match.lastindex else None
-    return None, None
+            return resource, match.groupdict()
+    return None, {}
 
 
 def _site(error: BaseException) -> Site | None:

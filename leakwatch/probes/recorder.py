@@ -22,12 +22,23 @@ MOST_LINES = 16
 LARGE_SHARE = 0.02
 
 
+_started_in: int | None = None  # a pid
+
+
+def is_on() -> bool:
+    return _started_in == os.getpid()
+
+
 def start(spool: str | None) -> None:
+    global _started_in
+    _started_in = os.getpid()
     if AVAILABLE:
         native.start_recording(os.fsencode(spool or ""), True)
 
 
 def stop() -> None:
+    global _started_in
+    _started_in = None
     if AVAILABLE:
         native.stop_recording()
         native.follow_steps(None)

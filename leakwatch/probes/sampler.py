@@ -11,7 +11,7 @@ from typing import ClassVar, cast
 
 from leakwatch.probes import code, symbols
 from leakwatch.probes.extension import native
-from leakwatch.probes.tracer import Origin, origin_of
+from leakwatch.probes.tracer import Origin, main_stacks, origin_of
 from leakwatch.readings import IMPORTING, KIB, ORDINARY, Line, Pool, Sample, Source
 from leakwatch.report import Frame
 
@@ -23,9 +23,6 @@ MOST_INTERVAL_BYTES = 256 * KIB
 MOST_SAMPLES_PER_SECOND = 2000
 # Sampling ends by itself this long after the last renewal, as between two calls to `fit`.
 LEASE_SECONDS = 60.0
-# The stacks that hold this share of a line's bytes describe it.
-MAIN_SHARE = 0.8
-MOST_STACKS = 40
 
 
 class Sampler:
@@ -82,7 +79,7 @@ class Sampler:
     ) -> dict[int, Sample]:
         found, makers = {}, {}
         blocks = native.live_blocks() if blocks is None else blocks
-        for address, size, weight, site in struct.iter_unpack("QQdI4x", blocks):
+        for address, size, weight, site in struct.iter_unpack("QQfI8x", blocks):
             source = self._sources.get(site)
             if source is None or source.pool >= Pool.THREAD or source.patience == IMPORTING:
                 continue
@@ -100,13 +97,9 @@ class Sampler:
         ]
         if not rows:
             return None
-        rows = sorted([row for row in rows if self._sources[row[1]] in only] or rows, reverse=True)
-        left, stacks = MAIN_SHARE * sum(amount for amount, _ in rows), []
-        for amount, site in rows[:MOST_STACKS]:
-            stacks.append(self._stack(native.site(site)[1]))
-            if (left := left - amount) <= 0:
-                break
-        addresses, waiter = _addresses(rows[0][1]), native.site(rows[0][1])[3]
+        sites = main_stacks([row for row in rows if self._sources[row[1]] in only] or rows)
+        stacks = [self._stack(native.site(site)[1]) for site in sites]
+        addresses, waiter = _addresses(sites[0]), native.site(sites[0])[3]
         if waiter >= 0:
             stack = self._stack(native.site(waiter)[1])
             if stack and code.is_same_package(stack[0].file, symbols.path_at(addresses[0])):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from leakwatch.probes import by_value, code
 from leakwatch.readings import Line, Sample, Source
@@ -14,6 +14,11 @@ from leakwatch.report import Frame, Site
 MOST_FRAMES_SHOWN = 64
 # Lines on either side of a user's frame in which a holder's name is looked for.
 CONTEXT_MARGIN = 3
+# The stacks that hold this share of a line's bytes describe it.
+MAIN_SHARE = 0.8
+MOST_STACKS = 40
+
+_Stack = TypeVar("_Stack")
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,30 @@ class Tracer(Protocol):
 
     def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
         """A line's stack and native function, from these of its sources if it has any."""
+
+
+def main_stacks(amounts: Iterable[tuple[float, _Stack]]) -> list[_Stack]:
+    """Those that describe a line, the largest first."""
+    ranked = sorted(amounts, key=lambda each: -each[0])
+    left, stacks = MAIN_SHARE * sum(amount for amount, _ in ranked), []
+    for amount, stack in ranked[:MOST_STACKS]:
+        stacks.append(stack)
+        if (left := left - amount) <= 0:
+            break
+    return stacks
+
+
+def main_origin(
+    line: Line, rows: Iterable[tuple[Source, tuple[Frame, ...], float]], only: Collection[Source]
+) -> Origin | None:
+    """`Tracer.origin`, for a tracer that has each stack with its source and bytes."""
+    own = [row for row in rows if row[0].line == line]
+    own = [row for row in own if row[0] in only] or own
+    return (
+        origin_of(line, main_stacks((amount, stack) for _, stack, amount in own), None)
+        if own
+        else None
+    )
 
 
 def origin_of(line: Line, stacks: list[tuple[Frame, ...]], native: str | None) -> Origin:

@@ -13,7 +13,6 @@ from enum import IntEnum
 from typing import Generic, TypeVar
 
 from leakwatch.budget import Budget
-from leakwatch.probes import gpu
 from leakwatch.probes.allocators import is_malloc_slow_to_read, read_malloc, read_small_objects
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.procfs import count_descriptors, read_status
@@ -136,7 +135,6 @@ class OwnVitals:
                 self._mapping_bytes = mappings
             else:  # until they are read again, new address space counts as heap in use
                 heap, mappings = heap + mappings - self._mapping_bytes, self._mapping_bytes
-        allocated, held = gpu.read(attempt)
         return Vitals(
             rss_bytes=status.rss_bytes,
             anonymous_bytes=status.anonymous_bytes,
@@ -149,8 +147,6 @@ class OwnVitals:
             threads=status.threads,
             descriptors=count_descriptors(pid),
             children=children,
-            gpu_allocated_bytes=allocated,
-            gpu_reserved_bytes=held,
             high_water_bytes=status.high_water_bytes,
         )
 

@@ -12,7 +12,7 @@ from leakwatch.flight import Ending, Flight, Raised, Recordings
 from leakwatch.probes import limits, recorder
 from leakwatch.readings import MIB
 from leakwatch.report import OutOfMemory, Report
-from leakwatch.runtime import flight_files
+from leakwatch.runtime import device_failures, flight_files
 from leakwatch.runtime.workers.meter import Meter
 
 # A worker's status, or the error that its death gives the main process, is waited for this long.
@@ -53,12 +53,29 @@ class Deaths:
 
     def examine_error(self, raised: Raised, now: Flight, last: Report) -> OutOfMemory | None:
         """The error that ends the run may be the first sign that a worker was killed."""
+        if raised.resource == "gpu":
+            return self._examine_device_error(raised, now, last)
         for pid, flight in self.vanished.items() if not raised.resource else ():
             self._examine(flight, ending_now(pid, self._meter.status_of(pid)), last)
         if self._has_just_explained(now):
             return self.out_of_memory
         ending = ending_now(os.getpid())._replace(raised=raised)
         return explain_ending(recordings_at(self.fullest(now)), ending, last) or self.out_of_memory
+
+    def _examine_device_error(
+        self, raised: Raised, now: Flight, last: Report
+    ) -> OutOfMemory | None:
+        """A worker's is raised again in the main process."""
+        theirs = max(
+            device_failures.of_workers(now.spool, raised), key=lambda it: it.time or 0, default=None
+        )
+        own = None
+        if theirs is None or device_failures.has_failed_since(theirs.time or 0):
+            own = device_failures.explain_own(
+                raised, (now.step or 0) - now.first_step, last.findings
+            )
+        found = own or theirs
+        return found and _placed(found, self.vanished.get(found.pid, now), last)
 
     def _has_just_explained(self, flight: Flight) -> bool:
         known = self.out_of_memory
@@ -67,9 +84,24 @@ class Deaths:
     def _examine(self, flight: Flight, ending: Ending, last: Report) -> None:
         """Workers that die together get one post-mortem."""
         size = next(each.own_bytes for each in flight.processes if each.pid == ending.pid)
-        if (ending.status or size >= LEAST_VICTIM_BYTES) and not self._has_just_explained(flight):
+        if self._has_just_explained(flight):
+            return
+        failures = device_failures.of_workers(flight.spool) if not ending.may_be_orderly else ()
+        if failure := next(
+            (each for each in failures if each.pid == ending.pid and ending.status != 0), None
+        ):
+            self.out_of_memory = _placed(failure, flight, last)
+        elif ending.status or size >= LEAST_VICTIM_BYTES:
             found = explain_ending(recordings_at(flight), ending, last)
             self.out_of_memory = found or self.out_of_memory
+
+
+def _placed(found: OutOfMemory, flight: Flight, last: Report) -> OutOfMemory:
+    """With what only the main process knows."""
+    name = next((each.name for each in flight.processes if each.pid == found.pid), "worker")
+    uses = tuple(replace(use, processes=(name,)) for use in found.uses)
+    node = last.processes[0].node if last.processes else None
+    return replace(found, process=name, node=node, step=flight.step, uses=uses)
 
 
 def ending_now(pid: int, status: int | None = None, count_file: str | None = None) -> Ending:

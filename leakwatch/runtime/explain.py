@@ -34,10 +34,16 @@ HOLDERS = "the search for holders"
 
 class Explainer:
     def __init__(
-        self, judge: Judge, tracer: Tracer, now: Callable[[], Moment], attempt: Attempt
+        self,
+        judge: Judge,
+        tracer: Tracer,
+        now: Callable[[], Moment],
+        attempt: Attempt,
+        budget: Budget,
     ) -> None:
+        """All of a process's explainers share one budget."""
         self._judge, self._tracer, self._now, self._attempt = judge, tracer, now, attempt
-        self._budget = Budget(COPY_SHARE, COPY_BURST_SECONDS)
+        self._budget = budget
         self.room_bytes: int | None = None  # this process's part of what is left under the limit
         self.has_answered = False
         self.hurry = False  # the run is ending: answer with what there is

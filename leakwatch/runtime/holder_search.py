@@ -27,7 +27,7 @@ class HolderSearch:
         places = {number: line.place for line in record.lines for number in line.numbers}
         self._samples = {
             address: (places[site], size * weight)
-            for address, size, weight, site, generation in struct.iter_unpack("QQdII", blocks)
+            for address, size, weight, site, generation in struct.iter_unpack("QQfII4x", blocks)
             if site in places and generation == record.generation
         }
 

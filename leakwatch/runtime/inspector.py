@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import gc
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from leakwatch.analysis.heap import holders
 from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes, look_again
-from leakwatch.heap import Contents, Seen
+from leakwatch.heap import Contents, HeapCopy, Hit, Seen
+from leakwatch.probes.devices.jax_arrays import JaxTracer
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.heap.one_hold import HAS_GIL
 from leakwatch.probes.limits import read_limit
@@ -62,6 +63,15 @@ def inspect(
     return _ModuleInspector() if HAS_GIL else Inspector()
 
 
+def _hits_on_devices(copy: HeapCopy, tracer: Tracer) -> Iterator[Hit]:
+    """torch's blocks are known by their own addresses, and JAX's by those of their arrays."""
+    yield from (Hit(tensor.data, tensor.node, False) for tensor in copy.device_tensors)
+    if isinstance(tracer, JaxTracer):
+        kinds = {number for number, kind in enumerate(copy.object_types) if kind.is_unsized}
+        nodes = (node for node, number in enumerate(copy.types) if number in kinds)
+        yield from (Hit(copy.addresses[node] % 2**48, node, True) for node in nodes)
+
+
 class _CopyInspector(Inspector):
     def __init__(
         self, tracer: Tracer, lines: Collection[Line], also_others: bool, most_bytes: int
@@ -71,7 +81,11 @@ class _CopyInspector(Inspector):
         self._chosen = None if also_others else lines
         copy, blocks = copy_heap(most_bytes)
         self._samples = tracer.samples(self._chosen, blocks)
-        hits = [hit for hit in copy.hits if hit.address in self._samples]
+        hits = [
+            hit
+            for hit in (*copy.hits, *_hits_on_devices(copy, tracer))
+            if hit.address in self._samples
+        ]
         self._survey = survey(replace(copy, hits=hits))
         del copy
         self._roots = build_nodes(self._survey.paths, self._survey.contents, self._follow())

@@ -51,7 +51,12 @@ class LimitResponse:
             if is_near:
                 rate = rise.per_second if rise else None
                 self._console.warn_of_nearness(gauge.limit, rate, gauge.kind == "shared_memory")
-            if rise and rise.is_about_to_cross:
+        rises = [each.rise for each in self._limits.pressures if each.rise]
+        for rise in (
+            *rises,
+            *self._monitor.devices.rises,
+        ):  # a device that is nearly full is no news
+            if rise.is_about_to_cross:
                 for member in members:
                     member.hear_limit_is_imminent(rise.has_turns)
         if has_reported or (self._limits.is_changing and self._limits.is_in_sight):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from leakwatch.analysis import verdict
+from leakwatch.analysis.judge import Judge
 from leakwatch.boundary import Boundary
+from leakwatch.budget import Budget
 from leakwatch.probes import procfs, vitals
 from leakwatch.probes.abilities import LOST
 from leakwatch.probes.extension import AVAILABLE
@@ -18,11 +20,13 @@ from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import Care, OwnVitals
 from leakwatch.readings import MIB, LineStat, Moment, Reading
-from leakwatch.report import Process, Report, Vitals
-from leakwatch.runtime.explain import Explainer
+from leakwatch.report import Finding, Process, Report, Verdict, Vitals
+from leakwatch.runtime.devices import Devices, Seen, with_devices
+from leakwatch.runtime.explain import COPY_BURST_SECONDS, COPY_SHARE, Explainer
+from leakwatch.runtime.inquiry import Inquiry
 from leakwatch.runtime.progress import Progress, RunClock
 from leakwatch.runtime.recording import new_judge
-from leakwatch.runtime.states import CALM_SECONDS, State, Watching
+from leakwatch.runtime.states import CALM_SECONDS, State
 from leakwatch.runtime.usage import Usage
 
 # Readings are stretched, up to a limit, to cost no more than this share of a core.
@@ -42,6 +46,7 @@ class _Measured(NamedTuple):
     moment: Moment
     vitals: Vitals
     captured: object
+    devices: list[Seen]
 
 
 class Monitor:
@@ -58,17 +63,39 @@ class Monitor:
         self._own_vitals = OwnVitals(boundary.attempt)
         self._snapshots = Snapshots(always)
         self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
-        self._judge, self._watching = new_judge(f"inside-{os.getpid()}"), Watching()
-        self._explainer = Explainer(self._judge, self._tracer, self.clock.now, boundary.attempt)
-        self._explaining: Iterator[None] | None = None
+        self._judge, self._copies = (
+            new_judge(f"inside-{os.getpid()}"),
+            Budget(COPY_SHARE, COPY_BURST_SECONDS),
+        )
+        self._host = Inquiry(self._judge, self._new_explainer(self._judge, None))
+        self.devices = Devices(boundary.attempt, self._new_explainer)
         self._random = random.Random()  # never the global one
         self._between_steps: _Measured | None = None
         self._is_tracing, self._trace_number = False, 0
         self._read_at = -1.0  # on the run's clock
-        self._next_reading = self._next_review = self._window_end = 0.0
+        self._next_reading = self._window_end = 0.0
         self._cost_seconds = self._lent_seconds = 0.0  # the second on the training thread
         self._exact_for: set[int] = set()
         self._own_faults = 0
+
+    def _new_explainer(self, judge: Judge, tracer: Tracer | None) -> Explainer:
+        return Explainer(
+            judge, tracer or self._tracer, self.clock.now, self._boundary.attempt, self._copies
+        )
+
+    @property
+    def _inquiries(self) -> list[Inquiry]:
+        return [self._host, *self.devices.inquiries]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self._judge.findings, *self.devices.findings]
+
+    @property
+    def _verdict(self) -> Verdict:
+        return verdict.with_devices(
+            self._judge.verdict, [each.judge.verdict for each in self.devices.inquiries]
+        )
 
     @property
     def progress(self) -> Progress:
@@ -76,24 +103,25 @@ class Monitor:
 
     @property
     def is_explaining(self) -> bool:
-        return self._watching.state is State.EXPLAINING
+        return any(each.is_explaining for each in self._inquiries)
 
     @property
     def has_findings(self) -> bool:
-        return bool(self._judge.findings)
+        return bool(self.findings)
 
     @property
     def standing(self) -> object:
         """Changes when there is news that should not wait for the next report."""
-        findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self._judge.findings]
-        return self._judge.verdict, findings
+        findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self.findings]
+        return self._verdict, findings
 
     def set_room(self, room_bytes: int | None) -> None:
         """This process's part of what is left under the run's limit."""
-        self._explainer.room_bytes = room_bytes
+        for inquiry in self._inquiries:
+            inquiry.explainer.room_bytes = room_bytes
 
     def _has_room(self, needed_bytes: int) -> bool:
-        room = self._explainer.room_bytes
+        room = self._host.explainer.room_bytes
         return room is None or room >= needed_bytes
 
     def tick(self) -> float:
@@ -101,13 +129,14 @@ class Monitor:
         if time.monotonic() >= self._next_reading:
             began, self._lent_seconds = time.thread_time() - self._lent_seconds, 0.0
             self.read()
-            self._review()
+            for inquiry in self._inquiries:
+                inquiry.review(self._read_at)
             cost = time.thread_time() - began
             self._cost_seconds += (cost - self._cost_seconds) / (8 if self._cost_seconds else 1)
-            self._explain()
-            self._watching.advance(self._read_at, self._judge.need, self._explaining is not None)
+            self._advance()
             self._next_reading = time.monotonic() + self._wait()
             self._boundary.attempt(TRACING, self._arm_as_wanted)
+            self.devices.arm_as_wanted()
             # Only now, or that reading would count the copy of the heap. And not among holes: on the
             # training thread, each of a reading's calls to malloc might sort 10,000 of them.
             if not self._own_vitals.has_many_holes:
@@ -117,20 +146,22 @@ class Monitor:
     def pause(self, keep_trace: bool) -> None:
         """Finishes an explanation under way."""
         self.progress.due = None
-        self._explainer.hurry = True
-        while self._explaining and not self._explainer.has_answered:
-            self._explain()
-        self._explainer.hurry = False
+        for inquiry in self._inquiries:
+            inquiry.finish()
         self._snapshots.disarm()
         self.clock.pause()
         if not keep_trace:
             self.disarm()
 
     def disarm(self) -> None:
-        self._explaining, self._is_tracing = None, False
+        self.devices.disarm()
+        self._end_trace()
+
+    def _end_trace(self) -> None:
+        self._is_tracing = False
         self._snapshots.disarm()
         self._tracer.disarm()
-        self._judge.history.trace = None
+        self._host.end_trace()
         self._trace_number += 1
 
     def report(self, role: str, index: int | None = None, command: str | None = None) -> Report:
@@ -141,18 +172,26 @@ class Monitor:
             role,
             index,
             command,
-            verdict=judge.verdict,
+            verdict=self._verdict,
             rules_out_per_second=judge.rules_out_per_second,
             growth_per_second=growth_per_second,
             growing_seconds=growing_seconds,
             vitals=self.vitals,
             descriptor_limit=vitals.descriptor_limit(),
             own_faults=self._own_faults,
+            devices=self.devices.figures,
         )
-        findings = (replace(each, pid=process.pid, process=process.name) for each in judge.findings)
+        findings = (replace(each, pid=process.pid, process=process.name) for each in self.findings)
         thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
-        notes = (*LOST, *[THINNED] * thinned, *self._own_vitals.notes, *self._boundary.notes)
+        notes = (
+            *LOST,
+            *[THINNED] * thinned,
+            *self._own_vitals.notes,
+            *self.devices.notes,
+            *self._boundary.notes,
+        )
         peaks = self.usage.peaks(process.pid, process.name, judge.findings)
+        peaks += tuple(self.devices.peaks(process.pid, process.name))
         return Report(findings=tuple(findings), processes=(process,), notes=notes, peaks=peaks)
 
     def read_peak(self) -> None:
@@ -160,8 +199,11 @@ class Monitor:
         now = self._boundary.attempt(KERNEL, lambda: vitals.read_other(os.getpid()))
         if self.vitals and now:
             self.vitals = vitals.refreshed(self.vitals, now)
-            step = self.progress.step if self.progress.counts_steps else None
-            self._boundary.attempt(PEAK, lambda: self.usage.add(step, now))
+            self._boundary.attempt(PEAK, lambda: self.usage.add(self._step, now))
+
+    @property
+    def _step(self) -> int | None:
+        return self.progress.step if self.progress.counts_steps else None
 
     def read(self) -> None:
         self.progress.due = None
@@ -174,7 +216,10 @@ class Monitor:
         if not (taken and is_between_steps):
             taken = self._measure()
         was_set_back = self.clock.mark()
-        self._read_at, self.vitals = self.clock.now().seconds, taken.vitals
+        self._read_at, self.vitals = (
+            self.clock.now().seconds,
+            with_devices(taken.vitals, [each.device for each in taken.devices]),
+        )
         attempt, traced = self._boundary.attempt, None
         if self._is_tracing and self._tracer.armed:
             traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))
@@ -183,17 +228,20 @@ class Monitor:
                 attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
             self.line_stats = self._snapshots.top_lines()
         reading = Reading(taken.moment, taken.vitals, traced, self._tracer.sample_bytes)
-        self._judge.add(
-            replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
+        reading = replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
+        self._judge.add(reading)
+        self.devices.add(
+            taken.devices, reading, self._step, reading.moment.step + self.progress.times_asked
         )
 
     def _measure(self) -> _Measured:
         number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH
-        if self._tracer.armed or self.has_findings:
+        if self._tracer.armed or self._judge.findings:
             care = Care.TRACING if self._is_tracing else Care.EXACT
         captured = self._tracer.capture() if self._tracer.armed else None
+        devices = self.devices.measure()
         return _Measured(
-            number, self.clock.now(), self._own_vitals.read(self.children, care), captured
+            number, self.clock.now(), self._own_vitals.read(self.children, care), captured, devices
         )
 
     @property
@@ -206,32 +254,22 @@ class Monitor:
             self._between_steps = self._measure()
             self._lent_seconds = time.thread_time() - began
 
-    def _review(self) -> None:
-        if self._read_at < self._next_review:
-            return
-        self._next_review = self._read_at + self._watching.review_seconds(self._read_at)
-        suspects = self._judge.review()
-        if suspects and not (self._explaining and not self._explainer.has_answered):
-            self._explaining = self._explainer.explain(suspects)
-
-    def _explain(self) -> None:
-        explaining, self._explaining = self._explaining, None
-        if explaining is None:
-            return
+    def _advance(self) -> None:
         faults = procfs.count_thread_faults()
-        if next(explaining, explaining) is None:  # it has yielded, and is not over
-            self._explaining = explaining
+        for inquiry in self.devices.inquiries:
+            inquiry.advance(self._read_at)
+        self._host.advance(self._read_at, self.devices.need_of_the_hosts_trace)
         self._own_faults += procfs.count_thread_faults() - faults
 
     def _arm_as_wanted(self) -> None:
         tracer, now = self._tracer, time.monotonic()
         if tracer is not self._snapshots and not self._always:
             self._boundary.attempt(SNAPSHOTS, lambda: self._time_exact_window(now))
-        is_wanted = self._watching.trace_began is not None
+        is_wanted = self._host.wants_trace
         is_kept = is_wanted or now < self._window_end
         if self._is_tracing and not (tracer.armed and tracer.renew() and is_kept):
             if tracer is not self._snapshots or not self._always:
-                self.disarm()
+                self._end_trace()
             self._is_tracing = False
         if is_wanted and not self._is_tracing and self._has_room(ROOM_FOR_TRACE_BYTES):
             self._judge.history.trace = None
@@ -250,8 +288,11 @@ class Monitor:
                 self._window_end = self._next_reading = now + EXACT_WINDOW_SECONDS
 
     def _wait(self) -> float:
-        share = self.calm_share if self._watching.state is State.CALM else TRACING_SHARE
-        least = self._watching.reading_seconds(self._read_at)
+        states = [each.watching for each in self._inquiries]
+        share = (
+            self.calm_share if all(each.state is State.CALM for each in states) else TRACING_SHARE
+        )
+        least = min(each.reading_seconds(self._read_at) for each in states)
         longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many)
         wait = min(max(least, self._cost_seconds / share), longest)
         # Uneven gaps keep the readings from beating against a cycle of the training.

@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from leakwatch import startup
 from leakwatch.analysis.forecast import Pace
-from leakwatch.analysis.merge import merge, relabel
+from leakwatch.analysis.merge import merge, relabel, with_death
 from leakwatch.background import Errands, new_lock
 from leakwatch.boundary import Boundary
 from leakwatch.budget import Budget
@@ -230,7 +230,7 @@ class Session:
         if raised and (flight := self._limits.flight):
             examine = partial(self._limits.deaths.examine_error, raised, flight, report)
             found = self._boundary.attempt("the post-mortem", examine)
-            finished = replace(finished, out_of_memory=found)
+            finished = with_death(finished, found, self._ignore)
         stats, self._monitor.line_stats = self._monitor.line_stats, []
         for publisher in publishers_of(self._active):
             is_over = all(each is leaving for each in self._active if each.publisher is publisher)
@@ -238,7 +238,7 @@ class Session:
             if self.children.size and not startup.is_supervised():
                 self.children.name_folder(publisher.path)
         is_over = self._active == [leaving]
-        entry.post_upwards(report)
+        entry.post_upwards(finished if is_over else report)
         self._console.update(finished if is_over else report, time.monotonic())
         for member in self._active:
             member.receive(finished if member is leaving else report)
@@ -273,10 +273,15 @@ class Session:
         pace = (
             Pace(progress.step, speed, progress.planned_steps) if progress.counts_steps else Pace()
         )
-        ignore = [pattern for member in self._active for pattern in member.settings.ignore]
-        report = merge([replace(near[0], nodes=tuple(nodes)), *near[1:], *far], ignore, pace)
+        report = merge([replace(near[0], nodes=tuple(nodes)), *near[1:], *far], self._ignore, pace)
         found = self._limits.deaths.out_of_memory or report.out_of_memory
-        return replace(report, started=self._started, updated=time.time(), out_of_memory=found)
+        return replace(
+            with_death(report, found, self._ignore), started=self._started, updated=time.time()
+        )
+
+    @property
+    def _ignore(self) -> list[str]:
+        return [pattern for member in self._active for pattern in member.settings.ignore]
 
 
 def _forget_in_child() -> None:

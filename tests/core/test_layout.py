@@ -8,7 +8,7 @@ import pytest
 from leakwatch.libraries import LIBRARIES
 from tests.programs import ROOT
 
-DATA = {"report", "readings", "flight", "heap", "redaction", "libraries"}
+DATA = {"report", "readings", "flight", "heap", "redaction", "libraries", "device_memory", "units"}
 ALLOWED = {
     "probes": {*DATA, "files", "budget"},
     "analysis": DATA,

@@ -74,7 +74,8 @@ def find_holders(
             alike[NUMBERED_KEY.sub("[*]", choice.name_of(node))].append(node)
     ranked = sorted(alike.items(), key=lambda item: _importance(item[1]), reverse=True)
     return tuple(
-        _holder(name, nodes, samples, between, conclusive) for name, nodes in ranked[:MOST_HOLDERS]
+        holder_of(name, nodes, samples, between, conclusive)
+        for name, nodes in ranked[:MOST_HOLDERS]
     )
 
 
@@ -83,7 +84,7 @@ def _importance(nodes: list[PathNode]) -> tuple[bool, int, int]:
     return hits > 2 or any(map(choice.grew, nodes)), hits, max(s.later_length or 0 for s in nodes)
 
 
-def _holder(
+def holder_of(
     name: str,
     nodes: list[PathNode],
     samples: Mapping[int, Sample],

@@ -24,13 +24,13 @@ def largest_holders(
     named = (
         it for root in roots if root.root and root.root.owner != "leakwatch" for it in root.children
     )
-    for node in (node for each in named for node in _holders(each)):
+    for node in (node for each in named for node in holders_beneath(each)):
         alike[NUMBERED_KEY.sub("[*]", choice.name_of(node))].append(node)
     holdings = [_holding(name, nodes, samples) for name, nodes in alike.items()]
     return sorted(holdings, key=lambda it: -(it.ceiling_bytes or it.resident_bytes))[:MOST_HOLDERS]
 
 
-def _holders(node: PathNode) -> Iterator[PathNode]:
+def holders_beneath(node: PathNode) -> Iterator[PathNode]:
     """Where the bytes fan out into many entries, or lie in one buffer."""
     fields = [
         child
@@ -45,7 +45,7 @@ def _holders(node: PathNode) -> Iterator[PathNode]:
     is_list = node.length is not None and any(NUMBERED_KEY.fullmatch(it.label) for it in fields)
     if is_plain and is_in_few and (not is_list or all(map(_has_fields, fields))):
         for child in node.children:
-            yield from _holders(child)
+            yield from holders_beneath(child)
     else:
         yield node
 

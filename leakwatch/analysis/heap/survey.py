@@ -47,8 +47,8 @@ def survey_by_size(copy: HeapCopy) -> Survey:
         *tracing.largest(_sizes(tracing), MOST_OF_EACH, 0, named),
         *tracing.longest(MOST_EXAMPLES, tracing.users_end),  # their entries may have been left out
     }
-    paths, step_ranks = _paths_to(tracing, wanted)
-    return Survey(paths, _contents(tracing, step_ranks, reached), is_whole=copy.is_whole)
+    paths, step_ranks = paths_to(tracing, wanted)
+    return Survey(paths, contents_at(tracing, step_ranks, reached), is_whole=copy.is_whole)
 
 
 def _sizes(tracing: Tracing) -> memoryview[float]:
@@ -59,12 +59,12 @@ def survey(copy: HeapCopy) -> Survey:
     tracing = Tracing(copy)
     owners = _owners_of_samples(tracing)
     reached = {address: rank for address, rank in owners.items() if rank < tracing.named_end}
-    paths, step_ranks = _paths_to(tracing, set(_worth_following(tracing, reached)))
+    paths, step_ranks = paths_to(tracing, set(_worth_following(tracing, reached)))
     # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
     garbage = range(tracing.garbage_start, len(copy.types) if copy.is_whole else 0)
     return Survey(
         paths,
-        _contents(tracing, step_ranks, reached),
+        contents_at(tracing, step_ranks, reached),
         frozenset(reached),
         frozenset(address for address, rank in owners.items() if rank in garbage),
         *_describe_garbage(tracing, garbage),
@@ -72,7 +72,7 @@ def survey(copy: HeapCopy) -> Survey:
     )
 
 
-def _paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:
+def paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:
     """The paths that lead to these ranks, and the rank of each of their steps."""
     ranks = _with_ancestors(tracing, wanted)
     root_ranks = [rank for rank in ranks if tracing.parents[rank] == NO_PARENT]
@@ -159,7 +159,7 @@ def _with_ancestors(tracing: Tracing, wanted: set[int]) -> list[int]:
     return sorted({rank for path in paths if len(path) <= MOST_DEPTH for rank in path})
 
 
-def _contents(tracing: Tracing, ranks: list[int], reached: Mapping[int, int]) -> list[Contents]:
+def contents_at(tracing: Tracing, ranks: list[int], reached: Mapping[int, int]) -> list[Contents]:
     def at_ranks(totals: memoryview[float]) -> list[float]:
         """Only these are kept, so that one array over the whole heap exists at a time."""
         return [totals[rank] for rank in ranks]

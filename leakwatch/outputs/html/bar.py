@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leakwatch.outputs import units, usage_text
+from leakwatch import units
+from leakwatch.outputs import usage_text
+from leakwatch.outputs.html.device import is_about_a_device
 from leakwatch.outputs.html.limits import FAR_RATIO, limit_label, resident_limit
 from leakwatch.report import Report, Use
 
@@ -37,10 +39,10 @@ def uses_bar(report: Report) -> Bar | None:
         title = "What took the memory"
         return _bar(title, death.uses, death.limit, death.limit_source, death.requested)
     peak = usage_text.leading_peak(report)
-    if peak is None or not peak.uses:
+    if peak is None or not peak.uses or is_about_a_device(report):
         return None
     title = f"What took the memory at the peak of {units.size(peak.bytes)} in {peak.process}"
-    limit = resident_limit(report) if peak.resource == "memory" else None
+    limit = resident_limit(report)
     if limit is None:
         return _bar(title, peak.uses)
     is_far = limit.bytes > FAR_RATIO * peak.bytes

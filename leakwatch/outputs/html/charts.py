@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from leakwatch.outputs import units
+from leakwatch import units
 from leakwatch.outputs.html.series import Point
 
 WIDTH, HEIGHT = 760, 230

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from leakwatch.outputs import units
+from leakwatch import units
 from leakwatch.report import Limit, OutOfMemory, Report
 
 # Drawn to scale, a limit this many times the memory in use would flatten the picture.

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import jinja2
 
-from leakwatch.outputs import text, units, usage_text
+from leakwatch import units
+from leakwatch.outputs import text, usage_text
 from leakwatch.outputs.history import read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
+from leakwatch.outputs.html.device import device_chart, is_about_a_device
 from leakwatch.outputs.html.series import Series, read_series
 from leakwatch.outputs.html.total import total_chart
 from leakwatch.outputs.phrases import place
@@ -46,6 +48,8 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
     focus = [*growing, *(process.name for process in report.processes), ""][0]
     series = read_series(read_history(folder) if folder else (), focus)
     style, headline = _headline(report)
+    total, device = total_chart(report, series), device_chart(report, series)
+    leading, second = (device, total) if is_about_a_device(report) else (total, device)
     return environment.get_template("page.html").render(
         report=report,
         whole_page=whole_page,
@@ -54,9 +58,9 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         peaks={(each.node, each.pid): each for each in report.peaks if each.resource == "memory"},
         style=style,
         headline=headline,
-        total=total_chart(report, series),
+        total=leading,
         bar=uses_bar(report),
-        charts=_breakdowns(series, growing, focus),
+        charts=[*filter(None, [second]), *_breakdowns(series, growing, focus)],
         masked_source=masked_source,
         source_lines=_source_lines,
         text=text,
@@ -83,6 +87,10 @@ def _breakdowns(series: Series, growing: list[str], focus: str) -> list[Chart]:
     made = [chart("Memory by process", {name: curves[name] for name in names[:MOST_CURVES]})]
     if series.by_kind:
         made.append(chart(f"Memory by kind, in {focus}", series.by_kind))
+    if len(series.by_device) > 1:
+        made.append(
+            chart("Allocated on each GPU", dict(list(series.by_device.items())[:MOST_CURVES]))
+        )
     return made
 
 

@@ -25,6 +25,7 @@ class Series:
     total: list[Point] = field(default_factory=list)
     by_process: dict[str, list[Point]] = field(default_factory=lambda: defaultdict(list))
     rss_by_process: dict[str, list[Point]] = field(default_factory=lambda: defaultdict(list))
+    by_device: dict[str, list[Point]] = field(default_factory=lambda: defaultdict(list))
     by_kind: dict[str, list[Point]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -34,6 +35,9 @@ def read_series(history: Iterable[Record], focus: str) -> Series:
     for record in history:
         total = 0
         for place, (name, row) in enumerate(record.processes.items()):
+            if row["rss_bytes"] is None and row["gpu_allocated_bytes"] is not None:
+                series.by_device[name].append((record.seconds, row["gpu_allocated_bytes"]))
+                continue
             # All of the main process, which comes first, and what is each other's alone.
             rss = row["rss_bytes"] or 0
             amount = (row["private_bytes"] or row["anonymous_bytes"] or 0) if place else rss

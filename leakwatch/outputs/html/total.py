@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from leakwatch.outputs import units, usage_text
+from leakwatch import units
+from leakwatch.outputs import usage_text
 from leakwatch.outputs.html.charts import Chart, Mark, chart
 from leakwatch.outputs.html.limits import FAR_RATIO, limit_label, other_resource, resident_limit
 from leakwatch.outputs.html.series import Point, Series
@@ -32,7 +33,7 @@ def total_chart(report: Report, series: Series) -> Chart | None:
     limit = resident_limit(report)
     if limit is None:
         return chart(TITLE, {"this run": curve}, marks=marks)
-    label, forecast = limit_label(limit.bytes, limit.source), _forecast(report, now)
+    label, forecast = limit_label(limit.bytes, limit.source), forecast_range(report, now)
     if not forecast and limit.bytes > FAR_RATIO * max(amount for _, amount in curve):
         note = f"{label}, above this chart; {units.size(limit.used_bytes)} of it in use"
         return chart(TITLE, {"this run": curve}, marks=marks, note=note)
@@ -49,13 +50,13 @@ def total_chart(report: Report, series: Series) -> Chart | None:
 def _until_death(
     report: Report, death: OutOfMemory, series: Series, curve: list[Point], marks: list[Mark]
 ) -> Chart:
-    seconds = _seconds(report, death.time)
+    seconds = seconds_at(report, death.time)
     if seconds is None:
         seconds = curve[-1][0]
-    words = "ran out" + _at_step(death.step)
+    words = "ran out" + at_step(death.step)
     if resource := other_resource(death):
         marks = [*marks, Mark("death", words, seconds, None)]
-        note = f"This is resident memory. The run ran out of {resource}, which is not drawn."
+        note = f"This is the host's resident memory. The run ran out of {resource}."
         return chart(TITLE, {"this run": curve}, marks=marks, note=note)
     limit = None
     if death.limit and death.limit > 0:
@@ -87,10 +88,10 @@ def _own_bytes(
 def _peak(report: Report, series: Series) -> Mark | None:
     """A worker's RSS counts pages that it shares, so only its rise is added to the total."""
     peak = usage_text.leading_peak(report)
-    if peak is None or peak.resource != "memory" or not peak.bytes > 0:
+    if peak is None or not peak.bytes > 0:
         return None
-    seconds = _seconds(report, peak.time)
-    when = _at_step(peak.step) if peak.time else ", before the watch began"
+    seconds = seconds_at(report, peak.time)
+    when = at_step(peak.step) if peak.time else ", before the watch began"
     total = _nearest(series.total, seconds or 0)
     if rss := series.rss_by_process.get(peak.process):
         total += max(peak.bytes - _nearest(rss, seconds or 0), 0)
@@ -99,9 +100,12 @@ def _peak(report: Report, series: Series) -> Mark | None:
     return Mark("peak", words, seconds or 0, max(total, peak.bytes))
 
 
-def _forecast(report: Report, now: float) -> list[Point]:
+def forecast_range(report: Report, now: float, device: str | None = None) -> list[Point]:
     forecast = report.forecast
-    if forecast is None or forecast.resource != "memory" or not forecast.seconds_range:
+    if not (forecast and forecast.seconds_range) or (forecast.resource, forecast.device) != (
+        "gpu" if device else "memory",
+        device,
+    ):
         return []
     early, late = forecast.seconds_range
     return [(now, forecast.used), (now + early, forecast.limit), (now + late, forecast.limit)]
@@ -112,7 +116,7 @@ def _neighbours(seconds: float, own: float, used: int, limit_bytes: int) -> list
     return [(seconds, own), (seconds, used)] if used - own > LEAST_NEIGHBOURS * limit_bytes else []
 
 
-def _seconds(report: Report, time: float | None) -> float | None:
+def seconds_at(report: Report, time: float | None) -> float | None:
     if time is None or report.started is None or not math.isfinite(time - report.started):
         return None
     return max(time - report.started, 0)
@@ -122,5 +126,5 @@ def _nearest(points: list[Point], seconds: float) -> float:
     return min(points, key=lambda point: abs(point[0] - seconds))[1]
 
 
-def _at_step(step: int | None) -> str:
+def at_step(step: int | None) -> str:
     return "" if step is None else f" at step {step:,}"

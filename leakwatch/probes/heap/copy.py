@@ -8,7 +8,7 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from leakwatch.heap import HeapCopy, Hit, ObjectType, Owner, Root, RootKind
+from leakwatch.heap import DeviceTensor, HeapCopy, Hit, ObjectType, Owner, Root, RootKind
 from leakwatch.probes import code, symbols
 from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
@@ -21,12 +21,15 @@ _FRAME = ObjectType("frame")
 
 
 def copy_heap(
-    most_bytes: int, seconds: float = LONGEST_PAUSE_SECONDS, of_ledger: bool = False
+    most_bytes: int,
+    seconds: float = LONGEST_PAUSE_SECONDS,
+    of_ledger: bool = False,
+    with_gradients: bool = False,
 ) -> tuple[HeapCopy, bytes]:
     """The copy, and the trace's or the ledger's live blocks. `most_bytes` covers its analysis too."""
     users = users_modules(dict(native.list_modules(sys.modules)))
-    nodes, edges, blocks, hits, (types, roots), is_whole = native.copy_heap(
-        sys.modules, users, layouts(), seconds, most_bytes, of_ledger
+    nodes, edges, blocks, hits, tensors, (types, roots), is_whole = native.copy_heap(
+        sys.modules, users, layouts(with_gradients), seconds, most_bytes, of_ledger
     )
     # `Node`, `Edge`, `Block` and `Hit` in the C. The last node only ends the edges.
     words, pairs = memoryview(nodes).cast("I"), memoryview(edges).cast("I")
@@ -48,6 +51,7 @@ def copy_heap(
             for at, node, is_it in struct.iter_unpack("III", hits)
         ],
         is_whole=is_whole,
+        device_tensors=list(map(DeviceTensor._make, struct.iter_unpack("QQQQIB?2x", tensors))),
     )
     return copy, bytes(blocks)
 

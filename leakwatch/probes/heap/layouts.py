@@ -27,6 +27,7 @@ _WORD = 8
 _LENGTH = 2  # the word after an object's header: `ob_size`, or a dict's `ma_used`
 # c10::DataPtr is the data, a context with its deleter, and then the device's type, 0 for CPU.
 _DEVICE_AFTER_DATA = 3
+_AUTOGRAD_WORDS = 20  # of a tensor's AutogradMeta, which has `requires_grad_` among them
 
 
 class Kind(IntEnum):
@@ -47,8 +48,11 @@ class Layout(NamedTuple):
     size: bytes = b""  # of its buffer, in bytes
     data: bytes = b""  # the buffer's address
     storage: bytes = b""  # an address that is the same for all that share the buffer
-    device: bytes = b""  # its lowest byte is 0 for the host
+    device: bytes = b""  # its lowest byte is 0 for the host, and its next is the device's index
     graph: bytes = b""  # 0 unless it has an autograd graph
+    trainable: bytes = b""  # its lowest byte is 0 unless it requires a gradient
+    gradient_data: bytes = b""  # as `data` and `size`, of its gradient
+    gradient_size: bytes = b""
 
 
 def _word(address: int, index: int) -> int:
@@ -113,6 +117,7 @@ def _torch() -> Iterator[Layout]:
         plain, meta = (torch.empty(_MARK, dtype=torch.uint8, device=d) for d in ("cpu", "meta"))
         leaf = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
         result, storage = leaf.neg(), plain.untyped_storage()
+        leaf.grad = torch.empty_like(leaf)
     tensor = _find_in(plain, plain._cdata)
     to_storage = [tensor, _find(storage._cdata, plain._cdata, 8)]
     data, size = (_find(value, storage._cdata, 9) for value in (storage.data_ptr(), _MARK))
@@ -123,8 +128,12 @@ def _torch() -> Iterator[Layout]:
     ]
     if on_host or not on_meta or _word(plain._cdata, autograd) or not _word(leaf._cdata, autograd):
         return
-    node = result.grad_fn
+    node, meta_of_leaf = result.grad_fn, _word(leaf._cdata, autograd)
     graph = _find(_word(id(node), 2), _word(result._cdata, autograd), 12)
+    to_gradient = [tensor, autograd, _find(leaf.grad._cdata, meta_of_leaf, 12), to_storage[1]]
+    before = [_word(meta_of_leaf, index) % 256 for index in range(_AUTOGRAD_WORDS)]
+    leaf.requires_grad = False
+    changes = [byte - _word(meta_of_leaf, index) % 256 for index, byte in enumerate(before)]
     yield Layout(
         torch.Tensor.__base__,
         size=bytes([*to_storage, size]),
@@ -132,6 +141,9 @@ def _torch() -> Iterator[Layout]:
         storage=bytes(to_storage),
         device=bytes([*to_storage, device]),
         graph=bytes([tensor, autograd, graph]),
+        trainable=bytes([tensor, autograd, changes.index(1)]),
+        gradient_data=bytes([*to_gradient, data]),
+        gradient_size=bytes([*to_gradient, size]),
     )
 
 
@@ -160,8 +172,11 @@ def _found_by(finder: Callable[[], Iterator[Layout]]) -> list[Layout]:
     return found
 
 
-def layouts() -> list[Layout]:
+def layouts(with_gradients: bool = False) -> list[Layout]:
+    """Autograd replaces gradients without the GIL, so they are read only once it has failed."""
     known = [Layout(base, Kind.PLAIN_VALUE) for base in _VALUES]
     for finder, module in _FINDERS.items():
         known += _found_by(finder) if is_loaded(module) else ()
-    return known
+    if with_gradients:
+        return known
+    return [each._replace(gradient_data=b"", gradient_size=b"") for each in known]

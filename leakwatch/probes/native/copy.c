@@ -17,7 +17,7 @@ PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
 static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
 
 static bool must_stop(Copy *copy) {
-    size_t bytes = copy->nodes.size + copy->edges.size + copy->leaves.size +
+    size_t bytes = copy->nodes.size + copy->edges.size + copy->leaves.size + copy->device_tensors.size +
                    COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
     if (bytes > copy->most_bytes || thread_seconds() > copy->deadline) give_up(copy);
     return copy->is_cut_short;
@@ -131,6 +131,8 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
                             (figures.buffer_bytes >= LARGE_BUFFER_BYTES) * LARGE_BUFFER);
     note_sample(copy, COUNT(copy->nodes, Node) - 1, (uintptr_t)object - type->header_bytes, true);
     if (figures.data) note_sample(copy, COUNT(copy->nodes, Node) - 1, figures.data, false);
+    DeviceTensor *tensor = figures.on_device ? column_add(&copy->device_tensors, sizeof *tensor) : NULL;
+    if (tensor) *tensor = device_tensor_of(object, type->layout, (uint32_t)COUNT(copy->nodes, Node) - 1);
 }
 
 /* Whether it needs no edge, in which case its bytes go to its parent. */

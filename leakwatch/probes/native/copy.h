@@ -63,7 +63,7 @@ typedef struct {
     Layouts layouts;
     Reference batch[BATCH + AHEAD];
     size_t batched;
-    Column nodes, edges, types, leaves, roots, hits, blocks, postponed, tables;
+    Column nodes, edges, types, leaves, roots, hits, blocks, device_tensors, postponed, tables;
     struct Tables {
         uint32_t types[1 << TYPE_BITS]; /* position + 1 */
         struct {

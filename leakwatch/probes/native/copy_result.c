@@ -109,8 +109,8 @@ static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users,
     resolved = resolve(copy);
     Py_END_ALLOW_THREADS
     if (!resolved) return Py_DECREF(named), PyErr_NoMemory();
-    return Py_BuildValue("NNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
-                         column_export(&copy->blocks), column_export(&copy->hits), named,
+    return Py_BuildValue("NNNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
+                         column_export(&copy->blocks), column_export(&copy->hits), column_export(&copy->device_tensors), named,
                          copy->is_cut_short ? Py_False : Py_True);
 }
 

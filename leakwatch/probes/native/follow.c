@@ -141,7 +141,7 @@ typedef struct {
 
 static int note_member(const char *name, PyObject *value, void *context) {
     Members *members = context;
-    if (PyLong_CheckExact(value) || PyFloat_CheckExact(value))
+    if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyBool_Check(value))
         return PyDict_SetItemString(members->numbers, name, value);
     if (PyFunction_Check(value) && strcmp(name, "__init__")) {
         PyObject *names = ((PyCodeObject *)PyFunction_GET_CODE(value))->co_names;

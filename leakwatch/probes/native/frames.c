@@ -47,6 +47,8 @@ typedef PyFrameObject RawFrame;
 #define INNERMOST(state) ((state)->frame)
 #endif
 
+void *marked_code;
+
 bool is_finalizing(void) {
 #if PY_VERSION_HEX >= 0x030D0000
     return Py_IsFinalizing();
@@ -59,6 +61,9 @@ static Text text_of(PyObject *string) {
     return (Text){PyUnicode_DATA(string), (int32_t)PyUnicode_GET_LENGTH(string),
                   (int32_t)PyUnicode_KIND(string)};
 }
+
+/* Since 3.14 the lowest bit of a slot says that it is borrowed, and the next that it is a number. */
+static PyObject *object_in(uintptr_t slot) { return slot & 2 ? NULL : (PyObject *)(slot & ~(uintptr_t)1); }
 
 static uint64_t mix(uint64_t key, uint64_t value) {
     key = spread(key ^ value);
@@ -80,13 +85,15 @@ uint64_t stack_frame_key(const Stack *stack, int index) {
 /* A thread's own frames stand still while it is in a hook, whether or not it has the GIL. */
 void stack_capture(Stack *stack) {
     stack->depth = 0;
-    stack->key = 0;
+    stack->key = stack->marked_self = 0;
     /* At shutdown the states of daemon threads are freed while those threads still run. */
     PyThreadState *state = is_finalizing() ? NULL : PyGILState_GetThisThreadState();
     if (!state) return;
     for (RawFrame *frame = INNERMOST(state); frame && stack->depth < MAX_DEPTH;
          frame = OUTER(frame)) {
         if (INCOMPLETE(frame)) continue;
+        const uintptr_t *slots = SLOTS(frame);
+        if (CODE(frame) == marked_code && !stack->marked_self) stack->marked_self = (uintptr_t)object_in(*slots);
         stack->frames[stack->depth].code = CODE(frame);
         stack->frames[stack->depth].offset = OFFSET(frame);
         stack->key = mix(stack->key, stack_frame_key(stack, stack->depth++));
@@ -122,9 +129,6 @@ int each_frame(int (*visit)(const FramePlace *, void *), void *context) {
     }
     return 0;
 }
-
-/* Since 3.14 the lowest bit of a slot says that it is borrowed, and the next that it is a number. */
-static PyObject *object_in(uintptr_t slot) { return slot & 2 ? NULL : (PyObject *)(slot & ~(uintptr_t)1); }
 
 static int each_slot(RawFrame *frame, Py_ssize_t first, Py_ssize_t count, Visit visit, void *context) {
     for (Py_ssize_t slot = 0; slot < count; slot++) {

@@ -90,7 +90,7 @@ typedef enum { PLAIN_VALUE, NUMPY_ARRAY, BY_ROUTES } LayoutKind;
 typedef struct {
     PyTypeObject *base;
     LayoutKind kind;
-    Route length, capacity, bytes, data, storage, device, graph;
+    Route length, capacity, bytes, data, storage, device, graph, trainable, gradient_data, gradient_bytes;
 } Layout;
 
 #define MOST_LAYOUTS 32
@@ -105,6 +105,15 @@ typedef struct {
     bool on_device, has_graph;
 } Figures;
 
+/* `DeviceTensor` in heap.py documents these fields. */
+typedef struct {
+    uint64_t data, bytes, gradient_data, gradient_bytes;
+    uint32_t node;
+    uint8_t device;
+    bool is_trainable;
+} DeviceTensor;
+
+DeviceTensor device_tensor_of(PyObject *object, const Layout *layout, uint32_t node);
 int layouts_parse(PyObject *rows, void *layouts);
 const Layout *layout_of(const Layouts *layouts, PyTypeObject *type);
 int each_child(PyObject *object, const Layout *layout, Visit visit, void *context);

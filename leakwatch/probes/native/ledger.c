@@ -38,6 +38,6 @@ void ledger_sample(void *address, size_t size, Pool pool, void *caller) {
         this_thread.has_drawn = true;
     }
     if (is_sample && LOAD(ledger.slots) && !this_thread.is_ours && !this_thread.locked)
-        enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, LEDGER_INTERVAL), 0, 0}, pool, caller);
+        enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, LEDGER_INTERVAL), 0, 0, 0}, pool, caller);
     errno = saved_errno;
 }

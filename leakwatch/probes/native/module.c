@@ -1,5 +1,5 @@
 /* The Python face of the extension. _native.pyi documents each function. */
-#include "recorder.h"
+#include "cuda.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -38,6 +38,7 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
     table_close(&trace);
     pymem_unwrap();
     WITHOUT_GIL(patch_for(&trace, false));
+    if (!patch_serves_devices()) table_close(&device_ledger);
     Py_RETURN_NONE;
 }
 
@@ -85,12 +86,16 @@ static PyObject *reserved_bytes(PyObject *self, PyObject *unused) {
 
 /* Python objects are built after unlocking: building one can run a collection, and so any code. */
 
-static PyObject *live_sites(PyObject *self, PyObject *unused) {
+static Table *chosen(int of_devices) { return of_devices ? &device_ledger : &trace; }
+
+static PyObject *live_sites(PyObject *self, PyObject *arguments) {
+    int of_devices = false;
+    if (!PyArg_ParseTuple(arguments, "|p", &of_devices)) return NULL;
     table_lock();
-    size_t count = 0, total = sites_count(trace.sites);
+    size_t count = 0, total = sites_count(chosen(of_devices)->sites);
     double(*rows)[3] = malloc((total + 1) * sizeof *rows);
     for (uint32_t index = 0; rows && index < total; index++) {
-        const Site *site = site_at(trace.sites, index);
+        const Site *site = site_at(chosen(of_devices)->sites, index);
         if (!site->samples) continue;
         rows[count][0] = index;
         rows[count][1] = site->bytes;
@@ -103,33 +108,37 @@ static PyObject *live_sites(PyObject *self, PyObject *unused) {
     return packed;
 }
 
-static PyObject *live_blocks(PyObject *self, PyObject *unused) {
+static PyObject *live_blocks(PyObject *self, PyObject *arguments) {
+    int of_devices = false;
+    if (!PyArg_ParseTuple(arguments, "|p", &of_devices)) return NULL;
     Block *blocks = malloc(2 * MAX_BLOCKS * sizeof *blocks);
     if (!blocks) return PyErr_NoMemory();
-    size_t count = table_copy_blocks(&trace, blocks, 2 * MAX_BLOCKS);
+    size_t count = table_copy_blocks(chosen(of_devices), blocks, 2 * MAX_BLOCKS);
     PyObject *packed =
         PyBytes_FromStringAndSize((char *)blocks, (Py_ssize_t)(count * sizeof *blocks));
     free(blocks);
     return packed;
 }
 
-static PyObject *site(PyObject *self, PyObject *argument) {
-    unsigned long index = PyLong_AsUnsignedLong(argument);
-    if (PyErr_Occurred()) return NULL;
+static PyObject *site(PyObject *self, PyObject *arguments) {
+    unsigned long index;
+    int of_devices = false;
+    if (!PyArg_ParseTuple(arguments, "k|p", &index, &of_devices)) return NULL;
     Site copy;
     uint32_t frames[MAX_DEPTH];
     table_lock();
-    bool known = index < sites_count(trace.sites);
+    Sites *sites = chosen(of_devices)->sites;
+    bool known = index < sites_count(sites);
     if (known) {
-        copy = *site_at(trace.sites, (uint32_t)index);
-        memcpy(frames, site_frames(trace.sites, &copy), copy.depth * sizeof *frames);
+        copy = *site_at(sites, (uint32_t)index);
+        memcpy(frames, site_frames(sites, &copy), copy.depth * sizeof *frames);
     }
     table_unlock();
     if (!known) return PyErr_Format(PyExc_IndexError, "no site %lu", index);
     return Py_BuildValue("iNNl", copy.pool,
                          PyBytes_FromStringAndSize((char *)frames, copy.depth * 4),
                          PyBytes_FromStringAndSize((char *)copy.native, sizeof copy.native),
-                         copy.votes ? (long)copy.waiter : -1L);
+                         of_devices ? (long)copy.sampled_at - 1 : copy.votes ? (long)copy.waiter : -1L);
 }
 
 static PyObject *string_of(Text text) {
@@ -137,11 +146,13 @@ static PyObject *string_of(Text text) {
 }
 
 /* No lock: a frame never changes, and only a holder of the GIL can unmap it. */
-static PyObject *frame(PyObject *self, PyObject *argument) {
-    unsigned long index = PyLong_AsUnsignedLong(argument);
-    if (PyErr_Occurred()) return NULL;
-    if (index >= frames_count(trace.sites)) return PyErr_Format(PyExc_IndexError, "no frame %lu", index);
-    const Frame *found = frame_at(trace.sites, (uint32_t)index);
+static PyObject *frame(PyObject *self, PyObject *arguments) {
+    unsigned long index;
+    int of_devices = false;
+    if (!PyArg_ParseTuple(arguments, "k|p", &index, &of_devices)) return NULL;
+    const Sites *sites = chosen(of_devices)->sites;
+    if (index >= frames_count(sites)) return PyErr_Format(PyExc_IndexError, "no frame %lu", index);
+    const Frame *found = frame_at(sites, (uint32_t)index);
     return Py_BuildValue("NiN", string_of(found->file), found->line, string_of(found->function));
 }
 
@@ -189,10 +200,15 @@ static PyMethodDef methods[] = {
     {"open_high", open_high, METH_VARARGS, NULL},
     {"counters", counters, METH_NOARGS, NULL},
     {"reserved_bytes", reserved_bytes, METH_NOARGS, NULL},
-    {"live_sites", live_sites, METH_NOARGS, NULL},
-    {"live_blocks", live_blocks, METH_NOARGS, NULL},
-    {"site", site, METH_O, NULL},
-    {"frame", frame, METH_O, NULL},
+    {"live_sites", live_sites, METH_VARARGS, NULL},
+    {"live_blocks", live_blocks, METH_VARARGS, NULL},
+    {"site", site, METH_VARARGS, NULL},
+    {"frame", frame, METH_VARARGS, NULL},
+    {"has_device_hooks", has_device_hooks, METH_NOARGS, NULL},
+    {"device_books", device_books, METH_O, NULL},
+    {"device_generation", device_generation, METH_O, NULL},
+    {"mark_module_call", mark_module_call, METH_O, NULL},
+    {"call_at_next_device_allocation", call_at_next_device_allocation, METH_O, NULL},
     {"small_object_stats", small_object_stats, METH_NOARGS, NULL},
     {"count_objects", count_objects, METH_O, NULL},
     {"list_functions", list_functions, METH_O, NULL},
@@ -214,6 +230,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         doorbell_init();
         table_init();
         patch_init();
+        cuda_init();
         pymem_init();
         if (!recorder_init()) return NULL;
     }

@@ -29,13 +29,14 @@ int layouts_parse(PyObject *rows, void *result) {
     for (Py_ssize_t at = 0; at < layouts->count; at++) {
         Layout *layout = &layouts->items[at];
         Route *routes[] = {&layout->length,  &layout->capacity, &layout->bytes, &layout->data,
-                           &layout->storage, &layout->device,   &layout->graph};
-        PyObject *words[7];
-        if (!PyArg_ParseTuple(PyList_GET_ITEM(rows, at), "O!iSSSSSSS", &PyType_Type, &layout->base,
+                           &layout->storage, &layout->device,   &layout->graph, &layout->trainable,
+                           &layout->gradient_data, &layout->gradient_bytes};
+        PyObject *words[Py_ARRAY_LENGTH(routes)];
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(rows, at), "O!iSSSSSSSSSS", &PyType_Type, &layout->base,
                               &layout->kind, &words[0], &words[1], &words[2], &words[3], &words[4],
-                              &words[5], &words[6]))
+                              &words[5], &words[6], &words[7], &words[8], &words[9]))
             return 0;
-        for (int each = 0; each < 7; each++) {
+        for (size_t each = 0; each < Py_ARRAY_LENGTH(routes); each++) {
             routes[each]->count = (uint8_t)Py_MIN(PyBytes_GET_SIZE(words[each]), 7);
             memcpy(routes[each]->words, PyBytes_AS_STRING(words[each]), routes[each]->count);
         }
@@ -99,6 +100,12 @@ Figures figures_of(PyObject *object, const Layout *layout) {
         figures.on_device = figures.data && (uint8_t)read_route(object, &layout->device, 0);
     }
     return figures;
+}
+
+DeviceTensor device_tensor_of(PyObject *object, const Layout *layout, uint32_t node) {
+#define READ(route) ((uint64_t)read_route(object, &layout->route, 0))
+    return (DeviceTensor){READ(data), READ(bytes), READ(gradient_data), READ(gradient_bytes), node,
+                          (uint8_t)(READ(device) >> 8), (uint8_t)READ(trainable)};
 }
 
 /* The newest first, since those are the ones that were sampled. */

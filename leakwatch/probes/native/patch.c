@@ -86,7 +86,7 @@ static bool is_runtime(const Library *library) {
 }
 
 /* dlsym would take the loader's two locks in the wrong order, so this reads the library's own table. */
-static bool defines(const Library *library, const char *name) {
+static void *definition_in(const Library *library, const char *name) {
     const ElfW(Sym) *symbols = dynamic_address(library, DT_SYMTAB);
     const char *names = dynamic_address(library, DT_STRTAB);
     const uint32_t *table = dynamic_address(library, DT_GNU_HASH), *old = dynamic_address(library, DT_HASH);
@@ -99,10 +99,11 @@ static bool defines(const Library *library, const char *name) {
         index = buckets[hash % table[0]];
     }
     for (; index && (chain || (old && index < old[1])); index++) {
-        if (symbols[index].st_shndx != SHN_UNDEF && !strcmp(names + symbols[index].st_name, name)) return true;
+        if (symbols[index].st_shndx != SHN_UNDEF && !strcmp(names + symbols[index].st_name, name))
+            return (void *)(library->base + symbols[index].st_value);
         if (chain && chain[index] & 1) break;
     }
-    return false;
+    return NULL;
 }
 
 #define MOST_PROVIDERS 64
@@ -123,7 +124,7 @@ static int add_provider(struct dl_phdr_info *info, size_t size, void *argument) 
         snprintf(names[providers->count], PATH_MAX, "%s", library.name);
         library.name = names[providers->count];
         for (size_t at = 0; at < redirect_count; at++)
-            if (!*redirects[at].real && defines(&library, redirects[at].name))
+            if (!*redirects[at].real && definition_in(&library, redirects[at].name))
                 providers->offers[providers->count] |= 1ull << at;
         providers->items[providers->count++] = library;
     }
@@ -209,7 +210,7 @@ static void write_slot(const Library *library, Pass *pass, void **slot, void *va
 static int has_rival_definition(struct dl_phdr_info *info, size_t size, void *argument) {
     const Redirect *to = argument;
     Library library = library_of(info);
-    return !is_runtime(&library) && !contains(&library, *to->real) && defines(&library, to->name);
+    return !is_runtime(&library) && !contains(&library, *to->real) && definition_in(&library, to->name);
 }
 
 /* Whether an import that is not bound yet would bind to the function that the hook calls. */
@@ -245,6 +246,26 @@ static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *en
     }
 }
 
+static int find_definition(struct dl_phdr_info *info, size_t size, void *argument) {
+    const Redirect *to = argument;
+    Library library = library_of(info);
+    return !!(*to->real = definition_in(&library, to->name));
+}
+
+/* By name, for an import that only one library has. Another tool's hook in the slot is left alone. */
+static void patch_by_name(const Library *library, Pass *pass, const Redirect *to, const ElfW(Rela) *entries, size_t count) {
+    for (const ElfW(Rela) *entry = entries; count--; entry++) {
+        if (!IS_IMPORT(ELF64_R_TYPE(entry->r_info)) || strcmp(pass->names + pass->symbols[ELF64_R_SYM(entry->r_info)].st_name, to->name))
+            continue;
+        void **slot = (void **)(library->base + entry->r_offset), *value = LOAD(*slot);
+        if (!patch_serves_devices()) {
+            if (value == to->hook) write_slot(library, pass, slot, *to->real);
+        } else if ((*to->real || dl_iterate_phdr(find_definition, (void *)to)) && (value == *to->real || contains(library, value))) {
+            write_slot(library, pass, slot, to->hook);
+        }
+    }
+}
+
 static void patch_library(const Library *library, Pass *pass) {
     const ElfW(Rela) *data = dynamic_address(library, DT_RELA), *calls = dynamic_address(library, DT_JMPREL);
     void *const *table = dynamic_address(library, DT_PLTGOT);
@@ -254,6 +275,9 @@ static void patch_library(const Library *library, Pass *pass) {
     pass->is_lazy = table && table[2]; /* the loader puts its resolver there only if it binds lazily */
     if (data) patch_table(library, pass, data + relative, dynamic_value(library, DT_RELASZ) / sizeof *data - relative);
     if (calls) patch_table(library, pass, calls, dynamic_value(library, DT_PLTRELSZ) / sizeof *calls);
+    for (const LibraryRedirect *each = device_redirects; calls && each->library; each++)
+        if (is_named(library, each->library))
+            patch_by_name(library, pass, &each->to, calls, dynamic_value(library, DT_PLTRELSZ) / sizeof *calls);
     close_page(library, pass);
 }
 
@@ -314,6 +338,7 @@ void patch_new_libraries(bool may_allocate) {
 }
 
 bool patch_serves_ledger(void) { return for_ledger; }
+bool patch_serves_devices(void) { return for_ledger || for_trace; }
 
 /* A child must not inherit the loader's locks from us. The wait is limited because the forking
  * thread may itself hold what we are waiting for. */

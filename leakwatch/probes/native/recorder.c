@@ -69,11 +69,13 @@ static void announce(uint32_t *word, uint32_t value) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
+long long followed_step(void) { return steps ? LOAD(steps->step) : -1; }
+
 /* A worker has it from the main process's clock, which begins with the step. */
 static long long read_step(void) {
     char path[PATH_MAX + 8];
     table_lock();
-    long long step = steps ? LOAD(steps->step) : -1;
+    long long step = followed_step();
     snprintf(path, sizeof path, "%s/clock", places.spool);
     table_unlock();
     return step >= 0 || read_file(path, &step, sizeof step) == sizeof step ? step : -1;
@@ -223,6 +225,7 @@ PyObject *start_recording(PyObject *self, PyObject *arguments) {
 
 PyObject *stop_recording(PyObject *self, PyObject *unused) {
     WITHOUT_GIL(stop());
+    if (!patch_serves_devices()) table_close(&device_ledger);
     Py_RETURN_NONE;
 }
 

@@ -26,6 +26,7 @@ void record_save(const Column *text, const char *folder, const char *kind);
 
 extern PyTypeObject steps_type;
 bool recorder_init(void);
+long long followed_step(void); /* negative if none is followed; call with the tables locked */
 void recorder_notice_rise(double ledger_bytes);
 void recorder_notice_refusal(void);
 PyObject *start_recording(PyObject *self, PyObject *arguments);

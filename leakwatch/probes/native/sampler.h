@@ -34,8 +34,9 @@ typedef struct {
 /* initial-exec: the default model calls into the loader, which may call malloc. */
 extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")));
 
-/* table.c: the sampled blocks, in two tables. The trace is fine, and is armed now and then to find
- * a leak. The ledger is coarse, and is kept for as long as the watch runs. */
+/* table.c: the sampled blocks, in three tables. The trace is fine, and is armed now and then to find
+ * a leak. The ledger is coarse, and is kept for as long as the watch runs. So is the devices'
+ * ledger, which has every block of theirs until it is full. */
 
 #define FILTER_BITS 17
 #define MAX_BLOCKS (1 << 15)
@@ -45,9 +46,10 @@ extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")
 typedef struct {
     uintptr_t address;
     size_t size;
-    double weight; /* how many blocks of this size the sample stands for */
+    float weight; /* how many blocks of this size the sample stands for */
     uint32_t site;
     uint32_t generation; /* of the sites that `site` is one of */
+    uint32_t turn;       /* in which a device's block was made */
 } Block;
 
 typedef struct {
@@ -73,7 +75,7 @@ typedef struct {
     Block traced, recorded;
 } Taken;
 
-extern Table trace, ledger;
+extern Table trace, ledger, device_ledger;
 extern bool armed;
 extern uint32_t orphan; /* 1 + a site with no frames that was sampled just now, or 0 */
 /* A bit is set where a sampled address may be. At 16 KiB it stays in the nearest cache. */
@@ -103,7 +105,8 @@ void table_unmap(uintptr_t start, size_t size);
 Counters table_counters(void);
 size_t table_reserved_bytes(void);
 size_t table_copy_blocks(const Table *table, Block *out, size_t most);
-/* Call these two with the tables locked. */
+/* Call these three with the tables locked. */
+Block table_remove(Table *table, uintptr_t address);
 void table_insert(Table *table, Block block);
 void table_drop_unused_sites(Table *table, uint32_t *also_used);
 double seconds_on(int clock);
@@ -131,7 +134,7 @@ typedef struct {
 
 typedef struct {
     uint64_t key;
-    double bytes, sampled_at;
+    double bytes, sampled_at; /* the latest time or, on a device, one more than the first turn */
     uint32_t samples, first_frame;
     uint32_t waiter, votes; /* with no frames of its own: where Python mostly went on from */
     uint16_t depth;
@@ -143,6 +146,7 @@ typedef struct {
 typedef struct {
     int depth;
     uint64_t key;
+    uintptr_t marked_self; /* the first argument of the innermost call of `marked_code`; never read */
     struct {
         void *code;
         int offset;
@@ -173,6 +177,7 @@ void ledger_sample(void *address, size_t size, Pool pool, void *caller);
 
 /* frames.c: the interpreter's frames. Safe without the GIL, for the calling thread. */
 
+extern void *marked_code;
 bool is_finalizing(void);
 void stack_capture(Stack *stack);
 uint64_t stack_frame_key(const Stack *stack, int index);
@@ -190,11 +195,19 @@ typedef struct {
 extern const Redirect redirects[];
 extern const size_t redirect_count, ledger_redirect_count; /* the ledger needs only the first */
 
+/* An import of one library alone. The list ends with an empty one. */
+typedef struct {
+    const char *library;
+    Redirect to;
+} LibraryRedirect;
+extern const LibraryRedirect device_redirects[];
+
 void hooks_claim_process(void);
 void patch_init(void);
 void patch_for(const Table *table, bool is_wanted);
 void patch_new_libraries(bool may_allocate);
 bool patch_serves_ledger(void);
+bool patch_serves_devices(void);
 
 /* pymem.c: Python's own allocators. Call with the GIL. */
 

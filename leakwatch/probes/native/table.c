@@ -22,6 +22,7 @@ uint32_t orphan;
 uint64_t filter[(1 << FILTER_BITS) / 64];
 
 Table trace = {.slot_bits = 16, .most_ranges = 8192}, ledger = {.slot_bits = 13, .most_ranges = 2048};
+Table device_ledger = {.slot_bits = 16};
 static uint32_t unwinding;
 static double lease_end;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -61,7 +62,7 @@ double weight_of(size_t size, uint32_t interval) {
 
 static void book(Table *table, const Block *block, int sign) {
     Site *site = site_at(table->sites, block->site);
-    double bytes = sign * block->weight * (double)block->size;
+    double bytes = sign * (double)block->size * block->weight;
     site->samples += (uint32_t)sign;
     site->bytes = site->samples ? site->bytes + bytes : 0;
     table->bytes += bytes;
@@ -79,6 +80,7 @@ static uint32_t slot_of(const Table *table, uintptr_t address) {
 }
 
 static void step_filter(Table *table, uintptr_t address, int by) {
+    if (table == &device_ledger) return; /* no call to `free` is about its addresses */
     size_t cell = filter_cell(address);
     uint64_t bit = 1ull << cell % 64, others = filter[cell / 64] & ~bit;
     table->in_cell[cell] = (uint16_t)(table->in_cell[cell] + by);
@@ -104,7 +106,7 @@ static void remove_slot(Table *table, uint32_t hole) {
 /* Makes a sample look as if it had been taken at the table's interval. False if it would not be. */
 static bool survives(Table *table, Block *block) {
     if (site_at(table->sites, block->site)->pool >= THREAD) return true;
-    double weight = weight_of(block->size, table->counters.interval);
+    float weight = (float)weight_of(block->size, table->counters.interval);
     if (weight <= block->weight) return true;
     if (uniform() > block->weight / weight) return false;
     block->weight = weight;
@@ -231,11 +233,11 @@ void table_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
         note_allocation((void *)address, size, pool, caller);
         return;
     }
-    record_quietly((Block){address, size, weight_of(size, drawn_at), 0, 0}, pool, caller);
+    record_quietly((Block){address, size, weight_of(size, drawn_at), 0, 0, 0}, pool, caller);
 }
 
 void table_count(uintptr_t key, Pool pool, void *caller) {
-    record_quietly((Block){key, 1, 1, 0, 0}, pool, caller);
+    record_quietly((Block){key, 1, 1, 0, 0, 0}, pool, caller);
 }
 
 /* A pool's thread has no frames, but the first Python code to run after it is often the call
@@ -257,7 +259,7 @@ void table_adopt(void) {
     errno = saved_errno;
 }
 
-static Block take(Table *table, uintptr_t address) {
+Block table_remove(Table *table, uintptr_t address) {
     if (!table->slots) return (Block){0};
     uint32_t slot = slot_of(table, address);
     Block block = table->slots[slot];
@@ -268,7 +270,7 @@ static Block take(Table *table, uintptr_t address) {
 bool table_take(uintptr_t address, Taken *taken) {
     if (!address || this_thread.locked) return false;
     table_lock();
-    Taken found = {take(&trace, address), take(&ledger, address)};
+    Taken found = {table_remove(&trace, address), table_remove(&ledger, address)};
     table_unlock();
     if (taken) *taken = found;
     return found.traced.address || found.recorded.address;
@@ -278,7 +280,7 @@ bool table_take(uintptr_t address, Taken *taken) {
 void table_take_stale(uintptr_t address) {
     if (this_thread.locked) return;
     table_lock();
-    take(&trace, address);
+    table_remove(&trace, address);
     table_unlock();
 }
 
@@ -331,7 +333,7 @@ static void release(Table *table) {
         STORE(orphan, 0);
     }
     if (!table->slots) return;
-    for (size_t word = 0; word < sizeof filter / sizeof *filter; word++)
+    for (size_t word = 0; table != &device_ledger && word < sizeof filter / sizeof *filter; word++)
         for (uint64_t bits = filter[word]; bits; bits &= bits - 1) {
             size_t cell = 64 * word + (size_t)__builtin_ctzll(bits);
             const Table *other = table == &trace ? &ledger : &trace;
@@ -401,7 +403,7 @@ Counters table_counters(void) {
 
 static size_t reserved_by(const Table *table) { return table->slots ? mapped_bytes(table) + sites_reserved_bytes() : 0; }
 
-size_t table_reserved_bytes(void) { return reserved_by(&trace) + reserved_by(&ledger); }
+size_t table_reserved_bytes(void) { return reserved_by(&trace) + reserved_by(&ledger) + reserved_by(&device_ledger); }
 
 size_t table_copy_blocks(const Table *table, Block *out, size_t most) {
     size_t count = 0;
@@ -421,6 +423,7 @@ static void before_fork(void) {
 static void in_child(void) {
     release(&trace);
     release(&ledger);
+    release(&device_ledger);
     unwinding = 0;
     this_thread.random = 0;
     table_unlock();

@@ -90,7 +90,7 @@ class Child:
         told = [
             each.bytes
             for each in (self.inside.peaks if self.inside else ())
-            if each.pid == self.pid
+            if each.pid == self.pid and not each.device
         ]
         highest = (self.vitals and self.vitals.high_water_bytes) or 0
         if max(told, default=self._peak_read_at_bytes) < CLOSE * highest:

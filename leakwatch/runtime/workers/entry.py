@@ -165,6 +165,20 @@ def switch_off() -> None:
         _stop_listening()
 
 
+def reports_upwards() -> bool:
+    return _upwards is not None and os.path.exists(_upwards)
+
+
+def _watch_device_failures() -> None:
+    """At the program's first allocation on a GPU: the last may follow within a moment."""
+    from leakwatch.boundary import Boundary
+
+    with Boundary():
+        from leakwatch.runtime import device_failures
+
+        device_failures.watch()
+
+
 def post_upwards(report: Report) -> None:
     if _upwards:
         from leakwatch.runtime.workers.spool import post
@@ -202,4 +216,6 @@ def prepare() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
     atexit.register(_stop_listening)
+    if AVAILABLE:
+        native.call_at_next_device_allocation(_watch_device_failures)
     _listen()

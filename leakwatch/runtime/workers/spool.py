@@ -169,9 +169,9 @@ def read_clock(spool: str) -> Clock:
         return Clock(is_open=False)
 
 
-def post(spool: str, report: Report) -> None:
+def post(spool: str, report: Report, suffix: str = "json") -> None:
     """A report that cannot be posted is dropped: the run is over, or the next one will do."""
-    path = f"{spool}/{os.getpid()}"
+    path = f"{spool}/{os.getpid()}.{suffix}"
     with contextlib.suppress(OSError):
         write_bytes(f"{path}.new", report.to_json().encode())
-        os.replace(f"{path}.new", f"{path}.json")
+        os.replace(f"{path}.new", path)

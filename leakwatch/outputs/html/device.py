@@ -1,0 +1,62 @@
+"""The chart of one GPU: the one that ran out or leaks, or else the fullest."""
+
+from __future__ import annotations
+
+from leakwatch import units
+from leakwatch.outputs import usage_text
+from leakwatch.outputs.history import device_row
+from leakwatch.outputs.html.charts import Chart, Mark, chart
+from leakwatch.outputs.html.limits import limit_label
+from leakwatch.outputs.html.series import Series
+from leakwatch.outputs.html.total import at_step, forecast_range, seconds_at
+from leakwatch.report import Report
+
+
+def is_about_a_device(report: Report) -> bool:
+    """Whether the answer is, so that this chart should lead."""
+    return any(
+        each.device for each in [report.out_of_memory or next(iter(report.findings), None)] if each
+    )
+
+
+def device_chart(report: Report, series: Series) -> Chart | None:
+    death, peak = report.out_of_memory, usage_text.leading_peak(report, "gpu")
+    about = next((each for each in (death, *report.findings, peak) if each and each.device), None)
+    if about is None or about.device is None:
+        return None
+    name = device_row(about.process, about.device)
+    curve, marks = list(series.by_device.get(name, ())), []
+    devices = (it for each in report.processes if each.pid == about.pid for it in each.devices)
+    limit, source = next(
+        ((it.limit_bytes, it.limit_source) for it in devices if it.name == about.device),
+        (None, None),
+    )
+    if death and about is death:
+        seconds, used, limit, source = (
+            seconds_at(report, death.time) or 0,
+            death.used or 0,
+            death.limit,
+            death.limit_source,
+        )
+        curve = [*(point for point in curve if point[0] < seconds), (seconds, used)]
+        marks.append(
+            Mark(
+                "death",
+                f"ran out{at_step(death.step)}, with {units.size(used)} in use",
+                seconds,
+                used,
+            )
+        )
+    elif peak and (peak.pid, peak.device) == (about.pid, about.device):
+        words = f"peak: {units.size(peak.bytes)}{at_step(peak.step)}"
+        marks.append(Mark("peak", words, seconds_at(report, peak.time) or 0, peak.bytes))
+    if not curve:
+        return None
+    return chart(
+        f"Allocated on {name}",
+        {about.device: curve},
+        limit=(limit, limit_label(limit, source)) if limit and limit > 0 else None,
+        forecast=() if death else forecast_range(report, curve[-1][0], about.device),
+        marks=marks,
+        note="The curve is mostly read between steps, when the least is in use.",
+    )

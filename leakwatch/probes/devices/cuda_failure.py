@@ -1,0 +1,84 @@
+"""The state of a CUDA device whose allocator has just failed."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from leakwatch.device_memory import Book, Failure, Segment
+from leakwatch.probes.devices import counters, cuda_ledger
+from leakwatch.probes.devices.cuda_ledger import LEDGER
+from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.probes.recorder import site_of
+from leakwatch.report import Device
+
+
+def is_started() -> bool:
+    is_initialized = getattr(sys.modules.get(counters.TORCH), "is_initialized", None)
+    return is_initialized is not None and bool(is_initialized())
+
+
+def observe(observer: Callable[[int, int, int, int], None]) -> None:
+    """For good: torch cannot take one back. It gets the device, and the bytes asked, allowed and free."""
+    torch = sys.modules["torch"]
+    if torch.cuda.get_allocator_backend() == "native":
+        torch._C._cuda_attach_out_of_memory_observer(observer)
+
+
+def mark_module_calls() -> None:
+    module = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
+    if AVAILABLE and module and (call := getattr(module.__call__, "__code__", None)):
+        native.mark_module_call(call)
+
+
+def fullest_device(named: int | None) -> int:
+    """For an error that may not name its device."""
+    cuda = sys.modules[counters.TORCH]
+    numbers = range(cuda.device_count())
+    return named if named in numbers else max(numbers, key=cuda.memory_reserved)  # type: ignore[return-value]
+
+
+def read_failure(
+    number: int, requested: int | None, allowed: int | None = None, free: int | None = None
+) -> Failure:
+    book = cuda_ledger.read_books().get(number)
+    device = counters.read_torch_device(number, book) or Device(f"cuda:{number}", 0, 0, 0)
+    limit, source = counters.torch_limit(number, allowed)
+    failure = Failure(
+        replace(device, limit_bytes=limit, limit_source=source), time.time(), requested, free
+    )
+    return _with_blocks(failure, book) if book else failure
+
+
+def _with_blocks(failure: Failure, book: Book) -> Failure:
+    with LEDGER.lock:
+        blocks = LEDGER.blocks(book.number)
+        maker = LEDGER.maker(book.refused_site) if book.refused_site >= 0 else None
+    largest_last = sorted(blocks.values(), key=lambda block: block.bytes)
+    stacks = {block.maker.source: block.maker.stack for block in largest_last}
+    sites = {source: site for source, stack in stacks.items() if (site := site_of(stack))}
+    at = site_of(maker.stack) if maker else None
+    return replace(failure, at=at, maker=maker, book=book, blocks=blocks, sites=sites)
+
+
+def read_segments(number: int) -> list[Segment]:
+    """Those that are partly free. It needs no recording, and changes none of the user's."""
+    snapshot = sys.modules[counters.TORCH].memory_snapshot
+    options = dict.fromkeys(
+        inspect.signature(snapshot).parameters.keys() & {"include_traces"}, False
+    )
+    segments = []
+    for segment in snapshot(**options):
+        address, pieces, used = segment["address"], [], []
+        for block in segment["blocks"]:
+            if block["state"] == "inactive":
+                pieces.append(block["size"])
+            else:
+                used.append(address)
+            address += block["size"]
+        if segment["device"] == number and pieces:
+            segments.append(Segment(pieces, used))
+    return segments

@@ -1,0 +1,31 @@
+/* What the files that follow torch's CUDA allocator share. */
+#ifndef LEAKWATCH_CUDA_H
+#define LEAKWATCH_CUDA_H
+
+#include "recorder.h"
+
+#pragma GCC visibility push(hidden)
+
+/* cuda_books.c: each device's totals, turn by turn. A turn is a step or, until the first step has
+ * been counted, a backward pass. Call with the tables locked. */
+
+#define MOST_DEVICES 64
+
+void books_clear(void);
+/* Gives the turn. */
+uint32_t books_enter(int device, size_t allocated, size_t reserved);
+void books_refuse(int device, uint32_t site);
+void books_forget_sites(void);
+void books_end_backward(void);
+PyObject *device_books(PyObject *self, PyObject *starts_anew);
+
+/* cuda.c: the hooks */
+
+PyObject *has_device_hooks(PyObject *self, PyObject *unused);
+PyObject *call_at_next_device_allocation(PyObject *self, PyObject *function);
+PyObject *mark_module_call(PyObject *self, PyObject *code);
+PyObject *device_generation(PyObject *self, PyObject *may_renumber);
+void cuda_init(void);
+
+#pragma GCC visibility pop
+#endif
