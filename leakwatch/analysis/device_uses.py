@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -92,21 +92,24 @@ def _recurring_makers(failure: Failure) -> set[Maker]:
 
 
 def has_many_passes(parts: Iterable[Part]) -> bool:
-    """Whether most activations are of several calls of the same modules, or of several turns."""
-    by_maker: dict[Maker | None, list[Part]] = defaultdict(list)
-    for part in parts:
-        if part.role == "activations":
-            by_maker[part.maker].append(part)
-    balance = 0
-    for maker, made in by_maker.items():
-        largest = max(part.bytes for part in made)
-        # One operation may make two of a size, as dropout does its result and its mask.
-        is_repeated = (
-            bool(maker and maker.module_address) and sum(2 * it.bytes > largest for it in made) > 2
-        )
-        is_repeated |= any(part.is_left_over for part in made)
-        balance += sum(part.bytes for part in made) * (1 if is_repeated else -1)
-    return balance > 0
+    """Whether the activations are of several turns, or of several calls of the same modules. One pass
+    repeats a line too, in a loop over its layers, but not most of its lines in each of its modules."""
+    activations = [part for part in parts if part.role == "activations"]
+    sizes: dict[Maker, list[int]] = defaultdict(list)
+    for part in activations:
+        if part.maker:
+            sizes[part.maker].append(part.bytes)
+    # One operation may make two blocks of a size, as dropout does its result and its mask.
+    repeated = [
+        maker for maker, made in sizes.items() if len(made) > 2 and 4 * sorted(made)[-3] > max(made)
+    ]
+    is_repeated = 2 * len(repeated) >= len(sizes) and any(
+        maker.module_address for maker in repeated
+    )
+    return (
+        is_repeated
+        or sum(part.bytes * (2 if part.is_left_over else -1) for part in activations) > 0
+    )
 
 
 def _with_graph_holder(parts: list[Part], owners: Owners | None) -> list[Part]:
@@ -132,7 +135,7 @@ def pins_of(failure: Failure) -> Mapping[int, float]:
 
 
 def uses_of(
-    failure: Failure, parts: Iterable[Part], is_leak: bool, pins: Mapping[int, float]
+    failure: Failure, parts: Iterable[Part], leaked: Collection[int], pins: Mapping[int, float]
 ) -> tuple[Use, ...]:
     """The largest first, and then the rest. No role is lost in the rest, however small."""
     groups: dict[object, list[Part]] = defaultdict(list)
@@ -142,7 +145,7 @@ def uses_of(
         elif part.maker:
             groups[part.maker.source.line].append(part)
     uses = sorted(
-        (_use(failure, these, is_leak, pins) for these in groups.values()),
+        (_use(failure, these, leaked, pins) for these in groups.values()),
         key=lambda use: -use.bytes,
     )
     whole, pinned = failure.device.allocated_bytes, sum(pins.values())
@@ -165,14 +168,16 @@ def uses_of(
     return (*listed, Use(max(whole - sum(use.bytes for use in listed), 0)))
 
 
-def _use(failure: Failure, parts: Sequence[Part], is_leak: bool, pins: Mapping[int, float]) -> Use:
+def _use(
+    failure: Failure, parts: Sequence[Part], leaked: Collection[int], pins: Mapping[int, float]
+) -> Use:
     owners, first = failure.owners or Owners(), parts[0]
     size, modules = sum(part.bytes for part in parts), Counter[str]()
     for part in parts if first.role == "activations" else ():
         if part.maker and part.maker.module_address in owners.modules:
             modules[owners.modules[part.maker.module_address]] += part.bytes
     holder = owners.holders.get(first.holder or "")
-    left_over = [part for part in parts if is_leak and part.is_left_over]
+    left_over = [part for part in parts if part.address in leaked]
     return Use(
         size,
         first.role,

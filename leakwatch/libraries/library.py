@@ -55,8 +55,8 @@ class ErrorText(NamedTuple):
 
 
 Situation = Literal[
-    "batch", "longer batch", "other phase", "evaluation", "graphs", "gathering", "held", "model",
-    "optimizer", "working copy", "fragmentation",
+    "batch", "longer batch", "other phase", "evaluation", "graphs", "gathering", "held", "one tensor",
+    "model", "optimizer", "working copy", "fragmentation",
 ]  # fmt: skip
 
 

@@ -49,6 +49,11 @@ _REMEDIES = (
         "Keep it on the host, with `.cpu()`, or keep less of it. That frees up to {freed}.",
     ),
     Remedy(
+        "one tensor",
+        "Check the shape and type of what this line makes. If they are right, make it in pieces: "
+        "two halves need {freed} each.",
+    ),
+    Remedy(
         "model",
         "If the weights are float32, bfloat16 frees {freed}. Or quantise them, train fewer of them, "
         "or spread the model over devices.",

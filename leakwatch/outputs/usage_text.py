@@ -13,6 +13,8 @@ MOST_USES = 5
 SHALLOW = 3
 _RESOURCES = {"shared_memory": "shared memory", "gpu": "GPU memory"}
 MOST_DETAILS = 3
+# A role is in the report however small it is, and on the console from this share of the whole.
+LEAST_SHOWN = 0.005
 _ROLES = {"optimizer": "optimizer state"} | {
     it: it for it in ("parameters", "gradients", "activations")
 }
@@ -56,7 +58,9 @@ def _origin(site: Site) -> str:
 
 def use_rows(uses: Sequence[Use]) -> list[tuple[str, str]]:
     rows, is_alone = [], all(len(use.processes) < 2 for use in uses[-1:])
-    shown = [use for at, use in enumerate(uses[:-1]) if at < MOST_USES or use.role or use.pins]
+    least = LEAST_SHOWN * sum(use.bytes + (use.pins or 0) for use in uses)
+    shown = [use for use in uses[:-1] if use.bytes + (use.pins or 0) >= least]
+    shown = [use for at, use in enumerate(shown) if at < MOST_USES or use.role or use.pins]
     for use in shown:
         text = use_name(use)
         if use.ceiling:

@@ -34,7 +34,7 @@ class DeviceSurvey:
 
     def __init__(self, copy: HeapCopy, device: int, modules: Collection[int]) -> None:
         """`modules` are the addresses of those whose names are wanted."""
-        self._tracing = tracing = Tracing(copy)
+        self._tracing = tracing = Tracing(copy, is_final=True)
         tensors = (each for each in copy.device_tensors if each.device == device)
         self._tensors = {tracing.ranks[each.node]: each for each in tensors}
         self._claims: dict[
@@ -186,7 +186,7 @@ class DeviceSurvey:
             for address in below.contents.samples
         }
         blocks = {
-            address: Owned(size, role, choice.name_of(nodes[rank]) if rank in nodes else None)
+            address: Owned(size, role, _owners_name(nodes[rank]) if rank in nodes else None)
             for address, (role, rank, size) in self._claims.items()
         }
         blocks |= dict(self._owned_without_a_claim(names))
@@ -232,6 +232,12 @@ class DeviceSurvey:
             return len(held[name]) * ((example and count_graph(example.step)) or 1)
 
         return max(held, key=size, default=None)
+
+
+def _owners_name(node: PathNode) -> str:
+    """A model that is still being built has no name but its class's."""
+    name = choice.name_of(node)
+    return node.type.name if name.startswith(("self ", "<")) else name
 
 
 def _is_evaluating(module: PathNode) -> bool:

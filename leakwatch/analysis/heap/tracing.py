@@ -40,9 +40,11 @@ def _level_of_flags(flags: Flag) -> Level:
     return Level.CAPPED if Flag.CAPPED in flags else Level.USER
 
 
-def _level_of_root(root: Root) -> Level:
+def _level_of_root(root: Root, is_final: bool) -> Level:
     if root.owner == "leakwatch":
         return Level.LAST
+    if is_final and root.kind is RootKind.TEMPORARIES:
+        return Level.LIBRARY
     return Level.USER if root.is_local or root.owner == "user" else Level.LIBRARY
 
 
@@ -55,19 +57,21 @@ class Tracing:
     """A tree over the copy's nodes. A node's rank is its place in the order of reaching, so a parent
     always ranks before its children."""
 
-    def __init__(self, copy: HeapCopy) -> None:
+    def __init__(self, copy: HeapCopy, is_final: bool = False) -> None:
+        """With `is_final` no path need last, so an inner frame's name beats an outer one's temporary."""
         self.copy = copy
         self.roots = dict(copy.roots)
         count = len(copy.types)
         self.nodes, self.parents = zeros(count), zeros(count)  # by rank
         self.ranks = zeros(count)  # by node
         ordered = sorted(
-            copy.roots, key=lambda each: (_level_of_root(each[1]), each[1].kind != RootKind.MODULE)
+            copy.roots,
+            key=lambda each: (_level_of_root(each[1], is_final), each[1].kind != RootKind.MODULE),
         )
         entries = array("I")
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
-            entries.extend([node, _level_of_root(root), together])
+            entries.extend([node, _level_of_root(root, is_final), together])
         _, self.users_end, _, self.named_end, self.garbage_start = _graph.trace(
             *(copy.first_edges, copy.targets, copy.references, copy.types, copy.flags),
             memoryview(array("I", map(_level_of_type, copy.object_types))),

@@ -150,10 +150,16 @@ typedef struct {
     void *words[3];
 } Vector;
 
-static Vector (*real_execute)(void *, void *, void *, bool, bool, bool, void *);
-static Vector hook_execute(void *engine, void *roots, void *inputs, bool keeps, bool creates, bool accumulates, void *outputs) {
-    if (this_user.runs_backward || !LOAD(device_ledger.slots))
-        return real_execute(engine, roots, inputs, keeps, creates, accumulates, outputs);
+/* `Engine::execute` takes references and flags, and a word is passed on as it came. Newer releases
+ * have one flag more, and an older one does not look at that word. */
+typedef uintptr_t Word;
+#define PARAMETERS Word engine, Word a, Word b, Word c, Word d, Word e, Word f, Word g
+#define ARGUMENTS engine, a, b, c, d, e, f, g
+#define EXECUTE "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_"
+
+static Vector (*real_execute)(PARAMETERS);
+static Vector hook_execute(PARAMETERS) {
+    if (this_user.runs_backward || !LOAD(device_ledger.slots)) return real_execute(ARGUMENTS);
     __attribute__((cleanup(stop_waiting))) Caller caller; /* also when it throws */
     stack_capture(&caller.stack);
     caller.device = this_user.device;
@@ -161,16 +167,15 @@ static Vector hook_execute(void *engine, void *roots, void *inputs, bool keeps, 
     caller.earlier = callers;
     callers = &caller;
     table_unlock();
-    return real_execute(engine, roots, inputs, keeps, creates, accumulates, outputs);
+    return real_execute(ARGUMENTS);
 }
 
 /* A mangled name spells out the parameters, so a function that changes is left alone. */
 const LibraryRedirect device_redirects[] = {
     {"libc10_cuda.so", {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", hook_report_usage, (void **)&real_report_usage}},
     {"libc10_cuda.so", {"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", hook_report_failure, (void **)&real_report_failure}},
-    {"libtorch_python.so",
-     {"_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_", hook_execute,
-      (void **)&real_execute}},
+    {"libtorch_python.so", {EXECUTE, hook_execute, (void **)&real_execute}},
+    {"libtorch_python.so", {EXECUTE "b", hook_execute, (void **)&real_execute}},
     {0},
 };
 
