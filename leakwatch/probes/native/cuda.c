@@ -9,6 +9,7 @@
 /* The allocator's smallest block. A table that is full is thinned from this interval up. */
 #define SMALLEST_BLOCK 512
 #define MOST_UNUSED_SITES 8192
+#define RECENT_BITS 12
 
 typedef struct {
     int8_t type, index;
@@ -21,7 +22,15 @@ typedef struct Caller {
     struct Caller *earlier;
 } Caller;
 
+/* Finding a site is slow, so the answer is kept by fingerprint for a period, which each reading ends. */
+typedef struct {
+    uint64_t key;
+    uint32_t site, period;
+} RecentSite;
+
 static Caller *callers;
+static RecentSite recent_sites[1 << RECENT_BITS];
+static uint32_t period;
 static __thread struct {
     int device;         /* of its last allocation */
     bool runs_backward; /* it is one of autograd's, which work for a caller */
@@ -45,13 +54,26 @@ static const Stack *with_callers_frames(Stack *own, const Stack *outer) {
     return own;
 }
 
-/* A site has, in place of a native caller, its device and the module that was running. Needs the lock. */
-static uint32_t find_site(Stack *own, int device) {
-    this_user.runs_backward |= callers && !own->depth;
+/* A site has, in place of a native caller, its device and the module that was running. */
+static NOINLINE uint32_t look_up_site(const Caller *caller, int device, uint32_t turn) {
+    Stack own;
+    stack_capture(&own);
+    uintptr_t label = own.marked_self | (uintptr_t)device << 48 | (uintptr_t)!!caller << 56;
+    uint32_t index = sites_find(device_ledger.sites, caller ? with_callers_frames(&own, &caller->stack) : &own, MALLOC, (void *)label);
+    Site *site = index == NO_SITE ? NULL : site_at(device_ledger.sites, index);
+    if (site && !site->sampled_at) site->sampled_at = 1.0 + turn;
+    return index;
+}
+
+/* Needs the lock. */
+static uint32_t find_site(int device, uint32_t turn) {
+    uint64_t fingerprint = stack_fingerprint();
+    this_user.runs_backward |= callers && !fingerprint;
     const Caller *caller = this_user.runs_backward ? caller_for(device) : NULL;
-    const Stack *stack = caller ? with_callers_frames(own, &caller->stack) : own;
-    uintptr_t label = own->marked_self | (uintptr_t)device << 48 | (uintptr_t)!!caller << 56;
-    return sites_find(device_ledger.sites, stack, MALLOC, (void *)label);
+    uint64_t key = spread(spread(fingerprint + (uint64_t)device) ^ (caller ? caller->stack.key : 0));
+    RecentSite *recent = &recent_sites[key >> (64 - RECENT_BITS)];
+    if (recent->key != key || recent->period != period) *recent = (RecentSite){key, look_up_site(caller, device, turn), period};
+    return recent->site;
 }
 
 /* Most programs never use a device, so the table is made at the first call. */
@@ -62,6 +84,7 @@ static bool is_followed(Device device) {
         if (!LOAD(device_ledger.slots)) {
             table_lock();
             books_clear();
+            period++;
             device_ledger.counters.interval = SMALLEST_BLOCK;
             table_unlock();
             table_open(&device_ledger);
@@ -86,17 +109,11 @@ static int call_waiting_function(void *unused) {
 }
 
 static void note_block(uintptr_t address, size_t size, size_t allocated, size_t reserved, int device) {
-    Stack stack;
-    stack_capture(&stack);
     this_user.device = device;
     table_lock();
     if (device_ledger.slots) {
-        Block block = {address, size, 1, find_site(&stack, device), 0, books_enter(device, allocated, reserved)};
-        if (block.site != NO_SITE) {
-            Site *site = site_at(device_ledger.sites, block.site);
-            if (!site->sampled_at) site->sampled_at = 1.0 + block.turn;
-            table_insert(&device_ledger, block);
-        }
+        uint32_t turn = books_enter(device, allocated, reserved), site = find_site(device, turn);
+        if (site != NO_SITE) table_insert(&device_ledger, (Block){address, size, 1, site, 0, turn});
     }
     table_unlock();
     if (UNLIKELY(LOAD(is_function_due)) && !is_finalizing() && __atomic_exchange_n(&is_function_due, false, __ATOMIC_RELAXED))
@@ -124,12 +141,10 @@ static void hook_report_usage(void *block, int64_t size, size_t allocated, size_
 static void (*real_report_failure)(int64_t, size_t, size_t, Device);
 static void hook_report_failure(int64_t size, size_t allocated, size_t reserved, Device device) {
     if (is_followed(device)) {
-        Stack stack;
-        stack_capture(&stack);
         table_lock();
         if (device_ledger.slots) {
-            books_enter(device.index, allocated, reserved);
-            books_refuse(device.index, find_site(&stack, device.index));
+            uint32_t turn = books_enter(device.index, allocated, reserved);
+            books_refuse(device.index, find_site(device.index, turn));
         }
         table_unlock();
     }
@@ -198,6 +213,7 @@ PyObject *mark_module_call(PyObject *self, PyObject *code) {
 PyObject *device_generation(PyObject *self, PyObject *may_renumber) {
     static uint32_t used_sites;
     table_lock();
+    period += may_renumber == Py_True;
     if (may_renumber == Py_True && sites_count(device_ledger.sites) > used_sites + MOST_UNUSED_SITES) {
         table_drop_unused_sites(&device_ledger, NULL);
         books_forget_sites();

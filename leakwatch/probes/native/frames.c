@@ -83,14 +83,16 @@ uint64_t stack_frame_key(const Stack *stack, int index) {
 }
 
 /* A thread's own frames stand still while it is in a hook, whether or not it has the GIL. */
+static RawFrame *innermost_frame(void) {
+    /* At shutdown the states of daemon threads are freed while those threads still run. */
+    PyThreadState *state = is_finalizing() ? NULL : PyGILState_GetThisThreadState();
+    return state ? INNERMOST(state) : NULL;
+}
+
 void stack_capture(Stack *stack) {
     stack->depth = 0;
     stack->key = stack->marked_self = 0;
-    /* At shutdown the states of daemon threads are freed while those threads still run. */
-    PyThreadState *state = is_finalizing() ? NULL : PyGILState_GetThisThreadState();
-    if (!state) return;
-    for (RawFrame *frame = INNERMOST(state); frame && stack->depth < MAX_DEPTH;
-         frame = OUTER(frame)) {
+    for (RawFrame *frame = innermost_frame(); frame && stack->depth < MAX_DEPTH; frame = OUTER(frame)) {
         if (INCOMPLETE(frame)) continue;
         const uintptr_t *slots = SLOTS(frame);
         if (CODE(frame) == marked_code && !stack->marked_self) stack->marked_self = (uintptr_t)object_in(*slots);
@@ -98,6 +100,21 @@ void stack_capture(Stack *stack) {
         stack->frames[stack->depth].offset = OFFSET(frame);
         stack->key = mix(stack->key, stack_frame_key(stack, stack->depth++));
     }
+}
+
+/* Quicker than a stack's key, as it reads no code object, and so to be trusted only until one may have
+ * taken another's address. 0 for a thread with no frames. */
+uint64_t stack_fingerprint(void) {
+    uint64_t key = 0;
+    bool has_marked_call = false;
+    for (RawFrame *frame = innermost_frame(); frame; frame = OUTER(frame)) {
+        key = spread(key) + ((uintptr_t)CODE(frame) ^ (uint64_t)OFFSET(frame) << 44);
+        if (CODE(frame) != marked_code || has_marked_call) continue;
+        const uintptr_t *slots = SLOTS(frame);
+        key = spread(key) + *slots;
+        has_marked_call = true;
+    }
+    return key;
 }
 
 void stack_describe(const Stack *stack, int index, Frame *frame) {

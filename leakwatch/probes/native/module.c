@@ -88,10 +88,22 @@ static PyObject *reserved_bytes(PyObject *self, PyObject *unused) {
 
 static Table *chosen(int of_devices) { return of_devices ? &device_ledger : &trace; }
 
+static void add_up_devices_sites(void) {
+    for (uint32_t index = 0; index < sites_count(device_ledger.sites); index++)
+        site_at(device_ledger.sites, index)->bytes = site_at(device_ledger.sites, index)->samples = 0;
+    for (uint32_t slot = 0; device_ledger.slots && slot < 1u << device_ledger.slot_bits; slot++) {
+        const Block *block = &device_ledger.slots[slot];
+        if (!block->address) continue;
+        site_at(device_ledger.sites, block->site)->bytes += (double)block->size * block->weight;
+        site_at(device_ledger.sites, block->site)->samples++;
+    }
+}
+
 static PyObject *live_sites(PyObject *self, PyObject *arguments) {
     int of_devices = false;
     if (!PyArg_ParseTuple(arguments, "|p", &of_devices)) return NULL;
     table_lock();
+    if (of_devices) add_up_devices_sites();
     size_t count = 0, total = sites_count(chosen(of_devices)->sites);
     double(*rows)[3] = malloc((total + 1) * sizeof *rows);
     for (uint32_t index = 0; rows && index < total; index++) {

@@ -60,7 +60,8 @@ typedef struct {
 typedef struct Sites Sites;
 
 typedef struct {
-    const uint32_t slot_bits, most_ranges;
+    const uint32_t first_slot_bits, most_slot_bits, most_ranges;
+    uint32_t slot_bits; /* it doubles as it fills: a table that is used at every block must stay in the cache */
     Block *slots;      /* NULL while it is closed */
     Block *ranges;     /* mappings, which can be released in part */
     uint16_t *in_cell; /* how many blocks each bit of the filter stands for */
@@ -180,6 +181,7 @@ void ledger_sample(void *address, size_t size, Pool pool, void *caller);
 extern void *marked_code;
 bool is_finalizing(void);
 void stack_capture(Stack *stack);
+uint64_t stack_fingerprint(void);
 uint64_t stack_frame_key(const Stack *stack, int index);
 void stack_describe(const Stack *stack, int index, Frame *frame);
 

@@ -21,8 +21,9 @@ bool armed;
 uint32_t orphan;
 uint64_t filter[(1 << FILTER_BITS) / 64];
 
-Table trace = {.slot_bits = 16, .most_ranges = 8192}, ledger = {.slot_bits = 13, .most_ranges = 2048};
-Table device_ledger = {.slot_bits = 16};
+Table trace = {.first_slot_bits = 16, .most_slot_bits = 16, .most_ranges = 8192};
+Table ledger = {.first_slot_bits = 13, .most_slot_bits = 13, .most_ranges = 2048};
+Table device_ledger = {.first_slot_bits = 10, .most_slot_bits = 16};
 static uint32_t unwinding;
 static double lease_end;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -61,6 +62,7 @@ double weight_of(size_t size, uint32_t interval) {
 }
 
 static void book(Table *table, const Block *block, int sign) {
+    if (table == &device_ledger) return; /* its sites' totals are added up only when they are read */
     Site *site = site_at(table->sites, block->site);
     double bytes = sign * (double)block->size * block->weight;
     site->samples += (uint32_t)sign;
@@ -141,10 +143,23 @@ static bool is_full(const Table *table, bool of_ranges) {
     return of_ranges ? table->range_count == table->most_ranges : table->block_count == SLOTS(table) / 2;
 }
 
+/* Only for a table with no ranges, which would lie in the way. */
+static void grow(Table *table) {
+    size_t count = SLOTS(table), size = count * sizeof(Block);
+    Block *old = map_pages(size);
+    if (old == MAP_FAILED) return;
+    memcpy(old, table->slots, size);
+    memset(table->slots, 0, size);
+    table->slot_bits++;
+    for (const Block *block = old; block < old + count; block++)
+        if (block->address) table->slots[slot_of(table, block->address)] = *block;
+    unmap_pages(old, size);
+}
+
 void table_insert(Table *table, Block block) {
-    Pool pool = site_at(table->sites, block.site)->pool;
+    Pool pool = table->most_ranges ? site_at(table->sites, block.site)->pool : MALLOC;
     bool is_range = pool == MAPPING || pool == SHARED;
-    if (is_full(table, is_range)) thin(table);
+    if (is_full(table, is_range)) table->slot_bits < table->most_slot_bits ? grow(table) : thin(table);
     if (is_full(table, is_range)) {
         table->counters.dropped++;
         return;
@@ -324,7 +339,7 @@ void table_unmap(uintptr_t start, size_t size) {
 }
 
 static size_t mapped_bytes(const Table *table) {
-    return (SLOTS(table) + table->most_ranges) * sizeof(Block) + (sizeof(uint16_t) << FILTER_BITS);
+    return ((1u << table->most_slot_bits) + table->most_ranges) * sizeof(Block) + (sizeof(uint16_t) << FILTER_BITS);
 }
 
 static void release(Table *table) {
@@ -354,7 +369,8 @@ bool table_open(Table *table) {
     table->counters.samples = table->counters.thinnings = table->counters.dropped = 0;
     Block *memory = map_pages(mapped_bytes(table));
     if (memory != MAP_FAILED) {
-        table->ranges = memory + SLOTS(table);
+        table->slot_bits = table->first_slot_bits;
+        table->ranges = memory + (1u << table->most_slot_bits);
         table->in_cell = (uint16_t *)(table->ranges + table->most_ranges);
         STORE(table->slots, memory);
         if (!(table->sites = sites_open())) release(table);
