@@ -62,7 +62,7 @@ class Owners:
     """What a copy of the heap says of a device's blocks."""
 
     blocks: Mapping[int, Owned] = field(default_factory=dict)  # by address
-    holders: Mapping[str, Holder] = field(default_factory=dict)  # those of blocks with no role
+    holders: Mapping[str, Holder] = field(default_factory=dict)  # by name
     graph_holder: str | None = (
         None  # the one with the most autograd nodes, outside any model's call
     )

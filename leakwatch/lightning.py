@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.extras import needs
+from leakwatch.probes.errors import is_out_of_gpu_memory
 from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.runtime.workers.ranks import Rank
 from leakwatch.settings import Options
@@ -58,4 +59,13 @@ class LeakWatchCallback(Adapter, Callback):
         self._watch.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        # The model goes to its device, and is checked there, before training starts.
+        if (
+            not self._watch.is_running
+            and trainer.world_size == 1
+            and is_out_of_gpu_memory(exception)
+        ):
+            self._watch.start(
+                trainer.global_step, None, lambda: trainer.log_dir if trainer.loggers else None
+            )
         self._watch.stop(error=exception)

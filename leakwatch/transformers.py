@@ -23,16 +23,38 @@ class LeakWatchCallback(Adapter, TrainerCallback):
 
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
+        self._is_only_evaluating = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        to_go = state.max_steps - state.global_step
+        self._start(args, state, state.max_steps - state.global_step, ("train",))
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """An evaluation outside of training can run out of memory too."""
+        if not self._watch.is_running and self._watch.settings.enabled:
+            self._start(args, state, None, ("evaluate", "predict"))
+            self._is_only_evaluating = True
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        if self._is_only_evaluating:
+            self._watch.stop()
+
+    on_predict = on_evaluate
+
+    def _start(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        to_go: int | None,
+        within: tuple[str, ...],
+    ) -> None:
+        self._is_only_evaluating = False
         # All of `output_dir` is uploaded but for `_*` and checkpoints, and ours has source lines.
         name = "_leakwatch" if args.push_to_hub else "leakwatch"
-        self._watch.start(
-            state.global_step, to_go, lambda: args.output_dir, ("train",), subfolder=name
-        )
+        self._watch.start(state.global_step, to_go, lambda: args.output_dir, within, subfolder=name)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any

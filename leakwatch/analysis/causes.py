@@ -90,6 +90,13 @@ CAUSES = (
         facts=("has a cap",),
     ),
     Cause(
+        "longer tensor",
+        ("gpu",),
+        "A tensor on the device is replaced by a longer one again and again.",
+        "Gather the pieces on the host, as `.cpu()` gives them, and join them once at the end.",
+        facts=("holds a buffer",),
+    ),
+    Cause(
         "device tensors",
         ("gpu",),
         "This {type} keeps gaining tensors that stay on the device, and nothing trims it.",
@@ -212,6 +219,7 @@ def _fits(cause: Cause, evidence: Evidence) -> bool:
         "is garbage": any(
             seen.blocks[line].garbage_bytes for line in evidence.lines & seen.blocks.keys()
         ),
+        "holds a buffer": holder and holder.is_buffer,
         "holds a chain": holder and holder.is_chain,
         "exit handlers grew": seen.exit_handlers_grew and not holder,
         "collector is off": not seen.collector_enabled,

@@ -36,7 +36,7 @@ def explain_failure(
         evidence = (
             "The run ended with this error. The sizes were measured after the stack had unwound."
         )
-    if not failure.book:
+    if state.has_stepped and not failure.book:
         evidence += " Without the allocator's hooks, a fast leak cannot be told from a peak."
     return OutOfMemory(
         "gpu",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from leakwatch.analysis import why
 from leakwatch.analysis.device_state import DeviceState, Reason, of_largest_holder, total
-from leakwatch.analysis.device_uses import Part, has_many_passes, passes_through
+from leakwatch.analysis.device_uses import Part, has_many_passes, is_updating, passes_through
 from leakwatch.device_memory import Maker
 from leakwatch.libraries import LOADER_FILES, MODELS
 from leakwatch.report import Why
@@ -21,15 +21,18 @@ EIGHT_BIT_SAVING = 0.75
 NO_USE = " A smaller batch will not help."
 
 
+def _is_data(part: Part) -> bool:
+    """Neither the model's nor the optimizer's, even for a moment."""
+    is_theirs = part.maker and (
+        is_updating(part.maker.stack) or passes_through(part.maker, LOADER_FILES)
+    )
+    return not (part.role or is_theirs)
+
+
 def fixed_needs(state: DeviceState) -> Reason | None:
     """What the model and its optimizer need whatever the batch, if that is what does not fit."""
     owners, limit, weights = state.owners, state.limit_bytes, state.bytes_of("parameters")
-    own_files = (*MODELS.optimizer_files, *LOADER_FILES)
-    data = total(
-        of_largest_holder(
-            [it for it in state.parts if not (it.role or passes_through(it.maker, own_files))]
-        )
-    )
+    data = total(of_largest_holder([part for part in state.parts if _is_data(part)]))
     loading = weights + max(owners.unmoved_bytes, state.requested_bytes)
     if state.is_within(LOADER_FILES) and loading >= data:
         return state.advise(
@@ -43,12 +46,12 @@ def fixed_needs(state: DeviceState) -> Reason | None:
         cause = f"The parameters and their gradients need {size(weights + gradients)}.{NO_USE}"
         return state.advise("size", cause, "model", (weights + gradients) / 2)
     moments = max(state.bytes_of("optimizer"), owners.full_state_bytes)
-    is_updating = state.is_within(MODELS.optimizer_files) and max(moments, gradients) >= data
-    if weights + gradients + moments <= limit and not is_updating:
+    is_in_step = is_updating(state.stack) and max(moments, gradients) >= data
+    if weights + gradients + moments <= limit and not is_in_step:
         return None
     needs = f"The parameters ({size(weights)}), their gradients ({size(gradients)})"
     needs += f" and the optimizer's state ({size(moments)})"
-    if is_updating and state.bytes_of("optimizer") >= COMPLETE * owners.full_state_bytes > 0:
+    if is_in_step and state.bytes_of("optimizer") >= COMPLETE * owners.full_state_bytes > 0:
         cause = f"{needs} fit, but not with the optimizer's working copy.{NO_USE}"
         return state.advise("size", cause, "working copy", gradients)
     return state.advise(
@@ -70,9 +73,7 @@ def largest_need(state: DeviceState) -> Reason:
     is_in_pass |= total(activations) > max(total(held), requested / 2)
     for_passes = total(activations) + requested * is_in_pass
     if not is_in_pass and requested > max(2 * total(held), fixed):
-        return state.advise(
-            reason, f"One tensor needs {size(requested)}.", "one tensor", requested / 2
-        )
+        return state.advise(reason, f"One tensor needs {size(requested)}.", "one tensor", requested)
     if for_passes >= max(total(held), min(BATCH_SHARE * state.limit_bytes, fixed)):
         return _activations(state, reason, activations, for_passes)
     if total(held) >= fixed:
@@ -95,7 +96,7 @@ def _activations(state: DeviceState, reason: Why, parts: Sequence[Part], amount:
         parts, lambda it: it.module_address in owners.evaluating
     )
     if owners.graph_holder and has_many_passes(parts):
-        cause = f"The autograd graphs of many forward passes, and their activations, are kept by {owners.graph_holder}."
+        cause = f"The autograd graphs of many forward passes are kept by {owners.graph_holder}."
         return state.advise(
             "peak", cause, "evaluation" if is_evaluating else "graphs", total(parts)
         )

@@ -44,13 +44,13 @@ class DeviceState:
             device.allocated_bytes + self.requested_bytes - (book.survived_bytes if book else 0)
         )
         self.least_bytes = why.LEAST_SHARE * self.limit_bytes
-        self._stack = (
+        self.stack = (
             failure.maker.stack if failure.maker else failure.at.stack if failure.at else ()
         )
 
     def is_within(self, places: Iterable[str]) -> bool:
         """Whether the allocation that failed was."""
-        return is_within(self._stack, places)
+        return is_within(self.stack, places)
 
     def bytes_of(self, *roles: Role) -> int:
         return total(part for part in self.parts if part.role in roles)

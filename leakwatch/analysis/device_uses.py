@@ -12,9 +12,11 @@ from leakwatch.device_memory import Failure, Maker, Owned, Owners
 from leakwatch.libraries import LOADER_FILES, MODELS
 from leakwatch.libraries.library import is_within
 from leakwatch.readings import Source
-from leakwatch.report import Role, Site, Use
+from leakwatch.report import Frame, Role, Site, Use
 
 MOST_SITES = MOST_MODULES = 5
+# An optimizer from elsewhere allocates within this many frames of the wrapper that its step gets.
+OPTIMIZER_DEPTH = 4
 WORKSPACE = "cuBLAS's workspace"
 
 
@@ -32,6 +34,11 @@ class Part(NamedTuple):
 
 def passes_through(maker: Maker | None, files: Sequence[str]) -> bool:
     return maker is not None and is_within(maker.stack, files)
+
+
+def is_updating(stack: Sequence[Frame]) -> bool:
+    """Whether this is an optimizer's own work. It may also run a whole pass, through a closure."""
+    return is_within(stack[:OPTIMIZER_DEPTH], MODELS.optimizer_files)
 
 
 def parts_of(failure: Failure) -> list[Part]:
@@ -61,12 +68,12 @@ def parts_of(failure: Failure) -> list[Part]:
         parts.append(
             Part(0, unseen, "activations", None)
         )  # what autograd has saved, for the most part
-    return _with_graph_holder(parts, owners)
+    return _with_graph_holder(parts, owners or Owners())
 
 
 def _is_of_a_pass(maker: Maker, owners: Owners | None) -> bool:
     """Whether a block of its that no name leads to was saved or made by a forward or backward pass."""
-    if owners is None or passes_through(maker, (*LOADER_FILES, *MODELS.optimizer_files)):
+    if owners is None or passes_through(maker, LOADER_FILES) or is_updating(maker.stack):
         return False
     keeps_its_own = is_within(maker.stack[:1], MODELS.buffer_files)
     return bool(maker.stack) and not keeps_its_own
@@ -91,38 +98,45 @@ def _recurring_makers(failure: Failure) -> set[Maker]:
     return {maker for maker, made in turns.items() if len(made) > 1 and min(made) < now - 1}
 
 
-def has_many_passes(parts: Iterable[Part]) -> bool:
-    """Whether the activations are of several turns, or of several calls of the same modules. One pass
-    repeats a line too, in a loop over its layers, but not most of its lines in each of its modules."""
-    activations = [part for part in parts if part.role == "activations"]
-    sizes: dict[Maker, list[int]] = defaultdict(list)
-    for part in activations:
-        if part.maker:
-            sizes[part.maker].append(part.bytes)
-    # One operation may make two blocks of a size, as dropout does its result and its mask.
-    repeated = [
-        maker for maker, made in sizes.items() if len(made) > 2 and 4 * sorted(made)[-3] > max(made)
-    ]
-    is_repeated = 2 * len(repeated) >= len(sizes) and any(
-        maker.module_address for maker in repeated
-    )
-    return (
-        is_repeated
-        or sum(part.bytes * (2 if part.is_left_over else -1) for part in activations) > 0
-    )
+def _repeating_makers(parts: Iterable[Part]) -> dict[Maker, bool]:
+    """Of the activations, each with whether it has blocks of several turns or several calls."""
+    made: dict[Maker, list[Part]] = defaultdict(list)
+    for part in parts:
+        if part.role == "activations" and part.maker:
+            made[part.maker].append(part)
+
+    def repeats(own: list[Part]) -> bool:
+        """One operation may make two blocks of a size, as dropout does its result and its mask."""
+        sizes = sorted(part.bytes for part in own)
+        return any(part.is_left_over for part in own) or (
+            len(own) > 2 and 4 * sizes[-3] > sizes[-1]
+        )
+
+    return {maker: repeats(own) for maker, own in made.items()}
 
 
-def _with_graph_holder(parts: list[Part], owners: Owners | None) -> list[Part]:
+def has_many_passes(parts: Sequence[Part]) -> bool:
+    """One pass repeats a line too, in a loop over its layers, but not most lines in each module."""
+    makers = _repeating_makers(parts)
+    is_in_a_module = any(maker.module_address for maker, repeats in makers.items() if repeats)
+    return is_in_a_module and 2 * sum(makers.values()) >= len(makers)
+
+
+def _with_graph_holder(parts: list[Part], owners: Owners) -> list[Part]:
     """One pass's activations belong to the pass, and those of many to whatever keeps their graphs."""
-    keeper = owners.graph_holder if owners and has_many_passes(parts) else None
+    makers, are_many = _repeating_makers(parts), has_many_passes(parts)
 
     def holder(part: Part) -> str | None:
-        kept_in = owners.holders.get(part.holder or "") if owners else None
-        return part.holder if keeper and kept_in and kept_in.length else keeper
+        kept_in = owners.holders.get(part.holder or "")
+        if not (part.is_left_over or (are_many and part.maker and makers[part.maker])):
+            return (
+                part.holder
+                if kept_in and kept_in.length and part.bytes * 2 < (kept_in.deep_bytes or 0)
+                else None
+            )
+        return part.holder if kept_in and kept_in.length else owners.graph_holder
 
-    return [
-        part._replace(holder=holder(part)) if part.role == "activations" else part for part in parts
-    ]
+    return [it._replace(holder=holder(it)) if it.role == "activations" else it for it in parts]
 
 
 def pins_of(failure: Failure) -> Mapping[int, float]:

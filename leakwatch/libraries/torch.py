@@ -15,7 +15,7 @@ MODELS = Models(
     },
     optimizer_files=("torch/optim/",),
     call_files=(f"{_MODULE}:_call_impl",),
-    call_names=("_call_impl",),
+    call_names=("_wrapped_call_impl", "_call_impl"),
     training_flag="training",
     buffer_files=("torch/nn/parallel/distributed.py", "torch/jit/_serialization.py"),
     # cuBLAS's default. On the newest devices it is 32 MiB, as many a tensor is.
@@ -50,8 +50,8 @@ _REMEDIES = (
     ),
     Remedy(
         "one tensor",
-        "Check the shape and type of what this line makes. If they are right, make it in pieces: "
-        "two halves need {freed} each.",
+        "Check the shape and type of what this line makes. If they are right, make it in pieces or "
+        "on the host, which frees up to {freed}.",
     ),
     Remedy(
         "model",

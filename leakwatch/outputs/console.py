@@ -40,6 +40,8 @@ class Console:
         for key, group in groups.items():
             if key in self._told:
                 self._tell_change(self._told[key], group, is_over)
+            elif _is_told_by(report.out_of_memory, group[0]):
+                pass
             elif is_over or now - self._first_seen[key] >= _wait(group, report):
                 self._say(logging.WARNING, text.message(group, report.forecast))
                 self._note_warning(report.forecast)
@@ -97,6 +99,15 @@ class Console:
         if forecast.resource not in (self._warned_of, *self._near):
             self._note_warning(forecast)
             self._say(logging.WARNING, text.limit_in_sight(report, forecast, self._uses()))
+
+
+def _is_told_by(death: OutOfMemory | None, leak: Finding) -> bool:
+    """A post-mortem on a device has the line, the holder and the cause of the leak that filled it."""
+    return (
+        death is not None
+        and leak.device is not None
+        and (death.why, death.device) == ("leak", leak.device)
+    )
 
 
 def _standing(report: Report) -> object:

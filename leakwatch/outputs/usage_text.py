@@ -29,7 +29,9 @@ _WHY = {
 
 
 def use_name(use: Use) -> str:
-    name = ", from ".join(filter(None, (use.holder, *map(_origin, use.sites[:1]))))
+    name = ", from ".join(
+        filter(None, (use.holder, *map(place if use.role else _origin, use.sites[:1])))
+    )
     if use.role:
         name = _ROLES[use.role] + (
             f" {_LINKS.get(use.role, 'of') if use.holder else 'from'} {name}" if name else ""

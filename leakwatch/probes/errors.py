@@ -35,6 +35,10 @@ def describe_error(error: BaseException) -> Raised:
     return Raised(type(error).__name__, _site(error))
 
 
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    return any(_what_ran_out(each)[0] == "gpu" for each in _chain(error))
+
+
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(MOST_CHAINED):
         if error is None:
@@ -56,8 +60,10 @@ def _what_ran_out(error: BaseException) -> tuple[Resource | None, dict[str, str]
 
 
 def _site(error: BaseException) -> Site | None:
-    frames = [
-        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    return site_of(tuple(reversed(frames)))
+    """A framework that catches it has a traceback that ends within the framework."""
+    places = list(traceback.walk_tb(error.__traceback__))[::-1]
+    if places and (caller := places[-1][0].f_back):
+        places += traceback.walk_stack(caller)
+    return site_of(
+        tuple(Frame(it.f_code.co_filename, line, it.f_code.co_name) for it, line in places)
+    )

@@ -108,6 +108,10 @@ class Attachment:
             if self._starts == 1:
                 vector_envs.enter_gymnasium(session.children)
 
+    @property
+    def is_running(self) -> bool:
+        return self.session is not None and self.session.is_ours and self in self.session.members
+
     def follow(self, step: int) -> None:
         """Counts the steps that the framework has made since `start`, or since the last call."""
         self.progress.advance(step - self._counted)
@@ -115,7 +119,7 @@ class Attachment:
 
     def stop(self, for_good: bool = False, error: BaseException | None = None) -> None:
         """`error` is what has ended the run, if anything has."""
-        if self.session is not None and self.session.is_ours and self in self.session.members:
+        if self.session and self.is_running:
             raised = None
             with self.boundary:
                 raised = describe_error(error) if isinstance(error, Exception) else None

@@ -2,7 +2,7 @@ import pytest
 
 from leakwatch.analysis.causes import CAUSES, describe, recognise
 from leakwatch.analysis.evidence import Evidence
-from leakwatch.readings import Holder, Inspection
+from leakwatch.readings import Blocks, Holder, Inspection
 from leakwatch.report import Finding, Frame, Site
 
 
@@ -59,6 +59,10 @@ EXAMPLES = {
     "shared segments": evidence("shared"),
     "shared memory": evidence("shared", "bounded"),
     "device memory": evidence("gpu"),
+    "device tensors": evidence("gpu", path=[(".outputs", "list")]),
+    "longer tensor": evidence("gpu", is_buffer=True),
+    "device cycles": evidence("gpu", seen={"blocks": {"a line": Blocks(garbage_bytes=1)}}),
+    "pinned memory": evidence("shared", native="libcudart.so.13: cudaHostAlloc"),
     "unexplained": evidence("unexplained"),
 }
 

@@ -7,38 +7,60 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.made_up import MIB, Run
+from leakwatch.analysis.judge import Judge
+from leakwatch.analysis.metrics import UNTRACED_GPU
 from leakwatch.boundary import Boundary
-from leakwatch.probes import gpu
+from leakwatch.probes.devices import counters
 from leakwatch.readings import Holder, Inspection
+from leakwatch.report import Device
 from tests.core.test_watch import LEAKS, LINE
 from tests.programs import run
 
 
 @pytest.fixture(autouse=True)
 def no_frameworks(monkeypatch):
-    for name in gpu._READERS:
+    for name in (counters.TORCH, counters.TENSORFLOW, counters.JAX):
         monkeypatch.delitem(sys.modules, name, raising=False)
 
 
-@pytest.mark.parametrize(("in_use", "expected"), [(True, (5, 8)), (False, (None, None))])
-def test_torch_is_read_only_once_cuda_is_in_use(monkeypatch, in_use, expected):
+def read():
+    return [device for _, device in counters.Counters(Boundary().attempt).read()]
+
+
+@pytest.mark.parametrize("in_use", [True, False])
+def test_torch_is_read_only_once_cuda_is_in_use(monkeypatch, in_use):
     stats = [{"allocated_bytes": {"all": {"current": a}}, "reserved_bytes": {"all": {"current": r}}}
              for a, r in [(0, 0), (5, 8)]]  # fmt: skip
     cuda = SimpleNamespace(is_initialized=lambda: in_use, device_count=lambda: 2)
     cuda.memory_stats_as_nested_dict = stats.__getitem__
+    cuda.get_device_properties = lambda number: SimpleNamespace(total_memory=100)
+    cuda.get_allocator_backend, cuda.get_per_process_memory_fraction = (
+        lambda: "native",
+        lambda number: 0.5,
+    )
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
-    assert gpu.read(Boundary().attempt) == expected
+    assert read() == [Device("cuda:1", 5, 8, 5, 50, "cuda:1, memory fraction")] * in_use
 
 
-def test_jax_and_tensorflow_add_up(monkeypatch):
-    device = SimpleNamespace(memory_stats=lambda: {"bytes_in_use": 1, "pool_bytes": 10})
+class JaxDevice(SimpleNamespace):
+    def __str__(self):
+        return "cuda:0"
+
+
+def test_jax_and_tensorflow_are_read_but_not_in_a_forked_child(monkeypatch):
+    device = JaxDevice(
+        memory_stats=lambda: {"bytes_in_use": 1, "pool_bytes": 10, "bytes_limit": 50}
+    )
     backends = {
         n: SimpleNamespace(platform=n, local_devices=lambda: [device]) for n in ("cpu", "gpu")
     }
     context = SimpleNamespace(
         _initialized=True,
-        _logical_devices=[SimpleNamespace(device_type=kind, name=kind) for kind in ("CPU", "GPU")],
-        get_memory_info={"GPU": {"current": 2, "peak": 20}}.__getitem__,
+        _logical_devices=[
+            SimpleNamespace(device_type=kind, name=f"/task:0/device:{kind}:0")
+            for kind in ("CPU", "GPU")
+        ],
+        get_memory_info={"/task:0/device:GPU:0": {"current": 2, "peak": 20}}.__getitem__,
     )
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", SimpleNamespace(_backends=backends))
     monkeypatch.setitem(
@@ -46,7 +68,12 @@ def test_jax_and_tensorflow_add_up(monkeypatch):
         "tensorflow.python.eager.context",
         SimpleNamespace(context_safe=lambda: context),
     )
-    assert gpu.read(Boundary().attempt) == (3, 30)
+    assert read() == [
+        Device("GPU:0", 2, 20, 2),
+        Device("cuda:0", 1, 10, 1, 50, "cuda:0, JAX's pool"),
+    ]
+    monkeypatch.setattr(counters, "_is_forked", lambda pid: True)
+    assert read() == []
 
 
 def test_a_counter_that_fails_costs_only_its_own_figures():
@@ -85,8 +112,9 @@ class OnDevice(Run):
         (0, None, []),
     ],
 )
-def test_growth_on_the_device_gets_its_holder(rate, filled, expected):
+def test_growth_on_a_device_with_no_tracer_gets_its_holder(rate, filled, expected):
     device = OnDevice()
+    device.judge = Judge(metrics=[UNTRACED_GPU])
     on_host = Holder("log", "list", grew=True, deep_bytes=900 * MIB)
     on_device = Holder(
         "outputs", "list", grew=True, deep_bytes=20 * MIB, on_device=True, filled=filled

@@ -1,6 +1,6 @@
 """What the heap's copy makes of one object."""
 
-from leakwatch.analysis.heap.survey import _contents, _paths_to
+from leakwatch.analysis.heap.survey import contents_at, paths_to
 from leakwatch.analysis.heap.tracing import Tracing
 from leakwatch.probes.heap import paths
 from leakwatch.probes.heap.copy import copy_heap
@@ -13,8 +13,8 @@ def path_to(obj):
     copy, _ = copy_heap(2**32, 300)
     tracing = Tracing(copy)
     node = next(at for at, address in enumerate(copy.addresses) if address % 2**48 == id(obj))
-    path, ranks = _paths_to(tracing, {tracing.ranks[node]})
-    return path, _contents(tracing, ranks, {})[-1]
+    path, ranks = paths_to(tracing, {tracing.ranks[node]})
+    return path, contents_at(tracing, ranks, {})[-1]
 
 
 def see(obj):

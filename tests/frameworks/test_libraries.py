@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries import LIBRARIES, MODELS
 
 each_library = pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.package)
 
@@ -40,10 +40,29 @@ def test_its_classes_and_methods_exist(library):
     assert all(map(is_a_class, library.array_types[:1]))
 
 
+def test_what_is_said_of_torchs_models_and_optimizers():
+    import torch
+
+    assert all(
+        map(is_a_class, MODELS.parameter_types + MODELS.module_types + MODELS.optimizer_types)
+    )
+    for name, copies in MODELS.state_copies.items():
+        layer = torch.nn.Linear(100, 100, bias=False)
+        optimizer = pkgutil.resolve_name(name)(layer.parameters())
+        layer(torch.ones(100)).sum().backward()
+        optimizer.step()
+        state = optimizer.state[layer.weight].values()
+        assert sum(torch.as_tensor(each).numel() for each in state) // 10_000 == copies, name
+    assert vars(layer.eval())[MODELS.training_flag] is False
+
+
 @each_library
 def test_its_files_and_functions_exist(library):
     folder = packages_folder(library)
-    for call in (*library.compiler_files, *(each for it in library.causes for each in it.calls)):
+    calls = [each for it in (*library.causes, *library.remedies) for each in it.calls]
+    if library.package == "torch":
+        calls += (*MODELS.optimizer_files, *MODELS.call_files, *MODELS.buffer_files)
+    for call in (*library.compiler_files, *library.loader_files, *calls):
         file, _, function = call.partition(":")
         assert (folder / file).exists(), call
         assert not function or re.search(rf"def {function}\(", (folder / file).read_text()), call

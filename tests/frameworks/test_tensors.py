@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from leakwatch.probes import gpu
+from leakwatch.boundary import Boundary
+from leakwatch.probes.devices.counters import Counters
 from tests.frameworks.seeing import path_to
 from tests.programs import run
 
@@ -35,18 +36,19 @@ def test_a_tensor_subclass_is_measured_without_running_its_code():
 
 def test_reading_the_counters_does_not_start_cuda():
     assert "device" in inspect.signature(torch.cuda.memory_stats_as_nested_dict).parameters
-    assert list(gpu._torch(torch.cuda)) == []
+    assert Counters(Boundary().attempt).read() == []
     assert not torch.cuda.is_initialized()
 
 
 def test_tensorflows_and_jaxs_arrays_and_counters():
     program = run("""
-        import sys, jax, tensorflow as tf
-        from leakwatch.probes import gpu
+        import jax, tensorflow as tf
+        from leakwatch.boundary import Boundary
+        from leakwatch.probes.devices.counters import Counters
         from leakwatch.probes.heap.paths import ask_array
         from tests.frameworks.seeing import path_to
         sizes = [ask_array(path_to(ones(2**20))[0]) for ones in (tf.ones, jax.numpy.ones)]
-        found = [list(read(sys.modules[name])) for name, read in list(gpu._READERS.items())[1:]]
+        found = Counters(Boundary().attempt).read()
         print("sizes", sizes, found)
     """, CUDA_VISIBLE_DEVICES="")  # fmt: skip
-    assert f"sizes {[(4 * MIB, False)] * 2} [[], []]" in program.output
+    assert f"sizes {[(4 * MIB, False)] * 2} []" in program.output

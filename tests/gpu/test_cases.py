@@ -18,6 +18,7 @@ ON_OLDEST_TORCH = [
     "evaluation",
     "large_optimizer_unchanged",
     "fragmentation",
+    "second_device_fast",
 ]
 OTHERS = [
     "kept_outputs-fixed",

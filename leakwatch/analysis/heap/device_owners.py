@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.holders import NUMBERED_KEY, holder_of
@@ -14,7 +13,7 @@ from leakwatch.analysis.heap.tracing import Tracing, zeros
 from leakwatch.device_memory import GARBAGE, Owned, Owners
 from leakwatch.heap import DeviceTensor, Flag, HeapCopy, ObjectType, Seen
 from leakwatch.libraries import MODELS
-from leakwatch.readings import Moment
+from leakwatch.readings import Holder, Moment
 from leakwatch.report import Role
 
 MOST_MODULES = 4000
@@ -168,12 +167,10 @@ class DeviceSurvey:
             for node in root.below()
             if node.step >= 0
         }
-        alike: dict[str, list[PathNode]] = {}
-        for node in (
+        found = (
             each for root in roots for child in root.children for each in holders_beneath(child)
-        ):
-            if node.contents.bytes:
-                alike.setdefault(NUMBERED_KEY.sub("[*]", choice.name_of(node)), []).append(node)
+        )
+        alike = _grouped((node for node in found if node.contents.bytes), choice.name_of)
         never = (Moment(0.0), Moment(0.0))
         holders = [
             (holder_of(name, these, {}, never, False), these) for name, these in alike.items()
@@ -185,15 +182,30 @@ class DeviceSurvey:
             for below in node.below()
             for address in below.contents.samples
         }
+        models = _grouped(
+            (
+                nodes[rank]
+                for rank in {rank for _, rank, _ in self._claims.values()}
+                if rank in nodes
+            ),
+            _owners_name,
+        )
+        model_names = {
+            self._ranks[node.step]: name for name, these in models.items() for node in these
+        }
         blocks = {
-            address: Owned(size, role, _owners_name(nodes[rank]) if rank in nodes else None)
+            address: Owned(size, role, model_names.get(rank or -1))
             for address, (role, rank, size) in self._claims.items()
         }
         blocks |= dict(self._owned_without_a_claim(names))
         modules = {node.seen.address: node for node in nodes.values() if _is_module(node.type)}
         return Owners(
             blocks,
-            {holder.name: replace(holder, on_device=True) for holder, _ in holders},
+            {
+                name: Holder(name, these[0].type.name, entry_types=these[0].type.lineage)
+                for name, these in models.items()
+            }
+            | {holder.name: holder for holder, _ in holders},
             self._graph_holder(nodes, names, count_graph),
             {address: _module_name(node) for address, node in modules.items()},
             frozenset(address for address, node in modules.items() if _is_evaluating(node)),
@@ -234,6 +246,16 @@ class DeviceSurvey:
         return max(held, key=size, default=None)
 
 
+def _grouped(
+    nodes: Iterable[PathNode], name_of: Callable[[PathNode], str]
+) -> dict[str, list[PathNode]]:
+    """By name. Those that differ only in an index are one."""
+    alike: dict[str, list[PathNode]] = {}
+    for node in nodes:
+        alike.setdefault(NUMBERED_KEY.sub("[*]", name_of(node)), []).append(node)
+    return {name if len(these) > 1 else name_of(these[0]): these for name, these in alike.items()}
+
+
 def _owners_name(node: PathNode) -> str:
     """A model that is still being built has no name but its class's."""
     name = choice.name_of(node)
@@ -252,4 +274,4 @@ def _module_name(module: PathNode) -> str:
     first = next(at for at, node in enumerate(path) if _is_module(node.type))
     keys = (str(node.seen.label) for node in path[first + 1 :] if _is_module(node.type))
     name = ".".join("*" if key.isdecimal() else key for key in keys)
-    return f"{name} ({module.type.name})" if name else module.type.name
+    return f"{name} ({module.type.name})" if name.strip("*.") else module.type.name

@@ -186,16 +186,16 @@ static Vector hook_execute(PARAMETERS) {
 }
 
 /* A mangled name spells out the parameters, so a function that changes is left alone. */
-const LibraryRedirect device_redirects[] = {
-    {"libc10_cuda.so", {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", hook_report_usage, (void **)&real_report_usage}},
-    {"libc10_cuda.so", {"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", hook_report_failure, (void **)&real_report_failure}},
-    {"libtorch_python.so", {EXECUTE, hook_execute, (void **)&real_execute}},
-    {"libtorch_python.so", {EXECUTE "b", hook_execute, (void **)&real_execute}},
+LibraryRedirect device_redirects[] = {
+    {"libc10_cuda.so", {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", hook_report_usage, (void **)&real_report_usage}, false},
+    {"libc10_cuda.so", {"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", hook_report_failure, (void **)&real_report_failure}, false},
+    {"libtorch_python.so", {EXECUTE, hook_execute, (void **)&real_execute}, false},
+    {"libtorch_python.so", {EXECUTE "b", hook_execute, (void **)&real_execute}, false},
     {0},
 };
 
 PyObject *has_device_hooks(PyObject *self, PyObject *unused) {
-    return PyBool_FromLong(patch_serves_devices() && real_report_usage);
+    return PyBool_FromLong(LOAD(device_redirects[0].is_in));
 }
 
 PyObject *call_at_next_device_allocation(PyObject *self, PyObject *function) {

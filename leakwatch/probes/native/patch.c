@@ -253,7 +253,8 @@ static int find_definition(struct dl_phdr_info *info, size_t size, void *argumen
 }
 
 /* By name, for an import that only one library has. Another tool's hook in the slot is left alone. */
-static void patch_by_name(const Library *library, Pass *pass, const Redirect *to, const ElfW(Rela) *entries, size_t count) {
+static void patch_by_name(const Library *library, Pass *pass, LibraryRedirect *redirect, const ElfW(Rela) *entries, size_t count) {
+    const Redirect *to = &redirect->to;
     for (const ElfW(Rela) *entry = entries; count--; entry++) {
         if (!IS_IMPORT(ELF64_R_TYPE(entry->r_info)) || strcmp(pass->names + pass->symbols[ELF64_R_SYM(entry->r_info)].st_name, to->name))
             continue;
@@ -263,6 +264,7 @@ static void patch_by_name(const Library *library, Pass *pass, const Redirect *to
         } else if ((*to->real || dl_iterate_phdr(find_definition, (void *)to)) && (value == *to->real || contains(library, value))) {
             write_slot(library, pass, slot, to->hook);
         }
+        STORE(redirect->is_in, LOAD(*slot) == to->hook);
     }
 }
 
@@ -275,9 +277,9 @@ static void patch_library(const Library *library, Pass *pass) {
     pass->is_lazy = table && table[2]; /* the loader puts its resolver there only if it binds lazily */
     if (data) patch_table(library, pass, data + relative, dynamic_value(library, DT_RELASZ) / sizeof *data - relative);
     if (calls) patch_table(library, pass, calls, dynamic_value(library, DT_PLTRELSZ) / sizeof *calls);
-    for (const LibraryRedirect *each = device_redirects; calls && each->library; each++)
+    for (LibraryRedirect *each = device_redirects; calls && each->library; each++)
         if (is_named(library, each->library))
-            patch_by_name(library, pass, &each->to, calls, dynamic_value(library, DT_PLTRELSZ) / sizeof *calls);
+            patch_by_name(library, pass, each, calls, dynamic_value(library, DT_PLTRELSZ) / sizeof *calls);
     close_page(library, pass);
 }
 

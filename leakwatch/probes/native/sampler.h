@@ -201,8 +201,9 @@ extern const size_t redirect_count, ledger_redirect_count; /* the ledger needs o
 typedef struct {
     const char *library;
     Redirect to;
+    bool is_in;
 } LibraryRedirect;
-extern const LibraryRedirect device_redirects[];
+extern LibraryRedirect device_redirects[];
 
 void hooks_claim_process(void);
 void patch_init(void);
