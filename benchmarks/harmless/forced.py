@@ -37,7 +37,7 @@ def forced_watch():
         snapshots.disarm()
         if number % TRACE_ROUNDS == 0:
             monitor.disarm()
-        monitor._watching.trace_began, monitor._next_review = 0.0, float("inf")
+        monitor._host.watching.trace_began, monitor._host._next_review = 0.0, float("inf")
         monitor._next_reading = 0.0
         tick(monitor)
         tracer = monitor._tracer

@@ -23,7 +23,7 @@ def explain_failure(
 ) -> OutOfMemory:
     """The steps and the findings stand in for the books where there are none."""
     state, device = DeviceState(failure, steps_made), failure.device
-    reason = _leak(state) if failure.book else _known_leak(device.name, findings)
+    reason = _leak(state) if failure.book else _known_leak(state, findings)
     for other in (_gathering, _neighbours, _fragmentation, fixed_needs):
         reason = reason or other(state)
     reason = reason or largest_need(state)
@@ -56,8 +56,11 @@ def explain_failure(
     )
 
 
-def _known_leak(device: str, findings: Sequence[Finding]) -> Reason | None:
-    leaks = (it for it in findings if it.verdict == "leak" and it.device == device and it.active)
+def _known_leak(state: DeviceState, findings: Sequence[Finding]) -> Reason | None:
+    """One that is as large as the rest of the activations, among which it may be counted."""
+    name, passing = state.failure.device.name, state.bytes_of("activations") + state.requested_bytes
+    leaks = [it for it in findings if it.verdict == "leak" and it.device == name]
+    leaks = [it for it in leaks if (it.size or 0) >= max(passing / 2, state.least_bytes)]
     return next((Reason("leak", it.cause or "", it.fix or "", it.size) for it in leaks), None)
 
 
