@@ -22,7 +22,8 @@ import zlib
 from examples.scenarios.simulator import library, module
 from leakwatch.probes import _native as native
 
-BLOCK = 2**20  # at 256 times the interval, a block this large is sampled for certain
+# At 256 times the interval it is sampled for certain. Python's own arenas have exactly 1 MiB.
+BLOCK = 2**20 + 64
 cycles, beside = int(sys.argv[1]), sys.argv[2:]
 is_done, failures = threading.Event(), []
 threading.excepthook = failures.append
