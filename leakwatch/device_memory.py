@@ -21,7 +21,10 @@ class Book(NamedTuple):
     reserved_bytes: int
     highest_bytes: int
     highest_step: int  # negative if it is not known
-    highest_lately_bytes: int  # since the last reading
+    # These three are since the last reading.
+    lowest_lately_bytes: int
+    highest_lately_bytes: int
+    has_run_a_model: bool
     survived_bytes: int  # the highest of the earlier turns in which nothing failed
     turn: int
     turns_made: int  # leaving out the backward passes before the first step

@@ -60,8 +60,6 @@ class Patience(NamedTuple):
 ORDINARY = Patience(3, 60.0)
 # A healthy run compiles at its first step, its last short batch and its first evaluation.
 COMPILING = Patience(6, 60.0)
-# Weights can take this long to come from a slow disk or a hub.
-LOADING = Patience(3, 1800.0)
 IMPORTING = Patience(math.inf, math.inf)
 
 

@@ -15,8 +15,6 @@ from benchmarks.field.scoring import leaks
 from benchmarks.gpu import scoring
 from benchmarks.gpu.cases import BRIEF_SECONDS, DEVICE_BYTES, MIB
 
-# A real GPU ignores these.
-SIMULATED = {"SIMULATED_CUDA_MIB": str(DEVICE_BYTES // MIB), "SIMULATED_CUDA_DEVICES": "2"}
 TRUTH = Path(__file__).with_name("truth.py")
 # A slow leak takes about 800 s to fill the device.
 PATIENCE_SECONDS = 420.0
@@ -46,6 +44,11 @@ class Outcome:
     wrong: list[str] = field(default_factory=list)
 
 
+def simulated(devices):
+    """The variables for so many devices, which a real GPU ignores."""
+    return {"SIMULATED_CUDA_MIB": str(DEVICE_BYTES // MIB), "SIMULATED_CUDA_DEVICES": str(devices)}
+
+
 def missing(case):
     """What the case needs and this machine lacks."""
     if case.framework and not importlib.util.find_spec(case.framework):
@@ -56,7 +59,7 @@ def missing(case):
 @cache
 def device_count():
     command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.check_output(command, env={**os.environ, **SIMULATED}))
+    return int(subprocess.check_output(command, env={**os.environ, **simulated(2)}))
 
 
 def run(case, folder, limit=PATIENCE_SECONDS):
@@ -65,7 +68,7 @@ def run(case, folder, limit=PATIENCE_SECONDS):
     launcher = ["-m", "leakwatch", "run"] * case.under_run
     command = _command(case, launcher, limit if case.per_step else case.seconds)
     deadline = time.monotonic() + limit + PATIENCE_SECONDS
-    with trial.running(command, folder, **SIMULATED) as process:
+    with trial.running(command, folder, **simulated(case.devices)) as process:
         for report in trial.reports(process, folder):
             outcome.report, outcome.seconds = report, report["updated"] - report["started"]
             outcome.leaks_seen += leaks(report)
@@ -84,7 +87,9 @@ def run_bare(case, folder):
     """With no watch: finds the truth, and marks whether the program does what its case says."""
     folder = Path(folder).absolute()
     command = _command(case, [TRUTH, case.device], min(case.seconds, 2 * BRIEF_SECONDS))
-    with trial.running(command, folder, **SIMULATED, LEAKWATCH_ENABLED="0") as process:
+    with trial.running(
+        command, folder, **simulated(case.devices), LEAKWATCH_ENABLED="0"
+    ) as process:
         status = process.wait(PATIENCE_SECONDS)
     output = (folder / "output").read_text(errors="replace")
     told = [json.loads(line[6:]) for line in output.splitlines() if line.startswith("truth {")]

@@ -31,7 +31,7 @@ def explain_failure(
     *uses, rest = uses_of(failure, state.parts, reason.leaked, pins)
     if reason.why == "neighbours":
         uses.insert(0, Use(_others_bytes(state), holder=OTHERS))
-    evidence = "The allocator refused this request, and the error was not got over."
+    evidence = "The allocator refused this request, and the program did not recover from the error."
     if failure.has_unwound:
         evidence = (
             "The run ended with this error. The sizes were measured after the stack had unwound."

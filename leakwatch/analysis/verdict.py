@@ -22,6 +22,8 @@ SUSPECT_SECONDS = 15.0
 CONFIRM_SECONDS, CONFIRM_CYCLES, CONFIRM_WITHOUT_CYCLES_SECONDS = 60.0, 3, 300.0
 # What a library gathers is its rollout until it has outlasted a whole cycle, or this long.
 ROLLOUT_SECONDS = 75.0
+# Weights can take this long to reach a device from a slow disk or a hub.
+LOADING_WEIGHTS_SECONDS = 1800.0
 # Bounded growth that is smaller than this cannot be why a run dies.
 LEAST_BOUNDED_BYTES = 24 * MIB
 # Pages that nothing accounts for are a leak from this amount on. Libraries' pools warm up by less.
@@ -38,6 +40,12 @@ def has_lasted(growth: Growth) -> bool:
     if growth.recurrences >= ORDINARY.recurrences:
         return growth.seconds >= SUSPECT_SECONDS
     return growth.seconds >= ORDINARY.seconds
+
+
+def is_loading_weights(growth: Growth, model_ran_at: float) -> bool:
+    """On a device, growth with no step and no model at work is loading for far longer than on the host."""
+    is_idle = not growth.recurrences and model_ran_at < growth.end.seconds - growth.seconds / 2
+    return is_idle and growth.seconds < LOADING_WEIGHTS_SECONDS
 
 
 def decide(evidence: Evidence) -> Finding | None:

@@ -22,15 +22,16 @@ from leakwatch.messages import wait_for_messages
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.probes.abilities import LOST
-from leakwatch.probes.devices.counters import Counters
+from leakwatch.probes.devices.counters import Counted, Counters
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import Care, OwnVitals
 from leakwatch.readings import KIB, MIB, Inspection, Moment, Reading
-from leakwatch.report import Device, Finding, Node, Process, Report, Vitals
-from leakwatch.runtime.devices import tracer_for, vitals_of, with_devices
+from leakwatch.report import Finding, Node, Process, Report, Vitals
+from leakwatch.runtime.device_monitor import tracer_for, vitals_of
+from leakwatch.runtime.devices import with_devices
 from leakwatch.runtime.explain import describe_lines, with_lines
 from leakwatch.runtime.inspector import inspect
 from leakwatch.runtime.progress import Progress
@@ -140,23 +141,23 @@ class Checker:
         return ShownReport.of(report, self._publisher.path if self._publisher else None)
 
     def _vitals(self) -> Vitals:
-        return with_devices(self._host_vitals(), [device for _, device in self._counters.read()])
+        return with_devices(self._host_vitals(), [each.device for each in self._counters.read()])
 
     def _memories(self) -> list[_Memory]:
-        def read(framework: str, first: Device) -> Vitals:
+        def read(first: Counted) -> Vitals:
             same = (
                 it
-                for each, it in self._counters.read()
-                if (each, it.name) == (framework, first.name)
+                for it in self._counters.read()
+                if (it.framework, it.device.name) == (first.framework, first.device.name)
             )
-            return vitals_of(next(same, first))
+            return vitals_of(next(same, first).device.allocated_bytes)
 
         memories = [_Memory(Judge(metrics=METRICS), self._tracer, self._host_vitals)]
-        for framework, device in self._counters.read():
-            if tracer := tracer_for(framework, device):
+        for counted in self._counters.read():
+            if tracer := tracer_for(counted):
                 tracer.arm()
             judge = _for_device(GPU if tracer else UNTRACED_GPU)
-            memories.append(_Memory(judge, tracer, partial(read, framework, device), device.name))
+            memories.append(_Memory(judge, tracer, partial(read, counted), counted.device.name))
         return memories
 
     def _run(self, call: Callable[[], object], times: int) -> None:

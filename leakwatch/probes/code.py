@@ -11,9 +11,9 @@ import sysconfig
 from collections.abc import Sequence
 from functools import lru_cache
 
-from leakwatch.libraries import LIBRARIES, LOADER_FILES
-from leakwatch.libraries.library import Library, is_within
-from leakwatch.readings import COMPILING, IMPORTING, LOADING, ORDINARY, Line, Patience, Pool, Source
+from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.library import Library
+from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
 from leakwatch.report import Frame
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -77,8 +77,6 @@ def source_of(pool: Pool, stack: Sequence[Frame], binary: str = "") -> Source:
     if any(frame.file.startswith(("<frozen importlib", OURS)) for frame in inside):
         return Source(pool, Line(""), Line(""), IMPORTING)
     line, inner = (Line(each.file, each.line, each.function) for each in (stack[index], stack[0]))
-    if pool is Pool.DEVICE and is_within(stack, LOADER_FILES):
-        return Source(pool, line, inner, LOADING)
     return Source(pool, line, inner, max(_patience_with(frame.file) for frame in stack))
 
 

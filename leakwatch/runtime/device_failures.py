@@ -23,7 +23,7 @@ from leakwatch.device_memory import Failure, Owners
 from leakwatch.files import read_bytes
 from leakwatch.flight import Raised
 from leakwatch.probes import recorder
-from leakwatch.probes.devices import cuda_failure
+from leakwatch.probes.devices import counters, cuda_failure
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.limits import read_limit
 from leakwatch.report import Finding, OutOfMemory, Report
@@ -95,7 +95,7 @@ def watch() -> None:
 
 def _completed(failure: Failure) -> Failure:
     """With the parts that take long: the segments, and a copy of the heap."""
-    number = int(failure.device.name.partition(":")[2])
+    number = counters.number_of(failure.device.name)
     segments = (
         cuda_failure.read_segments(number) if failure.book and may_be_fragmented(failure) else ()
     )
@@ -122,7 +122,7 @@ def has_failed_since(time: float) -> bool:
 
 def explain_own(raised: Raised, steps_made: int, findings: Sequence[Finding]) -> OutOfMemory | None:
     """For the error that has ended the run. None if this process has not used CUDA."""
-    failure, _observer.last = _observer.last, None
+    failure = _observer.last
     if not (failure and _is_same_request(failure.requested_bytes, raised)):
         if not cuda_failure.is_started():
             return None
@@ -132,6 +132,7 @@ def explain_own(raised: Raised, steps_made: int, findings: Sequence[Finding]) ->
         failure = replace(failure, has_unwound=True)
     if failure.owners is None:
         failure = _completed(failure)
+    _observer.last = failure  # a watch around this one will ask too
     at = failure.at if failure.at and failure.at.file else raised.at
     return replace(explain_failure(replace(failure, at=at), steps_made, findings), pid=os.getpid())
 

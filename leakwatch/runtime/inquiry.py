@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from leakwatch.analysis.judge import Judge, Need
+from leakwatch.analysis.trace import Suspect
 from leakwatch.runtime.explain import Explainer
 from leakwatch.runtime.states import State, Watching
 
@@ -23,11 +24,11 @@ class Inquiry:
     def wants_trace(self) -> bool:
         return self.watching.trace_began is not None
 
-    def review(self, now: float) -> None:
+    def review(self, now: float, is_ready: Callable[[Suspect], bool] = bool) -> None:
         if now < self._next_review:
             return
         self._next_review = now + self.watching.review_seconds(now)
-        suspects = self.judge.review()
+        suspects = list(filter(is_ready, self.judge.review()))
         if suspects and not (self._explaining and not self.explainer.has_answered):
             self._explaining = self.explainer.explain(suspects)
 

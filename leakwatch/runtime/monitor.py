@@ -129,8 +129,8 @@ class Monitor:
         if time.monotonic() >= self._next_reading:
             began, self._lent_seconds = time.thread_time() - self._lent_seconds, 0.0
             self.read()
-            for inquiry in self._inquiries:
-                inquiry.review(self._read_at)
+            self._host.review(self._read_at)
+            self.devices.review(self._read_at)
             cost = time.thread_time() - began
             self._cost_seconds += (cost - self._cost_seconds) / (8 if self._cost_seconds else 1)
             self._advance()
@@ -196,6 +196,7 @@ class Monitor:
 
     def read_peak(self) -> None:
         """Brings the kernel's figures up to date for a report. They may have leapt since the reading."""
+        self._boundary.attempt("the GPU's peaks", lambda: self.devices.read_peaks(self._step))
         now = self._boundary.attempt(KERNEL, lambda: vitals.read_other(os.getpid()))
         if self.vitals and now:
             self.vitals = vitals.refreshed(self.vitals, now)
@@ -218,7 +219,7 @@ class Monitor:
         was_set_back = self.clock.mark()
         self._read_at, self.vitals = (
             self.clock.now().seconds,
-            with_devices(taken.vitals, [each.device for each in taken.devices]),
+            with_devices(taken.vitals, [each.counted.device for each in taken.devices]),
         )
         attempt, traced = self._boundary.attempt, None
         if self._is_tracing and self._tracer.armed:

@@ -92,6 +92,8 @@ class Memory:
             used,
             0,
             used,
+            used,
+            True,
             survived * MIB,
             self.turn,
             self.turn,

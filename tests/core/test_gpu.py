@@ -7,11 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.made_up import MIB, Run
+from leakwatch.analysis.growth import Growth
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.metrics import UNTRACED_GPU
+from leakwatch.analysis.verdict import is_loading_weights
 from leakwatch.boundary import Boundary
 from leakwatch.probes.devices import counters
-from leakwatch.readings import Holder, Inspection
+from leakwatch.readings import Holder, Inspection, Moment
 from leakwatch.report import Device
 from tests.core.test_watch import LEAKS, LINE
 from tests.programs import run
@@ -24,7 +26,7 @@ def no_frameworks(monkeypatch):
 
 
 def read():
-    return [device for _, device in counters.Counters(Boundary().attempt).read()]
+    return [each.device for each in counters.Counters(Boundary().attempt).read()]
 
 
 @pytest.mark.parametrize("in_use", [True, False])
@@ -39,7 +41,8 @@ def test_torch_is_read_only_once_cuda_is_in_use(monkeypatch, in_use):
         lambda number: 0.5,
     )
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
-    assert read() == [Device("cuda:1", 5, 8, 5, 50, "cuda:1, memory fraction")] * in_use
+    found = list(map(counters.with_torch_limit, read()))
+    assert found == [Device("cuda:1", 5, 8, 5, 50, "cuda:1, memory fraction")] * in_use
 
 
 class JaxDevice(SimpleNamespace):
@@ -121,3 +124,20 @@ def test_growth_on_a_device_with_no_tracer_gets_its_holder(rate, filled, expecte
     )
     device.rate, device.inspection = rate, Inspection(holders=(on_host, on_device))
     assert [(f.verdict, f.kind, f.holder) for f in device.until(25).judge.findings] == expected
+
+
+@pytest.mark.parametrize(
+    ("seconds", "recurrences", "model_ran_at", "is_loading"),
+    [
+        (600, 0, -1, True),
+        (600, 0, 100, True),
+        (600, 0, 590, False),
+        (600, 9, -1, False),
+        (2000, 0, -1, False),
+    ],
+)
+def test_growth_with_no_work_on_the_device_is_long_taken_for_loading(
+    seconds, recurrences, model_ran_at, is_loading
+):
+    growth = Growth(Moment(0), Moment(seconds), 0, seconds * MIB, MIB, recurrences=recurrences)
+    assert is_loading_weights(growth, model_ran_at) == is_loading

@@ -3,7 +3,7 @@
 import textwrap
 
 from benchmarks.gpu.cases import EXAMPLES
-from benchmarks.gpu.runs import SIMULATED
+from benchmarks.gpu.runs import simulated
 from tests.programs import IMPORT_PATH, run
 
 PRELUDE = """\
@@ -25,6 +25,6 @@ def train_step(model, optimizer, batch=256):
 FORWARD_LINE, BACKWARD_LINE = 10, 11
 
 
-def run_on_gpu(source, status=0, **more):
-    more = {**SIMULATED, "PYTHONPATH": f"{EXAMPLES}:{IMPORT_PATH}", **more}
+def run_on_gpu(source, status=0, devices=1, **more):
+    more = {**simulated(devices), "PYTHONPATH": f"{EXAMPLES}:{IMPORT_PATH}", **more}
     return run(PRELUDE + textwrap.dedent(source), status=status, **more)

@@ -52,7 +52,8 @@ def test_live_bytes_by_line_agree_with_torchs_snapshot_on_each_device():
         for number in (0, 1):
             assert ours(number) == torchs(number), (ours(number), torchs(number))
             assert ours(number)[{BACKWARD_LINE}] > 2 * MIB and len(ours(number)) > 5
-    """
+    """,
+        devices=2,
     )
 
 
@@ -112,8 +113,8 @@ def test_the_programs_own_profiler_history_and_statistics_are_as_without_the_wat
     assert on_device and history and not torch._C._cuda_hasPrimaryContext(0)
     print("saw", on_device, history, torch.cuda.memory_stats(device), torch.cuda.current_device())
     """
-    bare = run_on_gpu(source, LEAKWATCH_ENABLED="0", folder="bare").output
-    watched = run_on_gpu(source).output
+    bare = run_on_gpu(source, devices=2, LEAKWATCH_ENABLED="0", folder="bare").output
+    watched = run_on_gpu(source, devices=2).output
     assert (
         watched.partition("saw")[2].partition("\n")[0]
         == bare.partition("saw")[2].partition("\n")[0]

@@ -33,6 +33,29 @@ def test_a_leak_is_stopped_before_the_device_is_full_and_is_drawn():
     assert page.index("Allocated on cuda:0 in main") < page.index("Memory of the whole run")
 
 
+def test_a_leak_in_a_worker_that_counts_no_steps_is_found_beneath_its_activations():
+    program = run_on_gpu("""
+    import multiprocessing, random
+    def work():
+        model, optimizer = new_model(gpu())
+        predictions = []
+        while True:
+            outputs = model(torch.zeros(random.randint(20_000, 90_000), 256, device="cuda"))
+            time.sleep(0.1)
+            predictions.append(outputs[:256].detach().clone())
+            outputs.sum().backward()
+            del outputs
+    with leakwatch.LeakWatch() as watch:
+        multiprocessing.get_context("fork").Process(target=work, daemon=True).start()
+        while not any(each.holder and each.device for each in watch.report.findings):
+            time.sleep(0.5)
+    """)
+    (leak,) = (each for each in program.report["findings"] if each["device"])
+    assert (leak["holder"], leak["per_step"]) == ("predictions (local of work)", None)
+    assert "predictions.append" in leak["sites"][0]["source"]
+    assert leak["pid"] != program.report["processes"][0]["pid"]
+
+
 def test_check_callable():
     program = run_on_gpu("""
     model, optimizer = new_model(gpu())

@@ -170,7 +170,9 @@ class DeviceSurvey:
         found = (
             each for root in roots for child in root.children for each in holders_beneath(child)
         )
-        alike = _grouped((node for node in found if node.contents.bytes), choice.name_of)
+        alike = _grouped(
+            (node for node in found if node.contents.bytes and _has_a_name(node)), choice.name_of
+        )
         never = (Moment(0.0), Moment(0.0))
         holders = [
             (holder_of(name, these, {}, never, False), these) for name, these in alike.items()
@@ -256,10 +258,15 @@ def _grouped(
     return {name if len(these) > 1 else name_of(these[0]): these for name, these in alike.items()}
 
 
+def _has_a_name(node: PathNode) -> bool:
+    """Once the stack has unwound, the way to a local is through a traceback, and tells nothing."""
+    return all("builtins.traceback" not in each.type.lineage for each in node.path())
+
+
 def _owners_name(node: PathNode) -> str:
     """A model that is still being built has no name but its class's."""
     name = choice.name_of(node)
-    return node.type.name if name.startswith(("self ", "<")) else name
+    return node.type.name if name.startswith(("self ", "<")) or not _has_a_name(node) else name
 
 
 def _is_evaluating(module: PathNode) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from leakwatch.device_memory import Book
 from leakwatch.probes import procfs
@@ -19,39 +20,46 @@ TORCH, TENSORFLOW, JAX = "torch.cuda", "tensorflow.python.eager.context", "jax._
 HOST_PLATFORMS = ("cpu",)
 
 
+class Counted(NamedTuple):
+    framework: str  # its module
+    device: Device
+    book: Book | None = None
+
+
 class Counters:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._untouched: dict[
-            int, Device | None
-        ] = {}  # torch's, while the hooks have not seen them
+        self._last: dict[int, Device | None] = {}  # torch's
 
-    def read(self) -> list[tuple[str, Device]]:
-        """Each with its framework's module."""
+    def read(self) -> list[Counted]:
         readers = {TORCH: self._torch, TENSORFLOW: _tensorflow, JAX: _jax}
-        found: list[tuple[str, Device]] = []
+        found: list[Counted] = []
         for name in filter(sys.modules.__contains__, readers):
             probe = partial(_read_one, name, readers[name])
             found += self._attempt(f"{name.partition('.')[0]}'s GPU counters", probe) or ()
         return found
 
-    def _torch(self, cuda: Any) -> Iterator[Device]:
+    def _torch(self, cuda: Any) -> Iterator[Counted]:
         """Asking the allocator takes its lock, whose holder may be waiting for the GIL. So once the
         hooks are at work, each device is asked only for what it had before them."""
         books = cuda_ledger.read_books(starts_anew=True)
         # In a forked child this is False, and CUDA must not be touched there.
         for number in range(cuda.device_count() if cuda.is_initialized() else 0):
-            if number in books or not books or number not in self._untouched:
-                self._untouched[number] = read_torch_device(number, books.get(number))
-            if device := self._untouched[number]:
-                yield device
+            if number in books or not books or number not in self._last:
+                self._last[number] = read_torch_device(number, books.get(number))
+            if device := self._last[number]:
+                yield Counted(TORCH, device, books.get(number))
 
 
-def _read_one(name: str, read: Callable[[Any], Iterator[Device]]) -> list[tuple[str, Device]]:
+def _read_one(name: str, read: Callable[[Any], Iterator[Counted]]) -> list[Counted]:
     try:
-        return [(name, device) for device in read(sys.modules.get(name))]
+        return list(read(sys.modules.get(name)))
     except AttributeError:  # it is still being imported
         return []
+
+
+def number_of(name: str) -> int:
+    return int(name.partition(":")[2])
 
 
 def read_torch_device(number: int, book: Book | None) -> Device | None:
@@ -66,18 +74,20 @@ def read_torch_device(number: int, book: Book | None) -> Device | None:
             stats[f"{it}_bytes"]["all"]["current"] for it in ("allocated", "reserved")
         )
     high = max(allocated, book.highest_lately_bytes if book else 0)
-    return Device(f"cuda:{number}", allocated, reserved, high, *torch_limit(number))
+    return Device(f"cuda:{number}", allocated, reserved, high)
 
 
-def torch_limit(number: int, allowed_bytes: int | None = None) -> tuple[int, str]:
-    """With its source. Older releases tell of a fraction only as they fail, with `allowed_bytes`."""
-    cuda = sys.modules[TORCH]
+def with_torch_limit(device: Device, allowed_bytes: int | None = None) -> Device:
+    """Never on the program's thread: in some releases, asking for the fraction sets the thread's device.
+    Those before 2.6 tell of a fraction only as they fail, with `allowed_bytes`."""
+    cuda, number = sys.modules[TORCH], number_of(device.name)
     whole = cuda.get_device_properties(number).total_memory
     if allowed_bytes is None:
-        fraction_of = getattr(cuda, "get_per_process_memory_fraction", lambda number: 1)
-        is_native = cuda.get_allocator_backend() == "native"
-        allowed_bytes = round(whole * (fraction_of(number) if is_native else 1))
-    return allowed_bytes, f"cuda:{number}" + ("" if allowed_bytes >= whole else ", memory fraction")
+        has_fraction = device.reserved_bytes and cuda.get_allocator_backend() == "native"
+        fraction_of = getattr(cuda, "get_per_process_memory_fraction", None)
+        allowed_bytes = round(whole * (fraction_of(number) if has_fraction and fraction_of else 1))
+    source = device.name + ("" if allowed_bytes >= whole else ", memory fraction")
+    return replace(device, limit_bytes=allowed_bytes, limit_source=source)
 
 
 @cache
@@ -86,7 +96,7 @@ def _is_forked(pid: int) -> bool:
     return procfs.is_forked(pid)
 
 
-def _tensorflow(eager: Any) -> Iterator[Device]:
+def _tensorflow(eager: Any) -> Iterator[Counted]:
     context = eager.context_safe()
     if context is None or not context._initialized or _is_forked(os.getpid()):
         return
@@ -94,9 +104,8 @@ def _tensorflow(eager: Any) -> Iterator[Device]:
         if device.device_type == "GPU":
             info = context.get_memory_info(device.name)
             # Its pool never shrinks, and is not reported, so the peak stands in for it.
-            yield Device(
-                device.name.rpartition("device:")[2], info["current"], info["peak"], info["current"]
-            )
+            name, used = device.name.rpartition("device:")[2], info["current"]
+            yield Counted(TENSORFLOW, Device(name, used, info["peak"], used))
 
 
 def jax_devices(bridge: Any) -> Iterator[Any]:
@@ -104,12 +113,13 @@ def jax_devices(bridge: Any) -> Iterator[Any]:
         yield from backend.local_devices() if backend.platform not in HOST_PLATFORMS else ()
 
 
-def _jax(bridge: Any) -> Iterator[Device]:
+def _jax(bridge: Any) -> Iterator[Counted]:
     for device in jax_devices(bridge):
         if stats := jax_stats(device):
             used, limit = stats["bytes_in_use"], stats.get("bytes_limit")
             source = f"{device}, JAX's pool" if limit else None
-            yield Device(str(device), used, stats.get("pool_bytes", used), used, limit, source)
+            pool = stats.get("pool_bytes", used)
+            yield Counted(JAX, Device(str(device), used, pool, used, limit, source))
 
 
 def jax_stats(device: Any) -> dict[str, int] | None:

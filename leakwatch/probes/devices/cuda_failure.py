@@ -52,10 +52,7 @@ def read_failure(
 ) -> Failure:
     book = cuda_ledger.read_books().get(number)
     device = counters.read_torch_device(number, book) or Device(f"cuda:{number}", 0, 0, 0)
-    limit, source = counters.torch_limit(number, allowed)
-    failure = Failure(
-        replace(device, limit_bytes=limit, limit_source=source), time.time(), requested, free
-    )
+    failure = Failure(counters.with_torch_limit(device, allowed), time.time(), requested, free)
     return _with_blocks(failure, book) if book else failure
 
 

@@ -58,6 +58,7 @@ static const Stack *with_callers_frames(Stack *own, const Stack *outer) {
 static NOINLINE uint32_t look_up_site(const Caller *caller, int device, uint32_t turn) {
     Stack own;
     stack_capture(&own);
+    if (own.marked_self || caller) books_note_model(device);
     uintptr_t label = own.marked_self | (uintptr_t)device << 48 | (uintptr_t)!!caller << 56;
     uint32_t index = sites_find(device_ledger.sites, caller ? with_callers_frames(&own, &caller->stack) : &own, MALLOC, (void *)label);
     Site *site = index == NO_SITE ? NULL : site_at(device_ledger.sites, index);

@@ -15,6 +15,7 @@ void books_clear(void);
 /* Gives the turn. */
 uint32_t books_enter(int device, size_t allocated, size_t reserved);
 void books_refuse(int device, uint32_t site);
+void books_note_model(int device);
 void books_forget_sites(void);
 void books_end_backward(void);
 PyObject *device_books(PyObject *self, PyObject *starts_anew);

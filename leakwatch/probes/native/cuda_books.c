@@ -15,9 +15,11 @@ typedef struct {
 
 typedef struct {
     bool is_used, has_failed; /* the second in this turn, whose height is then not one that fitted */
+    bool has_run_a_model; /* lately, as the next two are: since the last reading */
+    size_t lowest_lately, highest_lately;
     uint32_t refused_site;
     size_t allocated, reserved;
-    size_t highest, highest_lately, highest_in_turn, highest_survived;
+    size_t highest, highest_in_turn, highest_survived;
     long long highest_step;
     Floor floor;           /* of this turn so far */
     Floors latest, spread; /* of the last turns, and of equal stretches of them all */
@@ -69,12 +71,13 @@ uint32_t books_enter(int device, size_t allocated, size_t reserved) {
     last_step = step;
     has_begun = true;
     Book *book = &books[device];
-    if (UNLIKELY(!book->is_used)) *book = (Book){.is_used = true, .floor = {turn, allocated}, .stretch = 1};
+    if (UNLIKELY(!book->is_used)) *book = (Book){.is_used = true, .lowest_lately = allocated, .floor = {turn, allocated}, .stretch = 1};
     if (UNLIKELY(book->floor.turn != turn)) close_turn(book);
     if (allocated > book->allocated) book->highest_lately = Py_MAX(book->highest_lately, allocated);
     book->allocated = allocated;
     book->reserved = reserved;
     book->floor.bytes = Py_MIN(book->floor.bytes, allocated);
+    book->lowest_lately = Py_MIN(book->lowest_lately, allocated);
     book->highest_in_turn = Py_MAX(book->highest_in_turn, allocated);
     if (allocated > book->highest) book->highest = allocated, book->highest_step = step;
     return turn;
@@ -85,6 +88,8 @@ void books_refuse(int device, uint32_t site) {
     books[device].highest_lately = 0;
     books[device].refused_site = site;
 }
+
+void books_note_model(int device) { books[device].has_run_a_model = true; }
 
 void books_forget_sites(void) {
     for (Book *book = books; book < books + MOST_DEVICES; book++) book->refused_site = NO_SITE;
@@ -107,10 +112,14 @@ PyObject *device_books(PyObject *self, PyObject *starts_anew) {
         Book book = books[device];
         uint32_t now = turn, made = turns_with_steps ? turns_with_steps : turn;
         bool is_open = device_ledger.slots;
-        if (starts_anew == Py_True) books[device].highest_lately = 0;
+        if (starts_anew == Py_True) {
+            books[device].lowest_lately = book.allocated;
+            books[device].highest_lately = books[device].has_run_a_model = 0;
+        }
         table_unlock();
-        if (is_open && !append_new(rows, Py_BuildValue("innnLnnIINNl", device, book.allocated, book.reserved, book.highest,
-                                                       book.highest_step, book.highest_lately, book.highest_survived, now, made,
+        if (is_open && !append_new(rows, Py_BuildValue("innnLnnNnIINNl", device, book.allocated, book.reserved, book.highest,
+                                                       book.highest_step, book.lowest_lately, book.highest_lately,
+                                                       PyBool_FromLong(book.has_run_a_model), book.highest_survived, now, made,
                                                        floors_row(&book.latest, book.floor), floors_row(&book.spread, book.floor),
                                                        book.has_failed && book.refused_site != NO_SITE ? (long)book.refused_site : -1L)))
             Py_CLEAR(rows);
