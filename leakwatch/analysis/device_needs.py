@@ -19,6 +19,11 @@ COMPLETE = 0.95
 # What an optimizer's state loses in going from 32 bits to 8.
 EIGHT_BIT_SAVING = 0.75
 NO_USE = " A smaller batch will not help."
+UNSPLIT = Reason(
+    "size",
+    "It did not fit. With no copy of the heap, the memory could not be split by role.",
+    "Use a smaller batch if it failed within a pass, and otherwise a smaller model or optimizer.",
+)
 
 
 def _is_data(part: Part) -> bool:
@@ -62,7 +67,11 @@ def fixed_needs(state: DeviceState) -> Reason | None:
 def largest_need(state: DeviceState) -> Reason:
     """After steps that fitted, only what this one has added counts."""
     book, maker, requested = state.failure.book, state.failure.maker, state.requested_bytes
-    is_peak = state.has_stepped and state.surge_bytes >= state.least_bytes
+    # Steps can come before any training, as an agent's first rollout does.
+    is_first_update = state.owners.full_state_bytes and not state.bytes_of("optimizer")
+    is_peak = state.has_stepped and state.surge_bytes >= state.least_bytes and not is_first_update
+    if state.failure.owners is None:
+        return Reason(*why.PEAK) if is_peak else UNSPLIT
     reason: Why = "peak" if is_peak else "size"
     parts = [it for it in state.parts if it.turn == book.turn] if is_peak and book else state.parts
     held = of_largest_holder([part for part in parts if not part.role])

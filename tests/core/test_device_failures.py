@@ -132,6 +132,9 @@ CASES = {
     "a batch, with an optimizer that no batch leaves room for": (
         Memory(300).forward(650).fail(100), "size", "8-bit", 450,
     ),
+    "the first update, after a rollout": (
+        Memory(turn=10).forward(900).fail(100, survived=60), "size", "Halve the batch", 500,
+    ),
     "weights": (Memory(980).fail(50, MOVE, unmoved_bytes=620 * MIB), "size", "bfloat16", 800),
     "gradients": (Memory(600, 380).fail(50, None), "size", "bfloat16", 600),
     "an optimizer's state": (Memory(300, 300, 380).fail(50, UPDATE), "size", "8-bit", 450),
@@ -182,6 +185,14 @@ def test_the_reason_and_the_fix_fit_the_split(name):
     assert (found.why, found.frees and round(found.frees / MIB)) == (why, frees), found.cause
     assert fix in found.fix
     assert sum(use.bytes for use in found.uses) == found.used
+
+
+def test_with_no_copy_of_the_heap_no_role_is_guessed():
+    found = explain_failure(
+        Failure(Device("cuda:0", 900 * MIB, 900 * MIB, 0, LIMIT), 0.0, 200 * MIB)
+    )
+    assert (found.why, found.frees, [use.role for use in found.uses]) == ("size", None, [None])
+    assert "could not be split" in found.cause
 
 
 def test_what_pins_the_free_memory_is_named_however_small():

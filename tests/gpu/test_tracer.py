@@ -69,8 +69,10 @@ def test_a_layer_that_backward_computes_again_has_the_callers_line_too():
         loss.backward()
     with leakwatch.LeakWatch():
         inputs = torch.zeros(1000, device=gpu(), requires_grad=True)
+        if torch.__version__ < "2.4":  # there, autograd's thread is known only once it has had no frames
+            inputs.square().sum().backward()
         for is_reentrant in (False, True):
-            call_backward(checkpoint(layer, inputs, use_reentrant=is_reentrant).square().sum())
+            call_backward(checkpoint(layer, inputs, use_reentrant=is_reentrant).sum())
             maker = LEDGER.blocks(0)[kept[-1].data_ptr()].maker
             names = [frame.function for frame in maker.stack]
             assert names[0] == "layer" and names[-2:] == ["call_backward", "<module>"], names

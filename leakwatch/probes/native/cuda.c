@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sys/prctl.h>
 
 #define CUDA_DEVICE_TYPE 1 /* c10::DeviceType::CUDA */
 /* The allocator's smallest block. A table that is full is thinned from this interval up. */
@@ -34,6 +35,7 @@ static uint32_t period;
 static __thread struct {
     int device;         /* of its last allocation */
     bool runs_backward; /* it is one of autograd's, which work for a caller */
+    bool is_name_known;
 } this_user __attribute__((tls_model("initial-exec")));
 static PyObject *waiting_function;
 static bool is_function_due, is_opening;
@@ -66,10 +68,18 @@ static NOINLINE uint32_t look_up_site(const Caller *caller, int device, uint32_t
     return index;
 }
 
+/* Such a thread has no frames, but in a hook or a compiled function. Newer releases also name it. */
+static void recognise_autograd(bool has_frames) {
+    char name[16] = "";
+    if (!this_user.is_name_known) prctl(PR_GET_NAME, name);
+    this_user.is_name_known = true;
+    this_user.runs_backward = !has_frames || !strncmp(name, "pt_autograd_", strlen("pt_autograd_"));
+}
+
 /* Needs the lock. */
 static uint32_t find_site(int device, uint32_t turn) {
     uint64_t fingerprint = stack_fingerprint();
-    this_user.runs_backward |= callers && !fingerprint;
+    if (callers && !this_user.runs_backward) recognise_autograd(fingerprint);
     const Caller *caller = this_user.runs_backward ? caller_for(device) : NULL;
     uint64_t key = spread(spread(fingerprint + (uint64_t)device) ^ (caller ? caller->stack.key : 0));
     RecentSite *recent = &recent_sites[key >> (64 - RECENT_BITS)];
