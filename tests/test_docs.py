@@ -5,6 +5,7 @@ import re
 import pytest
 
 from leakwatch.report import (
+    Device,
     Finding,
     Forecast,
     HolderDetail,
@@ -52,6 +53,7 @@ def test_the_links_lead_somewhere(page):
         HolderDetail,
         Process,
         Vitals,
+        Device,
         Forecast,
         Peak,
         Use,
