@@ -40,7 +40,7 @@ class LeakWatchCallback(Adapter, TrainerCallback):
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         if self._is_only_evaluating:
-            self._watch.stop()
+            self._watch.stop(for_good=True)
 
     on_predict = on_evaluate
 

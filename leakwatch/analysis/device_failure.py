@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from leakwatch.analysis import why
 from leakwatch.analysis.causes import cause_of_holding
 from leakwatch.analysis.device_needs import fixed_needs, largest_need
-from leakwatch.analysis.device_state import REMEDIES, DeviceState, Reason, of_largest_holder, total
-from leakwatch.analysis.device_uses import passes_through, pins_of, uses_of
+from leakwatch.analysis.device_parts import passes_through, total
+from leakwatch.analysis.device_state import REMEDIES, DeviceState, Reason, of_largest_holder
+from leakwatch.analysis.device_uses import pins_of, uses_of
 from leakwatch.analysis.uses import OTHERS
 from leakwatch.device_memory import GARBAGE, Failure
 from leakwatch.report import Finding, OutOfMemory, Use

@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from leakwatch.analysis import why
-from leakwatch.analysis.device_state import DeviceState, Reason, of_largest_holder, total
-from leakwatch.analysis.device_uses import Part, has_many_passes, is_updating, passes_through
+from leakwatch.analysis.device_parts import (
+    Part,
+    has_many_passes,
+    is_updating,
+    passes_through,
+    total,
+)
+from leakwatch.analysis.device_state import DeviceState, Reason, of_largest_holder
 from leakwatch.device_memory import Maker
 from leakwatch.libraries import LOADER_FILES, MODELS
 from leakwatch.report import Why

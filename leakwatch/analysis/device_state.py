@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from leakwatch.analysis import why
-from leakwatch.analysis.device_uses import Part, parts_of
+from leakwatch.analysis.device_parts import Part, parts_of, total
 from leakwatch.device_memory import Failure, Owners
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Situation, is_within
@@ -63,10 +63,6 @@ class DeviceState:
             if each.situation == situation and (not each.calls or self.is_within(each.calls))
         )
         return Reason(reason, cause, remedy.text.format(freed=size(freed_bytes)), freed_bytes)
-
-
-def total(parts: Iterable[Part]) -> int:
-    return sum(part.bytes for part in parts)
 
 
 def of_largest_holder(parts: Sequence[Part]) -> list[Part]:

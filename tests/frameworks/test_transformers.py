@@ -19,3 +19,18 @@ def test_the_folder_is_one_that_a_push_to_the_hub_leaves_out(is_pushed, name):
         files, ignore_patterns=["_*", "checkpoint-*"]
     )  # as `Trainer` does
     assert any(uploaded) != is_pushed
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_an_evaluation_is_watched_and_ends_no_training(is_training):
+    callback, given = (
+        LeakWatchCallback(),
+        (TrainingArguments("out"), TrainerState(), TrainerControl()),
+    )
+    if is_training:
+        callback.on_train_begin(*given)
+    callback.on_prediction_step(*given)
+    assert (callback.report.state, len(callback.report.processes) > 0) == ("running", True)
+    callback.on_evaluate(*given)
+    assert callback.report.state == ("running" if is_training else "finished")
+    callback.on_train_end()

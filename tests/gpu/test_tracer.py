@@ -123,6 +123,39 @@ def test_the_programs_own_profiler_history_and_statistics_are_as_without_the_wat
     )
 
 
+def test_the_hooks_come_and_go_while_threads_train_and_the_process_forks():
+    run_on_gpu(
+        BY_LINE
+        + """
+    import threading
+    from leakwatch.probes import recorder
+    from leakwatch.probes.devices import cuda_ledger
+    device, is_done = gpu(), threading.Event()
+    def train():
+        parts = new_model(device)
+        while not is_done.is_set():
+            train_step(*parts)
+    threads = [threading.Thread(target=train, daemon=True) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for cycle in range(40):
+        recorder.start(None)
+        while 0 not in cuda_ledger.read_books():
+            time.sleep(0.001)
+        kept = torch.empty(1234 * 512, dtype=torch.uint8, device=device)
+        cuda_ledger.tend()
+        assert 1234 * 512 in ours(0).values(), cycle
+        if (pid := os.fork()) == 0:
+            os._exit(len(cuda_ledger.read_books()))
+        assert os.waitpid(pid, 0)[1] == 0
+        recorder.stop()
+    is_done.set()
+    for thread in threads:
+        thread.join()
+    """
+    )
+
+
 def test_a_watch_does_not_start_cuda():
     run_on_gpu("""
     with leakwatch.LeakWatch():

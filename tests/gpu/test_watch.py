@@ -73,6 +73,21 @@ def test_check_callable():
     assert leak["per_step"] == pytest.approx(256 * 256 * 4, rel=0.1)
 
 
+def test_tensors_in_a_short_list_of_objects_are_the_lists():
+    source = """
+    import dataclasses
+    Record = dataclasses.make_dataclass("Record", ["step", "embedding"])
+    device, records = gpu(), []
+    with leakwatch.LeakWatch() as watch:
+        for step in range(10):
+            records.append(Record(step, torch.empty(110 * MIB, device=device)))
+            watch.step()
+    """
+    (leak,) = run_on_gpu(source, status=1).report["findings"]
+    assert (leak["holder"], leak["size"]) == ("records", 4 * 440 * 1024**2)
+    assert leak["cause"].startswith("This list keeps")
+
+
 def test_caught_errors_get_few_copies_of_the_heap_and_the_last_error_its_roles():
     program = run_on_gpu(
         """

@@ -30,8 +30,8 @@ def largest_holders(
     return sorted(holdings, key=lambda it: -(it.ceiling_bytes or it.resident_bytes))[:MOST_HOLDERS]
 
 
-def holders_beneath(node: PathNode) -> Iterator[PathNode]:
-    """Where the bytes fan out into many entries, or lie in one buffer."""
+def holders_beneath(node: PathNode, most_entries: int = FEW) -> Iterator[PathNode]:
+    """Where the bytes fan out into more entries than these, or lie in one buffer."""
     fields = [
         child
         for child in node.children
@@ -39,13 +39,12 @@ def holders_beneath(node: PathNode) -> Iterator[PathNode]:
     ]
     fields = sorted(fields, key=lambda child: -child.contents.bytes)[:FEW]
     is_plain = node.cap is None and node.seen.buffer_bytes is None
-    is_in_few = (
-        sum(child.contents.bytes for child in fields) > choice.DOMINANT * node.contents.bytes
-    )
     is_list = node.length is not None and any(NUMBERED_KEY.fullmatch(it.label) for it in fields)
+    in_few = sum(child.contents.bytes for child in fields[: most_entries if is_list else FEW])
+    is_in_few = in_few > choice.DOMINANT * node.contents.bytes
     if is_plain and is_in_few and (not is_list or all(map(_has_fields, fields))):
         for child in node.children:
-            yield from holders_beneath(child)
+            yield from holders_beneath(child, most_entries)
     else:
         yield node
 

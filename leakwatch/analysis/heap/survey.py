@@ -83,7 +83,7 @@ def paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:
             index[tracing.parents[rank]],
             tracing.type_at(rank),
             tracing.position_of(rank),
-            tracing.copy.addresses[tracing.nodes[rank]] % 2**48,
+            tracing.address_at(rank),
         )
         for rank in step_ranks
     ]

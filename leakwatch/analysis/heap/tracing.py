@@ -83,6 +83,9 @@ class Tracing:
     def type_at(self, rank: int) -> ObjectType:
         return self.copy.object_types[int(self.copy.types[self.nodes[rank]])]
 
+    def address_at(self, rank: int) -> int:
+        return int(self.copy.addresses[self.nodes[rank]]) % 2**48
+
     def flags_at(self, rank: int) -> Flag:
         return _FLAGS[int(self.copy.flags[self.nodes[rank]]) % len(_FLAGS)]
 

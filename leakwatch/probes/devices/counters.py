@@ -79,7 +79,7 @@ def read_torch_device(number: int, book: Book | None) -> Device | None:
 
 def with_torch_limit(device: Device, allowed_bytes: int | None = None) -> Device:
     """Never on the program's thread: in some releases, asking for the fraction sets the thread's device.
-    Those before 2.6 tell of a fraction only as they fail, with `allowed_bytes`."""
+    Older ones tell of a fraction only as they fail, with `allowed_bytes`."""
     cuda, number = sys.modules[TORCH], number_of(device.name)
     whole = cuda.get_device_properties(number).total_memory
     if allowed_bytes is None:

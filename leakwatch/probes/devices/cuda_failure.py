@@ -17,7 +17,7 @@ from leakwatch.probes.recorder import site_of
 from leakwatch.report import Device
 
 # Before this release, every device but the first gets an empty observer, and raises `bad_function_call`.
-SAFE_ON_MANY_DEVICES = (2, 4, 1)
+SAFE_ON_MANY_DEVICES = (2, 4)
 
 
 def is_started() -> bool:
@@ -28,7 +28,7 @@ def is_started() -> bool:
 def observe(observer: Callable[[int, int, int, int], None]) -> None:
     """For good: torch cannot take one back. It gets the device, and the bytes asked, allowed and free."""
     torch = sys.modules["torch"]
-    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:3]))
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     is_safe = release >= SAFE_ON_MANY_DEVICES or torch.cuda.device_count() == 1
     if is_safe and torch.cuda.get_allocator_backend() == "native":
         torch._C._cuda_attach_out_of_memory_observer(observer)
