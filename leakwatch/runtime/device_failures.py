@@ -64,10 +64,10 @@ class _Observer:
             self.last = failure = cuda_failure.read_failure(number, requested, allowed, free)
             if self._budget.is_open:
                 with self._budget.spending():
-                    self.last = failure = (
-                        self._boundary.attempt("the GPU's holders", partial(_completed, failure))
-                        or failure
+                    whole = self._boundary.attempt(
+                        "the GPU's holders", partial(_completed, failure)
                     )
+                self.last = failure = whole or failure
             if folder := spool.find_ancestors_spool():
                 found = replace(explain_failure(failure), pid=os.getpid())
                 spool.post(folder, Report(out_of_memory=found), _STANDING)
@@ -121,15 +121,15 @@ def has_failed_since(time: float) -> bool:
 
 
 def explain_own(raised: Raised, steps_made: int, findings: Sequence[Finding]) -> OutOfMemory | None:
-    """For the error that has ended the run. None if this process has not used CUDA."""
+    """For the error that has ended the run. None if it is another process's, raised again here."""
     failure = _observer.last
     if not (failure and _is_same_request(failure.requested_bytes, raised)):
-        if not cuda_failure.is_started():
+        number = cuda_failure.device_of(raised)
+        if number is None:
             return None
-        failure = cuda_failure.read_failure(
-            cuda_failure.fullest_device(raised.device), raised.requested_bytes
+        failure = replace(
+            cuda_failure.read_failure(number, raised.requested_bytes), has_unwound=True
         )
-        failure = replace(failure, has_unwound=True)
     if failure.owners is None:
         failure = _completed(failure)
     _observer.last = failure  # a watch around this one will ask too

@@ -63,10 +63,8 @@ class Monitor:
         self._own_vitals = OwnVitals(boundary.attempt)
         self._snapshots = Snapshots(always)
         self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
-        self._judge, self._copies = (
-            new_judge(f"inside-{os.getpid()}"),
-            Budget(COPY_SHARE, COPY_BURST_SECONDS),
-        )
+        self._judge = new_judge(f"inside-{os.getpid()}")
+        self._copies = Budget(COPY_SHARE, COPY_BURST_SECONDS)
         self._host = Inquiry(self._judge, self._new_explainer(self._judge, None))
         self.devices = Devices(boundary.attempt, self._new_explainer)
         self._random = random.Random()  # never the global one
@@ -217,10 +215,8 @@ class Monitor:
         if not (taken and is_between_steps):
             taken = self._measure()
         was_set_back = self.clock.mark()
-        self._read_at, self.vitals = (
-            self.clock.now().seconds,
-            with_devices(taken.vitals, [each.counted.device for each in taken.devices]),
-        )
+        self._read_at = self.clock.now().seconds
+        self.vitals = with_devices(taken.vitals, [each.counted.device for each in taken.devices])
         attempt, traced = self._boundary.attempt, None
         if self._is_tracing and self._tracer.armed:
             traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))

@@ -143,6 +143,15 @@ def test_a_pools_worker_counts_only_if_its_error_ends_the_run(catches):
         assert f"worker {death['pid']}\n" in program.output
 
 
+def test_an_error_from_a_process_that_was_not_watched_is_not_blamed_on_this_one():
+    source = """
+    with leakwatch.LeakWatch():
+        train_step(*new_model(gpu()))
+        raise RuntimeError("A remote task failed: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
+    """
+    assert run_on_gpu(source, status=1).report["out_of_memory"] is None
+
+
 def test_a_ranks_failure_reaches_the_report_of_all_ranks():
     program = run_on_gpu(
         """

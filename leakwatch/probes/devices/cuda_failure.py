@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from leakwatch.device_memory import Book, Failure, Segment
+from leakwatch.flight import Raised
 from leakwatch.probes.devices import counters, cuda_ledger
 from leakwatch.probes.devices.cuda_ledger import LEDGER
 from leakwatch.probes.extension import AVAILABLE, native
@@ -40,11 +41,19 @@ def mark_module_calls() -> None:
         native.mark_module_call(call)
 
 
-def fullest_device(named: int | None) -> int:
-    """For an error that may not name its device."""
+def device_of(raised: Raised) -> int | None:
+    """The one that an error names, if this process has failed there, or the fullest if it names none."""
+    if not is_started():
+        return None
     cuda = sys.modules[counters.TORCH]
     numbers = range(cuda.device_count())
-    return named if named in numbers else max(numbers, key=cuda.memory_reserved)  # type: ignore[return-value]
+    if raised.device is None:
+        return max(numbers, key=cuda.memory_reserved)
+    return (
+        raised.device
+        if raised.device in numbers and cuda.memory_stats(raised.device).get("num_ooms")
+        else None
+    )
 
 
 def read_failure(
