@@ -2,12 +2,11 @@
 
 import argparse
 import shutil
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.gpu import runs, scoring
 from benchmarks.gpu.cases import CASES, KIB, MIB, TWINS
+from benchmarks.tally import run_chosen
 
 
 def chosen(options):
@@ -76,15 +75,7 @@ def main():
     parser.add_argument("--limit", type=float, default=60.0, help="seconds to find a slow leak")
     parser.add_argument("--keep", type=Path, help="a folder for the runs' output")
     parser.add_argument("--bare", action="store_true", help="leakwatch off: check the catalog")
-    options = parser.parse_args()
-    plans = list(chosen(options))
-    if not plans:
-        parser.error("there is no such case that can run here")
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        root = options.keep or Path(scratch)
-        results = list(pool.map(lambda plan: attempt(*plan, options, root), plans))
-    print(f"right: {sum(results)} of {len(results)}")
-    raise SystemExit(not all(results))
+    run_chosen(parser, chosen, attempt)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import argparse
 import shutil
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from benchmarks.out_of_memory import scoring
 from benchmarks.out_of_memory.cases import CASES, MIB
 from benchmarks.out_of_memory.confinement import missing
+from benchmarks.tally import run_chosen
 
 
 def chosen(options):
@@ -66,15 +65,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for the runs' output")
     parser.add_argument("--memray", action="store_true", help="compare each twin's largest use")
     parser.add_argument("--bare", action="store_true", help="leakwatch off: check only the endings")
-    options = parser.parse_args()
-    plans = list(chosen(options))
-    if not plans:
-        parser.error("there is no such case that can run here")
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        root = options.keep or Path(scratch)
-        results = list(pool.map(lambda plan: attempt(*plan, options, root), plans))
-    print(f"right: {sum(results)} of {len(results)}")
-    raise SystemExit(not all(results))
+    run_chosen(parser, chosen, attempt)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import gc
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -64,8 +64,13 @@ class _Memory(NamedTuple):
 
     judge: Judge
     tracer: Tracer | None
-    read: Callable[[], Vitals]
-    device: str | None = None
+    first: Counted | None = None  # of a device, as the check began
+
+    def part_of(self, vitals: Vitals, devices: Sequence[Counted]) -> Vitals:
+        if self.first is None:
+            return vitals
+        now = next((each for each in devices if each.key == self.first.key), self.first)
+        return vitals_of(now.device.allocated_bytes)
 
 
 def _for_device(metric: Metric) -> Judge:
@@ -140,24 +145,19 @@ class Checker:
             self._settings.on_finding(finding)  # type: ignore[misc]
         return ShownReport.of(report, self._publisher.path if self._publisher else None)
 
+    def _read(self) -> tuple[Vitals, list[Counted]]:
+        vitals, devices = self._host_vitals(), self._counters.read()
+        return with_devices(vitals, [each.device for each in devices]), devices
+
     def _vitals(self) -> Vitals:
-        return with_devices(self._host_vitals(), [each.device for each in self._counters.read()])
+        return self._read()[0]
 
     def _memories(self) -> list[_Memory]:
-        def read(first: Counted) -> Vitals:
-            same = (
-                it
-                for it in self._counters.read()
-                if (it.framework, it.device.name) == (first.framework, first.device.name)
-            )
-            return vitals_of(next(same, first).device.allocated_bytes)
-
-        memories = [_Memory(Judge(metrics=METRICS), self._tracer, self._host_vitals)]
+        memories = [_Memory(Judge(metrics=METRICS), self._tracer)]
         for counted in self._counters.read():
             if tracer := tracer_for(counted):
                 tracer.arm()
-            judge = _for_device(GPU if tracer else UNTRACED_GPU)
-            memories.append(_Memory(judge, tracer, partial(read, counted), counted.device.name))
+            memories.append(_Memory(_for_device(GPU if tracer else UNTRACED_GPU), tracer, counted))
         return memories
 
     def _run(self, call: Callable[[], object], times: int) -> None:
@@ -189,25 +189,33 @@ class Checker:
         while len(seen) <= LEAST_ROUNDS or (len(seen) <= ROUNDS and _load(seen[0], seen[-1]) < 1):
             self._run(call, calls if seen else 0)
             self._tracer.renew()
-            for judge, tracer, read, _ in memories:
-                traced = tracer.by_source(tracer.capture()) if tracer else None
-                judge.add(Reading(now(), read(), traced, tracer.sample_bytes if tracer else 0))
-            seen.append(self._vitals())
+            traces = [
+                it.tracer.by_source(it.tracer.capture()) if it.tracer else None for it in memories
+            ]
+            vitals, devices = self._read()
+            seen.append(vitals)
+            for memory, traced in zip(memories, traces, strict=True):
+                sample_bytes = memory.tracer.sample_bytes if memory.tracer else 0
+                memory.judge.add(
+                    Reading(now(), memory.part_of(vitals, devices), traced, sample_bytes)
+                )
         suspects = [(memory, suspect) for memory in memories for suspect in memory.judge.review()]
         if suspects:
             settle()
         if suspects and gc.isenabled():
             gc.collect()
-        settled = [memory.read() for memory, _ in suspects]
-        for (memory, suspect), vitals in zip(suspects, settled, strict=True):
+        settled = self._read()
+        for memory, suspect in suspects:
             values = memory.judge.history.series[suspect.metric].values
-            if (suspect.metric.read(vitals) or 0) > (values[0] + values[-1]) / 2:
+            if (suspect.metric.read(memory.part_of(*settled)) or 0) > (values[0] + values[-1]) / 2:
                 tracer = memory.tracer or self._tracer
                 memory.judge.conclude(
                     suspect, _inspect(suspect, tracer, lambda: self._run(call, calls), now)
                 )
         return [
-            replace(it, device=memory.device) for memory in memories for it in memory.judge.findings
+            replace(it, device=memory.first.device.name if memory.first else None)
+            for memory in memories
+            for it in memory.judge.findings
         ]
 
     def _is_known(self, finding: Finding, includes: dict[str, float]) -> bool:

@@ -191,21 +191,13 @@ def circumstances(report: Report, status: int | None = None) -> str:
     return text
 
 
-def _first_for(forecast: Forecast | None, groups: Sequence[list[Finding]]) -> list[Finding] | None:
-    """The findings that a forecast is shown under."""
-    return next(
-        (it for it in groups if forecast and any(f.device == forecast.device for f in it)), None
-    )
-
-
 def diagnosis(report: Report) -> str:
     """Everything that the report has to say."""
     groups = list(fold(report.findings).values())
     forecast = None if report.state == "killed" or report.out_of_memory else report.forecast
-    blocks = [
-        message(group, forecast if group is _first_for(forecast, groups) else None)
-        for group in groups
-    ]
+    about = (it for it in groups if forecast and any(f.device == forecast.device for f in it))
+    first = next(about, None)  # the forecast is shown once, under findings that it is about
+    blocks = [message(group, forecast if group is first else None) for group in groups]
     if report.out_of_memory:
         blocks.insert(0, post_mortem(report.out_of_memory))
     elif not groups:

@@ -82,16 +82,15 @@ class Devices:
                 )
 
     def _monitor_for(self, counted: Counted) -> DeviceMonitor:
-        key = counted.framework, counted.device.name
-        if key not in self._monitors:
-            self._monitors[key] = DeviceMonitor(counted, self._new_explainer)
-        return self._monitors[key]
+        if counted.key not in self._monitors:
+            self._monitors[counted.key] = DeviceMonitor(counted, self._new_explainer)
+        return self._monitors[counted.key]
 
     def measure(self) -> list[Seen]:
         """This may run between two steps."""
         seen = []
         for counted in self._counters.read():
-            monitor = self._monitors.get((counted.framework, counted.device.name))
+            monitor = self._monitors.get(counted.key)
             tracer = monitor.tracer if monitor else None
             captured = self._attempt(LINES, tracer.capture) if tracer and tracer.armed else None
             seen.append(Seen(counted, captured))

@@ -14,9 +14,8 @@ from leakwatch.report import Report
 
 def is_about_a_device(report: Report) -> bool:
     """Whether the answer is, so that this chart should lead."""
-    return any(
-        each.device for each in [report.out_of_memory or next(iter(report.findings), None)] if each
-    )
+    answer = report.out_of_memory or next(iter(report.findings), None)
+    return bool(answer and answer.device)
 
 
 def device_chart(report: Report, series: Series) -> Chart | None:

@@ -25,6 +25,11 @@ class Counted(NamedTuple):
     device: Device
     book: Book | None = None
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """Two frameworks may give one device the same name."""
+        return self.framework, self.device.name
+
 
 class Counters:
     def __init__(self, attempt: Attempt) -> None:
