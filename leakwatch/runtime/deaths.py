@@ -54,7 +54,7 @@ class Deaths:
     def examine_error(self, raised: Raised, now: Flight, last: Report) -> OutOfMemory | None:
         """The error that ends the run may be the first sign that a worker was killed."""
         if raised.resource == "gpu":
-            return self._examine_device_error(raised, now, last)
+            return self._examine_device_error(raised, now, last) or self.out_of_memory
         for pid, flight in self.vanished.items() if not raised.resource else ():
             self._examine(flight, ending_now(pid, self._meter.status_of(pid)), last)
         if self._has_just_explained(now):

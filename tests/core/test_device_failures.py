@@ -9,10 +9,13 @@ from hypothesis import strategies as st
 from leakwatch.analysis.device_failure import explain_failure
 from leakwatch.analysis.merge import with_death
 from leakwatch.device_memory import Block, Book, Failure, Maker, Owned, Owners, Segment
+from leakwatch.flight import Flight, Raised
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.readings import MIB, Holder, Line, Pool, Source
 from leakwatch.report import Device, Frame, Process, Report, Site
+from leakwatch.runtime.deaths import Deaths
+from leakwatch.runtime.workers.meter import Meter
 
 LIMIT = 1000 * MIB
 FORWARD, UPDATE, MOVE = (
@@ -261,3 +264,12 @@ def test_any_split_gets_an_answer_with_every_role_whole(
     ]
     assert sum(use.bytes for use in found.uses) == found.used
     assert ("will not help" in found.cause) <= ("batch" not in found.fix)
+
+
+def test_a_workers_explanation_stays_when_its_error_is_raised_again_after_its_files_are_gone(
+    tmp_path,
+):
+    deaths = Deaths(Meter())
+    deaths.out_of_memory = found = CASES["a batch"][0]
+    raised = Raised("ProcessRaisedException", None, "gpu", found.requested, 0)
+    assert deaths.examine_error(raised, Flight(1.0, (), (), spool=str(tmp_path)), Report()) == found
