@@ -1,0 +1,27 @@
+"""One real leak: where it was reported, the releases to run, and the right answer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # of its program, in which the right lines end with `# leaks`
+    upstream: str  # the link to the report or the fix
+    package: str  # the distribution that is at fault
+    faulty: str  # its release that leaks
+    fixed: str | None  # its release that does not, or None if `--fixed` applies a workaround
+    truth: str  # what ended the leak for those who reported it
+    beside: tuple[str, ...] = ()  # other requirements, pinned
+    seconds: int = 60
+
+    @property
+    def script(self):
+        return PROGRAMS / f"{self.name}.py"
+
+    @property
+    def lines(self):
+        text = self.script.read_text().splitlines()
+        return {number for number, line in enumerate(text, 1) if line.endswith("# leaks")}
