@@ -20,7 +20,7 @@ on_device = $(if $(filter simulated,$(GPU)),LD_LIBRARY_PATH=$(CURDIR)/$1/simulat
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
 .PHONY: demo test lint setup accuracy soak simulate peers bench stress harmless
-.PHONY: pythons harmless-pythons sample-factory tf-agents field out-of-memory
+.PHONY: pythons harmless-pythons sample-factory tf-agents field out-of-memory wild
 .PHONY: test-gpu gpu bench-gpu setup-gpu
 
 demo: .venv/demo-ready
@@ -57,6 +57,11 @@ field: setup .venv-field/ready .venv-sample-factory/ready
 soak: setup .venv-field/ready
 	$(ISOLATE) $(BIN)/python -m benchmarks.field zoo_ppo trl_sft --set design --part healthy --mode run \
 		--jobs 2 --seconds 3630 $(ARGS)
+
+# Real leaks in released libraries. Installing the releases needs the network.
+wild: setup
+	$(BIN)/python -m benchmarks.wild --install $(ARGS)
+	$(ISOLATE) $(BIN)/python -m benchmarks.wild $(ARGS)
 
 simulate: setup
 	$(BIN)/python -m benchmarks.simulate $(ARGS)

@@ -16,6 +16,8 @@ class Case:
     truth: str  # what ended the leak for those who reported it
     beside: tuple[str, ...] = ()  # other requirements, pinned
     seconds: int = 60
+    beside_fixed: tuple[str, ...] | None = None  # if the fixed release needs others than `beside`
+    is_launched: bool = False  # watched by `leakwatch run`, and not from within the program
 
     @property
     def script(self):

@@ -1,0 +1,3 @@
+"""Leaks that leakwatch was not designed on."""
+
+HELD_OUT = []

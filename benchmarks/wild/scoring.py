@@ -1,0 +1,47 @@
+"""Marks what leakwatch said of a faulty release, and of a fixed one."""
+
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from benchmarks.field.scoring import RATE_TOLERANCE, alarms, leaks, messages
+
+# The rates of these kinds are counts.
+_COUNTED = ("processes", "threads", "descriptors")
+
+
+def is_same_release(name, version, other_name, other_version):
+    """A local label, as in `2.13.0+cpu`, names a build and not a release."""
+    return (
+        canonicalize_name(name) == canonicalize_name(other_name)
+        and version.partition("+")[0] == other_version.partition("+")[0]
+    )
+
+
+def memory_rate(finding):
+    return finding.get("bytes_per_second" if finding.get("kind") in _COUNTED else "per_second")
+
+
+def mark_faulty(case, report, true_bytes_per_second):
+    """Only the first leak counts, and only its first site."""
+    leak = next(iter(leaks(report)), {})
+    site = (leak.get("sites") or [{}])[0]
+    package = leak.get("package") or {}
+    name, version = package.get("name") or "", package.get("version") or ""
+    rate, truth = memory_rate(leak) or 0, true_bytes_per_second
+    return {
+        "found": bool(leak),
+        "line": Path(site.get("file") or "") == case.script and site["line"] in case.lines,
+        "package": is_same_release(name, version, case.package, case.faulty),
+        "rate": truth > 0 and abs(rate / truth - 1) <= RATE_TOLERANCE,
+    }
+
+
+def false_alarms(reports, output):
+    """Whatever was called a leak at any time, in a report or in the console."""
+    reported = [f"{leak['kind']} in {leak['process']}" for each in reports for leak in leaks(each)]
+    return list(dict.fromkeys([*reported, *alarms(messages(output))]))
+
+
+def label_of(fix, labels):
+    return next((label for label in labels if label.fix == fix), None)
