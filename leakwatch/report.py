@@ -23,6 +23,7 @@ COUNTED_KINDS = ("threads", "descriptors", "processes")
 Resource = Literal["memory", "gpu", "shared_memory", "descriptors"]
 Role = Literal["parameters", "gradients", "optimizer", "activations"]
 Why = Literal["leak", "peak", "size", "fragmentation", "neighbours"]
+Action = Literal["allocates", "keeps", "stores", "touches"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Site:
-    """Where growing memory is allocated. A thread that Python did not start has no file."""
+    """A line with a part in growing memory. A thread that Python did not start has no file."""
 
     file: str | None
     line: int | None
@@ -43,6 +44,16 @@ class Site:
     bytes: int | None = None
     stack: tuple[Frame, ...] = ()  # innermost first
     source: str | None = None
+    native_stack: tuple[str, ...] = ()  # innermost first
+    action: Action = "allocates"
+
+
+@dataclass(frozen=True)
+class Package:
+    """An installed distribution."""
+
+    name: str
+    version: str
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,12 @@ class Finding:
     call: str | None = None  # in a check, the call that it comes with; a step is then one call
     id: int = 0  # with the node and pid, names this finding for as long as it stands
     device: str | None = None
+    package: Package | None = None  # if the fault lies in it, and not in the user's code
+    link: str | None = None  # to the upstream report of a known leak
+    cycle: str | None = None  # the references that lead from an object back to itself
+    # These two are what comes with processes that pile up.
+    bytes_per_second: float | None = None
+    descriptors_per_second: float | None = None
 
     @property
     def key(self) -> tuple[str | None, int, int]:
@@ -285,7 +302,7 @@ _NESTED: dict[str, type] = {
     "findings": Finding, "ignored": Finding, "processes": Process, "forecast": Forecast,
     "nodes": Node, "limit": Limit, "vitals": Vitals, "sites": Site, "stack": Frame,
     "holder_detail": HolderDetail, "peaks": Peak, "out_of_memory": OutOfMemory, "uses": Use,
-    "at": Site, "devices": Device,
+    "at": Site, "devices": Device, "package": Package,
 }  # fmt: skip
 
 
