@@ -13,10 +13,11 @@ from functools import lru_cache
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Library
+from leakwatch.probes import packages
 from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
 from leakwatch.report import Frame
 
-OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OURS = packages.OURS
 CHECKS = f"{OURS}checks{os.sep}"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
@@ -34,7 +35,15 @@ def is_users(file: str) -> bool:
     # Cython's frames name files that do not exist here, such as "python/ray/_raylet.pyx".
     if file.endswith((".pyx", ".pxi")):
         return False
-    return not (file.startswith((OURS, _STANDARD, _LAUNCHERS)) or _INSTALLED.search(file))
+    return not (file.startswith((OURS, _STANDARD, _LAUNCHERS)) or _is_installed(file))
+
+
+@lru_cache(maxsize=8192)
+def _is_installed(file: str) -> bool:
+    if _INSTALLED.search(file):
+        return True
+    # `pip install --target` fills a folder of any name, which may hold the user's scripts too.
+    return not file.startswith(_STANDARD) and packages.top_level(file) is not None
 
 
 @lru_cache(maxsize=8192)
@@ -51,8 +60,13 @@ def _compiling(library: Library | None) -> Patience:
 
 def is_same_package(first: str, second: str) -> bool:
     """Whether two files are of one installed package, or of `jax` and `jaxlib`."""
-    names = sorted(re.findall(r"-packages[/\\]([^/\\]+)", f"{first}\n{second}"))
-    return len(names) == 2 and names[1].startswith(names[0])
+    shorter, longer = sorted(map(_top_level, (first, second)))
+    return bool(shorter) and longer.startswith(shorter)
+
+
+def _top_level(file: str) -> str:
+    match = re.search(r"-packages[/\\]([^/\\]+)", file)
+    return match[1] if match else packages.top_level(file) or ""
 
 
 def blamed(stack: Sequence[Frame]) -> int:
@@ -64,7 +78,7 @@ def blamed(stack: Sequence[Frame]) -> int:
         for index, frame in enumerate(stack):
             if frame.file == "<string>" and frame.function not in ("__init__", "<lambda>"):
                 return index
-    return next((index for index, frame in enumerate(stack) if _INSTALLED.search(frame.file)), 0)
+    return next((index for index, frame in enumerate(stack) if _is_installed(frame.file)), 0)
 
 
 def source_of(pool: Pool, stack: Sequence[Frame], binary: str = "") -> Source:
