@@ -3,25 +3,97 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 import re
 import struct
-import sys
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
+from typing import NamedTuple
 
 from leakwatch.files import opener
+from leakwatch.probes.demangling import readable
+from leakwatch.probes.packages import OURS
 
-_RUNTIME = re.compile(r"lib(c|stdc\+\+|c\+\+|gcc_s|pthread|jemalloc|tcmalloc\w*)[.-]")
+# Enough for the distinct frames of a few hundred stacks.
+MOST_CACHED_FRAMES = 4096
+# A few milliseconds of work, and 200 KB, between two releases of the GIL.
+SYMBOLS_PER_READ = 8192
+LONGEST_SYMBOL_BYTES = 16384
+
+_RUNTIME = re.compile(r"(lib(c|stdc\+\+|c\+\+|gcc_s|pthread|jemalloc|tcmalloc\w*)|ld)[.-]")
 _FOREIGN_CALLS = re.compile(r"libffi|_ctypes|_cffi_backend")
-_INTERPRETER = re.compile(r"(lib)?python[\d.]*(\.so.*)?$")
-# Containers and allocator wrappers: the function that called them is the one to name.
-_PLUMBING = re.compile(
-    r"^(std|__gnu_cxx|Eigen::internal)::|^operator new|^c10::.*([aA]lloc|intrusive_ptr|make_storage)"
-    r"|(^|::)_*(x|aligned_|Aligned|safe_|checked_|default_)?([mMcC]|[rR]e)alloc$"
+_INTERPRETER = re.compile(r"(lib)?python[\d.]*t?(\.so.*)?$")
+_EVALUATION = ("_PyEval", "_TAIL_CALL_")
+# Containers, constructors and allocators: the function that called them is the one to name.
+_WRAPPER = re.compile(
+    r"""
+    ^(std|__gnu_cxx|Eigen::internal|alloc|core|hashbrown|__rustc|pyo3::types)::
+    | ^(operator\ new|__rust_|__rdl_|__rg_|__Pyx_|_?(mi|je)_|pybind11::array)
+    | ^c10::.*([aA]lloc|intrusive_ptr|make_storage)
+    | ^(PyDataMem_|PyArray_(New|From|CheckFrom|Zeros|Empty|Arange|Copy$)|_array_fromobject)
+    | ^array_(empty|zeros|arange|new|(as\w*)?array)$
+    # CUDA's functions say which kind of memory it is.
+    | ^(?!cu(da)?[A-Z]).*(
+        (([mMcCzZ]|[rR]e)alloc|memalign|strn?dup)\w*
+        | (?<![dD]e)[aA]lloc(ate)?(?i:_?(aligned|raw|zero|zeroed|safe|external|cache|buffer))*
+    )$
+    """,
+    re.VERBOSE,
 )
-_SYMBOL_TABLE, _FUNCTION = 2, 2
+# Whatever these call in their own library is the inside of an allocator.
+_ALLOCATOR = re.compile(r"([mMcC]|[rR]e)alloc(x|_aligned)?$")
+_NUMPY = "_multiarray_umath"
+_SYMBOL_TABLE, _FUNCTION, _FIXED_ADDRESS = 2, 2, 2
+_SYMBOL = struct.Struct("IB3xQQ")
+
+
+class NativeCall(NamedTuple):
+    requester: str | None = None  # "library: function"
+    stack: tuple[str, ...] = ()  # innermost first
+    # The binaries from the requester's outwards, without Python's, C's and ours.
+    paths: tuple[str, ...] = ()
+
+
+class _Frame(NamedTuple):
+    path: str
+    offset: int  # in the call instruction, as addr2line takes it
+    function: str
+    is_python: bool
+
+    @property
+    def library(self) -> str:
+        return os.path.basename(self.path) or "compiled code"
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}: {self.function}" if self.function else self.library
+
+    @property
+    def entry(self) -> str:
+        return f"{self.library}+{self.offset:#x}" if self.path and not self.function else self.name
+
+    @property
+    def is_runtime(self) -> bool:
+        return self.is_python or bool(_RUNTIME.match(self.library))
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.is_python and self.function.startswith(_EVALUATION)
+
+    @property
+    def is_foreign_call(self) -> bool:
+        return bool(_FOREIGN_CALLS.match(self.library))
+
+    @property
+    def is_wrapper(self) -> bool:
+        # A stripped NumPy has no names for its constructors: it exports them through a table.
+        return bool(_WRAPPER.search(self.function) if self.function else _NUMPY in self.library)
+
+
+_known: dict[int, _Frame] = {}
 
 
 class _Info(ctypes.Structure):
@@ -67,86 +139,103 @@ def _interpreter() -> str:
     )
 
 
+def describe(addresses: Sequence[int]) -> NativeCall:
+    """`addresses` are innermost first. All fields are empty if Python itself asked."""
+    frames = [frame for frame in _frames(addresses) if not frame.path.startswith(OURS)]
+    while frames and frames[-1].is_runtime:
+        frames.pop()
+    if not frames:
+        return NativeCall()
+    callers = [frame for frame in frames if not frame.is_runtime]
+    first = _requester_index(callers)
+    paths = (frame.path for frame in callers[first:] if frame.path and not frame.is_foreign_call)
+    stack = tuple(frame.entry for frame in frames)
+    return NativeCall(callers[first].name, stack, tuple(dict.fromkeys(paths)))
+
+
 def requester(addresses: Sequence[int]) -> str | None:
-    """`library: function` for the innermost frame that is not plumbing; None for Python itself."""
-    fallback = None
+    return describe(addresses).requester
+
+
+def _requester_index(callers: Sequence[_Frame]) -> int:
+    """The innermost frame that is no wrapper, or else the wrapper that Python called."""
+    inner = takewhile(lambda frame: frame.path == callers[0].path, callers)
+    start = max((at for at, it in enumerate(inner) if _ALLOCATOR.search(it.function)), default=0)
+    for index, frame in enumerate(callers[start:], start):
+        if frame.is_foreign_call:
+            return max(index - 1, 0)
+        if not frame.is_wrapper:
+            return index
+    return len(callers) - 1
+
+
+def _frames(addresses: Sequence[int]) -> list[_Frame]:
+    """Up to the evaluation loop, since what lies beyond belongs to an outer call."""
+    frames: list[tuple[int, _Frame]] = []
+    unnamed: dict[str, set[int]] = {}
     for address in addresses:
-        library = library_at(address)
-        if is_interpreter(library):
-            if (_locate(address)[2] or b"").startswith(b"_PyEval"):
-                break
-        elif not _RUNTIME.match(library):
-            function = _function_at(address)
-            named = f"{library}: {function}" if function else library
-            if not _PLUMBING.search(function):
-                # A wrapper that Python calls directly is the library's own function after all.
-                return fallback if fallback and _FOREIGN_CALLS.match(library) else named
-            fallback = fallback or named
-    return fallback
+        frame = _known.get(address) or _exported(address)
+        if frame.is_evaluation:
+            break
+        if frame.path and not frame.function and address not in _known:
+            unnamed.setdefault(frame.path, set()).add(frame.offset)
+        frames.append((address, frame))
+    private = {path: _private_symbols(path, offsets) for path, offsets in unnamed.items()}
+    named = []
+    for address, frame in frames:
+        if symbol := private.get(frame.path, {}).get(frame.offset):
+            frame = frame._replace(function=readable(symbol))
+        _known[address] = frame
+        named.append(frame)
+    if len(_known) > MOST_CACHED_FRAMES:
+        _known.clear()
+    return list(takewhile(lambda frame: not frame.is_evaluation, named))
 
 
-@lru_cache(maxsize=512)
-def _function_at(address: int) -> str:
-    path, base, name = _locate(address)
-    if name is None and path:
-        name = _private_symbol(path, address - 1 - base)
-    return _readable(name) if name else ""
+def _exported(address: int) -> _Frame:
+    path, base, symbol = _locate(address)
+    is_python = bool(path) and is_interpreter(os.path.basename(path))
+    if is_python and ".so" not in os.path.basename(path):
+        path = os.path.realpath("/proc/self/exe")
+        # The symbols of a program that is linked to a fixed address are not relative to its start.
+        if ctypes.c_uint16.from_address(base + 16).value == _FIXED_ADDRESS:
+            base = 0
+    function = readable(symbol.decode(errors="replace")) if symbol else ""
+    return _Frame(path, address - 1 - base, function, is_python)
 
 
-def _private_symbol(path: str, offset: int) -> bytes | None:
+def _private_symbols(path: str, offsets: Iterable[int]) -> dict[int, str]:
     """The loader knows only exported names; a static function's is in the file's symbol table."""
-    try:
-        with (
-            open(path, "rb", opener=opener) as file,
-            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as elf,
-        ):
-            (start,), (size, count) = (
-                struct.unpack_from("Q", elf, 40),
-                struct.unpack_from("HH", elf, 58),
-            )
-            sections = [
-                struct.unpack_from("4xI16xQQI", elf, start + size * n) for n in range(count)
-            ]
-            for kind, first, length, link in sections:
-                for chunk in (
-                    range(first, first + length, 24 * 4096) if kind == _SYMBOL_TABLE else ()
-                ):
-                    entries = elf[chunk : min(chunk + 24 * 4096, first + length)]
-                    for name, info, value, extent in struct.iter_unpack("IB3xQQ", entries):
-                        if value <= offset < value + extent and info & 15 == _FUNCTION:
-                            text = sections[link][1] + name
-                            return elf[text : elf.find(b"\0", text)]
-    except (OSError, ValueError, struct.error):  # replaced or deleted since it was loaded
-        return None
-    return None
+    found = {}
+    # The file may have been replaced or deleted since it was loaded.
+    with (
+        suppress(OSError, ValueError, IndexError, OverflowError, struct.error),
+        open(path, "rb", buffering=0, opener=opener) as file,
+    ):
+        elf = file.fileno()
+        start, size, count = struct.unpack("40xQ10xHH", os.pread(elf, 62, 0))
+        table = os.pread(elf, size * count, start)
+        sections = [struct.unpack_from("4xI16xQQI", table, size * n) for n in range(count)]
+        for kind, first, length, link in sections:
+            if kind == _SYMBOL_TABLE:
+                for offset, name in _functions_around(offsets, elf, first, first + length):
+                    text = os.pread(elf, LONGEST_SYMBOL_BYTES, sections[link][1] + name)
+                    found[offset] = text.partition(b"\0")[0].decode(errors="replace")
+    return found
 
 
-def _readable(symbol: bytes) -> str:
-    """Demangled, without return type, template arguments, parameters or compiler suffix."""
-    name = symbol.partition(b".")[0].decode(errors="replace")
-    if name.startswith("_Z") and sys.platform == "linux":
-        name = _demangled(name).replace("(anonymous namespace)::", "")
-        while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
-            name = shorter
-        name = re.sub(r"^.* (?!new)", "", name.partition("(")[0].strip())
-    return name
-
-
-@lru_cache(maxsize=1)
-def _demangler() -> ctypes._NamedFuncPointer:
-    """Only if the program has loaded the library: which copy it gets is for it to choose."""
-    function = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)["__cxa_demangle"]
-    function.restype = ctypes.c_void_p
-    return function
-
-
-def _demangled(name: str) -> str:
-    try:
-        demangle = _demangler()
-    except OSError:
-        return name
-    text = demangle(name.encode(), None, None, None)
-    if text:
-        name = ctypes.string_at(text).decode(errors="replace")
-        _process().free(ctypes.c_void_p(text))
-    return name
+def _functions_around(
+    offsets: Iterable[int], elf: int, start: int, end: int
+) -> Iterator[tuple[int, int]]:
+    """Each offset with the position of its function's name, in one pass over a symbol table."""
+    wanted = sorted(offsets)
+    step = _SYMBOL.size * SYMBOLS_PER_READ
+    for chunk in range(start, end, step):
+        entries = os.pread(elf, min(step, end - chunk), chunk)
+        for name, info, value, extent in _SYMBOL.iter_unpack(entries):
+            if info & 15 == _FUNCTION:
+                at = bisect_left(wanted, value)
+                while at < len(wanted) and wanted[at] < value + extent:
+                    yield wanted.pop(at), name
+        if not wanted:
+            return
