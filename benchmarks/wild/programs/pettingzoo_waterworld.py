@@ -1,0 +1,14 @@
+"""Plays very short episodes of Waterworld with random actions.
+
+Each reset adds its collision handlers to a list that nothing clears.
+"""
+
+from pace import steps
+from pettingzoo.sisl import waterworld_v4
+
+env = waterworld_v4.parallel_env(max_cycles=2)
+for episode in steps(pause=0.1):
+    env.reset(seed=episode)  # leaks
+    while env.agents:
+        env.step({agent: env.action_space(agent).sample() for agent in env.agents})
+env.close()
