@@ -194,7 +194,7 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
     return list(dict.fromkeys(frames))
 
 
-def parse(file: str) -> ast.Module:
+def _parse(file: str) -> ast.Module:
     """Empty if the file does not parse. The text of its strings is not exact."""
     # An invalid escape would have the parser print a warning in the program's name.
     text = _BACKSLASH.sub("_", "".join(linecache.getlines(file)))
@@ -207,7 +207,7 @@ def parse(file: str) -> ast.Module:
 @lru_cache(maxsize=2)
 def _read(file: str) -> _File:
     try:
-        return _File(parse(file))
+        return _File(_parse(file))
     except RecursionError:
         return _File(ast.Module([], []))
 

@@ -44,7 +44,7 @@ _WRAPPER = re.compile(
     re.VERBOSE,
 )
 # Whatever these call in their own library is the inside of an allocator.
-_ALLOCATOR = re.compile(r"([mMcC]|[rR]e)alloc(x|_aligned)?$")
+_ALLOCATOR = re.compile(r"^_?(mi|je)_|([mMcC]|[rR]e)alloc(x|_aligned)?$")
 _NUMPY = "_multiarray_umath"
 _SYMBOL_TABLE, _FUNCTION, _FIXED_ADDRESS = 2, 2, 2
 _SYMBOL = struct.Struct("IB3xQQ")

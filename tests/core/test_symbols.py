@@ -43,6 +43,8 @@ extern "C" {
 void step() { physics::solve(3); }
 void sim_malloc() { map_pages(); }
 void grow() { sim_malloc(); }
+void mi_find_page() { map_pages(); }
+void reserve() { mi_find_page(); }
 void cudaHostAlloc() { RECORD; }
 void pin() { cudaHostAlloc(); }
 void call_back(PyObject* function) { Py_DecRef(PyObject_CallNoArgs(function)); }
@@ -101,7 +103,12 @@ def test_a_static_function_is_named_past_its_container(path):
 
 @pytest.mark.parametrize(
     ("function", "expected"),
-    [("grow", "grow"), ("sim_malloc", "sim_malloc"), ("pin", "cudaHostAlloc")],
+    [
+        ("grow", "grow"),
+        ("reserve", "reserve"),
+        ("sim_malloc", "sim_malloc"),
+        ("pin", "cudaHostAlloc"),
+    ],
 )
 def test_an_allocator_is_named_only_if_python_calls_it_or_it_says_more(path, function, expected):
     assert called(path, function).requester == f"sim.so: {expected}"
