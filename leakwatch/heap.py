@@ -20,6 +20,7 @@ class RootKind(IntEnum):
     LOCALS = 1  # of a running function
     TEMPORARIES = 2  # its unfinished results and loop iterators, among which some are stale
     GLOBALS = 3  # of running code that belongs to no module
+    GARBAGE = 4  # an object in a cycle, whose address is in place of a code's
 
 
 class Root(NamedTuple):
@@ -43,8 +44,18 @@ class ObjectType:
     owner: Owner = "library"
     owns_native: bool = False  # memory or a handle that Python cannot see
     is_unsized: bool = False  # an array whose library must be asked for its size
+    is_opaque: bool = False  # a container whose entries only native code can see
     overhead_bytes: int = 0  # the native objects behind each one, whatever its size
     address: int = 0
+
+    @property
+    def module(self) -> str:
+        return self.lineage[0].rpartition(".")[0] if self.lineage else ""
+
+    @property
+    def is_instance(self) -> bool:
+        """Of a class that says something, as a function or a bound method does not."""
+        return self.role == "other" and self.module not in ("builtins", "functools")
 
 
 class Flag(IntFlag):
@@ -166,6 +177,7 @@ class Contents:
     """What lies at and beneath a step."""
 
     bytes: float = 0
+    own_bytes: float = 0  # those that nothing else keeps alive
     hits: int = 0  # how many samples
     samples: list[int] = field(default_factory=list)  # those that lie beneath no further step
     entry_types: tuple[str, ...] = ()

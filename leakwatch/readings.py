@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol, TypeVar
 
-from leakwatch.report import Frame, Site, Vitals
+from leakwatch.report import Frame, Package, Site, Vitals
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -33,6 +33,8 @@ class Pool(IntEnum):
     THREAD = 4
     DESCRIPTOR = 5
     DEVICE = 6  # a GPU's, which has a tracer of its own
+    PROCESS = 7
+    FOLLOWED = 8  # no sample, but an object or a call that stepping.c looks at
 
 
 class Moment(NamedTuple):
@@ -105,14 +107,19 @@ class Holder:
     entries_per_second: float | None = None
     entries_per_step: float | None = None
     deep_bytes: int | None = None
+    shared_bytes: int = 0  # the part of those that something else keeps alive too
     filled: float | None = None  # the part of its capacity in use, if it has one
     entry_types: tuple[str, ...] = ()
     owns_native: bool = False  # its entries own memory that cannot be seen from Python
     is_buffer: bool = False
     is_chain: bool = False  # the head of a linked list
+    is_opaque: bool = False  # only native code can see its entries
     is_library_local: bool = False  # a local variable of a function in a package
     has_graph: bool = False
     on_device: bool = False
+    owner_modules: tuple[str, ...] = ()  # of the libraries' objects that it is part of
+    package: Package | None = None  # the first of those that is installed
+    stored_at: tuple[Site, ...] = ()  # the user's lines that add to it
 
 
 @dataclass(frozen=True)
@@ -140,6 +147,28 @@ class Blocks:
         return self.object_bytes + self.native_bytes
 
 
+class Beneath(NamedTuple):
+    """The packages whose code runs beneath a line of the user's, innermost first."""
+
+    native: tuple[Package, ...] = ()
+    python: tuple[Package, ...] = ()
+
+
+class Call(NamedTuple):
+    """A call that was seen to keep an object or to take pages, or that is handed an object."""
+
+    site: Site
+    context: str = ""  # the user's code near it
+    extension: str = ""  # the native library or the module that it runs, if one is known
+    package: Package | None = None  # of that
+    called_package: Package | None = None  # which the user's line calls, if another
+
+
+class Cycle(NamedTuple):
+    name: str
+    package: Package | None = None  # of its class
+
+
 @dataclass(frozen=True)
 class Inspection:
     """What the explain stage found."""
@@ -150,6 +179,11 @@ class Inspection:
     reserves: tuple[Reserve, ...] = ()
     context: Mapping[Line, str] = field(default_factory=dict)  # the user's code near each line
     frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)  # of its main stacks
+    beneath: Mapping[Line, Beneath] = field(default_factory=dict)
+    keepers: tuple[Call, ...] = ()  # in which lost objects gained a reference, the commonest first
+    handed_to: tuple[Call, ...] = ()  # the calls that such objects are given to
+    touching: Call | None = None  # in which a pool's pages are first written
+    cycle: Cycle | None = None
     has_samples: bool = False  # tracemalloc gives none
     complete: bool = False  # the whole heap was searched for samples that no name leads to
     collector_enabled: bool = True

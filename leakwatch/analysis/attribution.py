@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.ownership import binary_of, holders_of, sites_around
 from leakwatch.analysis.trace import Suspect
-from leakwatch.readings import ORDINARY, Blocks, Holder, Inspection, Line
+from leakwatch.readings import ORDINARY, Beneath, Blocks, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
 # Lines that add up to this many times the measured growth include something that turns over.
@@ -138,6 +138,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
         inspection=inspection,
+        beneath=inspection.beneath.get(ranked[0], Beneath()),
     )
 
 
@@ -170,6 +171,11 @@ def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
     elif kind == "filling":
         owners = (each for each in growing if each.owns_native and each.entries_per_second)
         holder = max(owners, key=lambda each: each.entries_per_second or 0, default=None)
+    touching = inspection.touching if kind in ("filling", "unexplained") else None
+    if touching:
+        site = replace(touching.site, bytes=int(growth.amount))
+        evidence = replace(evidence, sites=(site,), frames=frozenset(site.stack), explains=None)
     if holder:
-        return replace(evidence, holder=holder, sites=tuple(sites_around(holder, inspection)[:3]))
+        sites = evidence.sites or tuple(sites_around(holder, inspection)[:3])
+        return replace(evidence, holder=holder, sites=sites)
     return replace(evidence, room_bytes=suspect.room_bytes)

@@ -208,7 +208,8 @@ def _unaccounted(
         )
         case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
     leaks = [case.finding for case in active if case.finding.verdict == "leak"]
-    is_partial = any(explained < AGREEING or (leak.holder and not leak.sites) for leak in leaks)
+    lacks_line = (not it.sites and (it.holder or it.kind == "unexplained") for it in leaks)
+    is_partial = (explained < AGREEING and leaks) or any(lacks_line)
     return measured if has_outgrown or is_partial else None
 
 

@@ -5,13 +5,19 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from leakwatch.analysis.blame import Blame, blame
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.releases import normalised, with_known_leak
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.common_causes import NEVER_RESET
+from leakwatch.libraries.known_leaks import KNOWN_LEAKS
 from leakwatch.libraries.library import HELD, Cause
-from leakwatch.readings import Blocks, Holder, Inspection, Line, Moment
-from leakwatch.report import Finding
+from leakwatch.readings import Blocks, Call, Holder, Inspection, Line, Moment
+from leakwatch.report import Finding, Package
+
+_NOT_YOURS = "Nothing in your code was found to keep this: "
+_REPORT = "report it upstream with the stacks in leakwatch's report"
 
 # The first that applies is used, so the general descriptions come last.
 CAUSES = (
@@ -37,6 +43,20 @@ CAUSES = (
         "Call `atexit.unregister` when the object is closed, or register one function once.",
         kind="retained",
         facts=("exit handlers grew",),
+    ),
+    Cause(
+        "a package's container",
+        ("retained",),
+        _NOT_YOURS + "{package} adds to this {type} of its own, and nothing trims it.",
+        "{upgrade}; until a release mends it, {empty} now and then.",
+        package="",
+    ),
+    Cause(
+        "memo",
+        ("retained",),
+        "A pickler remembers every object that has passed through it, so as to write each only once.",
+        "Make a new one for each record, or call its `clear_memo()` after each.",
+        holder=r"<(P|Unp)ickler>",
     ),
     Cause(
         "unbounded cache",
@@ -67,6 +87,15 @@ CAUSES = (
         "Reference cycles{types} pile up because the garbage collector is disabled.",
         "Call `gc.enable()`, or `gc.collect()` now and then, or break the cycle.",
         facts=("collector is off",),
+    ),
+    Cause(
+        "a package's cycles",
+        ("garbage",),
+        _NOT_YOURS
+        + "{package} leaves reference cycles{types}, which the collector is not reaching.",
+        "Call `gc.collect()` after each is dropped, since it runs by the count of objects and not by "
+        "their size; {upgrade_too}, for a release that mends it.",
+        package="",
     ),
     Cause(
         "cycles",
@@ -124,15 +153,37 @@ CAUSES = (
         "Look at where this line's result is stored.",
     ),
     Cause(
+        "a package's lost reference",
+        ("unowned",),
+        _NOT_YOURS + "nothing in Python refers to these objects, and {lost}.",
+        "{upgrade}; if its newest release does this too, " + _REPORT + ".",
+        package="",
+    ),
+    Cause(
+        "lost among several",
+        ("unowned",),
+        _NOT_YOURS + "nothing in Python refers to these objects, and {lost}.",
+        "Upgrade each of those, or leave out one call at a time to see which it is.",
+        facts=("has several suspects",),
+    ),
+    Cause(
         "lost reference",
         ("unowned",),
-        "Nothing in Python refers to these objects: native code holds them or lost count of them.",
-        "Look for a missing `Py_DECREF` in the extension that this line calls or feeds.",
+        "Nothing in Python refers to these objects, and {lost}.",
+        "Look for a missing `Py_DECREF` in {extension}.",
+    ),
+    Cause(
+        "a package's native memory",
+        ("native",),
+        _NOT_YOURS + "native code in {package} {takes} and has not freed it.",
+        "{upgrade}; if its newest release does this too, close or remake the object that this line "
+        "uses, look for a setting that limits what it keeps, and " + _REPORT + ".",
+        package="",
     ),
     Cause(
         "native",
         ("native",),
-        "Native code allocates this memory and keeps it; no Python object was found to own it.",
+        "Native code {takes} and keeps it; no Python object was found to own it.",
         "Call the library's close or free function for what this makes, or make it once.",
     ),
     Cause(
@@ -146,6 +197,13 @@ CAUSES = (
         ("descriptors",),
         "Files or sockets are opened and never closed{descriptor}.",
         "Close each one, best in a `with` block.",
+    ),
+    Cause(
+        "a package's processes",
+        ("processes",),
+        _NOT_YOURS + "{package} starts new worker processes while the old ones live on.",
+        "{upgrade}; until a release mends it, turn off its persistent workers, or use none.",
+        package="",
     ),
     Cause(
         "processes",
@@ -206,12 +264,17 @@ CAUSES = (
 
 
 def recognise(evidence: Evidence) -> Cause:
-    return next(each for each in CAUSES if evidence.kind in each.kinds and _fits(each, evidence))
+    found = blame(evidence)
+    return next(it for it in CAUSES if evidence.kind in it.kinds and _fits(it, evidence, found))
 
 
-def _fits(cause: Cause, evidence: Evidence) -> bool:
+def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     holder, seen = evidence.holder, evidence.inspection
+    at_fault = found.package and normalised(found.package.name)
+    if cause.package is not None and not (at_fault and cause.package in ("", at_fault)):
+        return False
     facts = {
+        "has several suspects": len(found.suspects) > 1,
         "has lines": evidence.lines,
         "has a holder": holder,
         "has a cap": holder and holder.filled,
@@ -229,12 +292,15 @@ def _fits(cause: Cause, evidence: Evidence) -> bool:
     path = [f"{name} <{kind}>" for name, kind in holder.path] if holder else []
     last = max((at for at, step in enumerate(path) if step.startswith(".")), default=0)
     calls = [f"{frame.file}:{frame.function}" for frame in evidence.frames]
-    function = next((site.native or "" for site in evidence.sites), "").partition(": ")[2]
+    native = [
+        name for site in evidence.sites[:1] for name in (site.native or "", *site.native_stack)
+    ]
+    functions = [name.partition(": ")[2] for name in native]
     signs = [
         *(facts[name] for name in cause.facts),
         *(any(f"/{call}" in each for each in calls) for call in cause.calls),
         *(holder and name in holder.entry_types for name in cause.entries),
-        *(function.startswith(name) for name in cause.native),
+        *(function.startswith(cause.native) for function in functions if cause.native),
         *((seen.commonest_descriptor or "").startswith(name) for name in cause.descriptors),
         *(
             any(re.search(pattern, step) for step in path[first:])
@@ -261,12 +327,60 @@ def cause_of_holding(holder: Holder | None, is_garbage: bool, amount: int) -> tu
 
 
 def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
-    seen = evidence.inspection
-    types = ", ".join(seen.garbage_types[:3])
-    cause = known.cause.format(
-        type=evidence.holder and evidence.holder.type,
-        types=types and f" (of {types})",
-        thread=f"; most run {seen.commonest_thread}" if seen.commonest_thread else "",
-        descriptor=f"; most are {seen.commonest_descriptor}" if seen.commonest_descriptor else "",
+    found, seen = blame(evidence), evidence.inspection
+    words = _words(evidence, found)
+    finding = replace(
+        finding,
+        cause=known.cause.format(**words),
+        fix=known.fix.format(**words),
+        package=None if known.package is None else found.package,
+        cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
     )
-    return replace(finding, cause=cause, fix=known.fix)
+    involved = filter(None, [finding.package, finding.package and found.through])
+    return with_known_leak(finding, involved, KNOWN_LEAKS)
+
+
+def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
+    """What the sentences of a cause can have in their braces."""
+    seen, holder = evidence.inspection, evidence.holder
+    types = f"through `{seen.cycle.name}`" if seen.cycle else ", ".join(seen.garbage_types[:3])
+    upgrade = found.package and f"{found.package.name} from {found.package.version}"
+    if found.through:
+        upgrade = f"{upgrade}, or {_named(found.through)}, through which you call it"
+    name = holder.name.partition(" (local")[0] if holder else ""
+    is_cached_function = holder and holder.type == "_lru_cache_wrapper"
+    calls = [found.keeper] if found.keeper else found.suspects
+    return {
+        "type": holder and holder.type,
+        "types": types and (f" ({types})" if seen.cycle else f" (of {types})"),
+        "thread": f"; most run {seen.commonest_thread}" if seen.commonest_thread else "",
+        "descriptor": (seen.commonest_descriptor and f"; most are {seen.commonest_descriptor}") or "",
+        "package": found.package and _named(found.package),
+        "upgrade": f"Upgrade {upgrade}",
+        "upgrade_too": f"or upgrade {upgrade}",
+        "empty": f"call `{name}.cache_clear()`"
+        if is_cached_function
+        else f"empty `{name}`, or remake its owner,",
+        "takes": "allocates this memory"
+        if evidence.lines
+        else "takes this memory for a pool of its own",
+        "lost": _how_lost(found),
+        "extension": next(
+            (it.extension for it in calls), "the extension that this line calls or feeds"
+        ),
+    }
+
+
+def _named(package: Package) -> str:
+    return f"{package.name} {package.version}"
+
+
+def _how_lost(found: Blame) -> str:
+    def name(call: Call) -> str:
+        return _named(call.package) if call.package else call.extension
+
+    if found.keeper:
+        return f"in this call to {name(found.keeper)} they gain a reference that is never released"
+    if found.suspects:
+        return f"they were handed to {' and '.join(map(name, found.suspects))}, which may have lost count of them"
+    return f"{_named(found.package) if found.package else 'native code'} holds them or lost count of them"

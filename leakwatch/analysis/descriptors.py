@@ -22,7 +22,10 @@ def out_of_descriptors(ending: Ending, report: Report) -> OutOfMemory | None:
         evidence = "The reports ended as the last descriptors were being taken."
     else:
         return None
-    leak = next((each for each in report.findings if each.kind == "descriptors"), None)
+    opening = (
+        it for it in report.findings if it.kind == "descriptors" or it.descriptors_per_second
+    )
+    leak = next(opening, None)
     return OutOfMemory(
         "descriptors",
         "leak" if leak or (is_rising and report.step) else "size",

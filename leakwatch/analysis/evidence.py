@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from leakwatch.analysis.growth import Growth
-from leakwatch.readings import Holder, Inspection, Line, Reserve
+from leakwatch.readings import Beneath, Holder, Inspection, Line, Reserve
 from leakwatch.report import Frame, Kind, Site
 
 
@@ -21,3 +22,6 @@ class Evidence:
     room_bytes: float = 0  # memory that is allocated but not yet written, which it may be filling
     explains: float | None = None  # its share of the measured growth
     inspection: Inspection = field(default_factory=Inspection)
+    beneath: Beneath = field(default_factory=Beneath)  # the first of its lines
+    process_bytes: float = math.inf  # all that the process has, as measured
+    process_gain: float = math.inf  # and how much of that came while it was watched

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from leakwatch.report import COUNTED_KINDS, Finding, Forecast, Limit, Node, Process
@@ -51,6 +52,7 @@ def forecast(
         own = growing[process.node, process.pid]
         spans[process.node] += _memory_spans(own, process)
         opening = [_span(each) for each in own if each.kind == "descriptors"]
+        opening += _with_children(own, attrgetter("descriptors_per_second"))
         if opening and process.descriptor_limit and process.vitals:
             limit = Limit("ulimit -n", process.descriptor_limit, process.vitals.descriptors or 0)
             found = _forecast(opening, limit, pace)
@@ -88,11 +90,23 @@ def _span(finding: Finding) -> _Span:
     return _Span(left / rate, rate, finding.per_step)
 
 
+def _with_children(
+    findings: list[Finding], rate_of: Callable[[Finding], float | None]
+) -> list[_Span]:
+    """What comes with each of the processes that pile up."""
+    return [
+        _Span(math.inf, rate, each.per_step and each.per_step * rate / each.per_second)
+        for each in findings
+        if each.verdict == "leak" and each.per_second and (rate := rate_of(each))
+    ]
+
+
 def _memory_spans(findings: list[Finding], process: Process) -> Iterator[_Span]:
     """A leak grows for ever, and bounded growth until its ceiling."""
     memory = [each for each in findings if each.kind not in _NOT_ANONYMOUS]
     known = [_span(each) for each in memory if each.verdict == "leak" or each.ceiling is not None]
     yield from known
+    yield from _with_children(findings, attrgetter("bytes_per_second"))
     rest = (process.growth_per_second or 0) - sum(span.per_second for span in known)
     if process.alive and process.growing_seconds and rest > 0:
         # Leaked blocks pin the free space between them, which grows for as long as they do.

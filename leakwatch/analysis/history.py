@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from leakwatch.analysis.growth import Growth, find_growth
-from leakwatch.analysis.metrics import ANONYMOUS, HEAP, Metric
+from leakwatch.analysis.metrics import ANONYMOUS, HEAP, RESIDENT, Metric
 from leakwatch.analysis.series import Series
 from leakwatch.analysis.trace import Trace
 from leakwatch.readings import Moment, Reading
@@ -43,7 +43,7 @@ class History:
         is_used = not 0 < self.now.seconds - self._stepped_at < HOLD_BACK_SECONDS
         self._extend([ANONYMOUS], reading)
         while is_used and self._held_back:
-            self._extend(self._metrics, self._held_back.pop(0))
+            self._extend([*self._metrics, RESIDENT], self._held_back.pop(0))
         if reading.traced is None:
             self.trace = None
         elif is_used or not self.trace:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -12,7 +13,19 @@ from leakwatch.analysis.attribution import attribute
 from leakwatch.analysis.cases import PAUSES_PER_WINDOW, Cases
 from leakwatch.analysis.growth import Growth
 from leakwatch.analysis.history import History
-from leakwatch.analysis.metrics import GPU, HEAP, JUDGED, TOUCHED, Metric
+from leakwatch.analysis.metrics import (
+    ANONYMOUS,
+    CHILDREN,
+    DESCRIPTORS,
+    GPU,
+    HEAP,
+    JUDGED,
+    MAPPINGS,
+    THREADS,
+    TOUCHED,
+    Metric,
+)
+from leakwatch.analysis.residence import as_resident, resident_share
 from leakwatch.analysis.trace import LEAST_EXPLAINED, Suspect
 from leakwatch.readings import MIB, ORDINARY, Inspection, Reading
 from leakwatch.report import Finding, Verdict
@@ -25,6 +38,8 @@ STEPLESS_WAIT_SECONDS = 20.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 10.0, 600.0
 # A buffer with this much still to fill may not fit, so it is looked for at this share of the usual growth.
 LARGE_BUFFER_BYTES, LARGE_BUFFER_SHARE = 256 * MIB, 0.08
+# Where pipes or threads pile up, this many more children are their cause rather than a pool's start.
+LEAST_CHILDREN_WITH_HANDLES = 4
 
 
 class Need(NamedTuple):
@@ -45,6 +60,7 @@ class Judge:
             tuple[Metric, bool], tuple[float, float]
         ] = {}  # when, and after what wait
         self._reviews = 0
+        self._resident_share = 1.0  # of the growth that the allocators count
 
     def add(self, reading: Reading) -> None:
         self.history.add(reading)
@@ -67,12 +83,18 @@ class Judge:
             suspect = self._suspect(metric)
             if suspect and history.now.seconds >= self._retries.get(_key(suspect), (0, 0))[0]:
                 suspects.append(suspect)
+        self._weigh()
         self.need = self._need() if self._can_trace else None
         return suspects
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
         metric, now = suspect.metric, self.history.now.seconds
-        decided = [(verdict.decide(each), each) for each in attribute(suspect, inspection)]
+        sizes = self.history.series[ANONYMOUS].values
+        measured = (
+            replace(each, process_bytes=max(sizes[-3:]), process_gain=max(sizes[-3:]) - min(sizes))
+            for each in attribute(suspect, inspection)
+        )
+        decided = [(verdict.decide(each), each) for each in measured]
         # The pages of what the heap has a finding for are no second finding.
         heap = self._cases[HEAP].active if metric is TOUCHED else ()
         named = {case.finding.holder for case in heap} - {None}
@@ -82,6 +104,7 @@ class Judge:
             put_off = (evidence.lines for finding, evidence in decided if finding is None)
             trace.explained |= set(suspect.lines).difference(*put_off)
         self._open.pop(metric, None)
+        self._weigh()
         due, wait = self._retries.get(_key(suspect), (0.0, FIRST_RETRY_SECONDS / 2))
         if now >= due:
             wait = min(2 * wait, LONGEST_RETRY_SECONDS)
@@ -89,8 +112,20 @@ class Judge:
 
     @property
     def findings(self) -> list[Finding]:
-        found = (case.finding for cases in self._cases.values() for case in cases.all)
+        # Pipes and threads wait for the finding about the children that they may come with.
+        waits = CHILDREN in self._open and not self._cases[CHILDREN].all
+        found = (
+            as_resident(case.finding, self._resident_share if metric in (HEAP, MAPPINGS) else 1)
+            for metric, cases in self._cases.items()
+            for case in cases.all
+            if not (waits and metric in (THREADS, DESCRIPTORS))
+        )
         return list(filter(verdict.matters, found))
+
+    def _weigh(self) -> None:
+        if TOUCHED in self._cases:
+            active = [case for it in (HEAP, MAPPINGS) for case in self._cases[it].active]
+            self._resident_share = resident_share(active, self.history) or self._resident_share
 
     @property
     def verdict(self) -> Verdict:
@@ -101,6 +136,10 @@ class Judge:
         return self.history.fastest_possible_leak() if self.verdict == "stable" else None
 
     def _least(self, metric: Metric, seconds: float) -> float:
+        if metric is CHILDREN and any(
+            each in self._open or self._cases[each].active for each in (THREADS, DESCRIPTORS)
+        ):
+            return LEAST_CHILDREN_WITH_HANDLES
         is_urgent = metric is TOUCHED and self.history.unwritten_bytes > LARGE_BUFFER_BYTES
         return metric.least(seconds) * (LARGE_BUFFER_SHARE if is_urgent else 1)
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 
 from leakwatch.analysis.forecast import Pace, forecast
 from leakwatch.analysis.verdict import leak_that_filled
+from leakwatch.analysis.workers import as_one
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,
@@ -58,13 +60,13 @@ def merge(parts: Sequence[Report], ignore: Sequence[str] = (), pace: Pace | None
     """The first part is the main process's. Takes time linear in the parts."""
     findings: list[Finding] = []
     ignored = [finding for part in parts for finding in part.ignored]
-    for part in parts:
-        for finding in part.findings:
-            (ignored if is_ignored(finding, ignore) else findings).append(finding)
+    everyone = [process for part in parts for process in part.processes]
+    for finding in as_one([each for part in parts for each in part.findings], everyone):
+        (ignored if is_ignored(finding, ignore) else findings).append(finding)
     verdicts: dict[_Place, list[Verdict]] = {(f.node, f.pid): ["stable"] for f in ignored}
     for finding in findings:
         verdicts.setdefault((finding.node, finding.pid), []).append(finding.verdict)
-    processes = [_judged(process, verdicts) for part in parts for process in part.processes]
+    processes = [_judged(process, verdicts) for process in everyone]
     nodes = _nodes(node for part in parts for node in part.nodes)
     # A helper that has not been judged yet says nothing about the run; nor does a stable one.
     verdict = worst([processes[0].verdict, *(finding.verdict for finding in findings)])
@@ -108,8 +110,9 @@ def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
 
 
 def _rank(finding: Finding) -> tuple[int, bool, float]:
-    rate = finding.per_second or 0
-    return WORST_FIRST.index(finding.verdict), finding.kind in COUNTED_KINDS, -rate
+    is_count = finding.kind in COUNTED_KINDS and not finding.bytes_per_second
+    rate = finding.bytes_per_second or finding.per_second or 0
+    return WORST_FIRST.index(finding.verdict), is_count, -rate
 
 
 def _nodes(views: Iterable[Node]) -> tuple[Node, ...]:
@@ -135,7 +138,8 @@ def is_ignored(finding: Finding, patterns: Sequence[str]) -> bool:
     if not patterns:
         return False
     texts = [finding.holder]
-    for site in finding.sites[:1]:
+    allocating = (site for site in finding.sites if site.action == "allocates")
+    for site in (*finding.sites[:1], *islice(allocating, 1)):
         texts += [f"{site.file}:{site.line}", f"{site.file}:{site.function}", site.native]
     return any(_compiled(pattern).search(text) for pattern in patterns for text in texts if text)
 

@@ -70,7 +70,7 @@ FILES = Metric("mapped", attrgetter("file_bytes"), least_amount=16 * MIB)
 # for each of 15 workers.
 THREADS = _count("threads", "threads", 36, Pool.THREAD)
 DESCRIPTORS = _count("descriptors", "descriptors", 30, Pool.DESCRIPTOR)
-CHILDREN = _count("processes", "children", 16)
+CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
 
 JUDGED = (HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES)
 # Each device has a judge of its own, for one of these.
@@ -78,3 +78,5 @@ GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
 UNTRACED_GPU = Metric("gpu", GPU.read)
 # The kernel's own figure: the sum of HEAP, MAPPINGS, FREE and TOUCHED.
 ANONYMOUS = Metric("unexplained", attrgetter("anonymous_bytes"))
+# That without what the allocators hold free. It is less than they have handed out by what was never written.
+RESIDENT = Metric("unexplained", lambda it: it.anonymous_bytes - (it.allocator_free_bytes or 0))

@@ -48,6 +48,10 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
 
 def _claims(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection) -> bool:
     """Whether a growing holder owns a line's memory although none of it was found there."""
+    if holder.is_opaque:
+        contexts = (call.context for call in inspection.keepers)
+        is_named = any(is_named_in(holder.name, code) for code in contexts)
+        return is_named or _is_named_at(holder, line, inspection)
     if not holder.grew:
         return False
     site = inspection.sites.get(line)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from leakwatch.analysis.blame import sites_of
 from leakwatch.analysis.causes import describe, recognise
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.growth import Growth
@@ -60,9 +61,9 @@ def decide(evidence: Evidence) -> Finding | None:
         per_step=growth.per_step,
         size=int(growth.amount),
         explains=evidence.explains,
-        sites=evidence.sites,
+        sites=sites_of(evidence),
         holder=holder.name if holder else None,
-        holder_detail=_detail(holder) if holder else None,
+        holder_detail=_detail(holder, evidence) if holder else None,
     )
     if bounded := _bounded(finding, evidence, known.ceiling_bytes):
         evidence = replace(evidence, kind=bounded.kind)
@@ -74,7 +75,10 @@ def decide(evidence: Evidence) -> Finding | None:
         return None
     if evidence.kind == "filling":  # pages that were taken, and nothing says where that ends
         evidence = replace(evidence, kind="retained" if holder else "unexplained")
-        finding, known = replace(finding, kind=evidence.kind), recognise(evidence)
+    if evidence.kind == "unexplained" and evidence.sites and not evidence.lines:  # a pool's
+        evidence = replace(evidence, kind="native")
+    known = recognise(evidence)
+    finding = replace(finding, kind=known.kind or evidence.kind)
     finding = describe(finding, known, evidence)
     return replace(finding, cause=f"{finding.cause}{'' if growth.recurrences else MAY_BE_LOADING}")
 
@@ -83,11 +87,7 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
     """`bounded` needs a reason, and growth that has passed its supposed ceiling has none."""
     growth, holder, reserves = evidence.growth, evidence.holder, evidence.reserves
     if holder and holder.filled and finding.kind not in (*COUNTED_KINDS, "shared"):
-        size = holder.deep_bytes or 0
-        if (holder.owns_native or not evidence.lines) and holder.entries_per_second:
-            size = max(
-                size, int(growth.per_second / holder.entries_per_second * (holder.length or 0))
-            )
+        size = max(holder.deep_bytes or 0, int(_unseen_bytes(holder, evidence) or 0))
         finding = _filling(finding)
         return replace(finding, size=size, ceiling=int(size / holder.filled))
     if reserves:
@@ -137,13 +137,33 @@ def _may_be_rollout(evidence: Evidence) -> bool:
     return gathers and cycles < 2 and growth.seconds < ROLLOUT_SECONDS
 
 
-def _detail(holder: Holder) -> HolderDetail:
+def _unseen_bytes(holder: Holder, evidence: Evidence) -> float | None:
+    """For a holder of memory that the copy cannot see: its length times what came with each entry."""
+    growth = evidence.growth
+    if not (holder.owns_native or not evidence.lines) or not holder.entries_per_second:
+        return None
+    if growth.per_step and holder.entries_per_step:
+        return growth.per_step / holder.entries_per_step * (holder.length or 0)
+    return growth.per_second / holder.entries_per_second * (holder.length or 0)
+
+
+def _size(holder: Holder, evidence: Evidence) -> int | None:
+    """What only this holder keeps alive. Its older entries may be unlike the new ones, so no more
+    than the process has gained is put down to those."""
+    if holder.deep_bytes is None or holder.is_opaque or evidence.kind in COUNTED_KINDS:
+        return None
+    own = holder.deep_bytes - holder.shared_bytes
+    unseen = (_unseen_bytes(holder, evidence) or 0) * own / max(holder.deep_bytes, 1)
+    return round(min(max(own, min(unseen, evidence.process_gain)), evidence.process_bytes))
+
+
+def _detail(holder: Holder, evidence: Evidence) -> HolderDetail:
     return HolderDetail(
         holder.type,
         holder.length,
         holder.entries_per_step,
         holder.entries_per_second,
-        holder.deep_bytes,
+        _size(holder, evidence),
         holder.path,
     )
 

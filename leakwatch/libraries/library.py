@@ -45,6 +45,22 @@ class Cause(NamedTuple):
     descriptors: tuple[str, ...] = ()  # how the path of most open descriptors begins
     kind: Kind | None = None  # for a cache whose Python side the copy of the heap cannot reach
     ceiling_bytes: int | None = None
+    # It applies only where a package is at fault: this one or, if it is empty, any.
+    package: str | None = None
+
+
+class KnownLeak(NamedTuple):
+    """A leak in some releases of a package. With signs, one of them must be seen."""
+
+    package: str
+    first: str  # the oldest release that is known to have it
+    fixed: str  # the first that does not
+    link: str
+    what: str  # it completes "a known leak: ..."
+    kinds: tuple[Kind, ...]
+    signs: tuple[
+        str, ...
+    ] = ()  # parts of the line, of a frame of either stack, or of the holder's name
 
 
 class ErrorText(NamedTuple):
@@ -100,6 +116,7 @@ class Library(NamedTuple):
     rollout_types: tuple[str, ...] = ()  # what it gathers during a cycle, and then lets go
     array_types: tuple[str, ...] = ()
     array_binaries: tuple[str, ...] = ()  # those that allocate its arrays, on threads of their own
+    opaque_types: tuple[str, ...] = ()  # containers whose entries only its native code can see
     graph_binaries: tuple[str, ...] = ()  # those that allocate its autograd graphs
     daemons: tuple[tuple[str, int], ...] = ()  # programs, with the bytes that they take over time
     causes: tuple[Cause, ...] = ()

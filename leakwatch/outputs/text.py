@@ -13,6 +13,7 @@ from leakwatch.report import (
     Finding,
     Forecast,
     Report,
+    Site,
     Use,
 )
 
@@ -63,6 +64,8 @@ def rate(group: Sequence[Finding]) -> str:
         parts.append(f"{amount(per_second * 60)}/min")
     if per_step := sum(each.per_step or 0 for each in group):
         parts.append(f"{amount(per_step)} per {_step(group[0])}")
+    if memory := sum(each.bytes_per_second or 0 for each in group):
+        parts.append(f"with {units.size(memory * 60)}/min of their memory")
     text = ", ".join(parts) or f"{amount(sum(each.size or 0 for each in group))} so far"
     devices = first_few(list({each.device or "the GPU" for each in group}))
     device = plain(f" on {devices}") if group[0].kind == "gpu" else ""
@@ -105,12 +108,20 @@ def outlook(forecast: Forecast) -> str:
     return text
 
 
+def _label(site: Site, finding: Finding) -> str:
+    first = finding.sites[0]
+    if site.action in ("keeps", "stores"):
+        return "stored" if site.action == "stores" else "kept at" if site is first else "given to"
+    return "at" if site is first else "made at" if first.action == "keeps" else "and at"
+
+
 def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
     finding = group[0]
     rows = []
     for number, site in enumerate(finding.sites[:MOST_SITES]):
-        if number == 0 or (site.bytes or 0) * 10 >= (finding.sites[0].bytes or 1):
-            rows.append(("and at" if number else "at", f"{place(site)}    {site.source or ''}"))
+        is_large = (site.bytes or 0) * 10 >= (finding.sites[0].bytes or 1)
+        if number == 0 or is_large or site.action != "allocates":
+            rows.append((_label(site, finding), f"{place(site)}    {site.source or ''}"))
             if (
                 number == 0
                 and site.native
@@ -119,13 +130,14 @@ def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
                 rows.append(("in", site.native))
     if finding.holder:
         rows.append(("held by", holder(finding)))
+    if finding.package:
+        rows.append(("package", f"{finding.package.name} {finding.package.version}"))
     if finding.ceiling:
         rows.append(("stops at", units.size(finding.ceiling)))
     if finding.explains:
         rows.append(("explains", f"{finding.explains:.0%} of this process's growth"))
-    rows += [
-        (name, text) for name, text in (("cause", finding.cause), ("fix", finding.fix)) if text
-    ]
+    advice = {"cause": finding.cause, "fix": finding.fix, "see": finding.link}
+    rows += [(name, text) for name, text in advice.items() if text]
     lines = [f"leakwatch: {what(group)}: {rate(group)}", *indented(rows)]
     if forecast and any(each.active and each.device == forecast.device for each in group):
         lines.append(f"  {outlook(forecast)}")

@@ -60,10 +60,31 @@ def live_blocks(of_devices: bool = False, /) -> bytes:
     """A `Block` of sampler.h for each live sample."""
 
 def site(index: int, of_devices: bool = False, /) -> tuple[int, bytes, bytes, int]:
-    """A site's pool, frame indexes (uint32) and native return addresses, innermost first.
+    """A site's pool, frame indexes (uint32, innermost first) and native caller (uint64).
 
     Last, for a site with no frames, the site at which Python mostly ran next, or -1.
-    A device's site has a label for its first address (cuda.c), and last the turn of its first block.
+    A device's site has a label for its caller (cuda.c), and last the turn of its first block.
+    """
+
+def native_stack(site: int, number: int = 0, /) -> bytes:
+    """Return addresses (uint64), innermost first and then zeros: the stack of that number, or the
+    commonest among the site's live blocks, or else its caller alone."""
+
+def start_stepping(seconds: float, makers: bytes, types: bytes, layouts: Sequence[Any], /) -> None:
+    """Look at the main thread after each call, until that has cost so many seconds.
+
+    With `makers` (frame indexes, uint32), follow new objects of these types (addresses in order,
+    uint64) whenever one of those frames has allocated. With none, follow the pages that are taken.
+    """
+
+def stepping_progress() -> tuple[bool, float]:
+    """Whether it goes on, and the bytes of the pages that were taken."""
+
+def finish_stepping() -> tuple[list[tuple[int, float, bytes]], list[tuple[int, int, bytes, int]]]:
+    """The calls, numbered from 1, and the objects that were followed to the end.
+
+    A call is its site, its pages' bytes and its native stacks' numbers (uint16). An object is its
+    block, its serial number, the calls that kept it (uint16) and the call that last had it, or 0.
     """
 
 def frame(index: int, of_devices: bool = False, /) -> tuple[str, int, str]:

@@ -139,7 +139,7 @@ def _in_script(frame: Frame, script: str | None) -> Frame:
 
 def _origin(stack: tuple[Frame, ...], binary: str = "") -> Origin:
     frame = stack[code.blamed(stack)] if stack else Frame(binary, 0, "")
-    return origin_of(Line(frame.file, frame.line, frame.function), [stack], None)
+    return origin_of(Line(frame.file, frame.line, frame.function), [stack])
 
 
 def site_of(stack: tuple[Frame, ...]) -> Site | None:

@@ -71,7 +71,8 @@ class Sampler:
     def by_source(self, captured: object) -> Mapping[Source, float]:
         totals: dict[Source, float] = defaultdict(float)
         for site, amount in _rows(cast(bytes, captured)):
-            totals[self._sources.get(site) or self._source(site)] += amount
+            if amount:  # an object that is only followed has no weight
+                totals[self._sources.get(site) or self._source(site)] += amount
         return totals
 
     def samples(
@@ -98,23 +99,31 @@ class Sampler:
         if not rows:
             return None
         sites = main_stacks([row for row in rows if self._sources[row[1]] in only] or rows)
-        stacks = [self._stack(native.site(site)[1]) for site in sites]
-        addresses, waiter = _addresses(sites[0]), native.site(sites[0])[3]
-        if waiter >= 0:
-            stack = self._stack(native.site(waiter)[1])
-            if stack and code.is_same_package(stack[0].file, symbols.path_at(addresses[0])):
+        stacks = list(map(self.stack_of, sites))
+        if (waiter := native.site(sites[0])[3]) >= 0:
+            stack = self.stack_of(waiter)
+            if stack and code.is_same_package(stack[0].file, symbols.path_at(_caller(sites[0]))):
                 line, stacks = Line(*astuple(stack[code.blamed(stack)])), [stack]
-        return origin_of(line, stacks, symbols.requester(addresses))
+        return origin_of(line, stacks, self.native_call(sites[0]))
+
+    def native_call(self, site: int, stack_number: int = 0) -> symbols.NativeCall:
+        addresses = memoryview(native.native_stack(site, stack_number)).cast("Q")
+        return symbols.describe([address for address in addresses if address])
+
+    def innermost_frames(self, sources: Collection[Source]) -> list[int]:
+        """The indexes of those at which these sources have their live bytes, the largest first."""
+        rows = sorted(_rows(native.live_sites()), key=lambda row: -row[1])
+        stacks = (native.site(site)[1] for site, _ in rows if self._sources.get(site) in sources)
+        return list(dict.fromkeys(memoryview(stack).cast("I")[0] for stack in stacks if stack))
 
     def _source(self, site: int) -> Source:
-        pool, frames, *_ = native.site(site)
-        stack = self._stack(frames)
-        library = "" if stack else symbols.library_at(_addresses(site)[0])
-        self._sources[site] = code.source_of(Pool(pool), stack, library)
+        stack = self.stack_of(site)
+        library = "" if stack else symbols.library_at(_caller(site))
+        self._sources[site] = code.source_of(Pool(native.site(site)[0]), stack, library)
         return self._sources[site]
 
-    def _stack(self, indexes: bytes) -> tuple[Frame, ...]:
-        known, numbers = self._frames, memoryview(indexes).cast("I").tolist()
+    def stack_of(self, site: int) -> tuple[Frame, ...]:
+        known, numbers = self._frames, memoryview(native.site(site)[1]).cast("I").tolist()
         for index in numbers:
             if index not in known:
                 known[index] = code.original(Frame(*native.frame(index)))
@@ -126,13 +135,13 @@ def _rows(packed: bytes) -> Iterator[tuple[int, float]]:
     return zip(map(int, values[::3]), values[1::3], strict=True)
 
 
-def _addresses(site: int) -> list[int]:
-    return [address for address in memoryview(native.site(site)[2]).cast("Q") if address]
+def _caller(site: int) -> int:
+    return memoryview(native.site(site)[2]).cast("Q")[0]
 
 
 def _maker(site: int, source: Source) -> tuple[bool, bool, bool]:
     """The fields of a `Sample` that all of a site's blocks share."""
-    library = symbols.library_at(_addresses(site)[0])
+    library = symbols.library_at(_caller(site))
     by_python = source.pool is Pool.PYTHON or symbols.is_interpreter(library)
     is_object = by_python or library.startswith("_multiarray_umath")
     may_be_owned = library.startswith("libc10") or ".cpython-" in library

@@ -86,7 +86,7 @@ class Snapshots:
         return {}  # tracemalloc gives no addresses
 
     def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
-        return origin_of(line, [self._stacks[line]], None) if line in self._stacks else None
+        return origin_of(line, [self._stacks[line]]) if line in self._stacks else None
 
 
 def _describe(frames: _Frames) -> tuple[Source, tuple[Frame, ...]]:

@@ -153,10 +153,6 @@ def describe(addresses: Sequence[int]) -> NativeCall:
     return NativeCall(callers[first].name, stack, tuple(dict.fromkeys(paths)))
 
 
-def requester(addresses: Sequence[int]) -> str | None:
-    return describe(addresses).requester
-
-
 def _requester_index(callers: Sequence[_Frame]) -> int:
     """The innermost frame that is no wrapper, or else the wrapper that Python called."""
     inner = takewhile(lambda frame: frame.path == callers[0].path, callers)

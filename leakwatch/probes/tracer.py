@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
+from itertools import takewhile
 from typing import Protocol, TypeVar
 
-from leakwatch.probes import by_value, code
-from leakwatch.readings import Line, Sample, Source
+from leakwatch.probes import by_value, code, packages
+from leakwatch.probes.symbols import NativeCall
+from leakwatch.readings import Beneath, Line, Sample, Source
 from leakwatch.redaction import masked_source
-from leakwatch.report import Frame, Site
+from leakwatch.report import Action, Frame, Package, Site
 
 MOST_FRAMES_SHOWN = 64
 # Lines on either side of a user's frame in which a holder's name is looked for.
@@ -26,6 +28,7 @@ class Origin:
     site: Site
     frames: frozenset[Frame]
     context: str
+    beneath: Beneath
 
 
 class Tracer(Protocol):
@@ -73,17 +76,28 @@ def main_origin(
     """`Tracer.origin`, for a tracer that has each stack with its source and bytes."""
     own = [row for row in rows if row[0].line == line]
     own = [row for row in own if row[0] in only] or own
-    return (
-        origin_of(line, main_stacks((amount, stack) for _, stack, amount in own), None)
-        if own
-        else None
-    )
+    return origin_of(line, main_stacks((size, stack) for _, stack, size in own)) if own else None
 
 
-def origin_of(line: Line, stacks: list[tuple[Frame, ...]], native: str | None) -> Origin:
+def origin_at(file: str, line: int, action: Action) -> Origin:
+    """Of a line that is known from the source, and so has no stack."""
+    origin = origin_of(Line(file, line), [(Frame(file, line, ""),)])
+    return replace(origin, site=replace(origin.site, stack=(), action=action))
+
+
+def _packages_of(files: Iterable[str]) -> tuple[Package, ...]:
+    return tuple(dict.fromkeys(filter(None, map(packages.of_file, dict.fromkeys(files)))))
+
+
+def origin_of(
+    line: Line, stacks: list[tuple[Frame, ...]], native: NativeCall | None = None
+) -> Origin:
     """`stacks` are the line's main ones, the largest first."""
+    native = native or NativeCall()
+    binaries = _packages_of(native.paths)
     if not stacks[0]:
-        return Origin(Site(None, None, None, native or line.file), frozenset(), "")
+        site = Site(None, None, None, native.requester or line.file, native_stack=native.stack)
+        return Origin(site, frozenset(), "", Beneath(binaries))
     stack = by_value.with_files(stacks[0])
     if line.file == code.BY_VALUE:
         line = Line(*astuple(stack[code.blamed(stack)]))
@@ -99,5 +113,7 @@ def origin_of(line: Line, stacks: list[tuple[Frame, ...]], native: str | None) -
         stack[code.blamed(stack)]
     ]
     context = "\n".join(code.text_near(each.file, each.line, CONTEXT_MARGIN) for each in users)
-    site = Site(line.file, line.line, function, native, None, shown, source)
-    return Origin(site, frozenset().union(shown, *stacks), context)
+    site = Site(line.file, line.line, function, native.requester, None, shown, source, native.stack)
+    called = takewhile(lambda file: not code.is_users(file), (frame.file for frame in stack))
+    beneath = Beneath(binaries, _packages_of(called))
+    return Origin(site, frozenset().union(shown, *stacks), context, beneath)

@@ -11,10 +11,15 @@ from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.trace import Suspect
 from leakwatch.budget import Budget
 from leakwatch.probes import handles
+from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.kernel import inspect_from_outside
+from leakwatch.probes.stores import with_owner
 from leakwatch.probes.tracer import Tracer
 from leakwatch.readings import Attempt, Inspection, Line, Moment
 from leakwatch.runtime.inspector import Inspector, inspect
+
+if AVAILABLE:
+    from leakwatch.runtime import closer_look
 
 # The second look comes this long after the copy, so that a holder has had time to grow.
 LOOK_AFTER_SECONDS = 1.0
@@ -22,6 +27,8 @@ LOOK_AFTER_SECONDS = 1.0
 PATIENCE_SECONDS = 2.0
 # A better answer is still waited for until this long after the copy.
 LINGER_SECONDS = 30.0
+# The first answer waits this long for a closer look.
+CLOSER_PATIENCE_SECONDS = 8.0
 # The lines have allocated once they have gained this many samples.
 ENOUGH_SAMPLES = 6
 # Of this many lines, the fastest, the stacks and symbols are looked up.
@@ -29,7 +36,9 @@ MOST_LINES = 12
 # Copies of the heap may take this share of a core, once this much time is spent.
 COPY_SHARE = 0.02
 COPY_BURST_SECONDS = 4.0
-HOLDERS = "the search for holders"
+# The source is searched for the lines that store into this many holders.
+MOST_OWNED = 4
+HOLDERS, CLOSER_LOOK = "the search for holders", "the look at single calls"
 
 
 class Explainer:
@@ -55,10 +64,11 @@ class Explainer:
         described = describe_lines(suspects, self._tracer)
         for suspect in [each for each in suspects if not _needs_copy(each)]:
             reserves = inspect_from_outside(suspect.metric.kind, os.getpid()).reserves
-            self._judge.conclude(suspect, replace(described, reserves=reserves))
+            yield from self._answer([suspect], replace(described, reserves=reserves), Inspector())
         suspects = [each for each in suspects if _needs_copy(each)]
         if not suspects:
             return
+        self.has_answered = False
         untraced = _lacks_lines(suspects, described)
         began_with = self._traced(lines)
         while not (self._budget.is_open or self.hurry):
@@ -69,24 +79,19 @@ class Explainer:
         copied = self._now()
         yield  # for a fresh reading
         start = self._traced(lines)
-        enough = (
-            1
-            if all(each.metric.is_count for each in suspects)
-            else ENOUGH_SAMPLES * self._tracer.sample_bytes
-        )
         # Stairs far apart use up the time allowed, and cannot be waited for.
         pause = max(suspect.measured.pause_seconds for suspect in suspects)
         answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (
             pause < LOOK_AFTER_SECONDS + PATIENCE_SECONDS
         )
         while (waited := self._now().seconds - copied.seconds) < LINGER_SECONDS + answer_by:
-            amount = self._traced(lines)
-            if amount < began_with / 2:  # given back meanwhile
+            if self._traced(lines) < began_with / 2:  # given back meanwhile
                 return
-            grown = waited >= LOOK_AFTER_SECONDS and (not lines or amount - start >= enough)
+            grown = waited >= LOOK_AFTER_SECONDS and self._have_grown(suspects, start)
             if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
                 found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
-                self._conclude(suspects, found or Inspection(), described)
+                found = self._completed(suspects, found or Inspection(), described)
+                yield from self._answer(suspects, found, inspector, may_look_closer=grown)
                 if grown:
                     return
             yield
@@ -95,7 +100,43 @@ class Explainer:
         trace = self._judge.history.trace
         return trace.live(lines) if trace else 0.0
 
-    def _conclude(self, suspects: list[Suspect], found: Inspection, described: Inspection) -> None:
+    def _have_grown(self, suspects: list[Suspect], start: float) -> bool:
+        lines = {line for suspect in suspects for line in suspect.lines}
+        are_counts = all(each.metric.is_count for each in suspects)
+        enough = 1 if are_counts else ENOUGH_SAMPLES * self._tracer.sample_bytes
+        return not lines or self._traced(lines) - start >= enough
+
+    def _answer(
+        self,
+        suspects: list[Suspect],
+        found: Inspection,
+        inspector: Inspector,
+        may_look_closer: bool = True,
+    ) -> Iterator[None]:
+        closer = None
+        if AVAILABLE and may_look_closer and not self.hurry:
+            begin = partial(closer_look.begin, self._tracer, suspects, found, inspector)
+            closer = self._attempt(CLOSER_LOOK, begin)
+        if closer:
+            began = self._now().seconds
+            start = self._traced({line for suspect in suspects for line in suspect.lines})
+            try:
+                while not self.hurry and (waited := self._now().seconds - began) < LINGER_SECONDS:
+                    grown = self._have_grown(suspects, start)
+                    if waited >= LOOK_AFTER_SECONDS and closer.has_seen_enough(grown):
+                        break
+                    if waited >= CLOSER_PATIENCE_SECONDS and not self.has_answered:
+                        self._conclude(suspects, found)
+                    yield
+                with self._budget.spending():
+                    found = self._attempt(CLOSER_LOOK, partial(closer.add_to, found)) or found
+            finally:  # an explanation can be dropped for a newer one
+                closer.stepping.stop()
+        self._conclude(suspects, found)
+
+    def _completed(
+        self, suspects: list[Suspect], found: Inspection, described: Inspection
+    ) -> Inspection:
         if _lacks_lines(suspects, described) and any(h.grew for h in found.holders):
             held = [line for each in found.holders if each.grew for line in each.shares]
             more = _origins([*held, *found.blocks][: 2 * MOST_LINES], suspects, self._tracer)
@@ -104,7 +145,9 @@ class Explainer:
                 {**more.context, **described.context},
             )
             described = replace(described, sites=sites, context=context)
-        found = with_lines(found, described)
+        return self._attempt(HOLDERS, partial(with_lines, found, described)) or described
+
+    def _conclude(self, suspects: list[Suspect], found: Inspection) -> None:
         for suspect in suspects:
             self._judge.conclude(suspect, found)
         self.has_answered = True
@@ -128,6 +171,7 @@ def _origins(lines: list[Line], suspects: list[Suspect], tracer: Tracer) -> Insp
         sites={line: origin.site for line, origin in origins.items()},
         frames={line: origin.frames for line, origin in origins.items()},
         context={line: origin.context for line, origin in origins.items()},
+        beneath={line: origin.beneath for line, origin in origins.items()},
     )
 
 
@@ -148,8 +192,12 @@ def describe_lines(suspects: list[Suspect], tracer: Tracer) -> Inspection:
 
 def with_lines(found: Inspection, described: Inspection) -> Inspection:
     """What the copy found, together with what `describe_lines` did."""
+    frames = frozenset().union(*described.frames.values())
+    owned = (with_owner(holder, frames) for holder in found.holders[:MOST_OWNED])
     return replace(
         found,
+        holders=(*owned, *found.holders[MOST_OWNED:]),
+        beneath=described.beneath,
         sites=described.sites,
         frames=described.frames,
         context=described.context,

@@ -8,15 +8,16 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from leakwatch.analysis.heap import holders
+from leakwatch.analysis.heap import choice, holders
 from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes, look_again
-from leakwatch.heap import Contents, HeapCopy, Hit, Seen
+from leakwatch.heap import Contents, HeapCopy, Hit, Paths, Seen
+from leakwatch.probes import packages
 from leakwatch.probes.devices.jax_arrays import JaxTracer
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.heap.one_hold import HAS_GIL
 from leakwatch.probes.limits import read_limit
 from leakwatch.probes.tracer import Tracer
-from leakwatch.readings import KIB, Inspection, Line, Moment
+from leakwatch.readings import KIB, Cycle, Inspection, Line, Moment
 
 if AVAILABLE:
     from leakwatch.analysis.heap.survey import survey
@@ -36,6 +37,9 @@ MOST_ARRAYS_ASKED = 64
 
 class Inspector:
     """Finds nothing: this is all that is safe on a free-threaded build."""
+
+    type_addresses: Collection[int] = ()  # of the copy's types
+    most_bytes = 0  # that a copy may take
 
     def __init__(self) -> None:
         self._exit_handlers = atexit._ncallbacks()  # their list is in C, where no copy reaches
@@ -72,6 +76,18 @@ def _hits_on_devices(copy: HeapCopy, tracer: Tracer) -> Iterator[Hit]:
         yield from (Hit(copy.addresses[node] % 2**48, node, True) for node in nodes)
 
 
+def _named_cycle(cycle: Paths) -> Cycle | None:
+    """None if the collector has taken it since the copy."""
+    look, head = paths.follow(cycle), cycle.steps[-1].type
+    if not all(look):
+        return None
+    (root,) = build_nodes(cycle, [Contents() for _ in look], look)
+    is_librarys = all(step.type.owner == "library" for step in cycle.steps)
+    return Cycle(
+        choice.name_of_cycle(root), packages.of_module(head.module) if is_librarys else None
+    )
+
+
 class _CopyInspector(Inspector):
     def __init__(
         self, tracer: Tracer, lines: Collection[Line], also_others: bool, most_bytes: int
@@ -87,7 +103,10 @@ class _CopyInspector(Inspector):
             if hit.address in self._samples
         ]
         self._survey = survey(replace(copy, hits=hits))
+        self.type_addresses = [kind.address for kind in copy.object_types if kind.address]
+        self.most_bytes = most_bytes
         del copy
+        self._cycle = next(filter(None, map(_named_cycle, self._survey.cycles)), None)
         self._roots = build_nodes(self._survey.paths, self._survey.contents, self._follow())
         self._graphs = [s for s in self._nodes() if s.seen.has_graph and not s.is_one_of_many]
         self._measure_buffers()
@@ -139,6 +158,7 @@ class _CopyInspector(Inspector):
             has_samples=bool(self._samples),
             complete=complete,
             garbage_types=found.garbage_types if in_garbage else (),
+            cycle=self._cycle if complete else None,
             garbage_extensions=found.garbage_extensions if complete else frozenset(),
         )
 

@@ -28,6 +28,17 @@ def weigh(nodes: _Array, keys: _Array, weights: _Array, totals: _Array, /) -> No
 def add_upwards(parents: _Array, totals: _Array, /) -> None:
     """Adds each rank's total to those of all its ancestors."""
 
+def dominate(
+    first_edges: _Array,
+    targets: _Array,
+    types: _Array,
+    nodes: _Array,
+    ranks: _Array,
+    parents: _Array,
+    /,
+) -> None:
+    """Replaces each rank's parent by the nearest one through which every path to it leads."""
+
 def inherit(parents: _Array, marks: _Array, /) -> None:
     """Gives each rank whose mark is 0 that of its nearest marked ancestor."""
 

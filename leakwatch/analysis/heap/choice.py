@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.heap import MOST_GRAPH_NODES, RootKind
@@ -25,7 +26,8 @@ def grew(node: PathNode) -> bool:
 
 def holders(node: PathNode, conclusive: bool) -> Iterator[PathNode]:
     """The outermost things that grew and, where nothing did, where the samples fan out."""
-    if grew(node) or starts_chain(node) or (node.hits and _is_fan_out(node, conclusive)):
+    is_whole = grew(node) or node.type.is_opaque or starts_chain(node)
+    if is_whole or (node.hits and _is_fan_out(node, conclusive)):
         yield node
     else:
         for child in node.children:
@@ -70,24 +72,33 @@ def starts_chain(node: PathNode) -> bool:
     return True
 
 
-def _is_instance(node: PathNode) -> bool:
-    standard = node.type.lineage[:1] and node.type.lineage[0].startswith(
-        ("builtins.", "functools.")
-    )
-    return node.type.role == "other" and not standard
+def modules_owning(node: PathNode) -> tuple[str, ...]:
+    """Those of the libraries' objects above it, the nearest first, up to anything of the user's."""
+    root, *between, _ = node.path()
+    owners = [each.type for each in reversed(between) if each.type.is_instance]
+    modules = [kind.module for kind in takewhile(lambda kind: kind.owner == "library", owners)]
+    assert root.root is not None
+    in_module = root.root.kind is RootKind.MODULE and root.root.owner == "library"
+    return (*modules, *[root.root.name] * (in_module and len(modules) == len(owners)))
+
+
+def name_of_cycle(root: PathNode) -> str:
+    """From a cycle's head to itself, as in `Episode.on_done.__self__`."""
+    assert root.root is not None
+    return root.root.name + "".join(map(_written, list(root.below())[1:]))
 
 
 def is_library_local(node: PathNode) -> bool:
     first, *rest = node.path()
     in_package = first.root is not None and first.root.is_local and first.root.owner != "user"
-    return in_package and not any(each.seen.function or _is_instance(each) for each in rest)
+    return in_package and not any(each.seen.function or each.type.is_instance for each in rest)
 
 
 def _written(node: PathNode) -> str:
     """An object that is reached by no name is shown by its type; plumbing is left out."""
     if not node.label.startswith("<"):
         return node.label
-    return f".<{node.type.name}>" if _is_instance(node) else ""
+    return f".<{node.type.name}>" if node.type.is_instance else ""
 
 
 def name_of(node: PathNode) -> str:
@@ -102,7 +113,7 @@ def name_of(node: PathNode) -> str:
     def local(start: int, function: str) -> str:
         return f"{tail(start).removeprefix('.')} (local of {function})"
 
-    owners = [at for at in range(1, len(path) - 1) if _is_instance(path[at]) and tail(at + 1)]
+    owners = [at for at in range(1, len(path) - 1) if path[at].type.is_instance and tail(at + 1)]
     for at in reversed(range(1, len(path) - 1)):
         if path[at].label == ".__globals__":
             return tail(at + 1).removeprefix(".")

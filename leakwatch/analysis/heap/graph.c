@@ -174,6 +174,47 @@ static PyObject *add_upwards(PyObject *self, PyObject *arguments) {
     return release(&views, Py_NewRef(Py_None));
 }
 
+/* A long chain whose every link refers to one object would take quadratic time, so a walk upwards
+ * and the number of passes are limited. An object may then stay with a parent that shares it. */
+#define MOST_STEPS_UP 256
+#define MOST_PASSES 4
+
+static uint32_t common_ancestor(Array parents, uint32_t first, uint32_t second) {
+    uint32_t given = first;
+    for (int steps = 0; first != second; steps++) {
+        if (first == NONE || second == NONE) return NONE;
+        if (steps == MOST_STEPS_UP) return given;
+        if (first > second) first = AT(parents, first);
+        else second = AT(parents, second);
+    }
+    return first;
+}
+
+static PyObject *dominate(PyObject *self, PyObject *arguments) {
+    struct {
+        Array first_edges, targets, types, nodes, ranks, parents;
+    } in;
+    Views views = {0};
+    if (!ACQUIRE(arguments, in, 1, views)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (int pass = 0, changes = 1; changes && pass < MOST_PASSES; pass++) {
+        changes = 0;
+        for (uint32_t rank = 0; rank < in.parents.count; rank++) {
+            uint32_t node = AT(in.nodes, rank);
+            if (KEY_AT(in.types, node) == TEMPORARIES_TYPE) continue;
+            for (uint32_t edge = AT(in.first_edges, node); edge < AT(in.first_edges, node + 1); edge++) {
+                uint32_t child = AT(in.ranks, AT(in.targets, edge));
+                if (child >= in.parents.count) continue;
+                uint32_t above = common_ancestor(in.parents, AT(in.parents, child), rank);
+                changes |= above != AT(in.parents, child);
+                AT(in.parents, child) = above;
+            }
+        }
+    }
+    Py_END_ALLOW_THREADS
+    return release(&views, Py_NewRef(Py_None));
+}
+
 static PyObject *inherit(PyObject *self, PyObject *arguments) {
     struct {
         Array parents, marks;
@@ -227,6 +268,7 @@ static PyMethodDef methods[] = {
     {"trace", trace, METH_VARARGS, NULL},
     {"weigh", weigh, METH_VARARGS, NULL},
     {"add_upwards", add_upwards, METH_VARARGS, NULL},
+    {"dominate", dominate, METH_VARARGS, NULL},
     {"inherit", inherit, METH_VARARGS, NULL},
     {"largest", largest, METH_VARARGS, NULL},
     {"find", find, METH_VARARGS, NULL},

@@ -81,7 +81,8 @@ def find_holders(
 
 def _importance(nodes: list[PathNode]) -> tuple[bool, int, int]:
     hits = sum(node.hits for node in nodes)
-    return hits > 2 or any(map(choice.grew, nodes)), hits, max(s.later_length or 0 for s in nodes)
+    may_grow = any(choice.grew(node) or node.type.is_opaque for node in nodes)
+    return hits > 2 or may_grow, hits, max(s.later_length or 0 for s in nodes)
 
 
 def holder_of(
@@ -119,10 +120,13 @@ def holder_of(
         if counts and now.step > first.step
         else None,
         deep_bytes=None if main.is_graph else round(sum(map(_bytes_now, nodes))),
+        shared_bytes=round(sum(map(_shared_bytes_now, nodes))),
         filled=length / sum(node.cap or 0 for node in nodes) if within_cap else None,
         entry_types=main.contents.entry_types,
         owns_native=main.contents.owns_native,
         is_buffer=is_buffer,
+        is_opaque=main.type.is_opaque,
+        owner_modules=choice.modules_owning(main),
         is_chain=main.length is None and choice.starts_chain(main),
         is_library_local=choice.is_library_local(main),
         has_graph=main.contents.has_graph,
@@ -135,6 +139,11 @@ def _bytes_now(node: PathNode) -> float:
     asked = [each.seen.buffer_bytes or 0 for each in node.below() if each.type.is_unsized]
     size = node.contents.bytes + node.contents.unsized_arrays * sum(asked) / max(len(asked), 1)
     return size * (node.later_length or 0) / node.length if node.length else size
+
+
+def _shared_bytes_now(node: PathNode) -> float:
+    contents = node.contents
+    return _bytes_now(node) * (1 - contents.own_bytes / contents.bytes) if contents.bytes else 0
 
 
 def find_reserves(roots: list[PathNode]) -> tuple[Reserve, ...]:

@@ -8,13 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leakwatch.analysis.heap.capacity import counted, owners_cap
-from leakwatch.heap import Contents, Link, ObjectType, Paths, Root, Seen
+from leakwatch.heap import Contents, Link, ObjectType, Paths, Root, RootKind, Seen
 from leakwatch.redaction import MASK, masked
 
 # In a container longer than this, an index may lead to another entry at the next look.
 SHORT = 16
 _LONGEST_KEY = 40
 _NAMESPACE = ObjectType("dict", ("builtins.dict",), "container")
+_THREAD_LOCAL = "_thread._local"
+# What a thread-local object's dict of threads hands on. Its values are that object's namespaces.
+_BY_THREAD = "by thread"
 _KEYED_BY_SECRETS = re.compile(r"(?i)password|secret|credential|api_?key|by_token")
 
 
@@ -64,12 +67,17 @@ def build_nodes(
     """A tree for each root. An instance's dict and a closure's cells have no place in a path."""
     roots = [PathNode("", _NAMESPACE, Seen(0), root=root) for root in paths.roots]
     # For each root and step: the node that its children belong to, and the name that it hands on.
-    places: list[tuple[PathNode, str | None]] = [(node, ".") for node in roots]
+    places: list[tuple[PathNode, str | None]] = [
+        (node, None if root.kind is RootKind.GARBAGE else ".")
+        for node, root in zip(roots, paths.roots, strict=True)
+    ]
     for index, (step, seen) in enumerate(zip(paths.steps, first_look, strict=True)):
         parent, handed_on = places[step.parent]
         label = _label(seen, step.type, handed_on, parent) if seen else ""
-        if seen is None or seen.link is Link.NAMESPACE or label == ".__closure__":
+        if seen is None or seen.link is Link.NAMESPACE or label in (".__closure__", _BY_THREAD):
             places.append((parent, "."))
+        elif _THREAD_LOCAL in parent.type.lineage and label == "<dict>":
+            places.append((parent, _BY_THREAD))
         elif step.type.lineage == ("builtins.cell",):
             places.append((parent, label))
         else:

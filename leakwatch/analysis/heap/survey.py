@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from leakwatch.analysis.heap.cycles import describe_garbage, find_cycles
 from leakwatch.analysis.heap.tracing import NO_PARENT, Tracing
 from leakwatch.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step
-from leakwatch.libraries import GRAPH_BINARIES
 
 # How many paths are followed for their samples, for the native owners beneath them, for their
 # length and for their buffers.
@@ -22,9 +22,6 @@ MOST_EXAMPLES = 32
 # How far below a holder an object still counts as one of its entries, and how many are looked at.
 ENTRY_DEPTH = 4
 MOST_ENTRIES = 12
-# The garbage is described by this many of its objects, and a type counts from this many on.
-MOST_GARBAGE = 100_000
-SEVERAL = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,7 @@ class Survey:
     garbage_types: tuple[str, ...] = ()
     garbage_extensions: frozenset[str] = field(default_factory=frozenset)
     is_whole: bool = False
+    cycles: Sequence[Paths] = ()  # a few alike, since the collector may take one at any time
 
 
 def survey_by_size(copy: HeapCopy) -> Survey:
@@ -44,7 +42,7 @@ def survey_by_size(copy: HeapCopy) -> Survey:
     named = tracing.named_end
     reached = {at: rank for at, rank in _owners_of_samples(tracing).items() if rank < named}
     wanted = {
-        *tracing.largest(_sizes(tracing), MOST_OF_EACH, 0, named),
+        *tracing.largest(tracing.beneath(_sizes(tracing)), MOST_OF_EACH, 0, named),
         *tracing.longest(MOST_EXAMPLES, tracing.users_end),  # their entries may have been left out
     }
     paths, step_ranks = paths_to(tracing, wanted)
@@ -52,7 +50,7 @@ def survey_by_size(copy: HeapCopy) -> Survey:
 
 
 def _sizes(tracing: Tracing) -> memoryview[float]:
-    return tracing.beneath(tracing.weights(lambda kind: kind.overhead_bytes, with_sizes=True))
+    return tracing.weights(lambda kind: kind.overhead_bytes, with_sizes=True)
 
 
 def survey(copy: HeapCopy) -> Survey:
@@ -62,14 +60,25 @@ def survey(copy: HeapCopy) -> Survey:
     paths, step_ranks = paths_to(tracing, set(_worth_following(tracing, reached)))
     # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
     garbage = range(tracing.garbage_start, len(copy.types) if copy.is_whole else 0)
+    contents, own = contents_at(tracing, step_ranks, reached), tracing.kept_alive(_sizes(tracing))
+    for each, rank in zip(contents, step_ranks, strict=True):
+        each.own_bytes = own[rank]
     return Survey(
         paths,
-        contents_at(tracing, step_ranks, reached),
+        contents,
         frozenset(reached),
         frozenset(address for address, rank in owners.items() if rank in garbage),
-        *_describe_garbage(tracing, garbage),
+        *describe_garbage(tracing, garbage),
         is_whole=copy.is_whole,
+        cycles=find_cycles(tracing, garbage, owners.values()),
     )
+
+
+def held_by_python(copy: HeapCopy) -> set[int]:
+    """The sampled blocks that a name leads to, or that are garbage."""
+    tracing = Tracing(copy)
+    lost = range(tracing.named_end, tracing.garbage_start)
+    return {address for address, rank in _owners_of_samples(tracing).items() if rank not in lost}
 
 
 def paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:
@@ -82,7 +91,7 @@ def paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:
         Step(
             index[tracing.parents[rank]],
             tracing.type_at(rank),
-            tracing.position_of(rank),
+            tracing.position_in(tracing.parents[rank], rank),
             tracing.address_at(rank),
         )
         for rank in step_ranks
@@ -124,6 +133,7 @@ def _worth_following(tracing: Tracing, reached: Mapping[int, int]) -> Iterator[i
     )
     for flag in (Flag.LARGE_BUFFER, Flag.HAS_GRAPH):
         yield from _few_from_each_parent(tracing, tracing.weights(of_flags=flag.__and__))
+    yield from _few_from_each_parent(tracing, tracing.weights(lambda kind: kind.is_opaque))
     owners = _native_owners(tracing)
     yield from (
         rank for rank in tracing.largest(owners, MOST_OF_EACH, 0, users) if owners[rank] > 1
@@ -165,7 +175,7 @@ def contents_at(tracing: Tracing, ranks: list[int], reached: Mapping[int, int]) 
         return [totals[rank] for rank in ranks]
 
     weights, beneath = tracing.weights, tracing.beneath
-    sizes = at_ranks(_sizes(tracing))
+    sizes = at_ranks(beneath(_sizes(tracing)))
     hits = at_ranks(tracing.count_beneath(reached.values()))
     unsized = at_ranks(beneath(weights(lambda kind: kind.is_unsized)))
     owners = at_ranks(_native_owners(tracing))
@@ -205,22 +215,3 @@ def _entry_types(tracing: Tracing, rank: int) -> list[ObjectType]:
     numbers = {copy.types[tracing.nodes[each]] for each in (*entries, *parts) if each not in path}
     kinds = (copy.object_types[number] for number in sorted(numbers))
     return [kind for kind in kinds if kind.role not in ("class", "module")]
-
-
-def _describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], frozenset[str]]:
-    """Its commonest types, and the modules and libraries whose native memory it holds."""
-    copy, nodes = tracing.copy, tracing.nodes[ranks.start : ranks.stop]
-    nodes = nodes[:: len(nodes) // MOST_GARBAGE + 1]
-    counts = Counter(map(copy.types.__getitem__, nodes)).most_common()
-    kinds = [(copy.object_types[number], count) for number, count in counts]
-    names = dict.fromkeys(
-        kind.name for kind, _ in kinds if kind.owner != "leakwatch" and kind.role != "value"
-    )
-    modules = {
-        name.split(".")[-2]
-        for kind, count in kinds
-        if kind.owns_native and count >= SEVERAL
-        for name in kind.lineage
-    }
-    graphs = sum(bool(copy.flags[node] & Flag.HAS_GRAPH.value) for node in nodes)
-    return tuple(names)[:SEVERAL], frozenset(modules.union(GRAPH_BINARIES * (graphs >= SEVERAL)))

@@ -95,9 +95,8 @@ class Tracing:
         targets = self.copy.targets[first_edges[node] : first_edges[node + 1]]
         return [self.ranks[target] for target in targets[:most]]
 
-    def position_of(self, rank: int) -> int:
-        """Where its parent has it."""
-        parent, first_edges = self.nodes[self.parents[rank]], self.copy.first_edges
+    def position_in(self, referrer: int, rank: int) -> int:
+        parent, first_edges = self.nodes[referrer], self.copy.first_edges
         start, end = first_edges[parent], first_edges[parent + 1]
         edge = start + _graph.find(self.copy.targets[start:end], self.nodes[rank])
         return int(self.copy.positions[edge])
@@ -129,6 +128,16 @@ class Tracing:
     def beneath(self, weights: memoryview[float]) -> memoryview[float]:
         """Turns weights into each rank's own together with those of all beneath it."""
         _graph.add_upwards(self.parents, weights)
+        return weights
+
+    def kept_alive(self, weights: memoryview[float]) -> memoryview[float]:
+        """Turns weights into each rank's own together with those of all that would die with it."""
+        copy, dominators = self.copy, zeros(len(self.parents))[: self.garbage_start]
+        dominators[:] = self.parents[: self.garbage_start]
+        _graph.dominate(
+            copy.first_edges, copy.targets, copy.types, self.nodes, self.ranks, dominators
+        )
+        _graph.add_upwards(dominators, weights)
         return weights
 
     def count_beneath(self, ranks: Iterable[int]) -> memoryview[float]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from leakwatch.heap import ObjectType, Owner
-from leakwatch.libraries import jax, tensorflow, torch
+from leakwatch.libraries import LIBRARIES, jax, tensorflow, torch
 from leakwatch.probes import code
 
 # The host memory of a tensor's C++ objects, whatever its size.
@@ -17,6 +17,14 @@ TORCH_TENSORS = torch.LIBRARY.array_types
 TENSORFLOW_TENSORS = tensorflow.LIBRARY.array_types
 JAX_ARRAYS = jax.LIBRARY.array_types
 _TENSORS = frozenset(TORCH_TENSORS + TENSORFLOW_TENSORS + JAX_ARRAYS)
+# A pickler's memo has all that it has ever written, and an unpickler's all that it has read.
+_OPAQUE = frozenset(
+    [
+        "_pickle.Pickler",
+        "_pickle.Unpickler",
+        *(it for each in LIBRARIES for it in each.opaque_types),
+    ]
+)
 _ROLES: dict[str, Any] = {
     **{f"builtins.{name}": "value" for name in ("int", "float", "complex", "str", "bytes")},
     **{f"builtins.{name}": "container" for name in ("list", "tuple", "dict", "set", "frozenset")},
@@ -67,6 +75,7 @@ def describe(bases: Sequence[Base], users: Collection[str], address: int) -> Obj
         owner_of(named.module, users),
         owns_native=role == "other" and any(map(_owns_native, bases)),
         is_unsized=is_tensor and set(TORCH_TENSORS).isdisjoint(lineage),
+        is_opaque=not _OPAQUE.isdisjoint(lineage),
         overhead_bytes=TENSOR_OVERHEAD_BYTES * is_tensor,
         address=address,
     )

@@ -47,12 +47,7 @@ static bool meet(Copy *copy, uintptr_t address) {
 static Type describe(const Copy *copy, PyTypeObject *type) {
     Type described = {type, layout_of(&copy->layouts, type), false, 0, 0};
     described.is_plain = described.layout && described.layout->kind == PLAIN_VALUE && !PyType_IS_GC(type);
-    described.header_bytes = PyType_IS_GC(type) ? 16 : 0;
-#if PY_VERSION_HEX >= 0x030C0000
-    if (type->tp_flags & Py_TPFLAGS_PREHEADER) described.header_bytes += 16;
-#elif PY_VERSION_HEX >= 0x030B0000
-    if (type->tp_flags & Py_TPFLAGS_MANAGED_DICT) described.header_bytes += 16;
-#endif
+    described.header_bytes = header_bytes_of(type);
     if (!type->tp_itemsize && !described.is_plain && type != &PyFunction_Type)
         described.pointer_words = (uint8_t)Py_MIN(type->tp_basicsize / 8, MOST_POINTER_WORDS);
     return described;

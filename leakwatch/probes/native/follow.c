@@ -203,6 +203,8 @@ static int is_frame(const FramePlace *place, void *context) {
     return 1;
 }
 
+static int is_at(PyObject *object, void *address) { return object == address; }
+
 static bool find_root(Follower *follower, PyObject *modules, PyObject *root, Place *place) {
     RootKind kind;
     PyObject *name;
@@ -210,6 +212,8 @@ static bool find_root(Follower *follower, PyObject *modules, PyObject *root, Pla
     if (!PyArg_ParseTuple(root, "iUklK", &kind, &name, &frame.thread, &frame.depth, &frame.code)) return false;
     if (kind == MODULE_ROOT) {
         place->object = module_namespace(modules, name);
+    } else if (kind == GARBAGE_ROOT) { /* its address is in place of a code's */
+        if (each_tracked(is_at, frame.code)) place->object = (PyObject *)frame.code;
     } else if (each_frame(is_frame, &frame)) {
         if (kind == GLOBALS_ROOT) place->object = frame.globals;
         else *place = (Place){.frame = frame.frame, .is_temporaries = kind == TEMPORARIES_ROOT};

@@ -71,16 +71,17 @@ static uint64_t mix(uint64_t key, uint64_t value) {
 }
 
 /* A code object's address gets reused, so the key takes in its name, place and file's ending. */
-uint64_t stack_frame_key(const Stack *stack, int index) {
-    PyCodeObject *code = stack->frames[index].code;
+static uint64_t frame_key(PyCodeObject *code, int offset) {
     Text file = text_of(code->co_filename);
     size_t size = (size_t)file.length * (size_t)file.kind;
     uint64_t ending = size;
     if (size >= sizeof ending) memcpy(&ending, (const char *)file.data + size - 8, 8);
     uint64_t key = mix((uintptr_t)code, (uint64_t)((PyASCIIObject *)code->co_name)->hash);
     key = mix(key, (uintptr_t)code->co_filename ^ spread(ending));
-    return mix(key, (uint64_t)code->co_firstlineno << 32 | (uint32_t)stack->frames[index].offset);
+    return mix(key, (uint64_t)code->co_firstlineno << 32 | (uint32_t)offset);
 }
+
+uint64_t stack_frame_key(const Stack *stack, int index) { return frame_key(stack->frames[index].code, stack->frames[index].offset); }
 
 /* A thread's own frames stand still while it is in a hook, whether or not it has the GIL. */
 static RawFrame *innermost_frame(void) {
@@ -115,6 +116,22 @@ uint64_t stack_fingerprint(void) {
         has_marked_call = true;
     }
     return key;
+}
+
+/* As `stack_frame_key` gives it; 0 for a thread with no frames. */
+uint64_t innermost_frame_key(void) {
+    RawFrame *frame = innermost_frame();
+    return frame && !INCOMPLETE(frame) ? frame_key(CODE(frame), OFFSET(frame)) : 0;
+}
+
+/* Whether the innermost function has yet to do anything. */
+bool is_entering_function(void) {
+    RawFrame *frame = innermost_frame();
+#if PY_VERSION_HEX >= 0x030B0000
+    return !frame || INCOMPLETE(frame) || OFFSET(frame) <= CODE(frame)->_co_firsttraceable;
+#else
+    return !frame || OFFSET(frame) < 0;
+#endif
 }
 
 void stack_describe(const Stack *stack, int index, Frame *frame) {
@@ -164,6 +181,11 @@ int frame_each_local(RunningFrame *running, Visit visit, void *context) {
 int frame_each_temporary(RunningFrame *running, Visit visit, void *context) {
     RawFrame *frame = (RawFrame *)running;
     return each_slot(frame, LOCAL_COUNT(frame), CODE(frame)->co_stacksize, visit, context);
+}
+
+bool frame_borrows_local(RunningFrame *running, Py_ssize_t slot) {
+    const uintptr_t *slots = SLOTS((RawFrame *)running);
+    return slots[slot] & 1;
 }
 
 PyCodeObject *frame_code(RunningFrame *running) { return CODE((RawFrame *)running); }

@@ -65,6 +65,7 @@ int each_frame(int (*visit)(const FramePlace *, void *), void *context);
 int frame_each_local(RunningFrame *frame, Visit visit, void *context);
 /* These "children" may be stale. They are addresses to look up, and must never be read. */
 int frame_each_temporary(RunningFrame *frame, Visit visit, void *context);
+bool frame_borrows_local(RunningFrame *frame, Py_ssize_t slot);
 PyObject *frame_local_name(RunningFrame *frame, Py_ssize_t slot);
 PyCodeObject *frame_code(RunningFrame *frame);
 bool is_generator(PyObject *object);
@@ -117,6 +118,7 @@ DeviceTensor device_tensor_of(PyObject *object, const Layout *layout, uint32_t n
 int layouts_parse(PyObject *rows, void *layouts);
 const Layout *layout_of(const Layouts *layouts, PyTypeObject *type);
 int each_child(PyObject *object, const Layout *layout, Visit visit, void *context);
+uint8_t header_bytes_of(PyTypeObject *type);
 Figures figures_of(PyObject *object, const Layout *layout);
 PyObject *text_copy(PyObject *text);
 PyObject *type_name(PyTypeObject *type);
@@ -125,7 +127,7 @@ PyObject *string_entry(PyObject *dict, const char *name);
 bool append_new(PyObject *list, PyObject *item);
 
 /* The kinds of root. The order is that of `RootKind` in heap.py. */
-typedef enum { MODULE_ROOT, LOCALS_ROOT, TEMPORARIES_ROOT, GLOBALS_ROOT } RootKind;
+typedef enum { MODULE_ROOT, LOCALS_ROOT, TEMPORARIES_ROOT, GLOBALS_ROOT, GARBAGE_ROOT } RootKind;
 
 /* The module's functions. _native.pyi documents each. */
 
@@ -136,6 +138,9 @@ PyObject *count_objects(PyObject *self, PyObject *seconds);
 PyObject *list_functions(PyObject *self, PyObject *file);
 PyObject *list_modules(PyObject *self, PyObject *modules);
 PyObject *list_frames(PyObject *self, PyObject *unused);
+PyObject *start_stepping(PyObject *self, PyObject *arguments);
+PyObject *stepping_progress(PyObject *self, PyObject *unused);
+PyObject *finish_stepping(PyObject *self, PyObject *unused);
 
 /* Making the result must not start a collection, whose finalizers would let other threads run. */
 #define WITHOUT_COLLECTIONS(statement)    \

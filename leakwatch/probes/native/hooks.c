@@ -25,6 +25,7 @@ static inline void *allocated(void *block, size_t size, void *caller) {
         /* Its last owner may have used a `free` that we cannot see. */
         if (UNLIKELY(may_be_sampled((uintptr_t)block))) table_take_stale((uintptr_t)block);
         note_allocation(block, size, MALLOC, caller);
+        if (UNLIKELY(this_thread.is_stepped)) stepping_note_allocation(block, size, false, caller);
     }
     return block;
 }
@@ -146,7 +147,7 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, voi
     return block;
 }
 
-/* Threads and descriptors are counted one by one, under keys that no block can have. A thread's
+/* Threads, descriptors and child processes are counted one by one, under keys that no block can have. A thread's
  * end is not seen, but glibc reuses its handle, so only live threads add up. */
 
 static int (*real_pthread_create)(pthread_t *, Word, Word, Word);
@@ -166,6 +167,44 @@ static int opened(int descriptor, void *caller) {
     if (descriptor >= 0 && counting() && getpid() == armed_pid)
         table_count(descriptor_key(descriptor), DESCRIPTOR, caller);
     return descriptor;
+}
+
+static uintptr_t process_key(pid_t pid) { return (uintptr_t)pid << 3 | 4; }
+
+static pid_t started(pid_t pid, void *caller) {
+    if (pid > 0 && counting() && getpid() == armed_pid) table_count(process_key(pid), PROCESS, caller);
+    return pid;
+}
+
+static pid_t (*real_fork)(void);
+static pid_t hook_fork(void) { return started(real_fork(), CALLER); }
+
+static int (*real_posix_spawn)(pid_t *, Word, Word, Word, Word, Word);
+static int hook_posix_spawn(pid_t *pid, Word b, Word c, Word d, Word e, Word f) {
+    int error = real_posix_spawn(pid, b, c, d, e, f);
+    if (!error && pid) started(*pid, CALLER);
+    return error;
+}
+
+/* `vfork` cannot be wrapped, since its child would return through the wrapper's frame. So the child
+ * leaves its pid as it runs the new program, and `subprocess` closes a pipe straight afterwards. */
+#define EXECUTOR(name)                         \
+    static int (*real_##name)(PARAMETERS);     \
+    static int hook_##name(PARAMETERS) {       \
+        this_thread.started_pid = getpid();    \
+        int result = real_##name(ARGUMENTS);   \
+        this_thread.started_pid = 0;           \
+        return result;                         \
+    }
+
+EXECUTOR(execv)
+EXECUTOR(execve)
+
+static pid_t (*real_waitpid)(pid_t, int *, int);
+static pid_t hook_waitpid(pid_t sought, int *status, int options) {
+    pid_t pid = real_waitpid(sought, status, options);
+    if (pid > 0 && may_be_sampled(process_key(pid))) table_take(process_key(pid), NULL);
+    return pid;
 }
 
 static void closing(int descriptor) {
@@ -195,6 +234,8 @@ PAIR_OPENER(socketpair, d)
 
 static int (*real_close)(int);
 static int hook_close(int descriptor) {
+    started(this_thread.started_pid, CALLER);
+    this_thread.started_pid = 0;
     closing(descriptor);
     return real_close(descriptor);
 }
@@ -226,6 +267,7 @@ const Redirect redirects[] = {
     FOR_THE_LEDGER EVERY_NEW(ENTRY) EVERY_DELETE(ENTRY) ENTRY(pthread_create)
     EVERY_OPENER(ENTRY) ALIAS(open64, open) ALIAS(openat64, openat) ENTRY(pipe) ENTRY(pipe2)
     ENTRY(socketpair) ENTRY(close) ENTRY(fopen) ALIAS(fopen64, fopen) ENTRY(fclose)
+    ENTRY(fork) ENTRY(posix_spawn) ENTRY(execv) ENTRY(execve) ENTRY(waitpid)
 };
 const size_t redirect_count = sizeof redirects / sizeof *redirects;
 _Static_assert(sizeof redirects / sizeof *redirects <= MOST_REDIRECTS, "too many redirects");

@@ -36,6 +36,7 @@ static PyObject *renew(PyObject *self, PyObject *arguments) {
 
 static PyObject *disarm(PyObject *self, PyObject *unused) {
     table_close(&trace);
+    stepping_end();
     pymem_unwrap();
     WITHOUT_GIL(patch_for(&trace, false));
     if (!patch_serves_devices()) table_close(&device_ledger);
@@ -149,8 +150,20 @@ static PyObject *site(PyObject *self, PyObject *arguments) {
     if (!known) return PyErr_Format(PyExc_IndexError, "no site %lu", index);
     return Py_BuildValue("iNNl", copy.pool,
                          PyBytes_FromStringAndSize((char *)frames, copy.depth * 4),
-                         PyBytes_FromStringAndSize((char *)copy.native, sizeof copy.native),
+                         PyBytes_FromStringAndSize((char *)&copy.caller, sizeof copy.caller),
                          of_devices ? (long)copy.sampled_at - 1 : copy.votes ? (long)copy.waiter : -1L);
+}
+
+static PyObject *native_stack(PyObject *self, PyObject *arguments) {
+    unsigned int site, number = 0;
+    if (!PyArg_ParseTuple(arguments, "I|I", &site, &number)) return NULL;
+    NativeStack copy = {0};
+    table_lock();
+    const NativeStack *found = native_stack_at(trace.sites, number ? number : commonest_native_stack(site));
+    if (found) copy = *found;
+    else if (site < sites_count(trace.sites)) copy.addresses[0] = site_at(trace.sites, site)->caller;
+    table_unlock();
+    return PyBytes_FromStringAndSize((char *)&copy, sizeof copy);
 }
 
 static PyObject *string_of(Text text) {
@@ -215,6 +228,10 @@ static PyMethodDef methods[] = {
     {"live_sites", live_sites, METH_VARARGS, NULL},
     {"live_blocks", live_blocks, METH_VARARGS, NULL},
     {"site", site, METH_VARARGS, NULL},
+    {"native_stack", native_stack, METH_VARARGS, NULL},
+    {"start_stepping", start_stepping, METH_VARARGS, NULL},
+    {"stepping_progress", stepping_progress, METH_NOARGS, NULL},
+    {"finish_stepping", finish_stepping, METH_NOARGS, NULL},
     {"frame", frame, METH_VARARGS, NULL},
     {"has_device_hooks", has_device_hooks, METH_NOARGS, NULL},
     {"device_books", device_books, METH_O, NULL},

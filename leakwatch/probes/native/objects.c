@@ -72,6 +72,17 @@ static Py_ssize_t array_bytes(const Array *array) {
     return array_count(array) ? bytes : 0;
 }
 
+/* How far into its block an instance lies. */
+uint8_t header_bytes_of(PyTypeObject *type) {
+    uint8_t bytes = PyType_IS_GC(type) ? 16 : 0;
+#if PY_VERSION_HEX >= 0x030C0000
+    if (type->tp_flags & Py_TPFLAGS_PREHEADER) bytes += 16;
+#elif PY_VERSION_HEX >= 0x030B0000
+    if (type->tp_flags & Py_TPFLAGS_MANAGED_DICT) bytes += 16;
+#endif
+    return bytes;
+}
+
 Figures figures_of(PyObject *object, const Layout *layout) {
     Figures figures = {.length = -1, .capacity = -1, .buffer_bytes = -1};
     if (PyList_Check(object) || PyTuple_Check(object)) {

@@ -18,13 +18,14 @@ PyAPI_FUNC(const char *) _PyMem_GetCurrentAllocatorName(void);
 static PyMemAllocatorEx pristine, below_memory, below_objects;
 static PyObjectArenaAllocator below_arenas;
 static size_t largest_pooled; /* 0 unless pymalloc lies directly beneath us */
+static size_t largest_passed; /* the same, or 0 while every block must be seen */
 static bool reached;
 static int working_threads; /* of our own */
 
 /* Nearly every call ends here: nothing beneath can count it again, so it is passed straight on. */
 static inline bool passes_unsampled(size_t size) {
     int64_t left = this_thread.until_sample - (int64_t)size;
-    if (UNLIKELY(size - 1 >= largest_pooled || left < 0 || LOAD(orphan))) return false;
+    if (UNLIKELY(size - 1 >= largest_passed || left < 0 || LOAD(orphan))) return false;
     this_thread.until_sample = left;
     return true;
 }
@@ -47,10 +48,11 @@ static void before_uncounted(size_t size) {
     }
 }
 
-static inline void *finish(void *block, size_t size, void *caller) {
+static inline void *finish(const PyMemAllocatorEx *below, void *block, size_t size, void *caller) {
     this_thread.inside = false;
     if (UNLIKELY(LOAD(orphan))) table_adopt();
     if (block) note_allocation(block, size, PYTHON, caller);
+    if (UNLIKELY(this_thread.is_stepped) && block) stepping_note_allocation(block, size, below == &below_objects, caller);
     return block;
 }
 
@@ -61,7 +63,7 @@ static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size
     this_thread.inside |= counted;
     void *block = below->realloc(below->ctx, old, size);
     if (!block && was_sampled) table_put_back(&taken);
-    return counted ? finish(block, size, caller) : block;
+    return counted ? finish(below, block, size, caller) : block;
 }
 
 /* `inside` keeps the malloc or mmap beneath from counting the same block again. */
@@ -71,7 +73,7 @@ static NOINLINE void *allocate(const PyMemAllocatorEx *below, size_t size, void 
         return below->malloc(below->ctx, size);
     }
     this_thread.inside = true;
-    return finish(below->malloc(below->ctx, size), size, caller);
+    return finish(below, below->malloc(below->ctx, size), size, caller);
 }
 
 static NOINLINE void release(const PyMemAllocatorEx *below, void *block) {
@@ -88,7 +90,7 @@ static NOINLINE void release(const PyMemAllocatorEx *below, void *block) {
         reached = true;                                                             \
         if (!counting()) return below.calloc(below.ctx, count, size);               \
         this_thread.inside = true;                                                  \
-        return finish(below.calloc(below.ctx, count, size), count * size,           \
+        return finish(&below, below.calloc(below.ctx, count, size), count * size,   \
                       __builtin_return_address(0));                                 \
     }                                                                               \
     static void *below##_realloc(void *context, void *old, size_t size) {           \
@@ -118,7 +120,7 @@ void pymem_wrap(void) {
     if (pymem_is_wrapped()) return;
     STORE(armed, false); /* a trace in progress has missed calls */
     const char *name = _PyMem_GetCurrentAllocatorName();
-    largest_pooled = name && !strcmp(name, "pymalloc") ? LARGEST_POOLED : 0;
+    largest_passed = largest_pooled = name && !strcmp(name, "pymalloc") ? LARGEST_POOLED : 0;
     if (!below_arenas.alloc) { /* once and for good: arenas are rare */
         PyObject_GetArenaAllocator(&below_arenas);
         PyObject_SetArenaAllocator(
@@ -151,7 +153,12 @@ void pymem_set_working(bool is_working) {
     }
 }
 
-static void in_child(void) { working_threads = this_thread.is_ours; }
+void pymem_see_every_block(bool is_wanted) { largest_passed = is_wanted ? 0 : largest_pooled; }
+
+static void in_child(void) {
+    working_threads = this_thread.is_ours;
+    stepping_end();
+}
 
 void pymem_init(void) {
     PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &pristine);

@@ -80,7 +80,7 @@ static void put_origin(Writer *writer, uint32_t index) {
         writer->is_used[frame / 8] |= (uint8_t)(1 << frame % 8);
         put(writer, at ? ",%u" : "%u", frame);
     }
-    const char *path = !site->depth && dladdr(site->native[0], &library) ? library.dli_fname : "";
+    const char *path = !site->depth && dladdr(site->caller, &library) ? library.dli_fname : "";
     put(writer, "],\"binary\":");
     put_text(writer, (Text){path, (int32_t)strlen(path), 1});
 }

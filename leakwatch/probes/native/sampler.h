@@ -18,7 +18,7 @@
 #define STORE(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELAXED)
 
 /* Where a block came from. The order is that of `Pool` in readings.py. */
-typedef enum { PYTHON, MALLOC, MAPPING, SHARED, THREAD, DESCRIPTOR } Pool;
+typedef enum { PYTHON, MALLOC, MAPPING, SHARED, THREAD, DESCRIPTOR, DEVICE, PROCESS, FOLLOWED } Pool;
 
 typedef struct {
     int64_t until_sample; /* bytes that this thread allocates before its next sample */
@@ -29,6 +29,8 @@ typedef struct {
     bool inside;       /* in an allocator that is counted already, or in our own thread */
     bool is_ours;      /* one of leakwatch's own threads */
     bool locked;       /* holds the table's lock: a signal handler must not wait for it */
+    bool is_stepped;   /* the main thread, once stepping.c has run on it */
+    int started_pid;   /* left here by a child of `vfork`, which shares this thread's memory */
 } ThreadState;
 
 /* initial-exec: the default model calls into the loader, which may call malloc. */
@@ -49,7 +51,7 @@ typedef struct {
     float weight; /* how many blocks of this size the sample stands for */
     uint32_t site;
     uint32_t generation; /* of the sites that `site` is one of */
-    uint32_t turn;       /* in which a device's block was made */
+    uint32_t tag;        /* on a device its turn; in the trace its native stack, and above that keepers.c's serial */
 } Block;
 
 typedef struct {
@@ -106,7 +108,8 @@ void table_unmap(uintptr_t start, size_t size);
 Counters table_counters(void);
 size_t table_reserved_bytes(void);
 size_t table_copy_blocks(const Table *table, Block *out, size_t most);
-/* Call these three with the tables locked. */
+/* Call these four with the tables locked. */
+Block *table_find(Table *table, uintptr_t address);
 Block table_remove(Table *table, uintptr_t address);
 void table_insert(Table *table, Block block);
 void table_drop_unused_sites(Table *table, uint32_t *also_used);
@@ -119,7 +122,9 @@ double weight_of(size_t size, uint32_t interval);
 #define MAX_SITES (1 << 16)
 #define MAX_FRAMES (1 << 15)
 #define MAX_DEPTH 256
-#define NATIVE_DEPTH 12
+#define NATIVE_DEPTH 48
+#define NATIVE_STACK_BITS 11
+#define MAX_NATIVE_STACKS ((1 << NATIVE_STACK_BITS) - 1)
 #define NO_SITE UINT32_MAX
 
 typedef struct {
@@ -138,11 +143,15 @@ typedef struct {
     double bytes, sampled_at; /* the latest time or, on a device, one more than the first turn */
     uint32_t samples, first_frame;
     uint32_t waiter, votes; /* with no frames of its own: where Python mostly went on from */
+    float unwound_at_bytes;
     uint16_t depth;
-    uint8_t pool;
-    bool unwound;
-    void *native[NATIVE_DEPTH];
+    uint8_t pool, rises, unwinds_left;
+    void *caller;
 } Site;
+
+typedef struct {
+    void *addresses[NATIVE_DEPTH]; /* innermost first, and then nulls */
+} NativeStack;
 
 typedef struct {
     int depth;
@@ -164,6 +173,22 @@ uint32_t frames_count(const Sites *store);
 Site *site_at(Sites *store, uint32_t index);
 const uint32_t *site_frames(const Sites *store, const Site *site);
 const Frame *frame_at(const Sites *store, uint32_t index);
+/* Native stacks are numbered from 1. It gives 0 if there is no room. */
+uint32_t native_stack_find(Sites *store, const NativeStack *stack);
+const NativeStack *native_stack_at(const Sites *store, uint32_t number);
+
+/* unwind.c: native stacks */
+
+bool is_worth_unwinding(Site *site, double bytes);
+uint32_t unwind_from(void *caller);
+uint32_t commonest_native_stack(uint32_t site);
+void unwind_wait_for_others(void);
+void unwind_forget_others(void);
+
+/* stepping.c: what the main thread does between two calls */
+
+void stepping_note_allocation(void *block, size_t size, bool may_be_object, void *caller);
+void stepping_end(void);
 
 /* ledger.c: what the flight recorder knows of allocations */
 
@@ -182,6 +207,8 @@ extern void *marked_code;
 bool is_finalizing(void);
 void stack_capture(Stack *stack);
 uint64_t stack_fingerprint(void);
+uint64_t innermost_frame_key(void);
+bool is_entering_function(void);
 uint64_t stack_frame_key(const Stack *stack, int index);
 void stack_describe(const Stack *stack, int index, Frame *frame);
 
@@ -219,6 +246,7 @@ bool pymem_is_wrapped(void);
 void pymem_wrap(void);
 void pymem_unwrap(void);
 void pymem_set_working(bool is_working);
+void pymem_see_every_block(bool is_wanted);
 bool pymem_print_stats(char *text, size_t size);
 
 /* collector.c and doorbell.c: what else is done from within Python's allocator */

@@ -11,12 +11,14 @@
 
 /* Mapped as a whole, but the arrays fill from the front, so only the used pages are resident. */
 struct Sites {
-    uint32_t site_count, frame_count, link_count, text_size;
+    uint32_t site_count, frame_count, link_count, text_size, native_count;
+    uint16_t native_index[2 * MAX_NATIVE_STACKS];
     uint32_t site_index[2 * MAX_SITES], frame_index[2 * MAX_FRAMES]; /* position + 1 */
     Site sites[MAX_SITES];
     Frame frames[MAX_FRAMES];
     uint32_t links[MAX_LINKS];
     char text[MAX_TEXT];
+    NativeStack native_stacks[MAX_NATIVE_STACKS];
 };
 
 Sites *sites_open(void) {
@@ -77,7 +79,7 @@ static void add_site(Sites *store, uint32_t *entry, Site site) {
 }
 
 uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller) {
-    uint64_t key = spread(stack->key ^ spread((uintptr_t)caller * 8 + pool));
+    uint64_t key = spread(stack->key ^ spread(spread((uintptr_t)caller) + pool));
     uint32_t *entry = site_entry(store, key);
     if (*entry) return *entry - 1;
     if (store->site_count == MAX_SITES || store->link_count + MAX_DEPTH > MAX_LINKS) return NO_SITE;
@@ -90,8 +92,25 @@ uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller) {
         }
         store->links[store->link_count + (uint32_t)index] = *known - 1;
     }
-    add_site(store, entry, (Site){.key = key, .depth = (uint16_t)stack->depth, .pool = (uint8_t)pool, .native = {caller}});
+    add_site(store, entry, (Site){.key = key, .depth = (uint16_t)stack->depth, .pool = (uint8_t)pool, .caller = caller});
     return *entry - 1;
+}
+
+const NativeStack *native_stack_at(const Sites *store, uint32_t number) {
+    return store && number && number <= store->native_count ? &store->native_stacks[number - 1] : NULL;
+}
+
+uint32_t native_stack_find(Sites *store, const NativeStack *stack) {
+    uint64_t key = 0;
+    for (int at = 0; at < NATIVE_DEPTH; at++) key = spread(key ^ key >> 32 ^ (uintptr_t)stack->addresses[at]);
+    uint32_t slot = (uint32_t)(key >> 32) % (2 * MAX_NATIVE_STACKS);
+    while (store->native_index[slot] && memcmp(native_stack_at(store, store->native_index[slot]), stack, sizeof *stack))
+        slot = (slot + 1) % (2 * MAX_NATIVE_STACKS);
+    if (!store->native_index[slot] && store->native_count < MAX_NATIVE_STACKS) {
+        store->native_stacks[store->native_count] = *stack;
+        store->native_index[slot] = (uint16_t)++store->native_count;
+    }
+    return store->native_index[slot];
 }
 
 /* Into a store that has only copies from the other, and so has room. */

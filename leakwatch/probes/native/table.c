@@ -7,14 +7,11 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
-#include <unwind.h>
 
 #include "kernel.h"
 
 #define SLOTS(table) (1u << (table)->slot_bits)
 #define MAX_INTERVAL (1u << 30)
-/* Unwinding is slow, so a site gets its native stack once, when it holds this much. */
-#define UNWIND_AT_BYTES (512 * 1024)
 
 __thread ThreadState this_thread;
 bool armed;
@@ -24,7 +21,6 @@ uint64_t filter[(1 << FILTER_BITS) / 64];
 Table trace = {.first_slot_bits = 16, .most_slot_bits = 16, .most_ranges = 8192};
 Table ledger = {.first_slot_bits = 13, .most_slot_bits = 13, .most_ranges = 2048};
 Table device_ledger = {.first_slot_bits = 10, .most_slot_bits = 16};
-static uint32_t unwinding;
 static double lease_end;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -183,33 +179,8 @@ void table_insert(Table *table, Block block) {
     book(table, &block, +1);
 }
 
-typedef struct {
-    void *frames[NATIVE_DEPTH];
-    int depth;
-} Unwound;
-
-static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argument) {
-    Unwound *unwound = argument;
-    void *address = (void *)_Unwind_GetIP(context);
-    if (unwound->depth || address == unwound->frames[0]) /* skip our own frames */
-        unwound->frames[unwound->depth++] = address;
-    return unwound->depth < NATIVE_DEPTH ? _URC_NO_REASON : _URC_END_OF_STACK;
-}
-
-/* The unwinder may wait for the loader, whose holder may be waiting in a hook: no lock here. */
-static void unwind_into(uint32_t site, uint32_t as_of, void *caller) {
-    Unwound unwound = {.frames = {caller}};
-    _Unwind_Backtrace(add_frame, &unwound);
-    __atomic_sub_fetch(&unwinding, 1, __ATOMIC_RELEASE);
-    table_lock();
-    if (trace.slots && trace.generation == as_of)
-        memcpy(site_at(trace.sites, site)->native, unwound.frames, sizeof unwound.frames);
-    table_unlock();
-}
-
 static void record(Block block, Pool pool, void *caller) {
     Stack stack;
-    bool unwind = false;
     stack_capture(&stack);
     table_lock();
     uint32_t as_of = trace.generation;
@@ -219,16 +190,13 @@ static void record(Block block, Pool pool, void *caller) {
         if (block.site == NO_SITE) {
             trace.counters.dropped++;
         } else {
-            Site *site = site_at(trace.sites, block.site);
-            table_insert(&trace, block);
             if (!stack.depth && pool < THREAD) STORE(orphan, block.site + 1);
-            unwind = !site->unwound && (site->bytes >= UNWIND_AT_BYTES || pool == THREAD);
-            site->unwound |= unwind;
-            if (unwind) __atomic_add_fetch(&unwinding, 1, __ATOMIC_RELAXED);
+            if (is_worth_unwinding(site_at(trace.sites, block.site), (double)block.size * block.weight))
+                block.tag = unwind_from(caller);
+            if (trace.generation == as_of) table_insert(&trace, block);
         }
     }
     table_unlock();
-    if (unwind) unwind_into(block.site, as_of, caller);
 }
 
 static void record_quietly(Block block, Pool pool, void *caller) {
@@ -272,6 +240,11 @@ void table_adopt(void) {
     STORE(orphan, 0);
     table_unlock();
     errno = saved_errno;
+}
+
+Block *table_find(Table *table, uintptr_t address) {
+    Block *block = table->slots ? &table->slots[slot_of(table, address)] : NULL;
+    return block && block->address ? block : NULL;
 }
 
 Block table_remove(Table *table, uintptr_t address) {
@@ -432,15 +405,14 @@ size_t table_copy_blocks(const Table *table, Block *out, size_t most) {
 
 static void before_fork(void) {
     table_lock();
-    /* A thread in the unwinder holds locks that the child could never release. */
-    for (int waited = 0; waited < 1000 && LOAD(unwinding); waited++) usleep(100);
+    unwind_wait_for_others();
 }
 
 static void in_child(void) {
     release(&trace);
     release(&ledger);
     release(&device_ledger);
-    unwinding = 0;
+    unwind_forget_others();
     this_thread.random = 0;
     table_unlock();
 }

@@ -1,0 +1,43 @@
+"""Whether a finding is a leak that is known in the release at fault."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from leakwatch.libraries.library import KnownLeak
+from leakwatch.report import Finding, Package
+
+
+def with_known_leak(
+    finding: Finding, packages: Iterable[Package], known: Iterable[KnownLeak]
+) -> Finding:
+    """`packages` are those that have a part in it. A match is by signs, and so is no proof."""
+    texts = [finding.holder, finding.cycle]
+    for site in finding.sites:
+        frames = (f"{frame.file}:{frame.function}" for frame in site.stack)
+        texts += [site.source, *site.native_stack, *frames]
+    seen = "\n".join(filter(None, texts))
+    versions = {normalised(each.name): each for each in packages}
+    for leak in known:
+        package = versions.get(normalised(leak.package))
+        if not (package and _key(leak.first) <= _key(package.version) < _key(leak.fixed)):
+            continue
+        if finding.kind in leak.kinds and any(sign in seen for sign in leak.signs or [""]):
+            fix = (
+                f"Upgrade {package.name} to {leak.fixed} or later: this matches a known leak in "
+                f"{package.version}, where {leak.what}."
+            )
+            return replace(finding, package=package, link=leak.link, fix=fix)
+    return finding
+
+
+def normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _key(version: str) -> tuple[int, ...]:
+    """Its release numbers. A pre-release or a local build counts as that release."""
+    numbers = re.match(r"[\d.]*", version)
+    return tuple(map(int, [*re.findall(r"\d+", numbers[0] if numbers else ""), "0", "0", "0"][:4]))

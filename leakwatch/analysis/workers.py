@@ -1,0 +1,55 @@
+"""Child processes that pile up are one finding, with the pipes, threads and memory that come with them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from leakwatch.report import Finding, Process
+
+_STARTERS = ("/multiprocessing/", "/subprocess.py")
+
+
+def as_one(findings: Sequence[Finding], processes: Sequence[Process]) -> list[Finding]:
+    """`processes` has a parent's descendants after it, the oldest first."""
+    result = list(findings)
+    for piling in [each for each in findings if each.kind == "processes"]:
+        whole = _with_memory(piling, processes)
+        parts = [each for each in result if each is not piling and _comes_with(each, whole)]
+        pipes = [each for each in parts if each.kind == "descriptors"]
+        whole = replace(
+            whole,
+            sites=whole.sites or next((each.sites for each in pipes), ()),
+            descriptors_per_second=sum(each.per_second or 0 for each in pipes) or None,
+        )
+        result = [whole if it is piling else it for it in result if it not in parts]
+    return result
+
+
+def _with_memory(piling: Finding, processes: Sequence[Process]) -> Finding:
+    """What a forked child shares with its parent costs nothing, so only private memory counts."""
+    sizes = [
+        each.vitals.private_bytes
+        for each in processes
+        if each.alive and each.node == piling.node and each.pid != piling.pid
+        if each.vitals and each.vitals.private_bytes is not None
+    ][-(piling.size or 1) :]
+    return (
+        replace(piling, bytes_per_second=median(sizes) * (piling.per_second or 0))
+        if sizes
+        else piling
+    )
+
+
+def _comes_with(other: Finding, piling: Finding) -> bool:
+    if (other.node, other.pid, other.verdict) != (piling.node, piling.pid, piling.verdict):
+        return False
+    stacks = (frame.file for site in other.sites[:1] for frame in site.stack)
+    is_for_children = any(name in file for file in stacks for name in _STARTERS)
+    places = [{(site.file, site.line) for site in each.sites} for each in (other, piling)]
+    is_at_its_lines = bool(places[0] & places[1])
+    if other.kind in ("descriptors", "threads", "shared"):
+        return is_for_children or is_at_its_lines
+    # One line, such as a call to `train`, may also have a leak of its own.
+    return is_at_its_lines and (other.per_second or 0) < (piling.bytes_per_second or 0) / 4

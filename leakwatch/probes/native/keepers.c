@@ -1,0 +1,238 @@
+/* Follows a few new objects of each type from one call to the next. Where an object's count of
+ * references rises by more than the variables and containers nearby account for, the call that was
+ * just made has kept it. No reference is taken: the trace's table tells whether a block still lives. */
+#include "stepping.h"
+
+#include <frameobject.h>
+
+#define MOST_NEWBORN 128
+#define MOST_FOLLOWED 192
+#define MOST_OF_A_TYPE 12
+#define MOST_GAINS 2
+/* After this many looks with no gain, an object makes room for another. */
+#define PATIENCE_LOOKS 1500
+/* How far a look goes: into the innermost frames' variables, and so many references on from there. */
+#define MOST_FRAMES 12
+#define MOST_VISITS 1500
+#define MOST_VISITS_EACH 200
+#define MET_BITS 12
+
+typedef struct {
+    uintptr_t block;
+    uint32_t serial; /* in its tag in the table, which tells it from a later block at that address */
+    uint32_t size;
+} Birth;
+
+typedef struct {
+    Birth birth;
+    PyObject *object;
+    PyTypeObject *type;
+    int32_t references, found; /* at the last look */
+    int32_t passing;           /* references that came with the entry of a Python function */
+    uint32_t idle_looks;
+    bool is_new, is_in_sight, has_been_in_sight;
+    uint16_t gains[MOST_GAINS], gain_count; /* the calls that kept it */
+    uint16_t last_handed_to;                /* the call after which nothing in sight referred to it */
+} Followed;
+
+typedef struct {
+    PyObject *object;
+    uint32_t look;
+    int32_t found;
+    bool is_queued;
+} Met;
+
+typedef struct {
+    Layouts layouts;
+    Birth newborn[MOST_NEWBORN];
+    Followed followed[MOST_FOLLOWED];
+    Met met[1 << MET_BITS];
+    PyObject *queue[MOST_VISITS + MOST_FOLLOWED + MOST_FRAMES];
+    size_t births, count, queued, visits, visits_end, frames, type_count;
+    uint32_t site, serial, look;
+    uintptr_t types[]; /* of the heap's copy, in order */
+} Keepers;
+
+static Column memory;
+#define keepers ((Keepers *)memory.data)
+
+bool keepers_start(const Py_buffer *types, const Layouts *layouts) {
+    if (!column_add(&memory, sizeof(Keepers) + (size_t)types->len)) return false;
+    memcpy(keepers->types, types->buf, (size_t)types->len);
+    keepers->type_count = (size_t)types->len / sizeof(uintptr_t);
+    keepers->layouts = *layouts;
+    table_lock();
+    keepers->site = trace.slots ? sites_find(trace.sites, &(Stack){0}, FOLLOWED, NULL) : NO_SITE;
+    table_unlock();
+    return keepers->site != NO_SITE;
+}
+
+void keepers_end(void) { column_free(&memory); }
+
+/* These two need the lock. */
+
+static Block *block_of(const Birth *birth) {
+    Block *block = birth->block ? table_find(&trace, birth->block) : NULL;
+    return block && block->tag >> NATIVE_STACK_BITS == birth->serial ? block : NULL;
+}
+
+static void forget(Birth *birth) {
+    const Block *block = block_of(birth);
+    if (block && block->site == keepers->site) table_remove(&trace, birth->block);
+    birth->block = 0;
+}
+
+/* A block that was sampled stays a sample. Any other goes into the table with no weight. */
+void keepers_note_birth(void *address, size_t size) {
+    Birth *birth = &keepers->newborn[keepers->births++ % MOST_NEWBORN];
+    table_lock();
+    forget(birth);
+    keepers->serial = keepers->serial % (UINT32_MAX >> NATIVE_STACK_BITS) + 1;
+    *birth = (Birth){(uintptr_t)address, keepers->serial, (uint32_t)Py_MIN(size, UINT32_MAX)};
+    if (trace.slots && !table_find(&trace, birth->block)) table_insert(&trace, (Block){birth->block, size, 0, keepers->site, 0, 0});
+    Block *block = table_find(&trace, birth->block);
+    if (block) block->tag = block->tag % (1 << NATIVE_STACK_BITS) | birth->serial << NATIVE_STACK_BITS;
+    table_unlock();
+}
+
+static int by_value(const void *first, const void *second) {
+    return (*(const uintptr_t *)first > *(const uintptr_t *)second) - (*(const uintptr_t *)first < *(const uintptr_t *)second);
+}
+
+/* A block may be a table of keys or a buffer, so it counts only with a known type in the right place. */
+static PyObject *object_in(const Birth *birth) {
+    for (uint32_t offset = 0; offset <= 32 && offset + sizeof(PyObject) <= birth->size; offset += 16) {
+        PyObject *object = (PyObject *)(birth->block + offset);
+        if (bsearch(&object->ob_type, keepers->types, keepers->type_count, sizeof(uintptr_t), by_value))
+            return header_bytes_of(Py_TYPE(object)) == offset ? object : NULL;
+    }
+    return NULL;
+}
+
+static void begin_anew(Followed *each) {
+    *each = (Followed){.birth = each->birth, .object = each->object, .type = each->type, .references = 1, .is_new = true};
+}
+
+static bool adopt(const Birth *birth) {
+    PyObject *object = block_of(birth) ? object_in(birth) : NULL;
+    size_t alike = 0;
+    for (size_t at = 0; object && at < keepers->count; at++) alike += keepers->followed[at].type == Py_TYPE(object);
+    if (!object || alike >= MOST_OF_A_TYPE || keepers->count == MOST_FOLLOWED) return false;
+    keepers->followed[keepers->count] = (Followed){.birth = *birth, .object = object, .type = Py_TYPE(object)};
+    begin_anew(&keepers->followed[keepers->count++]);
+    return true;
+}
+
+static void update_followed(void) {
+    table_lock();
+    for (size_t at = keepers->count; at--;) {
+        Followed *each = &keepers->followed[at];
+        if (block_of(&each->birth) && (each->gain_count || ++each->idle_looks < PATIENCE_LOOKS)) continue;
+        forget(&each->birth);
+        *each = keepers->followed[--keepers->count];
+    }
+    for (size_t at = Py_MIN(keepers->births, MOST_NEWBORN); at--; keepers->newborn[at].block = 0)
+        if (!adopt(&keepers->newborn[at])) forget(&keepers->newborn[at]);
+    keepers->births = 0;
+    table_unlock();
+}
+
+/* One that is dead may wait on its type's list of free objects. */
+static bool is_in_use(const Followed *each) { return Py_TYPE(each->object) == each->type && Py_REFCNT(each->object) > 0; }
+
+/* What this look has seen of an address. The table has room for more than one look can meet. */
+static Met *met(PyObject *object) {
+    size_t slot = spread((uintptr_t)object) >> (64 - MET_BITS);
+    while (keepers->met[slot].look == keepers->look && keepers->met[slot].object != object) slot = (slot + 1) % (1 << MET_BITS);
+    if (keepers->met[slot].look != keepers->look) keepers->met[slot] = (Met){.object = object, .look = keepers->look};
+    return &keepers->met[slot];
+}
+
+/* Code leads to all of the heap, and a frame's variables are counted as those of the thread. */
+static void enqueue(PyObject *object) {
+    Met *seen = met(object);
+    if (seen->is_queued || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) ||
+        PyFrame_Check(object) || is_generator(object))
+        return;
+    seen->is_queued = true;
+    keepers->queue[keepers->queued++] = object;
+}
+
+static int count_reference(PyObject *child, Py_ssize_t position, PyObject *key, void *frame) {
+    if (keepers->visits >= keepers->visits_end) return 1;
+    keepers->visits++;
+    met(child)->found += !(frame && frame_borrows_local(frame, position));
+    enqueue(child);
+    return 0;
+}
+
+/* It may be stale, so it is no reference, but shows that a new object was given to Python. */
+static int note_temporary(PyObject *address, Py_ssize_t position, PyObject *key, void *unused) {
+    for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
+        if (each->object == address && each->is_new) each->is_in_sight = each->has_been_in_sight = true;
+    return 0;
+}
+
+static void allow_visits(void) { keepers->visits_end = Py_MIN(keepers->visits + MOST_VISITS_EACH, MOST_VISITS); }
+
+static int count_in_frame(const FramePlace *place, void *unused) {
+    if (place->thread != PyThread_get_thread_ident() || keepers->frames++ >= MOST_FRAMES) return 0;
+    if (keepers->frames == 1) frame_each_temporary(place->frame, note_temporary, NULL);
+    allow_visits();
+    frame_each_local(place->frame, count_reference, place->frame);
+    enqueue(place->globals);
+    return 0;
+}
+
+static void count_references(void) {
+    keepers->look++;
+    keepers->queued = keepers->visits = keepers->frames = 0;
+    each_frame(count_in_frame, NULL);
+    for (const Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
+        if (each->has_been_in_sight && is_in_use(each)) enqueue(each->object);
+    for (size_t at = 0; at < keepers->queued && keepers->visits < MOST_VISITS; at++) {
+        allow_visits();
+        each_child(keepers->queue[at], layout_of(&keepers->layouts, Py_TYPE(keepers->queue[at])), count_reference, NULL);
+    }
+}
+
+/* An object that nothing is found to refer to has one reference all the same, on a frame's stack. */
+static int32_t unexplained(int32_t references, int32_t found) { return references - Py_MAX(found, 1); }
+
+static void compare(Followed *each, bool has_gap) {
+    int32_t references = (int32_t)Py_MIN(Py_REFCNT(each->object), INT32_MAX), found = met(each->object)->found;
+    int32_t now = unexplained(references, found), change = now - unexplained(each->references, each->found);
+    if (has_gap && !each->is_new) {
+        /* There is no telling which call did it. */
+    } else if (change > 0 && references > each->references) {
+        if (is_entering_function()) each->passing += change;
+        else if (each->gain_count < MOST_GAINS) each->gains[each->gain_count++] = this_call();
+    } else if (found) {
+        int32_t passed = Py_MIN(each->passing, Py_MAX(-change, 0));
+        each->passing -= passed;
+        each->gain_count = (uint16_t)Py_MIN(each->gain_count, Py_MAX(now - each->passing, 0));
+    } else if (each->is_in_sight && !each->is_new) {
+        each->last_handed_to = this_call();
+    }
+    if (found) each->last_handed_to = 0;
+    each->is_in_sight = found || (each->is_new && each->is_in_sight);
+    each->has_been_in_sight |= each->is_in_sight;
+    each->references = references, each->found = found, each->is_new = false;
+}
+
+void keepers_look(bool has_gap) {
+    update_followed();
+    if (keepers->count) count_references();
+    for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
+        is_in_use(each) ? compare(each, has_gap) : begin_anew(each);
+}
+
+PyObject *keepers_rows(void) {
+    PyObject *rows = PyList_New(0);
+    for (const Followed *each = keepers ? keepers->followed : NULL; rows && each && each < keepers->followed + keepers->count; each++) {
+        PyObject *gains = PyBytes_FromStringAndSize((const char *)each->gains, each->gain_count * 2);
+        if (!append_new(rows, Py_BuildValue("KINi", (unsigned long long)each->birth.block, each->birth.serial, gains, each->last_handed_to)))
+            Py_CLEAR(rows);
+    }
+    return rows;
+}

@@ -1,0 +1,198 @@
+/* Looks at the main thread after each call that it makes, for a short while, to see what that call
+ * did: which pages it took, or which objects it kept. The interpreter runs a pending call at just
+ * those points, so one that queues itself again needs no trace function and no change to any code. */
+#include "stepping.h"
+
+#include <errno.h>
+
+#include "recorder.h"
+
+#define MOST_CALLS 256
+#define MOST_MAKERS 64
+/* The first allocations within a call that is of interest are unwound, to see whose code it runs. */
+#define UNWINDS_PER_CALL 24
+#define STACKS_PER_CALL 4
+/* Objects are followed for this many looks after one of the blamed lines has allocated. */
+#define LOOKS_PER_WAKING 2000
+/* Reading the process's size takes a tenth of this. */
+#define SECONDS_BETWEEN_SIZES 50e-6
+/* What it costs to be queued and run, which happens up to 32 times at each point. */
+#define SECONDS_PER_RUN 1e-7
+
+typedef struct {
+    uint32_t site;
+    uint64_t fingerprint;
+    double page_bytes;
+    uint8_t unwinds_left;
+    uint16_t native_stacks[STACKS_PER_CALL];
+} Call;
+
+static struct {
+    bool is_on, is_for_pages, has_gap;
+    uint32_t generation, looks_left, runs_here;
+    double seconds_left, sized_at;
+    uint64_t here; /* the fingerprint at the last look */
+    size_t anonymous_bytes, allocated_bytes; /* at that reading of the size, and since */
+    size_t call_count, maker_count;
+    uint64_t makers[MOST_MAKERS]; /* the keys of the frames that make the blamed objects */
+    Call calls[MOST_CALLS];
+} state;
+static bool is_queued;
+
+static bool is_stepping(void) {
+    return LOAD(state.is_on) && LOAD(armed) && state.generation == LOAD(trace.generation) && state.seconds_left > 0 &&
+           !is_finalizing();
+}
+
+uint16_t this_call(void) {
+    Stack stack;
+    stack_capture(&stack);
+    table_lock();
+    uint32_t site = is_stepping() && stack.depth ? sites_find(trace.sites, &stack, FOLLOWED, NULL) : NO_SITE;
+    size_t at = 0;
+    while (at < state.call_count && state.calls[at].site != site) at++;
+    if (site != NO_SITE && at == state.call_count && at < MOST_CALLS)
+        state.calls[state.call_count++] = (Call){site, stack_fingerprint(), 0, UNWINDS_PER_CALL, {0}};
+    uint16_t number = at < state.call_count ? (uint16_t)(at + 1) : 0;
+    table_unlock();
+    return number;
+}
+
+static void note_native_stack(void *caller) {
+    uint64_t fingerprint = stack_fingerprint();
+    table_lock();
+    Call *call = state.calls, *end = call + state.call_count;
+    while (call < end && call->fingerprint != fingerprint) call++;
+    if (call < end && call->unwinds_left) {
+        call->unwinds_left--;
+        uint16_t number = (uint16_t)unwind_from(caller), *kept = call->native_stacks;
+        while (*kept && *kept != number && kept < call->native_stacks + STACKS_PER_CALL - 1) kept++;
+        if (is_stepping() && call->fingerprint == fingerprint) *kept = number;
+    }
+    table_unlock();
+}
+
+/* What malloc has just handed out is known to the sampler, and so is no pool's. */
+static void look_at_pages(double now) {
+    if (now - state.sized_at < SECONDS_BETWEEN_SIZES) return;
+    size_t before = state.anonymous_bytes;
+    state.anonymous_bytes = read_sizes().anonymous;
+    double gain = before && state.anonymous_bytes ? (double)state.anonymous_bytes - (double)before : 0;
+    if (gain > 0) gain = Py_MAX(gain - (double)state.allocated_bytes, 0);
+    uint16_t number = gain ? this_call() : 0;
+    if (number) state.calls[number - 1].page_bytes += gain;
+    state.allocated_bytes = 0;
+    state.sized_at = seconds_on(CLOCK_MONOTONIC);
+}
+
+static int run(void *unused);
+
+static void queue(void) {
+    if (!__atomic_exchange_n(&is_queued, true, __ATOMIC_RELAXED) && Py_AddPendingCall(run, NULL)) STORE(is_queued, false);
+}
+
+/* The interpreter runs a call that is queued meanwhile at once, up to this many times. */
+#define MOST_RUNS_AT_ONCE 32
+
+static int run(void *unused) {
+    STORE(is_queued, false);
+    this_thread.is_stepped = true;
+    if (!is_stepping() || !(state.is_for_pages || state.looks_left)) return 0;
+    uint64_t here = stack_fingerprint();
+    state.seconds_left -= SECONDS_PER_RUN;
+    if (here != state.here || ++state.runs_here >= MOST_RUNS_AT_ONCE) {
+        int saved_errno = errno;
+        bool was_inside = this_thread.inside;
+        double began = seconds_on(CLOCK_MONOTONIC);
+        state.here = here, state.runs_here = 0;
+        this_thread.inside = true;
+        if (state.is_for_pages) {
+            look_at_pages(began);
+        } else if (pymem_is_wrapped()) { /* or an object might have been freed unseen */
+            keepers_look(state.has_gap);
+            state.has_gap = !--state.looks_left;
+        } else {
+            state.seconds_left = 0;
+        }
+        this_thread.inside = was_inside;
+        state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
+        errno = saved_errno;
+    }
+    queue();
+    return 0;
+}
+
+static bool is_at_a_maker(void) {
+    uint64_t key = innermost_frame_key();
+    for (size_t at = 0; at < state.maker_count; at++)
+        if (state.makers[at] == key) return true;
+    return false;
+}
+
+/* On the main thread, which has the GIL if the block may be an object. */
+void stepping_note_allocation(void *block, size_t size, bool may_be_object, void *caller) {
+    if (!is_stepping() || this_thread.locked) return;
+    int saved_errno = errno;
+    double began = seconds_on(CLOCK_MONOTONIC);
+    this_thread.inside = true;
+    if (state.is_for_pages) {
+        look_at_pages(began); /* an operator or a loop's next item is followed by no pending call */
+        state.allocated_bytes += size;
+    } else if (is_at_a_maker()) {
+        state.looks_left = LOOKS_PER_WAKING;
+        queue();
+    }
+    if (may_be_object && state.looks_left) keepers_note_birth(block, size);
+    if (state.is_for_pages || state.looks_left) note_native_stack(caller);
+    this_thread.inside = false;
+    state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
+    errno = saved_errno;
+}
+
+/* Needs the GIL. */
+void stepping_end(void) {
+    STORE(state.is_on, false);
+    pymem_see_every_block(false);
+    keepers_end();
+}
+
+PyObject *start_stepping(PyObject *self, PyObject *arguments) {
+    double seconds;
+    Py_buffer makers, types;
+    Layouts layouts;
+    if (!PyArg_ParseTuple(arguments, "dy*y*O&", &seconds, &makers, &types, layouts_parse, &layouts)) return NULL;
+    stepping_end();
+    bool has_room = !makers.len || keepers_start(&types, &layouts);
+    table_lock();
+    memset(&state, 0, sizeof state);
+    for (const uint32_t *index = makers.buf; state.maker_count < Py_MIN((size_t)makers.len / 4, MOST_MAKERS); index++)
+        state.makers[state.maker_count++] = *index < frames_count(trace.sites) ? frame_at(trace.sites, *index)->key : 1;
+    state.is_for_pages = !makers.len, state.has_gap = true;
+    state.generation = trace.generation, state.seconds_left = seconds;
+    STORE(state.is_on, has_room);
+    table_unlock();
+    PyBuffer_Release(&makers);
+    PyBuffer_Release(&types);
+    pymem_see_every_block(is_stepping());
+    queue();
+    Py_RETURN_NONE;
+}
+
+PyObject *stepping_progress(PyObject *self, PyObject *unused) {
+    double page_bytes = 0;
+    for (size_t at = 0; at < state.call_count; at++) page_bytes += state.calls[at].page_bytes;
+    return Py_BuildValue("Od", is_stepping() ? Py_True : Py_False, page_bytes);
+}
+
+PyObject *finish_stepping(PyObject *self, PyObject *unused) {
+    bool is_current = state.is_on && state.generation == trace.generation;
+    STORE(state.is_on, false);
+    PyObject *calls = PyList_New(0), *objects;
+    for (const Call *call = state.calls; calls && is_current && call < state.calls + state.call_count; call++) {
+        PyObject *stacks = PyBytes_FromStringAndSize((const char *)call->native_stacks, sizeof call->native_stacks);
+        if (!append_new(calls, Py_BuildValue("IdN", call->site, call->page_bytes, stacks))) Py_CLEAR(calls);
+    }
+    WITHOUT_COLLECTIONS(objects = is_current ? keepers_rows() : PyList_New(0));
+    stepping_end();
+    return Py_BuildValue("NN", calls, objects);
+}

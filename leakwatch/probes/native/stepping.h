@@ -1,0 +1,22 @@
+/* What stepping.c shares with keepers.c. */
+#ifndef LEAKWATCH_STEPPING_H
+#define LEAKWATCH_STEPPING_H
+
+#include "heap.h"
+
+#pragma GCC visibility push(hidden)
+
+/* The number, from 1, of the call that the main thread is in or has just made; 0 if there is no room. */
+uint16_t this_call(void);
+
+/* keepers.c: in which calls new objects gain references that nothing in Python accounts for */
+
+bool keepers_start(const Py_buffer *types, const Layouts *layouts);
+void keepers_note_birth(void *block, size_t size);
+/* `has_gap` says that calls were made since the last look. */
+void keepers_look(bool has_gap);
+PyObject *keepers_rows(void);
+void keepers_end(void);
+
+#pragma GCC visibility pop
+#endif

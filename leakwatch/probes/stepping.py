@@ -1,0 +1,111 @@
+"""What the main thread's calls do, one by one: which keeps an object, and which takes a pool's pages."""
+
+from __future__ import annotations
+
+import os
+import struct
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from leakwatch.probes import code, packages, statements, symbols
+from leakwatch.probes.extension import native
+from leakwatch.probes.heap.layouts import layouts
+from leakwatch.probes.sampler import Sampler
+from leakwatch.probes.tracer import origin_at, origin_of
+from leakwatch.readings import Call, Pool, Source
+from leakwatch.report import Action, Package, Site
+
+# The main thread is slowed by this much in all, for one explanation.
+COST_SECONDS = 0.5
+# A call counts if this share as many objects point to it as to the commonest.
+LEAST_SHARE = 1 / 3
+_NATIVE_STACK_BITS = 11  # as in sampler.h
+
+
+class Stepping:
+    def __init__(
+        self, sampler: Sampler, makers: Collection[Source] = (), types: Collection[int] = ()
+    ) -> None:
+        """Follows the objects that are made around these sources or, with none, the pages."""
+        self._sampler = sampler
+        self._calls: list[tuple[int, float, bytes]] | None = None
+        self._objects: list[tuple[int, int, bytes, int]] = []
+        frames = array("I", sampler.innermost_frames(makers)).tobytes()
+        native.start_stepping(COST_SECONDS, frames, array("Q", sorted(types)).tobytes(), layouts())
+
+    @property
+    def goes_on(self) -> bool:
+        return native.stepping_progress()[0]
+
+    @property
+    def page_bytes(self) -> float:
+        return native.stepping_progress()[1]
+
+    def stop(self) -> None:
+        if self._calls is None:
+            self._calls, self._objects = native.finish_stepping()
+
+    def touching(self) -> list[tuple[float, Call]]:
+        """Each call that took pages, with their bytes. This and what follows is for after `stop`."""
+        taken = [(size, at) for at, (_, size, _) in enumerate(self._calls or (), 1) if size > 0]
+        most = max(taken, default=(0.0, 0))[0]
+        large = (each for each in taken if each[0] >= LEAST_SHARE**2 * most)
+        return [(size, self._call(number, "touches")) for size, number in large]
+
+    @property
+    def has_suspects(self) -> bool:
+        return any(gains or last for _, _, gains, last in self._objects)
+
+    def keepers(
+        self, blocks: bytes, held: Collection[int]
+    ) -> tuple[tuple[Call, ...], tuple[Call, ...]]:
+        """The calls that kept the objects which are now lost, and those that were the last to have
+        one. `blocks` are the trace's at a copy of the heap, in which Python `held` some."""
+        alive = {
+            (address, tag >> _NATIVE_STACK_BITS)
+            for address, tag in struct.iter_unpack("Q20xI", blocks)
+        }
+        lost = [row for row in self._objects if row[:2] in alive and row[0] not in held]
+        kept = Counter(number for row in lost for number in set(memoryview(row[2]).cast("H")))
+        return self._commonest(kept), self._commonest(Counter(row[3] for row in lost))
+
+    def _commonest(self, votes: Counter[int]) -> tuple[Call, ...]:
+        del votes[0]
+        least = LEAST_SHARE * max(votes.values(), default=0)
+        return tuple(
+            self._call(it, "keeps") for it, count in votes.most_common(4) if count >= least
+        )
+
+    def _call(self, number: int, action: Action) -> Call:
+        assert self._calls is not None
+        site, _, numbers = self._calls[number - 1]
+        stack = self._sampler.stack_of(site)
+        seen = (self._sampler.native_call(site, it) for it in memoryview(numbers).cast("H") if it)
+        inside = max(seen, key=lambda it: len(it.stack), default=symbols.NativeCall())
+        origin = origin_of(code.source_of(Pool.FOLLOWED, stack).line, [stack], inside)
+        candidates = [
+            *((os.path.basename(it), packages.of_file(it)) for it in inside.paths[::-1][:1]),
+            *_extensions(statements.modules_called(stack[0].file, stack[0].line)),
+            *((each.name, each) for each in origin.beneath.python[:1]),
+        ]
+        extension, package = next(iter(candidates), ("", None))
+        called = next(reversed(origin.beneath.python), None)
+        return Call(replace(origin.site, action=action), origin.context, extension, package, called)
+
+
+def _extensions(modules: Collection[str]) -> Iterator[tuple[str, Package | None]]:
+    for module in modules:
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            yield module, packages.of_module(module)
+
+
+def calls_handed(site: Site) -> Iterator[Call]:
+    """By the source alone: the calls into other modules that are given what this line makes."""
+    if site.file and site.line:
+        for line, module in statements.modules_handed(site.file, site.line):
+            for extension, package in _extensions([module]):
+                origin = origin_at(site.file, line, "keeps")
+                yield Call(origin.site, origin.context, extension, package)

@@ -1,0 +1,49 @@
+"""Whose a holder is: which of the user's lines store into it, or else which package it is part of."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+from leakwatch.probes import code, packages, statements
+from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.probes.tracer import origin_at
+from leakwatch.readings import Holder
+from leakwatch.report import Frame
+
+MOST_FILES, MOST_STORES = 300, 2
+
+
+def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
+    """`frames` are of the stacks that allocate its memory. The lines nearest to those come first."""
+    near = [frame for frame in frames if code.is_users(frame.file)]
+    loaded = (file for _, file in native.list_modules(sys.modules)) if AVAILABLE else ()
+    users = (file for file in loaded if file.endswith(".py") and code.is_users(file))
+    files = list(dict.fromkeys([*(frame.file for frame in near), *users]))[:MOST_FILES]
+    name, owner, keys = _variable(holder)
+
+    def remoteness(store: Frame) -> tuple[bool, float]:
+        text = code.text_near(store.file, store.line).replace('"', "'")
+        gaps = (abs(frame.line - store.line) for frame in near if frame.file == store.file)
+        return not all(key in text for key in keys), min(gaps, default=float("inf"))
+
+    stores = sorted(statements.lines_storing(name, owner, files) if name else (), key=remoteness)
+    alike = (it for it in stores[:MOST_STORES] if remoteness(it)[0] == remoteness(stores[0])[0])
+    return replace(
+        holder,
+        stored_at=tuple(origin_at(each.file, each.line, "stores").site for each in alike),
+        package=next(filter(None, map(packages.of_module, holder.owner_modules)), None),
+    )
+
+
+def _variable(holder: Holder) -> tuple[str, str | None, list[str]]:
+    """The last name on its path, the class or function that has it, and the fixed keys after it."""
+    named = [at for at, (label, _) in enumerate(holder.path) if label.startswith(".")]
+    if not named:
+        return "", None, []
+    (label, _), (above, kind) = holder.path[named[-1]], holder.path[named[-1] - 1]
+    keys = [key for key, _ in holder.path[named[-1] :] if key.startswith("['")]
+    owner = above.removesuffix("()") if kind == "frame" else kind
+    is_unowned = kind in ("module", "function", "dict", "type", "generator", "coroutine")
+    return label.rpartition(".")[2], None if is_unowned else owner, keys
