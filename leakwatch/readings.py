@@ -117,6 +117,7 @@ class Holder:
     is_library_local: bool = False  # a local variable of a function in a package
     has_graph: bool = False
     on_device: bool = False
+    steps: tuple[int, ...] = ()  # that lead to it, among the paths that were followed
     owner_modules: tuple[str, ...] = ()  # of the libraries' objects that it is part of
     package: Package | None = None  # the first of those that is installed
     stored_at: tuple[Site, ...] = ()  # the user's lines that add to it

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from leakwatch.analysis.evidence import Evidence
-from leakwatch.analysis.ownership import binary_of, holders_of, sites_around
+from leakwatch.analysis.ownership import binary_of, holders_of, is_garbage, sites_around
 from leakwatch.analysis.trace import Suspect
 from leakwatch.readings import ORDINARY, Beneath, Blocks, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
@@ -43,7 +43,8 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
     if not groups:
         return []
     traced = sum(group.per_second for group in groups)
-    whole = traced if traced > AGREEING * measured.per_second else measured.per_second
+    do_agree = traced * (1 + suspect.noise) > AGREEING * measured.per_second
+    whole = traced if do_agree else measured.per_second
     least = suspect.metric.least(measured.seconds) / measured.seconds
     # A compiler's own threads work for some line, and are no cause of their own.
     compilers = {it.line for it in suspect.sources if not it.line.line and it.patience != ORDINARY}
@@ -78,7 +79,7 @@ def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
     """Not finding a holder is not finding that there is none."""
     blocks = inspection.blocks.get(line, Blocks())
     extension = binary_of(inspection.sites.get(line)).partition(".")[0]
-    if blocks.garbage_bytes or extension in inspection.garbage_extensions:
+    if is_garbage(blocks) or extension in inspection.garbage_extensions:
         return "garbage"
     if blocks.native_bytes > blocks.object_bytes:
         return "native"
@@ -137,6 +138,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
+        share=share,
         inspection=inspection,
         beneath=inspection.beneath.get(ranked[0], Beneath()),
     )

@@ -34,7 +34,8 @@ def blame(evidence: Evidence) -> Blame:
     if evidence.kind == "native":
         return _on(next(iter(beneath.native), None), beneath)
     if evidence.kind == "garbage":
-        return _on(seen.cycle and seen.cycle.package, beneath)
+        package = seen.cycle.package if seen.cycle else None
+        return _on(package, beneath if package in beneath.python else Beneath())
     inside = _frames_beneath(evidence.sites)
     if evidence.kind == "processes":  # what the user constructs is the user's to close
         is_made_here = not inside or any(
@@ -44,11 +45,12 @@ def blame(evidence: Evidence) -> Blame:
         return Blame() if is_users or not beneath.python else Blame(beneath.python[-1])
     if evidence.kind != "retained" or not holder or holder.stored_at or holder.is_buffer:
         return Blame()
-    if inside and _ASKS_TO_KEEP.match(inside[-1].function):
+    package = holder.package or next(iter(beneath.python * holder.is_library_local), None)
+    # What the user's code makes, and callbacks, are most likely given to the library to keep.
+    is_given = package not in beneath.python or "builtins.function" in holder.entry_types[:1]
+    if is_given or (inside and _ASKS_TO_KEEP.match(inside[-1].function)):
         return Blame()
-    return _on(
-        holder.package or next(iter(beneath.python * holder.is_library_local), None), beneath
-    )
+    return _on(package, beneath)
 
 
 def _on(package: Package | None, beneath: Beneath) -> Blame:

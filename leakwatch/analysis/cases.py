@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 
 from leakwatch.analysis import verdict
 from leakwatch.analysis.attribution import AGREEING
@@ -63,16 +63,19 @@ class Cases:
     def active(self) -> list[Case]:
         return [case for case in self.all if not case.stopped]
 
-    def enter(self, found: Iterable[tuple[Finding, Evidence]], now: Moment) -> None:
-        """Renews the cases that are about the same things, and opens new ones for the rest."""
-        earlier = list(self.all)
+    def enter(
+        self, found: Iterable[tuple[Finding, Evidence]], now: Moment, replaced: Iterable[Case] = ()
+    ) -> None:
+        """Renews the cases that are about the same things, and opens new ones for the rest. Those
+        go on under the numbers of another metric's cases that they have `replaced`."""
+        earlier, ids = list(self.all), chain((case.finding.id for case in replaced), self._ids)
         for finding, evidence in found:
             growth = evidence.growth
             if case := next((each for each in earlier if _is_same(each, finding, evidence)), None):
                 earlier.remove(case)
                 _renew(case, finding, evidence)
             else:
-                finding = replace(finding, id=next(self._ids))
+                finding = replace(finding, id=next(ids))
                 self.all.append(case := Case(finding, evidence, growth.start, growth.start_level))
             case.gained, case.updated = max(case.gained, growth.amount), now.seconds
             case.window_seconds = max(
@@ -198,14 +201,12 @@ def _unaccounted(
     expected = sum(each.per_second for each in growths)
     per_step = sum(each.per_step or 0 for each in growths)
     ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
-    explained = min(sum(case.evidence.explains or 1 for case in active), 1.0)
+    explained = min(sum(case.evidence.share for case in active), 1.0)
     has_outgrown = any(case.finding.size == case.finding.ceiling for case in active)
     if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
         return measured
     for case, growth in zip(active, growths, strict=True):
-        part = measured.part(
-            growth.per_second / expected * (explained if explained < AGREEING else 1)
-        )
+        part = measured.part(growth.per_second / expected * explained)
         case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
     leaks = [case.finding for case in active if case.finding.verdict == "leak"]
     lacks_line = (not it.sites and (it.holder or it.kind == "unexplained") for it in leaks)

@@ -30,6 +30,13 @@ CAUSES = (
     ),
     *(cause for library in LIBRARIES for cause in library.causes),
     Cause(
+        "a package's container",
+        ("retained",),
+        _NOT_YOURS + "{package} adds to this {type} of its own, and nothing trims it.",
+        "{upgrade}; until a release mends it, {empty} now and then.",
+        package="",
+    ),
+    Cause(
         "hooks",
         HELD,
         "A hook or handler is added again and again and never removed.",
@@ -43,13 +50,6 @@ CAUSES = (
         "Call `atexit.unregister` when the object is closed, or register one function once.",
         kind="retained",
         facts=("exit handlers grew",),
-    ),
-    Cause(
-        "a package's container",
-        ("retained",),
-        _NOT_YOURS + "{package} adds to this {type} of its own, and nothing trims it.",
-        "{upgrade}; until a release mends it, {empty} now and then.",
-        package="",
     ),
     Cause(
         "memo",
@@ -354,7 +354,8 @@ def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
         "type": holder and holder.type,
         "types": types and (f" ({types})" if seen.cycle else f" (of {types})"),
         "thread": f"; most run {seen.commonest_thread}" if seen.commonest_thread else "",
-        "descriptor": (seen.commonest_descriptor and f"; most are {seen.commonest_descriptor}") or "",
+        "descriptor": (seen.commonest_descriptor and f"; most are {seen.commonest_descriptor}")
+        or "",
         "package": found.package and _named(found.package),
         "upgrade": f"Upgrade {upgrade}",
         "upgrade_too": f"or upgrade {upgrade}",

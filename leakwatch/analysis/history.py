@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from leakwatch.analysis.growth import Growth, find_growth
-from leakwatch.analysis.metrics import ANONYMOUS, HEAP, RESIDENT, Metric
-from leakwatch.analysis.series import Series
+from leakwatch.analysis.metrics import ANONYMOUS, HEAP, MAPPINGS, Metric
+from leakwatch.analysis.series import Series, floor_of
 from leakwatch.analysis.trace import Trace
-from leakwatch.readings import Moment, Reading
+from leakwatch.readings import ORDINARY, Moment, Reading
 
 # Between two steps, memory is in the same phase each time. So other readings, as of an evaluation,
 # are used only once no step has passed for this long.
@@ -21,6 +21,8 @@ RECENT_SECONDS = 11.0
 WARM_UP_SHARE = 0.25
 # Address space that has less than this share of its pages taken is no growth.
 LEAST_RESIDENT = 0.25
+# Of three leaps that each double the last, the first is a seventh of their sum.
+LEAST_LEAP = 0.1
 
 
 class History:
@@ -43,7 +45,7 @@ class History:
         is_used = not 0 < self.now.seconds - self._stepped_at < HOLD_BACK_SECONDS
         self._extend([ANONYMOUS], reading)
         while is_used and self._held_back:
-            self._extend([*self._metrics, RESIDENT], self._held_back.pop(0))
+            self._extend(self._metrics, self._held_back.pop(0))
         if reading.traced is None:
             self.trace = None
         elif is_used or not self.trace:
@@ -71,6 +73,14 @@ class History:
         return series.moments[series.index_at(RECENT_SECONDS)].step < self.now.step
 
     @property
+    def process_bytes(self) -> float:
+        return max(self.series[ANONYMOUS].values[-3:])
+
+    @property
+    def process_gain(self) -> float:
+        return self.process_bytes - min(self.series[ANONYMOUS].values)
+
+    @property
     def unwritten_bytes(self) -> float:
         """Of malloc's. Mappings are left out: a library's pool takes another when it has filled one."""
         return max(self.series[HEAP].values[-1] - self.series[ANONYMOUS].values[-1], 0)
@@ -78,6 +88,17 @@ class History:
     def is_resident(self, growth: Growth) -> bool:
         gain = self.series[ANONYMOUS].gain_per_second(self.now.seconds - growth.start.seconds)
         return gain >= LEAST_RESIDENT * growth.per_second
+
+    def has_leapt_ahead_of(self, growth: Growth) -> bool:
+        """Whether new room was allocated for this growth again and again, each time for more of it."""
+        leaps = []
+        for series in filter(None, map(self.series.get, (HEAP, MAPPINGS))):
+            floor = floor_of(
+                series.values[series.index_at(self.now.seconds - growth.start.seconds) :]
+            )
+            rises = (later - level for level, later in pairwise(floor))
+            leaps += [rise for rise in rises if rise > LEAST_LEAP * growth.amount]
+        return len(leaps) >= ORDINARY.recurrences and sum(leaps) >= growth.amount / 2
 
     def is_restless(self, metric: Metric) -> bool:
         """Whether it has moved enough of late to hide a leak, leaving out a single jump."""

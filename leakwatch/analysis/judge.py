@@ -10,17 +10,17 @@ from typing import Literal, NamedTuple
 
 from leakwatch.analysis import verdict
 from leakwatch.analysis.attribution import attribute
-from leakwatch.analysis.cases import PAUSES_PER_WINDOW, Cases
+from leakwatch.analysis.cases import PAUSES_PER_WINDOW, Case, Cases
 from leakwatch.analysis.growth import Growth
 from leakwatch.analysis.history import History
 from leakwatch.analysis.metrics import (
-    ANONYMOUS,
     CHILDREN,
     DESCRIPTORS,
     GPU,
     HEAP,
     JUDGED,
     MAPPINGS,
+    RESIDENT,
     THREADS,
     TOUCHED,
     Metric,
@@ -78,7 +78,7 @@ class Judge:
             growth = cases.follow(
                 series, history.trace, least, math.inf if metric in earlier else longest
             )
-            if growth and (not metric.must_be_resident or history.is_resident(growth)):
+            if growth and self._is_its_own(metric, growth):
                 self._open[metric] = growth
             suspect = self._suspect(metric)
             if suspect and history.now.seconds >= self._retries.get(_key(suspect), (0, 0))[0]:
@@ -89,9 +89,9 @@ class Judge:
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
         metric, now = suspect.metric, self.history.now.seconds
-        sizes = self.history.series[ANONYMOUS].values
+        size, gain = self.history.process_bytes, self.history.process_gain
         measured = (
-            replace(each, process_bytes=max(sizes[-3:]), process_gain=max(sizes[-3:]) - min(sizes))
+            replace(each, process_bytes=size, process_gain=gain)
             for each in attribute(suspect, inspection)
         )
         decided = [(verdict.decide(each), each) for each in measured]
@@ -99,7 +99,10 @@ class Judge:
         heap = self._cases[HEAP].active if metric is TOUCHED else ()
         named = {case.finding.holder for case in heap} - {None}
         found = [(it, evidence) for it, evidence in decided if it and it.holder not in named]
-        self._cases[metric].enter(found, self.history.series[metric].moments[-1])
+        replaced: list[Case] = []
+        if found and metric in (HEAP, MAPPINGS) and RESIDENT in self._cases:
+            replaced, self._cases[RESIDENT].all = self._cases[RESIDENT].all, []
+        self._cases[metric].enter(found, self.history.series[metric].moments[-1], replaced)
         if trace := self.history.trace:
             put_off = (evidence.lines for finding, evidence in decided if finding is None)
             trace.explained |= set(suspect.lines).difference(*put_off)
@@ -113,17 +116,28 @@ class Judge:
     @property
     def findings(self) -> list[Finding]:
         # Pipes and threads wait for the finding about the children that they may come with.
-        waits = CHILDREN in self._open and not self._cases[CHILDREN].all
+        hidden: set[Metric] = set()
+        if CHILDREN in self._open and not self._cases[CHILDREN].all:
+            hidden |= {THREADS, DESCRIPTORS}
+        if RESIDENT in self._cases and self._cases[RESIDENT].active:
+            hidden.add(TOUCHED)
         found = (
             as_resident(case.finding, self._resident_share if metric in (HEAP, MAPPINGS) else 1)
             for metric, cases in self._cases.items()
             for case in cases.all
-            if not (waits and metric in (THREADS, DESCRIPTORS))
+            if metric not in hidden
         )
         return list(filter(verdict.matters, found))
 
+    def _is_its_own(self, metric: Metric, growth: Growth) -> bool:
+        """Whether it is real, and no other metric has it."""
+        if metric is RESIDENT:
+            is_counted = any(it in self._open or self._cases[it].active for it in (HEAP, MAPPINGS))
+            return not is_counted and self.history.has_leapt_ahead_of(growth)
+        return not metric.must_be_resident or self.history.is_resident(growth)
+
     def _weigh(self) -> None:
-        if TOUCHED in self._cases:
+        if RESIDENT in self._cases:
             active = [case for it in (HEAP, MAPPINGS) for case in self._cases[it].active]
             self._resident_share = resident_share(active, self.history) or self._resident_share
 
@@ -146,7 +160,8 @@ class Judge:
     def _suspect(self, metric: Metric) -> Suspect | None:
         history, growth, trace = self.history, self._open.get(metric), self.history.trace
         if trace and metric.pools:
-            suspect = trace.suspect(metric, growth, history.series[metric].shortest_window)
+            shortest, least = history.series[metric].shortest_window, partial(self._least, metric)
+            suspect = trace.suspect(metric, growth, shortest, least)
             is_outdated = growth and any(case.evidence.lines for case in self._cases[metric].all)
             if suspect and (is_outdated or trace.is_news(suspect)):
                 return suspect
@@ -168,6 +183,11 @@ class Judge:
             and trace.untraced_share(metric, growth) > LEAST_EXPLAINED
         )
 
+    def _is_pool(self, growth: Growth) -> bool:
+        """Whether pages are being taken that no block of malloc's has room for."""
+        is_large = growth.amount >= verdict.LEAST_UNACCOUNTED_BYTES
+        return is_large and not self.history.unwritten_bytes
+
     def _need(self) -> Need | None:
         """Untraced memory is traced too, once a look has not settled it, for its holder's line."""
         lengths = [
@@ -175,7 +195,8 @@ class Judge:
             for metric, growth in self._open.items()
             if metric.pools
             or metric.kind == "gpu"
-            or (metric is TOUCHED and (metric, True) in self._retries)
+            or metric is RESIDENT
+            or (metric is TOUCHED and ((metric, True) in self._retries or self._is_pool(growth)))
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
         history, trace = self.history, self.history.trace

@@ -56,12 +56,17 @@ def ended(part: Report) -> Report:
     )
 
 
-def merge(parts: Sequence[Report], ignore: Sequence[str] = (), pace: Pace | None = None) -> Report:
-    """The first part is the main process's. Takes time linear in the parts."""
+def merge(
+    parts: Sequence[Report],
+    ignore: Sequence[str] = (),
+    pace: Pace | None = None,
+    earlier: Sequence[Finding] = (),
+) -> Report:
+    """The first part is the main process's, and `earlier` is from the last report. Takes time linear in the parts."""
     findings: list[Finding] = []
     ignored = [finding for part in parts for finding in part.ignored]
     everyone = [process for part in parts for process in part.processes]
-    for finding in as_one([each for part in parts for each in part.findings], everyone):
+    for finding in as_one([each for part in parts for each in part.findings], everyone, earlier):
         (ignored if is_ignored(finding, ignore) else findings).append(finding)
     verdicts: dict[_Place, list[Verdict]] = {(f.node, f.pid): ["stable"] for f in ignored}
     for finding in findings:

@@ -51,6 +51,10 @@ def _touched_bytes(vitals: Vitals) -> float | None:
     return vitals.anonymous_bytes - vitals.heap_bytes - reserved
 
 
+def _resident_bytes(vitals: Vitals) -> float:
+    return vitals.anonymous_bytes - (vitals.allocator_free_bytes or 0)
+
+
 def _count(kind: Kind, field: str, least: int, *pools: Pool) -> Metric:
     return Metric(kind, attrgetter(field), pools, least, LEAST_COUNT_PER_SECOND)
 
@@ -72,11 +76,13 @@ THREADS = _count("threads", "threads", 36, Pool.THREAD)
 DESCRIPTORS = _count("descriptors", "descriptors", 30, Pool.DESCRIPTOR)
 CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
 
-JUDGED = (HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES)
+# What the kernel counts, less what the allocators hold free. An arena or an array that doubles its
+# room as it fills grows evenly here, while its allocator's figure leaps ever more seldom.
+RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
+
+JUDGED = (HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, RESIDENT)
 # Each device has a judge of its own, for one of these.
 GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
 UNTRACED_GPU = Metric("gpu", GPU.read)
 # The kernel's own figure: the sum of HEAP, MAPPINGS, FREE and TOUCHED.
 ANONYMOUS = Metric("unexplained", attrgetter("anonymous_bytes"))
-# That without what the allocators hold free. It is less than they have handed out by what was never written.
-RESIDENT = Metric("unexplained", lambda it: it.anonymous_bytes - (it.allocator_free_bytes or 0))

@@ -17,12 +17,16 @@ LEAST_FOUND = 0.15
 LEAST_GARBAGE_BYTES = MIB // 2
 
 
+def is_garbage(blocks: Blocks) -> bool:
+    """Native memory cannot be matched to garbage, and goes with the line's objects."""
+    mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
+    return mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes
+
+
 def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple[Holder, float]]:
     """Each with its share of the line."""
     blocks = inspection.blocks.get(line, Blocks())
-    # Native memory cannot be matched to garbage, and goes with the line's objects.
-    mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
-    if mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes:
+    if is_garbage(blocks):
         return []
     claims = [each for each in inspection.holders if _claims(each, line, suspect, inspection)]
     found = [each for each in inspection.holders if each.shares.get(line)]

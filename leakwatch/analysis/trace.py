@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from leakwatch.analysis.growth import WINDOW_RATIO, Growth, middle_slope, steady_growth, windows
@@ -36,6 +37,7 @@ class Suspect:
     lines: Mapping[Line, float] = field(default_factory=dict)  # what each gains in a second
     sources: frozenset[Source] = frozenset()  # the parts of those lines that grow
     room_bytes: float = 0  # allocated by malloc, and not yet written
+    noise: float = 0  # how far off the lines' sum can be by chance, as a share of it
 
 
 class Trace:
@@ -79,7 +81,9 @@ class Trace:
     def live(self, lines: Collection[Line]) -> float:
         return sum(column[-1] for source, column in self._columns.items() if source.line in lines)
 
-    def suspect(self, metric: Metric, total: Growth | None, shortest: float) -> Suspect | None:
+    def suspect(
+        self, metric: Metric, total: Growth | None, shortest: float, least: Callable[[float], float]
+    ) -> Suspect | None:
         """`total` is the metric's own growth, if it has any. It may have begun before the trace."""
         coarsest = self._moments[-1].seconds - self._moments[-LEAST_ROWS:][0].seconds
         shortest = max(shortest, SHORTEST_TRACE_SECONDS, coarsest)
@@ -93,7 +97,7 @@ class Trace:
                 self._measured(metric, {s for group in groups for s in group}, first) or total
             )
             for proof in (total, measured):
-                if not (measured and proof and _is_proof(proof, metric, length)):
+                if not (measured and proof and _is_proof(proof, least, length)):
                     continue
                 if found := self._blame(metric, groups, first, measured, proof):
                     return found
@@ -159,7 +163,9 @@ class Trace:
         growth = replace(
             proof, per_second=measured.per_second, per_step=measured.per_step, is_clear=is_clear
         )
-        return Suspect(metric, growth, dict(lines), frozenset(rates))
+        samples = sum(self._gain(source, first) for source in rates) / (self._sample_bytes or 1)
+        noise = 0 if metric.is_count else 2 / math.sqrt(samples)
+        return Suspect(metric, growth, dict(lines), frozenset(rates), noise=noise)
 
     def _growing(self, metric: Metric, first: int, parts: int) -> dict[tuple[Source, ...], Growth]:
         """The sources that grow steadily from a row on, each alone or in a pool of small ones."""
@@ -200,14 +206,14 @@ class Trace:
         return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
 
 
-def _is_proof(growth: Growth, metric: Metric, traced_seconds: float) -> bool:
+def _is_proof(growth: Growth, least: Callable[[float], float], traced_seconds: float) -> bool:
     """Whether it is a leak's, and the lines were watched beside it for too long to be one tooth."""
     needed = max(
         SHORTEST_TRACE_SECONDS + growth.pause_seconds,
         LEAST_TRACED_SHARE * growth.seconds,
         0 if growth.is_clear else SUSPECT_SECONDS,
     )
-    is_large = growth.amount >= metric.least(growth.seconds)
+    is_large = growth.amount >= least(growth.seconds)
     return is_large and has_lasted(growth) and traced_seconds >= needed
 
 

@@ -11,11 +11,13 @@ from leakwatch.report import Finding, Process
 _STARTERS = ("/multiprocessing/", "/subprocess.py")
 
 
-def as_one(findings: Sequence[Finding], processes: Sequence[Process]) -> list[Finding]:
-    """`processes` has a parent's descendants after it, the oldest first."""
+def as_one(
+    findings: Sequence[Finding], processes: Sequence[Process], earlier: Sequence[Finding]
+) -> list[Finding]:
+    """`processes` has a parent's descendants after it, the oldest first. `earlier` is from the last report."""
     result = list(findings)
     for piling in [each for each in findings if each.kind == "processes"]:
-        whole = _with_memory(piling, processes)
+        whole = _with_memory(piling, processes, earlier)
         parts = [each for each in result if each is not piling and _comes_with(each, whole)]
         pipes = [each for each in parts if each.kind == "descriptors"]
         whole = replace(
@@ -27,19 +29,18 @@ def as_one(findings: Sequence[Finding], processes: Sequence[Process]) -> list[Fi
     return result
 
 
-def _with_memory(piling: Finding, processes: Sequence[Process]) -> Finding:
-    """What a forked child shares with its parent costs nothing, so only private memory counts."""
-    sizes = [
-        each.vitals.private_bytes
-        for each in processes
-        if each.alive and each.node == piling.node and each.pid != piling.pid
-        if each.vitals and each.vitals.private_bytes is not None
-    ][-(piling.size or 1) :]
-    return (
-        replace(piling, bytes_per_second=median(sizes) * (piling.per_second or 0))
-        if sizes
-        else piling
-    )
+def _with_memory(
+    piling: Finding, processes: Sequence[Process], earlier: Sequence[Finding]
+) -> Finding:
+    """What a forked child shares with its parent costs nothing, so only private memory counts.
+    Once the growth is over, the children may be ending, and the last figure stands."""
+    children = [it for it in processes if it.alive and it.node == piling.node][1:]
+    newest = [it.vitals for it in children[-(piling.size or 1) :] if it.vitals]
+    sizes = [each.private_bytes for each in newest if each.private_bytes is not None]
+    if piling.active and sizes and 2 * len(children) >= (piling.size or 0):
+        return replace(piling, bytes_per_second=median(sizes) * (piling.per_second or 0))
+    last = next((each.bytes_per_second for each in earlier if each.key == piling.key), None)
+    return replace(piling, bytes_per_second=last)
 
 
 def _comes_with(other: Finding, piling: Finding) -> bool:

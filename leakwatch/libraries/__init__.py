@@ -7,6 +7,7 @@ from leakwatch.libraries import (
     keras,
     matplotlib,
     numba,
+    pyarrow,
     ray,
     stable_baselines3,
     tensorflow,
@@ -20,7 +21,7 @@ LIBRARIES = tuple(
     module.LIBRARY
     for module in (
         stable_baselines3, gymnasium, matplotlib, keras, transformers, torch, tensorflow, jax,
-        numba, ray, torchmetrics, cachetools,
+        numba, ray, torchmetrics, cachetools, pyarrow,
     )
 )  # fmt: skip
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)

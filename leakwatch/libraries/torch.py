@@ -125,6 +125,15 @@ LIBRARY = Library(
             ceiling_bytes=512 * MIB,
         ),
         Cause(
+            "profiler",
+            ("native",),
+            "torch's profiler is on, and keeps a record of every operation until it is stopped.",
+            "Turn the profiler off, or give it a `torch.profiler.schedule` with a `repeat`, so that it "
+            "records only a few steps.",
+            native=("torch::profiler::", "torch::autograd::profiler::"),
+            package="torch",
+        ),
+        Cause(
             "pinned memory",
             ("shared",),
             "Tensors in pinned host memory are kept.",

@@ -6,7 +6,7 @@ import os
 import struct
 import sys
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -15,13 +15,14 @@ from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.tracer import origin_at, origin_of
-from leakwatch.readings import Call, Pool, Source
+from leakwatch.readings import Call, Line, Pool, Source
 from leakwatch.report import Action, Package, Site
 
-# The main thread is slowed by this much in all, for one explanation.
-COST_SECONDS = 0.5
+# The main thread is slowed by this much in all, for one explanation. A pool may take its pages seldom.
+SECONDS_FOR_OBJECTS, SECONDS_FOR_PAGES = 0.5, 1.5
 # A call counts if this share as many objects point to it as to the commonest.
 LEAST_SHARE = 1 / 3
+MOST_CALLS = 4
 _NATIVE_STACK_BITS = 11  # as in sampler.h
 
 
@@ -34,7 +35,8 @@ class Stepping:
         self._calls: list[tuple[int, float, bytes]] | None = None
         self._objects: list[tuple[int, int, bytes, int]] = []
         frames = array("I", sampler.innermost_frames(makers)).tobytes()
-        native.start_stepping(COST_SECONDS, frames, array("Q", sorted(types)).tobytes(), layouts())
+        seconds = SECONDS_FOR_OBJECTS if makers else SECONDS_FOR_PAGES
+        native.start_stepping(seconds, frames, array("Q", sorted(types)).tobytes(), layouts())
 
     @property
     def goes_on(self) -> bool:
@@ -49,42 +51,43 @@ class Stepping:
             self._calls, self._objects = native.finish_stepping()
 
     def touching(self) -> list[tuple[float, Call]]:
-        """Each call that took pages, with their bytes. This and what follows is for after `stop`."""
-        taken = [(size, at) for at, (_, size, _) in enumerate(self._calls or (), 1) if size > 0]
-        most = max(taken, default=(0.0, 0))[0]
-        large = (each for each in taken if each[0] >= LEAST_SHARE**2 * most)
-        return [(size, self._call(number, "touches")) for size, number in large]
+        """The lines that took the most pages, each with their bytes and its largest call. This and
+        what follows is for after `stop`."""
+        by_line: dict[Line, list[tuple[float, int]]] = defaultdict(list)
+        for number, (site, size, _) in enumerate(self._calls or (), 1):
+            source = code.source_of(Pool.FOLLOWED, self._sampler.stack_of(site))
+            if source.line.file:  # an import has no line
+                by_line[source.line].append((size, number))
+        totals = [(sum(size for size, _ in calls), max(calls)[1]) for calls in by_line.values()]
+        largest = sorted(totals, reverse=True)[:MOST_CALLS]
+        return [(size, self._call(number, "touches")) for size, number in largest if size > 0]
 
-    @property
-    def has_suspects(self) -> bool:
-        return any(gains or last for _, _, gains, last in self._objects)
+    def still_alive(self, blocks: bytes) -> set[int]:
+        """The objects that some call was seen to have, and that are among these blocks of the trace."""
+        rows = struct.iter_unpack("Q20xI", blocks)
+        alive = {(address, tag >> _NATIVE_STACK_BITS) for address, tag in rows}
+        return {row[0] for row in self._objects if row[:2] in alive and any(row[2:])}
 
-    def keepers(
-        self, blocks: bytes, held: Collection[int]
-    ) -> tuple[tuple[Call, ...], tuple[Call, ...]]:
-        """The calls that kept the objects which are now lost, and those that were the last to have
-        one. `blocks` are the trace's at a copy of the heap, in which Python `held` some."""
-        alive = {
-            (address, tag >> _NATIVE_STACK_BITS)
-            for address, tag in struct.iter_unpack("Q20xI", blocks)
-        }
-        lost = [row for row in self._objects if row[:2] in alive and row[0] not in held]
+    def keepers(self, objects: Collection[int]) -> tuple[tuple[Call, ...], tuple[Call, ...]]:
+        """The calls that kept these objects, and those that were the last to have one."""
+        lost = [row for row in self._objects if row[0] in objects]
         kept = Counter(number for row in lost for number in set(memoryview(row[2]).cast("H")))
         return self._commonest(kept), self._commonest(Counter(row[3] for row in lost))
 
     def _commonest(self, votes: Counter[int]) -> tuple[Call, ...]:
         del votes[0]
         least = LEAST_SHARE * max(votes.values(), default=0)
-        return tuple(
-            self._call(it, "keeps") for it, count in votes.most_common(4) if count >= least
+        calls = (
+            self._call(it, "keeps") for it, count in votes.most_common(MOST_CALLS) if count >= least
         )
+        return tuple(call for call in calls if call.site.file)  # an import has no line
 
     def _call(self, number: int, action: Action) -> Call:
         assert self._calls is not None
         site, _, numbers = self._calls[number - 1]
         stack = self._sampler.stack_of(site)
         seen = (self._sampler.native_call(site, it) for it in memoryview(numbers).cast("H") if it)
-        inside = max(seen, key=lambda it: len(it.stack), default=symbols.NativeCall())
+        inside = _entry(max(seen, key=lambda it: len(it.stack), default=symbols.NativeCall()))
         origin = origin_of(code.source_of(Pool.FOLLOWED, stack).line, [stack], inside)
         candidates = [
             *((os.path.basename(it), packages.of_file(it)) for it in inside.paths[::-1][:1]),
@@ -94,6 +97,13 @@ class Stepping:
         extension, package = next(iter(candidates), ("", None))
         called = next(reversed(origin.beneath.python), None)
         return Call(replace(origin.site, action=action), origin.context, extension, package, called)
+
+
+def _entry(seen: symbols.NativeCall) -> symbols.NativeCall:
+    """What allocated within a call need not be what kept or wrote, so its way in stands for it."""
+    entry = os.path.basename(seen.paths[-1]) if seen.paths else None
+    named = (frame for frame in reversed(seen.stack) if frame.startswith(f"{entry}: "))
+    return seen._replace(requester=next((it for it in named if ": __Pyx_" not in it), entry))
 
 
 def _extensions(modules: Collection[str]) -> Iterator[tuple[str, Package | None]]:

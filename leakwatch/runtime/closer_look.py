@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from leakwatch.analysis.attribution import attribute
 from leakwatch.analysis.evidence import Evidence
-from leakwatch.analysis.heap.survey import held_by_python
+from leakwatch.analysis.heap.survey import lost_like
 from leakwatch.analysis.trace import Suspect
 from leakwatch.analysis.verdict import decide
+from leakwatch.probes.extension import native
 from leakwatch.probes.heap.copy import copy_heap
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.stepping import Stepping, calls_handed
@@ -29,6 +30,7 @@ class ForKeepers:
         makers = [source for source in suspect.sources if source.line in evidence.lines]
         self.stepping = Stepping(sampler, makers, inspector.type_addresses)
         self._sites, self._most_bytes = evidence.sites, inspector.most_bytes
+        self._sampler, self._lines = sampler, evidence.lines
 
     def has_seen_enough(self, have_lines_grown: bool) -> bool:
         return have_lines_grown or not self.stepping.goes_on
@@ -36,11 +38,12 @@ class ForKeepers:
     def add_to(self, found: Inspection) -> Inspection:
         """Another copy of the heap tells which of the objects that were followed are lost."""
         self.stepping.stop()
-        if self.stepping.has_suspects:
+        if self.stepping.still_alive(native.live_blocks()):
             copy, blocks = copy_heap(self._most_bytes)
-            if copy.is_whole:
-                keepers, last = self.stepping.keepers(blocks, held_by_python(copy))
-                found = replace(found, keepers=keepers, handed_to=last)
+            samples = self._sampler.samples(self._lines, blocks)
+            lost = lost_like(copy, self.stepping.still_alive(blocks), samples)
+            keepers, last = self.stepping.keepers(lost if copy.is_whole else ())
+            found = replace(found, keepers=keepers, handed_to=last)
         handed = (call for site in self._sites[:3] for call in calls_handed(site))
         return replace(found, handed_to=(*found.handed_to, *handed))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from leakwatch.probes.kernel import inspect_from_outside
 from leakwatch.probes.stores import with_owner
 from leakwatch.probes.tracer import Tracer
 from leakwatch.readings import Attempt, Inspection, Line, Moment
+from leakwatch.report import Finding
 from leakwatch.runtime.inspector import Inspector, inspect
 
 if AVAILABLE:
@@ -27,7 +28,7 @@ LOOK_AFTER_SECONDS = 1.0
 PATIENCE_SECONDS = 2.0
 # A better answer is still waited for until this long after the copy.
 LINGER_SECONDS = 30.0
-# The first answer waits this long for a closer look.
+# The first answer waits this long for a closer look, beyond the wait for the next stair.
 CLOSER_PATIENCE_SECONDS = 8.0
 # The lines have allocated once they have gained this many samples.
 ENOUGH_SAMPLES = 6
@@ -53,6 +54,7 @@ class Explainer:
         """All of a process's explainers share one budget."""
         self._judge, self._tracer, self._now, self._attempt = judge, tracer, now, attempt
         self._budget = budget
+        self._lengths: dict[str, Callable[[], int | None]] = {}  # of the holders, by name
         self.room_bytes: int | None = None  # this process's part of what is left under the limit
         self.has_answered = False
         self.hurry = False  # the run is ending: answer with what there is
@@ -60,6 +62,8 @@ class Explainer:
     def explain(self, suspects: list[Suspect]) -> Iterator[None]:
         """Yields whenever it needs time to pass."""
         self.has_answered = False
+        held = {finding.holder for finding in self._judge.findings}
+        self._lengths = {name: read for name, read in self._lengths.items() if name in held}
         lines = {line for suspect in suspects for line in suspect.lines}
         described = describe_lines(suspects, self._tracer)
         for suspect in [each for each in suspects if not _needs_copy(each)]:
@@ -90,11 +94,22 @@ class Explainer:
             grown = waited >= LOOK_AFTER_SECONDS and self._have_grown(suspects, start)
             if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
                 found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
+                self._lengths |= inspector.lengths
                 found = self._completed(suspects, found or Inspection(), described)
-                yield from self._answer(suspects, found, inspector, may_look_closer=grown)
-                if grown:
+                has_looked_closer = yield from self._answer(suspects, found, inspector)
+                if grown or has_looked_closer:
                     return
             yield
+
+    def up_to_date(self, finding: Finding) -> Finding:
+        """With its holder's length as it is now, and its size in proportion."""
+        detail, read = finding.holder_detail, self._lengths.get(finding.holder or "")
+        if not (finding.verdict == "leak" and detail and detail.length and read):
+            return finding
+        length = self._attempt(HOLDERS, read) or detail.length
+        size = detail.bytes and detail.bytes * length // detail.length
+        size = size and min(size, round(self._judge.history.process_bytes))
+        return replace(finding, holder_detail=replace(detail, length=length, bytes=size))
 
     def _traced(self, lines: set[Line]) -> float:
         trace = self._judge.history.trace
@@ -107,25 +122,23 @@ class Explainer:
         return not lines or self._traced(lines) - start >= enough
 
     def _answer(
-        self,
-        suspects: list[Suspect],
-        found: Inspection,
-        inspector: Inspector,
-        may_look_closer: bool = True,
-    ) -> Iterator[None]:
+        self, suspects: list[Suspect], found: Inspection, inspector: Inspector
+    ) -> Generator[None, None, bool]:
+        """Gives the judge what was found, after a closer look if one is called for."""
         closer = None
-        if AVAILABLE and may_look_closer and not self.hurry:
+        if AVAILABLE and not self.hurry:
             begin = partial(closer_look.begin, self._tracer, suspects, found, inspector)
             closer = self._attempt(CLOSER_LOOK, begin)
         if closer:
             began = self._now().seconds
+            patience = CLOSER_PATIENCE_SECONDS + max(it.measured.pause_seconds for it in suspects)
             start = self._traced({line for suspect in suspects for line in suspect.lines})
             try:
                 while not self.hurry and (waited := self._now().seconds - began) < LINGER_SECONDS:
                     grown = self._have_grown(suspects, start)
                     if waited >= LOOK_AFTER_SECONDS and closer.has_seen_enough(grown):
                         break
-                    if waited >= CLOSER_PATIENCE_SECONDS and not self.has_answered:
+                    if waited >= patience and not self.has_answered:
                         self._conclude(suspects, found)
                     yield
                 with self._budget.spending():
@@ -133,6 +146,7 @@ class Explainer:
             finally:  # an explanation can be dropped for a newer one
                 closer.stepping.stop()
         self._conclude(suspects, found)
+        return closer is not None
 
     def _completed(
         self, suspects: list[Suspect], found: Inspection, described: Inspection

@@ -5,8 +5,9 @@ from __future__ import annotations
 import atexit
 import gc
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 from leakwatch.analysis.heap import choice, holders
 from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes, look_again
@@ -33,6 +34,8 @@ LEAST_RESERVE_BYTES = 256 * KIB
 # The CPU time for counting autograd graphs at one look, in pauses of up to 30 ms.
 GRAPH_SECONDS = 0.5
 MOST_ARRAYS_ASKED = 64
+# A holder with no more parts than this, such as a list in each env, is measured again for each report.
+MOST_FOLLOWED_ON = 16
 
 
 class Inspector:
@@ -42,6 +45,7 @@ class Inspector:
     most_bytes = 0  # that a copy may take
 
     def __init__(self) -> None:
+        self.lengths: dict[str, Callable[[], int | None]] = {}  # of the last look's holders, now
         self._exit_handlers = atexit._ncallbacks()  # their list is in C, where no copy reaches
 
     def look(self, first: Moment, now: Moment, conclusive: bool) -> Inspection:
@@ -74,6 +78,12 @@ def _hits_on_devices(copy: HeapCopy, tracer: Tracer) -> Iterator[Hit]:
         kinds = {number for number, kind in enumerate(copy.object_types) if kind.is_unsized}
         nodes = (node for node, number in enumerate(copy.types) if number in kinds)
         yield from (Hit(copy.addresses[node] % 2**48, node, True) for node in nodes)
+
+
+def _length(ways: list[Paths]) -> int | None:
+    ends = [paths.follow(way)[-1] for way in ways]
+    lengths = [seen.length for seen in ends if seen and seen.length is not None]
+    return sum(lengths) if len(lengths) == len(ways) else None
 
 
 def _named_cycle(cycle: Paths) -> Cycle | None:
@@ -150,10 +160,16 @@ class _CopyInspector(Inspector):
         # Any program has some garbage. It matters only where names do not explain the samples.
         complete = found.is_whole and not holders.are_accounted_for(sought)
         in_garbage = found.in_garbage & samples.keys() if complete else ()
+        holding = holders.find_holders(self._roots, samples, (first, now), conclusive)
+        self.lengths = {
+            each.name: partial(_length, list(map(found.paths.leading_to, each.steps)))
+            for each in holding
+            if each.grew and len(each.steps) <= MOST_FOLLOWED_ON
+        }
         return replace(
             super().look(first, now, conclusive),
             blocks=holders.blocks_by_line(samples, in_garbage),
-            holders=holders.find_holders(self._roots, samples, (first, now), conclusive),
+            holders=holding,
             reserves=holders.find_reserves(self._roots),
             has_samples=bool(self._samples),
             complete=complete,

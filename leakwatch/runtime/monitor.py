@@ -179,7 +179,8 @@ class Monitor:
             own_faults=self._own_faults,
             devices=self.devices.figures,
         )
-        findings = (replace(each, pid=process.pid, process=process.name) for each in self.findings)
+        current = (*map(self._host.explainer.up_to_date, judge.findings), *self.devices.findings)
+        findings = (replace(each, pid=process.pid, process=process.name) for each in current)
         thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
         notes = (
             *LOST,

@@ -273,7 +273,8 @@ class Session:
         pace = (
             Pace(progress.step, speed, progress.planned_steps) if progress.counts_steps else Pace()
         )
-        report = merge([replace(near[0], nodes=tuple(nodes)), *near[1:], *far], self._ignore, pace)
+        parts = [replace(near[0], nodes=tuple(nodes)), *near[1:], *far]
+        report = merge(parts, self._ignore, pace, self._last.findings)
         found = self._limits.deaths.out_of_memory or report.out_of_memory
         return replace(
             with_death(report, found, self._ignore), started=self._started, updated=time.time()

@@ -75,6 +75,8 @@ def starts_chain(node: PathNode) -> bool:
 def modules_owning(node: PathNode) -> tuple[str, ...]:
     """Those of the libraries' objects above it, the nearest first, up to anything of the user's."""
     root, *between, _ = node.path()
+    if any(each.type.lineage == ("builtins.function",) for each in between):
+        return ()  # a closure, which a library may only have been given
     owners = [each.type for each in reversed(between) if each.type.is_instance]
     modules = [kind.module for kind in takewhile(lambda kind: kind.owner == "library", owners)]
     assert root.root is not None

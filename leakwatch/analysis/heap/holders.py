@@ -126,6 +126,7 @@ def holder_of(
         owns_native=main.contents.owns_native,
         is_buffer=is_buffer,
         is_opaque=main.type.is_opaque,
+        steps=tuple(node.step for node in nodes),
         owner_modules=choice.modules_owning(main),
         is_chain=main.length is None and choice.starts_chain(main),
         is_library_local=choice.is_library_local(main),

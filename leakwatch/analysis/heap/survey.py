@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -74,11 +74,25 @@ def survey(copy: HeapCopy) -> Survey:
     )
 
 
-def held_by_python(copy: HeapCopy) -> set[int]:
-    """The sampled blocks that a name leads to, or that are garbage."""
+def lost_like(copy: HeapCopy, followed: Collection[int], samples: Collection[int]) -> set[int]:
+    """Those of the followed blocks that nothing in Python holds, and that are like what the samples
+    hang from. An object is in the copy only if the collector tracks it, or something leads to it."""
     tracing = Tracing(copy)
-    lost = range(tracing.named_end, tracing.garbage_start)
-    return {address for address, rank in _owners_of_samples(tracing).items() if rank not in lost}
+    owners, lost = _owners_of_samples(tracing), range(tracing.named_end, tracing.garbage_start)
+    kinds = {
+        tracing.type_at(above)
+        for rank in map(owners.get, samples)
+        if rank is not None and rank in lost
+        for above in islice(tracing.upwards(rank), MOST_DEPTH)
+    }
+    are_in_copy = 2 * sum(address in owners for address in samples) > len(samples)
+    return {
+        address
+        for address in followed
+        if address in owners
+        and owners[address] in lost
+        and tracing.type_at(owners[address]) in kinds
+    } | {address for address in followed if not (are_in_copy or address in owners)}
 
 
 def paths_to(tracing: Tracing, wanted: set[int]) -> tuple[Paths, list[int]]:

@@ -150,6 +150,8 @@ static long depth_of(RawFrame *frame) {
     return depth;
 }
 
+int stack_depth(void) { return (int)depth_of(innermost_frame()); }
+
 int each_frame(int (*visit)(const FramePlace *, void *), void *context) {
     PyThreadState *state = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
     for (; state; state = PyThreadState_Next(state)) {

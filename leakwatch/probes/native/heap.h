@@ -61,6 +61,7 @@ typedef struct {
     long depth; /* 0 for the outermost */
 } FramePlace;
 
+int stack_depth(void); /* of this thread */
 int each_frame(int (*visit)(const FramePlace *, void *), void *context);
 int frame_each_local(RunningFrame *frame, Visit visit, void *context);
 /* These "children" may be stale. They are addresses to look up, and must never be read. */

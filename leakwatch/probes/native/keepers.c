@@ -9,7 +9,7 @@
 #define MOST_FOLLOWED 192
 #define MOST_OF_A_TYPE 12
 #define MOST_GAINS 2
-/* After this many looks with no gain, an object makes room for another. */
+/* After this many close looks with no gain, an object makes room for another. */
 #define PATIENCE_LOOKS 1500
 /* How far a look goes: into the innermost frames' variables, and so many references on from there. */
 #define MOST_FRAMES 12
@@ -21,6 +21,7 @@ typedef struct {
     uintptr_t block;
     uint32_t serial; /* in its tag in the table, which tells it from a later block at that address */
     uint32_t size;
+    bool is_blamed; /* made by a blamed line, or holding what is */
 } Birth;
 
 typedef struct {
@@ -28,7 +29,9 @@ typedef struct {
     PyObject *object;
     PyTypeObject *type;
     int32_t references, found; /* at the last look */
-    int32_t passing;           /* references that came with the entry of a Python function */
+    /* References that came as a Python function was entered, at this depth. They are its arguments
+     * or, if they outlast it, were taken by the native code that called it. */
+    int32_t passing, passing_depth;
     uint32_t idle_looks;
     bool is_new, is_in_sight, has_been_in_sight;
     uint16_t gains[MOST_GAINS], gain_count; /* the calls that kept it */
@@ -36,10 +39,10 @@ typedef struct {
 } Followed;
 
 typedef struct {
-    PyObject *object;
+    PyObject *object, *holder; /* the first that was found to refer to it, unless that is a variable */
     uint32_t look;
     int32_t found;
-    bool is_queued;
+    bool is_queued, is_followed;
 } Met;
 
 typedef struct {
@@ -48,6 +51,7 @@ typedef struct {
     Followed followed[MOST_FOLLOWED];
     Met met[1 << MET_BITS];
     PyObject *queue[MOST_VISITS + MOST_FOLLOWED + MOST_FRAMES];
+    PyObject *expanded;
     size_t births, count, queued, visits, visits_end, frames, type_count;
     uint32_t site, serial, look;
     uintptr_t types[]; /* of the heap's copy, in order */
@@ -69,7 +73,7 @@ bool keepers_start(const Py_buffer *types, const Layouts *layouts) {
 
 void keepers_end(void) { column_free(&memory); }
 
-/* These two need the lock. */
+/* These three need the lock. */
 
 static Block *block_of(const Birth *birth) {
     Block *block = birth->block ? table_find(&trace, birth->block) : NULL;
@@ -83,15 +87,19 @@ static void forget(Birth *birth) {
 }
 
 /* A block that was sampled stays a sample. Any other goes into the table with no weight. */
-void keepers_note_birth(void *address, size_t size) {
+static Birth enter(uintptr_t address, size_t size, bool is_blamed) {
+    keepers->serial = keepers->serial % (UINT32_MAX >> NATIVE_STACK_BITS) + 1;
+    if (trace.slots && !table_find(&trace, address)) table_insert(&trace, (Block){address, size, 0, keepers->site, 0, 0});
+    Block *block = table_find(&trace, address);
+    if (block) block->tag = block->tag % (1 << NATIVE_STACK_BITS) | keepers->serial << NATIVE_STACK_BITS;
+    return (Birth){address, keepers->serial, (uint32_t)Py_MIN(size, UINT32_MAX), is_blamed};
+}
+
+void keepers_note_birth(void *address, size_t size, bool is_blamed) {
     Birth *birth = &keepers->newborn[keepers->births++ % MOST_NEWBORN];
     table_lock();
     forget(birth);
-    keepers->serial = keepers->serial % (UINT32_MAX >> NATIVE_STACK_BITS) + 1;
-    *birth = (Birth){(uintptr_t)address, keepers->serial, (uint32_t)Py_MIN(size, UINT32_MAX)};
-    if (trace.slots && !table_find(&trace, birth->block)) table_insert(&trace, (Block){birth->block, size, 0, keepers->site, 0, 0});
-    Block *block = table_find(&trace, birth->block);
-    if (block) block->tag = block->tag % (1 << NATIVE_STACK_BITS) | birth->serial << NATIVE_STACK_BITS;
+    *birth = enter((uintptr_t)address, size, is_blamed);
     table_unlock();
 }
 
@@ -116,18 +124,19 @@ static void begin_anew(Followed *each) {
 static bool adopt(const Birth *birth) {
     PyObject *object = block_of(birth) ? object_in(birth) : NULL;
     size_t alike = 0;
-    for (size_t at = 0; object && at < keepers->count; at++) alike += keepers->followed[at].type == Py_TYPE(object);
+    for (const Followed *each = keepers->followed; object && each < keepers->followed + keepers->count; each++)
+        alike += each->type == Py_TYPE(object) && each->birth.is_blamed == birth->is_blamed;
     if (!object || alike >= MOST_OF_A_TYPE || keepers->count == MOST_FOLLOWED) return false;
     keepers->followed[keepers->count] = (Followed){.birth = *birth, .object = object, .type = Py_TYPE(object)};
     begin_anew(&keepers->followed[keepers->count++]);
     return true;
 }
 
-static void update_followed(void) {
+static void update_followed(bool is_close) {
     table_lock();
     for (size_t at = keepers->count; at--;) {
         Followed *each = &keepers->followed[at];
-        if (block_of(&each->birth) && (each->gain_count || ++each->idle_looks < PATIENCE_LOOKS)) continue;
+        if (block_of(&each->birth) && (each->gain_count || (each->idle_looks += is_close) < PATIENCE_LOOKS)) continue;
         forget(&each->birth);
         *each = keepers->followed[--keepers->count];
     }
@@ -161,7 +170,9 @@ static void enqueue(PyObject *object) {
 static int count_reference(PyObject *child, Py_ssize_t position, PyObject *key, void *frame) {
     if (keepers->visits >= keepers->visits_end) return 1;
     keepers->visits++;
-    met(child)->found += !(frame && frame_borrows_local(frame, position));
+    Met *seen = met(child);
+    if (!seen->found) seen->holder = frame ? NULL : keepers->expanded;
+    seen->found += !(frame && frame_borrows_local(frame, position));
     enqueue(child);
     return 0;
 }
@@ -192,27 +203,54 @@ static void count_references(void) {
         if (each->has_been_in_sight && is_in_use(each)) enqueue(each->object);
     for (size_t at = 0; at < keepers->queued && keepers->visits < MOST_VISITS; at++) {
         allow_visits();
-        each_child(keepers->queue[at], layout_of(&keepers->layouts, Py_TYPE(keepers->queue[at])), count_reference, NULL);
+        keepers->expanded = keepers->queue[at];
+        each_child(keepers->expanded, layout_of(&keepers->layouts, Py_TYPE(keepers->expanded)), count_reference, NULL);
     }
+}
+
+/* Python reuses dead lists, dicts and tuples without the allocator, so those that hold a blamed
+ * object are taken up as they come into sight. A module's globals are found as no one's. */
+static void adopt_holders(void) {
+    table_lock();
+    for (size_t at = 0; at < keepers->count; at++) met(keepers->followed[at].object)->is_followed = true;
+    for (size_t at = 0; at < keepers->count; at++) { /* it grows meanwhile */
+        PyObject *holder = keepers->followed[at].birth.is_blamed ? met(keepers->followed[at].object)->holder : NULL;
+        if (!holder || met(holder)->is_followed || !met(holder)->found) continue;
+        if (!(PyList_CheckExact(holder) || PyDict_CheckExact(holder) || PyTuple_CheckExact(holder))) continue;
+        met(holder)->is_followed = true;
+        uint8_t header = header_bytes_of(Py_TYPE(holder));
+        Birth birth = enter((uintptr_t)holder - header, header + sizeof(PyObject), true);
+        if (!adopt(&birth)) forget(&birth);
+    }
+    table_unlock();
 }
 
 /* An object that nothing is found to refer to has one reference all the same, on a frame's stack. */
 static int32_t unexplained(int32_t references, int32_t found) { return references - Py_MAX(found, 1); }
 
-static void compare(Followed *each, bool has_gap) {
+static void note_gain(Followed *each) {
+    if (each->gain_count < MOST_GAINS) each->gains[each->gain_count++] = this_call();
+}
+
+static void compare(Followed *each, bool has_gap, bool is_close) {
+    int32_t depth = stack_depth();
     int32_t references = (int32_t)Py_MIN(Py_REFCNT(each->object), INT32_MAX), found = met(each->object)->found;
     int32_t now = unexplained(references, found), change = now - unexplained(each->references, each->found);
     if (has_gap && !each->is_new) {
         /* There is no telling which call did it. */
     } else if (change > 0 && references > each->references) {
-        if (is_entering_function()) each->passing += change;
-        else if (each->gain_count < MOST_GAINS) each->gains[each->gain_count++] = this_call();
+        if (!is_entering_function()) note_gain(each);
+        else each->passing_depth = each->passing ? each->passing_depth : depth, each->passing += change;
     } else if (found) {
         int32_t passed = Py_MIN(each->passing, Py_MAX(-change, 0));
         each->passing -= passed;
         each->gain_count = (uint16_t)Py_MIN(each->gain_count, Py_MAX(now - each->passing, 0));
-    } else if (each->is_in_sight && !each->is_new) {
+    } else if (each->is_in_sight && !each->is_new && is_close) {
         each->last_handed_to = this_call();
+    }
+    if (each->passing && depth < each->passing_depth) {
+        if (now > each->gain_count && !has_gap) note_gain(each);
+        each->passing = 0;
     }
     if (found) each->last_handed_to = 0;
     each->is_in_sight = found || (each->is_new && each->is_in_sight);
@@ -220,11 +258,21 @@ static void compare(Followed *each, bool has_gap) {
     each->references = references, each->found = found, each->is_new = false;
 }
 
-void keepers_look(bool has_gap) {
-    update_followed();
-    if (keepers->count) count_references();
+static bool has_news(void) {
+    int32_t depth = stack_depth();
+    for (const Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
+        if (is_in_use(each) && (Py_REFCNT(each->object) != each->references || (each->passing && depth < each->passing_depth)))
+            return true;
+    return false;
+}
+
+void keepers_look(bool has_gap, bool is_close) {
+    update_followed(is_close);
+    if (!keepers->count || !(is_close || has_news())) return;
+    count_references();
+    adopt_holders();
     for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
-        is_in_use(each) ? compare(each, has_gap) : begin_anew(each);
+        is_in_use(each) ? compare(each, has_gap, is_close) : begin_anew(each);
 }
 
 PyObject *keepers_rows(void) {

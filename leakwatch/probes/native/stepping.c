@@ -12,8 +12,12 @@
 /* The first allocations within a call that is of interest are unwound, to see whose code it runs. */
 #define UNWINDS_PER_CALL 24
 #define STACKS_PER_CALL 4
-/* Objects are followed for this many looks after one of the blamed lines has allocated. */
-#define LOOKS_PER_WAKING 2000
+/* Once one of the blamed lines has allocated, new objects are taken up for so many looks, and
+ * followed for so many. */
+#define LOOKS_FOR_BIRTHS 200
+#define LOOKS_PER_WAKING 30000
+/* A smaller block mostly reuses pages that were taken long ago. */
+#define LEAST_FRESH_BYTES (32 * 1024)
 /* Reading the process's size takes a tenth of this. */
 #define SECONDS_BETWEEN_SIZES 50e-6
 /* What it costs to be queued and run, which happens up to 32 times at each point. */
@@ -43,6 +47,8 @@ static bool is_stepping(void) {
     return LOAD(state.is_on) && LOAD(armed) && state.generation == LOAD(trace.generation) && state.seconds_left > 0 &&
            !is_finalizing();
 }
+
+static bool is_taking_births(void) { return state.looks_left > LOOKS_PER_WAKING - LOOKS_FOR_BIRTHS; }
 
 uint16_t this_call(void) {
     Stack stack;
@@ -100,7 +106,7 @@ static int run(void *unused) {
     if (!is_stepping() || !(state.is_for_pages || state.looks_left)) return 0;
     uint64_t here = stack_fingerprint();
     state.seconds_left -= SECONDS_PER_RUN;
-    if (here != state.here || ++state.runs_here >= MOST_RUNS_AT_ONCE) {
+    if (state.is_for_pages || here != state.here || ++state.runs_here >= MOST_RUNS_AT_ONCE) {
         int saved_errno = errno;
         bool was_inside = this_thread.inside;
         double began = seconds_on(CLOCK_MONOTONIC);
@@ -109,7 +115,7 @@ static int run(void *unused) {
         if (state.is_for_pages) {
             look_at_pages(began);
         } else if (pymem_is_wrapped()) { /* or an object might have been freed unseen */
-            keepers_look(state.has_gap);
+            keepers_look(state.has_gap, is_taking_births());
             state.has_gap = !--state.looks_left;
         } else {
             state.seconds_left = 0;
@@ -118,7 +124,7 @@ static int run(void *unused) {
         state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
         errno = saved_errno;
     }
-    queue();
+    if (!state.is_for_pages) queue();
     return 0;
 }
 
@@ -134,15 +140,17 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
     if (!is_stepping() || this_thread.locked) return;
     int saved_errno = errno;
     double began = seconds_on(CLOCK_MONOTONIC);
+    bool is_blamed = state.maker_count && is_at_a_maker();
     this_thread.inside = true;
     if (state.is_for_pages) {
         look_at_pages(began); /* an operator or a loop's next item is followed by no pending call */
-        state.allocated_bytes += size;
-    } else if (is_at_a_maker()) {
+        state.allocated_bytes += size < LEAST_FRESH_BYTES ? 0 : size;
+        queue(); /* once, which is far cheaper, and misses only a call that allocates nothing else */
+    } else if (is_blamed) {
         state.looks_left = LOOKS_PER_WAKING;
         queue();
     }
-    if (may_be_object && state.looks_left) keepers_note_birth(block, size);
+    if (may_be_object && is_taking_births()) keepers_note_birth(block, size, is_blamed);
     if (state.is_for_pages || state.looks_left) note_native_stack(caller);
     this_thread.inside = false;
     state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;

@@ -12,9 +12,10 @@ uint16_t this_call(void);
 /* keepers.c: in which calls new objects gain references that nothing in Python accounts for */
 
 bool keepers_start(const Py_buffer *types, const Layouts *layouts);
-void keepers_note_birth(void *block, size_t size);
-/* `has_gap` says that calls were made since the last look. */
-void keepers_look(bool has_gap);
+void keepers_note_birth(void *block, size_t size, bool is_blamed);
+/* `has_gap` says that calls were made since the last look. Unless it `is_close`, references are
+ * searched for only if an object's count of them has changed. */
+void keepers_look(bool has_gap, bool is_close);
 PyObject *keepers_rows(void);
 void keepers_end(void);
 

@@ -208,6 +208,11 @@ static void record_quietly(Block block, Pool pool, void *caller) {
     errno = saved_errno;
 }
 
+/* Both allocators hand out multiples of 16 bytes, and malloc adds a header. That counts for small blocks. */
+static size_t taken_for(size_t size, Pool pool) {
+    return pool > MALLOC || size >= 1024 ? size : (size + (pool == MALLOC ? 8 : 0) + 15) / 16 * 16;
+}
+
 void table_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
     uint32_t drawn_at = this_thread.interval;
     this_thread.interval = LOAD(trace.counters.interval);
@@ -216,7 +221,7 @@ void table_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
         note_allocation((void *)address, size, pool, caller);
         return;
     }
-    record_quietly((Block){address, size, weight_of(size, drawn_at), 0, 0, 0}, pool, caller);
+    record_quietly((Block){address, taken_for(size, pool), weight_of(size, drawn_at), 0, 0, 0}, pool, caller);
 }
 
 void table_count(uintptr_t key, Pool pool, void *caller) {
