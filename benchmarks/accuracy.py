@@ -75,9 +75,6 @@ def attempt(case, seed, rate, options, root):
         "expected": [aspect for aspect, is_known in ASPECTS.items() if is_known(case)],
         "wrong": outcome.wrong,
         "is_right_throughout": not wrong,
-        "is_news": bool(
-            wrong and not (outcome.wrong and set(outcome.wrong) <= set(case.known_misses))
-        ),
     }
 
 
@@ -123,7 +120,7 @@ def main():
         results = list(pool.map(lambda plan: attempt(*plan, options, root), plans))
         (root / "results.json").write_text(json.dumps(results))
     summarise(results)
-    raise SystemExit(any(each["is_news"] for each in results))
+    raise SystemExit(not all(each["is_right_throughout"] for each in results))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ class Case:
     per_step: float | None = None
     cause: str | None = None  # a part of the cause's sentence
     native: str | None = None
+    package: str | None = None  # that is at fault, if the program is not
+    cycle: str | None = None
     process: str = "main"  # the start of the name of each process that is blamed
     verdict: str = "leak"
     ceiling: float | None = None
@@ -25,7 +27,6 @@ class Case:
     second: "Case | None" = None  # another finding that must be there too
     launcher: tuple[str, ...] = ()
     passes_as_leak: bool = False  # may be suspected, and must then be withdrawn
-    known_misses: tuple[str, ...] = ()  # scored as wrong, but docs/limits.md owns up to them
     paced: bool = True  # obeys --rate
     has_steps: bool = True  # steps are counted, and end
 
@@ -48,6 +49,11 @@ class Case:
             if "# leaks" in line
         ]
         return {(path.name, number) for number, tags in marked if not tags or mark in tags}
+
+    @property
+    def storing_lines(self):
+        lines = enumerate(self.script.read_text().splitlines() if self.command else (), 1)
+        return {number for number, line in lines if line.endswith("# stores")}
 
     def fixed(self):
         return Case(f"{self.command} --fixed", verdict=self.twin, twin=None, launcher=self.launcher)
@@ -81,19 +87,29 @@ PYTHON = [
     Case("endless_episode", "retained", "trajectory", has_steps=False),
     Case("loss_total", "retained", "total", 35 * KIB, "autograd graph"),
     Case("recurrent_state", "retained", "Agent.hidden", cause="autograd graph"),
-    Case("cycles", "garbage", None, 64 * KIB, "is on but is not reaching"),
+    Case("cycles", "garbage", None, 64 * KIB, "not reaching", cycle="Episode.on_done.__self__"),
     Case("graph_cycles", "garbage", None, 64 * KIB, "collector is disabled"),
     Case("cycles disabled", "garbage", None, 64 * KIB, "collector is disabled"),
     Case("caught_exceptions", "retained", "failures", 32 * KIB, "exceptions"),
     Case("figures", "retained", "figs", cause="pyplot"),
-    Case("closed_figures", "garbage", cause="is not reaching", paced=False),
+    Case("closed_figures", "garbage", cause="is not reaching", package="matplotlib", paced=False),
     Case("metric", "retained", "predictions.value", 16 * KIB, "never reset"),
     Case("at_evaluation", "retained", "videos", 16 * KIB),
+    Case("pickler_memo", "retained", "EpisodeLog.pickler", 16 * KIB, "pickler"),
+    Case("thread_local", "retained", "context.requests", 16 * KIB),
+    Case("hook_outputs", "retained", "activations", 64 * KIB),
     Case("full_ring", "retained", "log", 8 * KIB),
 ]
 GRAPHS = [
     Case("tf1_ops", "retained", cause="graph grows", launcher=RUN, has_steps=False),
-    Case("tf_session_queue", "native", native="tensorflow", launcher=RUN, has_steps=False),
+    Case(
+        "tf_session_queue",
+        "native",
+        native="tensorflow",
+        package="tensorflow",
+        launcher=RUN,
+        has_steps=False,
+    ),
     Case("retracing", "retained", cause="traced again"),
     Case("jax_history", "retained", "history", 16 * KIB, "keeps growing"),
     Case("recompiling", "retained", cause="compiled again"),
@@ -104,7 +120,10 @@ NATIVE = [
     Case("native new", "native", None, 16 * KIB, native="physics::solve_contacts"),
     Case("native world", "native", None, 16 * KIB, native="physics::World::World"),
     Case("native thread", "native", native="physics::solve_contacts", has_line=False),
-    Case("native decref", "unowned", None, 16 * KIB, "lost count", "libsimulator.so: observe"),
+    Case("native decref", "unowned", None, 16 * KIB, "never released", "libsimulator.so: observe"),
+    Case("native incref", "unowned", None, 16 * KIB, "never released"),
+    Case("native pool", "native", None, 64 * KIB, "pool of its own"),
+    Case("native arena", "native", None, 16 * KIB, paced=False),
     Case("kept_simulators", "retained", "Robot.simulators", 128 * KIB),
     Case(
         "two_at_once", "retained", "frames", 128 * KIB, mark="python",
@@ -114,7 +133,8 @@ NATIVE = [
     Case("handles files", "descriptors", None, 1, "handles.py"),
     Case("handles sockets", "descriptors", "kept", 1, "sockets"),
     Case("handles shared", "shared", "kept", MIB / 5),
-    Case("handles processes", "processes", None, 1, has_line=False),
+    Case("handles processes", "processes", None, 1),
+    *(Case(f"piling_workers {method}", "processes", None, 1) for method in METHODS),
 ]  # fmt: skip
 NO_LEAK = [
     healthy("filling array", "bounded", kind="filling", holder="observations", ceiling=400 * MIB),
@@ -200,10 +220,10 @@ RLLIB = [
 LIBRARIES = [
     Case("pandas_log", "retained", "results", 64 * KIB),
     Case("arrow_batches", "retained", "batches", 43 * KIB),  # the RSS that an array of 32 KiB takes
-    Case("arrow_reader", "unexplained", None, 128 * KIB, has_line=False, paced=False),
+    Case("arrow_reader", "native", None, 128 * KIB, "pre-buffers", package="pyarrow", paced=False),
     Case("sqlite_log", "native", None, 32 * KIB, native="sqlite"),
     Case("pillow_frames", "retained", "Recorder.frames", 64 * KIB),
-    Case("numba_list", "retained", "visited", 16 * KIB, known_misses=("kind", "holder")),
+    Case("numba_list", "retained", "visited", 16 * KIB),
     Case("hdf5_files", "retained", "open_files"),
     Case("search_tree", "retained", "tree"),
     Case("asyncio_tasks", "retained", "pending", 17 * KIB),
@@ -216,6 +236,7 @@ ELSEWHERE = {
         Case(
             "sample_factory_training",
             "native",
+            package="numba",
             process="other (rollout",
             launcher=RUN,
             has_steps=False,

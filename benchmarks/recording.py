@@ -17,7 +17,10 @@ from leakwatch.outputs import text
 from leakwatch.outputs.phrases import place
 from leakwatch.readings import (
     KIB,
+    Beneath,
     Blocks,
+    Call,
+    Cycle,
     Holder,
     Inspection,
     Line,
@@ -28,7 +31,7 @@ from leakwatch.readings import (
     Reserve,
     Source,
 )
-from leakwatch.report import Frame, Site, Vitals
+from leakwatch.report import Frame, Package, Site, Vitals
 
 # A source that never holds this much is left out of a packed recording.
 LEAST_PACKED_BYTES = 128 * KIB
@@ -86,15 +89,36 @@ def _inspection(value):
     def named(each):
         return {**each, "path": tuple(map(tuple, each["path"]))}
 
+    def site(it):
+        native_stack = tuple(it.get("native_stack", ()))
+        return Site(**{**it, "stack": frames(it["stack"]), "native_stack": native_stack})
+
+    def package(it):
+        return it and Package(**it)
+
+    def call(it):
+        return it and Call(site(it[0]), *it[1:3], *map(package, it[3:]))
+
+    def holder(it):
+        stored_at = tuple(map(site, it.get("stored_at", ())))
+        more = {"package": package(it.get("package")), "stored_at": stored_at}
+        return Holder(**{**named(it), "shares": by_line(it["shares"], float), **more})
+
+    def beneath(it):
+        return Beneath(*(tuple(map(package, each)) for each in it))
+
+    cycle = value.get("cycle")
     built = {
-        "sites": by_line(value["sites"], lambda it: Site(**{**it, "stack": frames(it["stack"])})),
+        "sites": by_line(value["sites"], site),
+        "beneath": by_line(value.get("beneath", ()), beneath),
+        "keepers": tuple(map(call, value.get("keepers", ()))),
+        "handed_to": tuple(map(call, value.get("handed_to", ()))),
+        "touching": call(value.get("touching")),
+        "cycle": cycle and Cycle(cycle[0], package(cycle[1])),
         "blocks": by_line(value["blocks"], lambda it: Blocks(**it)),
         "context": by_line(value["context"], str),
         "frames": by_line(value["frames"], lambda it: frozenset(frames(it))),
-        "holders": tuple(
-            Holder(**{**named(it), "shares": by_line(it["shares"], float)})
-            for it in value["holders"]
-        ),
+        "holders": tuple(map(holder, value["holders"])),
         "reserves": tuple(Reserve(**named(it)) for it in value["reserves"]),
     }
     return Inspection(**{**value, **built})
@@ -116,7 +140,11 @@ def pack(path, out):
                 )
             if what == "inspection":
                 value[1]["context"] = []
-                for _, site in value[1]["sites"]:
+                calls = [*value[1]["keepers"], *value[1]["handed_to"], value[1]["touching"]]
+                for call in filter(None, calls):
+                    call[0]["source"], call[1] = None, ""
+                stores = (site for holder in value[1]["holders"] for site in holder["stored_at"])
+                for site in (*(site for _, site in value[1]["sites"]), *stores):
                     site["source"] = None
             line = json.dumps([what, value], separators=(",", ":"))
             file.write(re.sub(r'"/[^"]*(?:-packages(/[^"]+")|(/[^"/]+"))', r'"\1\2', line) + "\n")

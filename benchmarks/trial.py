@@ -221,5 +221,10 @@ def _mark_finding(case, finding):
         "ceiling": near(case.ceiling, finding["ceiling"], CEILING_TOLERANCE),
         "cause": has(case.cause, finding["cause"]),
         "native": has(case.native, site.get("native")),
+        "package": (finding["package"] or {}).get("name", "").startswith(case.package or "")
+        and bool(finding["package"]) == bool(case.package),
+        "cycle": has(case.cycle, finding["cycle"]),
+        "storing line": case.storing_lines
+        <= {each["line"] for each in finding["sites"] if each["action"] == "stores"},
     }
     return [name for name, is_right in checks.items() if not is_right]

@@ -33,7 +33,7 @@ for _ in watched(SIZE):
         kept[-1].write(bytes(SIZE))
         close = kept.clear
     elif what == "processes":
-        child = subprocess.Popen(["sleep", "60"])
+        child = subprocess.Popen(["sleep", "60"])  # leaks: processes
         close = lambda: (child.kill(), child.wait())  # noqa: B023, E731
     if FIXED:
         close()

@@ -15,6 +15,14 @@ for _ in watched(16 * KIB):
         module.step(16 * KIB, FIXED)  # leaks: new
     elif how == "decref":
         module.observe(16 * KIB, FIXED)  # leaks: decref
+    elif how == "incref":
+        action = {"torques": [bytes(16 * KIB)]}
+        module.send(action, True)
+        module.send(action, FIXED)  # leaks: incref
+    elif how == "pool":
+        library.take_from_pool(64 * KIB, FIXED)  # leaks: pool
+    elif how == "arena":
+        library.take_from_arena(16 * KIB, FIXED)  # leaks: arena
     elif how == "world":
         world = library.world_open(16 * KIB)  # leaks: world
         if FIXED:

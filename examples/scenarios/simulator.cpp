@@ -39,6 +39,23 @@ void render(size_t size, bool release) {
     if (release) munmap(frame, size);
 }
 
+// A pool of its own: one large mapping, handed out piece by piece.
+void take_from_pool(size_t size, bool release) {
+    static char *next = (char *)mmap(nullptr, size_t(2) << 30, PROT_READ | PROT_WRITE,
+                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    last = std::memset(next, 1, size);
+    if (!release) next += size;
+}
+
+// An arena, each of whose blocks is twice as large as the last.
+void take_from_arena(size_t size, bool release) {
+    static size_t block_size = 1 << 19, left = 0;
+    static char *next;
+    if (left < size) next = (char *)std::malloc(left = block_size *= 2);
+    last = std::memset(next, 1, size);
+    if (!release) next += size, left -= size;
+}
+
 void start_solver(size_t size, unsigned microseconds, bool release) {
     std::thread([=] {
         for (;; usleep(microseconds)) physics::solve_contacts(size, release);
@@ -68,8 +85,19 @@ static PyObject *observe(PyObject *, PyObject *arguments) {
     return observation;
 }
 
-static PyMethodDef methods[] = {
-    {"step", step, METH_VARARGS, nullptr}, {"observe", observe, METH_VARARGS, nullptr}, {}};
+static PyObject *send(PyObject *, PyObject *arguments) {
+    PyObject *action;
+    int release;
+    if (!PyArg_ParseTuple(arguments, "Op", &action, &release)) return nullptr;
+    Py_INCREF(action);
+    if (release) Py_DECREF(action);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"step", step, METH_VARARGS, nullptr},
+                                {"observe", observe, METH_VARARGS, nullptr},
+                                {"send", send, METH_VARARGS, nullptr},
+                                {}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "libsimulator", nullptr, -1, methods};
 
 PyMODINIT_FUNC PyInit_libsimulator() { return PyModule_Create(&definition); }

@@ -300,7 +300,7 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
         *(facts[name] for name in cause.facts),
         *(any(f"/{call}" in each for each in calls) for call in cause.calls),
         *(holder and name in holder.entry_types for name in cause.entries),
-        *(function.startswith(cause.native) for function in functions if cause.native),
+        *(any(function.startswith(name) for function in functions) for name in cause.native),
         *((seen.commonest_descriptor or "").startswith(name) for name in cause.descriptors),
         *(
             any(re.search(pattern, step) for step in path[first:])
@@ -336,7 +336,7 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
         package=None if known.package is None else found.package,
         cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
     )
-    involved = filter(None, [finding.package, finding.package and found.through])
+    involved = [finding.package, *evidence.beneath.python] if finding.package else []
     return with_known_leak(finding, involved, KNOWN_LEAKS)
 
 

@@ -105,7 +105,7 @@ class Judge:
         self._cases[metric].enter(found, self.history.series[metric].moments[-1], replaced)
         if trace := self.history.trace:
             put_off = (evidence.lines for finding, evidence in decided if finding is None)
-            trace.explained |= set(suspect.lines).difference(*put_off)
+            trace.explained[metric] |= set(suspect.lines).difference(*put_off)
         self._open.pop(metric, None)
         self._weigh()
         due, wait = self._retries.get(_key(suspect), (0.0, FIRST_RETRY_SECONDS / 2))

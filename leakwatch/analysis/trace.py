@@ -44,7 +44,7 @@ class Trace:
     """The readings taken since the tracer was armed, as a column for each source."""
 
     def __init__(self, metrics: Iterable[Metric]) -> None:
-        self.explained: set[Line] = set()  # by a look at the heap
+        self.explained: dict[Metric, set[Line]] = defaultdict(set)  # by a look at the heap
         self._moments: list[Moment] = []
         self._sample_bytes = 0
         self._totals: dict[Metric, list[float]] = {each: [] for each in metrics if each.pools}
@@ -109,12 +109,13 @@ class Trace:
         fresh = (
             growth.amount
             for group, growth in groups
-            if growth.is_clear and group[0].line not in self.explained
+            if growth.is_clear and group[0].line not in self.explained[metric]
         )
         return sum(fresh) >= metric.least(self.seconds) / 2
 
     def is_news(self, suspect: Suspect) -> bool:
-        fresh = [rate for line, rate in suspect.lines.items() if line not in self.explained]
+        known = self.explained[suspect.metric]
+        fresh = [rate for line, rate in suspect.lines.items() if line not in known]
         seconds = suspect.measured.seconds
         is_large = sum(fresh) * seconds >= suspect.metric.least(seconds)
         return len(fresh) == len(suspect.lines) or is_large
@@ -134,7 +135,7 @@ class Trace:
     def untraced_share(self, metric: Metric, total: Growth) -> float:
         """How much of the growth no source has, but for the lines that only turn over."""
         first = self._row_at(total.seconds)
-        sources = (each for each in self._sources(metric) if each.line not in self.explained)
+        sources = (it for it in self._sources(metric) if it.line not in self.explained[metric])
         gain = sum(self._gain(source, first) for source in sources)
         return 1 - gain / (total.per_second * min(self.seconds, total.seconds))
 

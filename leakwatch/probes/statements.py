@@ -171,7 +171,8 @@ def modules_handed(file: str, line: int) -> list[tuple[int, str]]:
 
 
 def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Frame]:
-    """The statements that add to a container. `owner` is its class or function; None for a global."""
+    """The statements that add to a container. `owner` is its class or function, None for a
+    global, and empty if it is not known."""
     bases: dict[str, set[str]] = {}
     mentioning = []
     for file in dict.fromkeys(files):
@@ -345,6 +346,8 @@ def _holds(node: ast.AST, names: set[str]) -> bool:
 def _may_belong(
     container: ast.expr, scope: _Scope, owner: str | None, bases: dict[str, set[str]]
 ) -> bool:
+    if owner == "":
+        return True
     if isinstance(container, ast.Attribute):
         holder = scope.class_name() if _is_self(container.value) else _last_name(container.value)
         if holder not in bases:

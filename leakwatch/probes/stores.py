@@ -44,6 +44,6 @@ def _variable(holder: Holder) -> tuple[str, str | None, list[str]]:
         return "", None, []
     (label, _), (above, kind) = holder.path[named[-1]], holder.path[named[-1] - 1]
     keys = [key for key, _ in holder.path[named[-1] :] if key.startswith("['")]
-    owner = above.removesuffix("()") if kind == "frame" else kind
-    is_unowned = kind in ("module", "function", "dict", "type", "generator", "coroutine")
-    return label.rpartition(".")[2], None if is_unowned else owner, keys
+    unnamed = dict.fromkeys(("function", "type", "generator", "coroutine", "async_generator"), "")
+    owners = {"frame": above.removesuffix("()"), "module": None, "dict": None, **unnamed}
+    return label.rpartition(".")[2], owners.get(kind, kind), keys

@@ -195,6 +195,7 @@ class Session:
     def _tick(self) -> float:
         monitor = self._monitor
         self._boundary.attempt(WORKERS, partial(self.children.tick, monitor.progress))
+        monitor.children = self.children.size
         wait = monitor.tick()
         has_news = monitor.standing != self._published_standing or monitor.line_stats
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
@@ -263,7 +264,6 @@ class Session:
             None if is_brief else attempt(WORKERS, partial(self.children.gather, progress, known))
         )
         near = [self._monitor.report("main"), *(workers or ())]
-        self._monitor.children = self.children.size
         if node or self.rank is not None:
             near = [relabel(part, node=node, rank=self.rank) for part in near]
 

@@ -1,24 +1,45 @@
+from dataclasses import replace
+
 import pytest
 
 from leakwatch.analysis.causes import CAUSES, describe, recognise
 from leakwatch.analysis.evidence import Evidence
-from leakwatch.readings import Blocks, Holder, Inspection
-from leakwatch.report import Finding, Frame, Site
+from leakwatch.readings import Beneath, Blocks, Call, Cycle, Holder, Inspection
+from leakwatch.report import Finding, Frame, Package, Site
 
 
 def evidence(kind, verdict="leak", path=None, frame=None, seen=None, native=None, **holder):
+    frames = [Frame(f"/site-packages/{frame[0]}", 1, frame[1])] if frame else []
     return Evidence(
         kind,
         growth=None,
-        sites=(Site("a.py", 1, "f", native),),
-        frames=frozenset([Frame(f"/site-packages/{frame[0]}", 1, frame[1])] if frame else []),
+        sites=(Site("a.py", 1, "f", native, stack=(*frames, Frame("a.py", 1, "f"))),),
+        frames=frozenset(frames),
         holder=Holder("name", "list", tuple(path or ()), **holder) if path or holder else None,
         inspection=Inspection(**(seen or {})),
         lines=frozenset(["a line"] * (verdict == "leak")),
     )
 
 
+def within(name, example):
+    package = Package(name, "1.0")
+    return replace(example, beneath=Beneath((package,), (package,)))
+
+
+SOLVER = Package("solver", "1.0")
+CALLS = tuple(Call(Site("a.py", 2, "f"), "", name, Package(name, "1.0")) for name in "ab")
 EXAMPLES = {
+    "read-ahead": within(
+        "pyarrow", evidence("native", native="libparquet.so: parquet::Reader::Next")
+    ),
+    "profiler": within("torch", evidence("native", native="libtorch.so: torch::profiler::impl::a")),
+    "a package's container": within("solver", evidence("retained", package=SOLVER)),
+    "a package's cycles": evidence("garbage", seen={"cycle": Cycle("Clip.clip", SOLVER)}),
+    "a package's lost reference": evidence("unowned", seen={"keepers": CALLS[:1]}),
+    "lost among several": evidence("unowned", seen={"keepers": CALLS}),
+    "a package's native memory": within("solver", evidence("native")),
+    "a package's processes": within("solver", evidence("processes", frame=("solver/a.py", "fit"))),
+    "memo": evidence("retained", path=[(".pickler", "Pickler")]),
     "autograd graph": evidence("retained", has_graph=True),
     "figures": evidence("retained", path=[(".Gcf", "type"), (".figs", "OrderedDict")]),
     "models": evidence("retained", entry_types=("keras.src.layers.layer.Layer",)),

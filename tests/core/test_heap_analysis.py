@@ -145,6 +145,23 @@ def test_any_graph_is_split_as_the_collector_would(edges, named, held_natively):
     assert sum(found.contents[at].bytes for at in tops) == 8 * len(found.reached)
 
 
+@given(st.lists(st.lists(st.integers(0, 7), max_size=3), min_size=8, max_size=8))
+def test_in_any_graph_an_objects_own_bytes_are_those_that_would_go_with_it(edges):
+    nodes = [Node(ENV, bytes=8, is_sampled=True) for _ in edges]
+    for node, targets in zip(nodes, edges, strict=True):
+        node.children = {f"field{at}": nodes[target] for at, target in enumerate(targets)}
+
+    def reachable(without):
+        found = [at for at in (0, 1) if nodes[at].address != without]
+        for at in found:
+            found += {it for it in edges[at] if nodes[it].address != without} - set(found)
+        return len(found)
+
+    found = Heap({MAIN: namespace(first=nodes[0], second=nodes[1])}).survey
+    for step, contents in zip(found.paths.steps, found.contents, strict=True):
+        assert contents.own_bytes == 8 * (reachable(None) - reachable(step.address))
+
+
 @pytest.mark.parametrize(("compiled", "counts"), [(0, True), (2, False), (8, True)])
 def test_a_compilers_garbage_counts_only_where_a_line_mostly_compiles(compiled, counts):
     samples = {at: Sample(LINE, 16, 100, True, is_compilers=at < compiled) for at in range(10)}

@@ -175,3 +175,51 @@ def test_a_copy_outgrows_the_room_that_it_had_for_types_and_roots():
     print(sum(each.name.startswith("Made") for each in heap.object_types), len(heap.roots) > 5_000)
     """
     assert run(source).output == "20000 True\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [
+        ("e.me = e", "Env.me"),
+        ("e.done = types.MethodType(print, e)", "Env.done.__self__"),
+        ("e.draw = (lambda clip: lambda: clip)(e)", "Env.draw.<closure>.clip"),
+        ("e.parts = [Slotted()]; e.parts[0].first = {'up': e}", "Env.parts[0].first['up']"),
+    ],
+)
+def test_a_cycle_is_named_by_its_class_and_the_references_that_close_it(setup, expected):
+    source = f"""{PRELUDE}
+    gc.collect(), gc.disable()
+    e = Env(); e.log = blocks(); {setup}; del e
+    print(explore().cycle.name)
+    """
+    assert run(source).output == f"{expected}\n"
+
+
+def test_a_size_leaves_out_what_something_else_keeps_alive():
+    source = f"""{PRELUDE}
+    import numpy
+    e = Env()
+    e.log = [[block, numpy.ones(2**14)] for block in blocks()]
+    others = [[[entry[1] for entry in e.log[:20]]]]
+    found = best(explore())
+    print(round(found.deep_bytes / 2**17), round(found.shared_bytes / 2**17))
+    """
+    assert run(source).output == "62 20\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [
+        ("state = threading.local(); state.log = blocks()", "state.log"),
+        (
+            "import pickle, io; e = Env(); e.out = pickle.Pickler(io.BytesIO()); e.out.dump(blocks())",
+            "Env.out",
+        ),
+    ],
+)
+def test_a_holder_whose_entries_native_code_keeps_has_the_users_name(setup, expected):
+    source = f"""{PRELUDE}
+    {setup}
+    print({expected!r} in [each.name for each in explore().holders])
+    """
+    assert run(source).output == "True\n"

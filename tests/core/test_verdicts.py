@@ -1,5 +1,6 @@
 """The analysis, on made-up readings and a made-up clock."""
 
+import math
 import random
 from bisect import bisect
 from dataclasses import replace
@@ -343,3 +344,33 @@ def test_growth_with_ups_and_downs_is_a_leak_sooner_if_it_is_garbage(in_garbage,
     run = Run({"draw": lambda now: 0.7 * MIB * now + jitter.uniform(0, 10 * MIB)})
     run.inspection = Inspection(blocks={line("draw"): Blocks(MIB, garbage_bytes=in_garbage)})
     assert bool(run.until(30).first_leak) == is_leak
+
+
+def doubling(per_second, end=float("inf")):
+    """The room of an arena that is filled at this rate."""
+    return lambda seconds: 2 ** math.ceil(math.log2(MIB + per_second * min(seconds, end)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_arena_that_doubles_leaks_at_the_rate_at_which_it_is_filled(seed):
+    room = doubling(MIB)
+    run = Run(untraced=room, resident=lambda now: MIB * now - room(now), seed=seed)
+    for seconds in (30, 100, 250, 700):
+        (finding,) = run.until(seconds).judge.findings
+        assert (finding.verdict, finding.per_second) == ("leak", pytest.approx(MIB, rel=0.25))
+
+
+def test_one_buffer_that_is_allocated_and_then_filled_is_no_arena():
+    room = stairs(40 * MIB, 5)
+    run = Run(
+        untraced=lambda now: min(room(now), 200 * MIB),
+        resident=lambda now: MIB * now - min(room(now), 200 * MIB),
+    )
+    assert run.until(100).first_leak is None
+
+
+@pytest.mark.parametrize("written", [0.3, 0.6, 1.0])
+def test_a_rate_is_that_of_the_pages_which_are_written(written):
+    run = Run({"kernels": slope(4 * MIB)}, resident=slope((written - 1) * 4 * MIB))
+    (finding,) = run.until(40).judge.findings
+    assert finding.per_second == pytest.approx(4 * MIB * written, rel=0.1)

@@ -4,6 +4,7 @@
 #include "stepping.h"
 
 #include <errno.h>
+#include <sys/resource.h>
 
 #include "recorder.h"
 
@@ -18,8 +19,8 @@
 #define LOOKS_PER_WAKING 30000
 /* A smaller block mostly reuses pages that were taken long ago. */
 #define LEAST_FRESH_BYTES (32 * 1024)
-/* Reading the process's size takes a tenth of this. */
-#define SECONDS_BETWEEN_SIZES 50e-6
+/* Taking a few pages lasts longer than this, and counting the faults a tenth as long. */
+#define SECONDS_BETWEEN_COUNTS 5e-6
 /* What it costs to be queued and run, which happens up to 32 times at each point. */
 #define SECONDS_PER_RUN 1e-7
 
@@ -34,7 +35,8 @@ typedef struct {
 static struct {
     bool is_on, is_for_pages, has_gap;
     uint32_t generation, looks_left, runs_here;
-    double seconds_left, sized_at;
+    double seconds_left, counted_at;
+    long faults;
     uint64_t here; /* the fingerprint at the last look */
     size_t anonymous_bytes, allocated_bytes; /* at that reading of the size, and since */
     size_t call_count, maker_count;
@@ -80,7 +82,11 @@ static void note_native_stack(void *caller) {
 
 /* What malloc has just handed out is known to the sampler, and so is no pool's. */
 static void look_at_pages(double now) {
-    if (now - state.sized_at < SECONDS_BETWEEN_SIZES) return;
+    struct rusage usage;
+    if (now - state.counted_at < SECONDS_BETWEEN_COUNTS || getrusage(RUSAGE_SELF, &usage)) return;
+    state.counted_at = seconds_on(CLOCK_MONOTONIC);
+    if (usage.ru_minflt == state.faults) return;
+    state.faults = usage.ru_minflt; /* one may have taken a huge page, so the size is read too */
     size_t before = state.anonymous_bytes;
     state.anonymous_bytes = read_sizes().anonymous;
     double gain = before && state.anonymous_bytes ? (double)state.anonymous_bytes - (double)before : 0;
@@ -88,7 +94,6 @@ static void look_at_pages(double now) {
     uint16_t number = gain ? this_call() : 0;
     if (number) state.calls[number - 1].page_bytes += gain;
     state.allocated_bytes = 0;
-    state.sized_at = seconds_on(CLOCK_MONOTONIC);
 }
 
 static int run(void *unused);

@@ -1,0 +1,194 @@
+"""Whose fault a leak is, and what its reader is told to do, on made-up evidence."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.made_up import MIB, leak, process_report
+from leakwatch.analysis.evidence import Evidence
+from leakwatch.analysis.forecast import Pace
+from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.merge import is_ignored, merge
+from leakwatch.analysis.releases import with_known_leak
+from leakwatch.analysis.verdict import decide
+from leakwatch.libraries.known_leaks import KNOWN_LEAKS
+from leakwatch.libraries.library import KnownLeak
+from leakwatch.outputs.text import message
+from leakwatch.readings import Beneath, Call, Cycle, Holder, Inspection, Line, Moment
+from leakwatch.report import Finding, Frame, Limit, Node, Package, Report, Site, Vitals
+
+SOLVER, WRAPPER, ARRAYS = (Package(name, "1.2.0") for name in ("solver", "wrapper", "arrays"))
+GROWTH = Growth(Moment(0), Moment(20, 100), 0, 20 * MIB, MIB, MIB / 5, 0.1, 10)
+LINE = Frame("/app/train.py", 7, "step")
+
+
+def finding_of(kind, called=(), native=(), holder=None, seen=None, **more):
+    """`called` are the functions beneath the user's line, innermost first, each with its package."""
+    frames = [Frame(f"/site-packages/{it.name}/core.py", 1, function) for it, function in called]
+    site = Site(LINE.file, LINE.line, LINE.function, bytes=MIB, stack=(*frames, LINE))
+    beneath = Beneath(tuple(native), tuple(dict.fromkeys(package for package, _ in called)))
+    lines, seen = frozenset([Line(LINE.file, LINE.line)]), Inspection(**(seen or {}))
+    known = {"holder": holder, "inspection": seen, "beneath": beneath, **more}
+    return decide(Evidence(kind, GROWTH, lines, (site,), **known))
+
+
+def call(line, package, extension="core.so"):
+    return Call(Site(LINE.file, line, "step", action="keeps"), "", extension, package)
+
+
+def test_native_memory_is_put_down_to_the_package_that_asked_for_it():
+    finding = finding_of("native", [(WRAPPER, "solve")], [SOLVER])
+    assert message([finding]).splitlines()[2:] == [
+        "  package  solver 1.2.0",
+        "  cause    Nothing in your code was found to keep this: native code in solver 1.2.0 "
+        "allocates this memory and has not freed it.",
+        "  fix      Upgrade solver from 1.2.0, or wrapper 1.2.0, through which you call it; if its "
+        "newest release does this too, close or remake the object that this line uses, look for a "
+        "setting that limits what it keeps, and report it upstream with the stacks in leakwatch's report.",
+    ]
+    assert Report.from_dict(Report(findings=(finding,)).to_dict()).findings == (finding,)
+
+
+def test_a_library_that_no_package_installed_is_not_put_down_to_its_caller():
+    finding = finding_of("native", [(WRAPPER, "render")])
+    assert (finding.package, "Upgrade" in finding.fix) == (None, False)
+
+
+def test_the_call_that_kept_lost_objects_comes_before_the_line_that_made_them():
+    finding = finding_of("unowned", native=[ARRAYS], seen={"keepers": (call(9, SOLVER),)})
+    assert (finding.package, [each.line for each in finding.sites]) == (SOLVER, [9, 7])
+    assert [row.split()[:2] for row in message([finding]).splitlines()[1:3]] == [
+        ["kept", "at"],
+        ["made", "at"],
+    ]
+    assert all(is_ignored(finding, [f"train.py:{line}"]) for line in (7, 9))
+
+
+def test_where_no_call_was_seen_to_keep_them_those_that_were_handed_them_are_named():
+    handed = (call(8, SOLVER), call(9, WRAPPER), call(10, None, extension=""))
+    finding = finding_of("unowned", native=[ARRAYS], seen={"handed_to": handed})
+    assert "handed to solver 1.2.0 and wrapper 1.2.0, which may" in finding.cause
+    assert (finding.package, [each.line for each in finding.sites]) == (None, [7, 8, 9])
+
+
+def test_objects_that_never_reached_python_were_lost_by_the_extension_that_it_called():
+    assert finding_of("unowned", native=[ARRAYS, SOLVER]).package == SOLVER
+
+
+def test_the_users_own_extension_is_told_what_to_look_for():
+    finding = finding_of("unowned", seen={"keepers": (call(9, None, "mine.so"),)})
+    assert (finding.package, finding.fix) == (None, "Look for a missing `Py_DECREF` in mine.so.")
+
+
+ITS_LIST = Holder("Env.handlers", "list", ((".handlers", "list"),), package=SOLVER)
+
+
+@pytest.mark.parametrize(
+    ("called", "holder", "package"),
+    [
+        ([(SOLVER, "reset")], ITS_LIST, SOLVER),
+        ([(SOLVER, "add_handler")], ITS_LIST, None),  # it was asked to
+        ([], ITS_LIST, None),  # the user made what is in it
+        ([(SOLVER, "reset")], replace(ITS_LIST, stored_at=(Site("a.py", 1, "f"),)), None),
+        ([(SOLVER, "reset")], replace(ITS_LIST, package=None), None),
+    ],
+)
+def test_a_container_is_a_packages_fault_only_if_it_fills_its_own_unasked(called, holder, package):
+    assert finding_of("retained", called, holder=holder).package == package
+
+
+@pytest.mark.parametrize("package", [SOLVER, None])
+def test_a_cycle_is_named_and_is_the_fault_of_whoever_has_its_class(package):
+    finding = finding_of("garbage", seen={"cycle": Cycle("Clip.draw.__self__", package)})
+    assert (finding.package, finding.cycle) == (package, "Clip.draw.__self__")
+    assert "`Clip.draw.__self__`" in finding.cause
+    assert "gc.collect()" in finding.fix
+
+
+@pytest.mark.parametrize(("function", "package"), [("evaluate", WRAPPER), ("__init__", None)])
+def test_workers_are_the_users_to_close_if_the_user_constructs_their_owner(function, package):
+    called = [(SOLVER, "__init__"), (WRAPPER, function)]
+    assert finding_of("processes", called).package == package
+
+
+@pytest.mark.parametrize(
+    ("holder", "measured", "mebibytes"),
+    [
+        ({"deep_bytes": 50 * MIB, "shared_bytes": 20 * MIB}, {}, 30),
+        ({"deep_bytes": 26_000 * MIB}, {"process_bytes": 400 * MIB}, 400),
+        ({"deep_bytes": MIB, "owns_native": True}, {}, 200),
+        ({"deep_bytes": MIB, "owns_native": True}, {"process_gain": 27 * MIB}, 27),
+    ],
+)
+def test_a_holders_size_is_what_only_it_keeps_and_no_more_than_was_measured(
+    holder, measured, mebibytes
+):
+    frames = Holder("frames", "list", length=1000, entries_per_second=5, **holder)
+    finding = finding_of("retained", holder=frames, **measured)
+    assert finding.holder_detail.bytes == mebibytes * MIB
+
+
+KNOWN = KnownLeak(
+    "Sol_ver", "1.2", "1.10.1", "https://a.example/1", "it leaks", ("native",), ("solve",)
+)
+
+
+@pytest.mark.parametrize(
+    ("version", "function", "is_known"),
+    [
+        ("1.2.0", "solve", True),
+        ("1.9.3+cpu", "solve", True),
+        ("1.10.0rc1", "solve", True),
+        ("1.10.1", "solve", False),
+        ("1.1.9", "solve", False),
+        ("unknown", "solve", False),
+        ("1.2.0", "render", False),
+    ],
+)
+def test_a_known_leak_needs_its_releases_and_its_sign(version, function, is_known):
+    finding = finding_of("native", [(WRAPPER, function)])
+    told = with_known_leak(finding, [Package("sol-ver", version)], [KNOWN])
+    assert (told.link, "1.10.1 or later" in told.fix) == (KNOWN.link * is_known or None, is_known)
+
+
+@pytest.mark.parametrize("known", KNOWN_LEAKS, ids=lambda known: known.link)
+def test_each_known_leak_matches_its_first_release_and_not_its_fixed_one(known):
+    site = Site("a.py", 1, "f", native_stack=known.signs[:1])
+    finding = Finding("leak", known.kinds[0], sites=(site,))
+    links = [
+        with_known_leak(finding, [Package(known.package, version)], [known]).link
+        for version in (known.first, known.fixed)
+    ]
+    assert links == [known.link, None]
+
+
+def piling(children, earlier=()):
+    """A new worker every two seconds, with four pipes, a thread and a few objects."""
+    at = {"sites": (Site(LINE.file, LINE.line, LINE.function),), "per_step": None, "holder": None}
+    findings = [
+        leak(kind="descriptors", per_second=2, id=1, **at),
+        leak(kind="threads", per_second=0.5, id=2, **at),
+        leak(kind="retained", per_second=MIB / 10, id=3, **at),
+        leak(kind="processes", per_second=0.5, id=4, size=10, **at),
+        leak(kind="retained", per_second=MIB, id=5),
+    ]
+    main = process_report(1, "main", findings=findings)
+    main = replace(main, nodes=(Node(None, Limit("cgroup", 1200 * MIB, 0)),))
+    workers = [process_report(pid, "other") for pid in range(2, 2 + children)]
+    vitals = Vitals(500 * MIB, 400 * MIB, private_bytes=10 * MIB)
+    workers = [replace(it, processes=(replace(it.processes[0], vitals=vitals),)) for it in workers]
+    return merge([main, *workers], pace=Pace(), earlier=earlier)
+
+
+def test_workers_that_pile_up_are_one_finding_with_their_memory_in_the_forecast():
+    report = piling(children=12)
+    assert [each.id for each in report.findings] == [4, 5]
+    assert (report.findings[0].bytes_per_second, report.findings[0].descriptors_per_second) == (
+        5 * MIB,
+        2,
+    )
+    assert report.forecast.seconds == pytest.approx(200)
+
+
+def test_their_memory_is_not_forgotten_as_they_end_with_the_run():
+    assert piling(0, piling(12).findings).findings[0].bytes_per_second == 5 * MIB
