@@ -40,6 +40,7 @@ class Run:
         self.seconds = self.traced_seconds = 0.0
         self.cycle_seconds = float("inf")
         self.steps = lambda seconds: 1 + seconds * STEPS_PER_SECOND
+        self.free = lambda _: 0  # what malloc keeps, beside the heap
         self.first_leak = None
         self.inspection = None
         self._random, self._baseline = random.Random(seed), None
@@ -72,7 +73,7 @@ class Run:
         now = self.seconds
         held = {name: amount(now) for name, amount in (self.lines | self.rings).items()}
         heap = int(BASE + sum(held[name] for name in self.lines) + self.untraced(now))
-        anonymous = int(heap + self.resident(now))
+        anonymous = int(heap + self.resident(now) + self.free(now))
         traced = None
         if self.is_tracing:
             # What a line held before the trace is not seen. A drop frees all of that.
@@ -86,7 +87,8 @@ class Run:
             self._baseline, self._samples = None, {}
         self._held = held
         moment = Moment(now, int(self.steps(now)), int(now / self.cycle_seconds))
-        return Reading(moment, Vitals(anonymous, anonymous, heap_bytes=heap), traced, SAMPLE_BYTES)
+        vitals = Vitals(anonymous, anonymous, heap_bytes=heap, allocator_free_bytes=self.free(now))
+        return Reading(moment, vitals, traced, SAMPLE_BYTES)
 
     def _sampled(self, name, amount):
         """What is allocated is sampled at random, and what is freed takes the newest samples along."""

@@ -38,6 +38,10 @@ class _Group:
 def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
     if not suspect.lines:
         return [_without_lines(suspect, inspection)]
+    if suspect.metric.kind == "garbage" and not all(
+        is_garbage(inspection.blocks.get(line, Blocks())) for line in suspect.lines
+    ):
+        return []
     measured = suspect.measured
     groups = _joined(_balanced(_groups(suspect, inspection), measured.per_second), inspection)
     if not groups:
@@ -130,6 +134,9 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         for line, part in shares.items()
         if line in inspection.sites and part > shares[ranked[0]] / 100
     ]
+    beneath, touching = inspection.beneath.get(ranked[0], Beneath()), inspection.touching
+    if touching and sites and not sites[0].file and touching.package in beneath.native:
+        sites.insert(0, replace(touching.site, bytes=sites[0].bytes))
     return Evidence(
         group.kind,
         growth,
@@ -138,9 +145,10 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
+        is_tooth=suspect.is_tooth,
         share=share,
         inspection=inspection,
-        beneath=inspection.beneath.get(ranked[0], Beneath()),
+        beneath=beneath,
     )
 
 

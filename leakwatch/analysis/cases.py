@@ -97,7 +97,7 @@ class Cases:
         now, active = series.moments[-1], self.active
         level_since = _level_since(active, series) if active else None
         for case in active:
-            if level_since or (trace and _is_quiet(case, trace)):
+            if level_since or (trace and self._metric.pools and _is_quiet(case, trace)):
                 case.finding, case.stopped = replace(case.finding, active=False), level_since or now
         for case in list(self.all):
             if _is_given_back(case, series):
@@ -202,7 +202,9 @@ def _unaccounted(
     per_step = sum(each.per_step or 0 for each in growths)
     ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
     explained = min(sum(case.evidence.share for case in active), 1.0)
-    has_outgrown = any(case.finding.size == case.finding.ceiling for case in active)
+    has_outgrown = any(
+        it.finding.size == it.finding.ceiling or it.evidence.is_tooth for it in active
+    )
     if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
         return measured
     for case, growth in zip(active, growths, strict=True):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from leakwatch.analysis.growth import Growth, find_growth
-from leakwatch.analysis.metrics import ANONYMOUS, HEAP, MAPPINGS, Metric
+from leakwatch.analysis.metrics import ANONYMOUS, HEAP, MAPPINGS, TOUCHED, Metric
 from leakwatch.analysis.series import Series, floor_of
 from leakwatch.analysis.trace import Trace
 from leakwatch.readings import ORDINARY, Moment, Reading
@@ -21,7 +21,8 @@ RECENT_SECONDS = 11.0
 WARM_UP_SHARE = 0.25
 # Address space that has less than this share of its pages taken is no growth.
 LEAST_RESIDENT = 0.25
-# Of three leaps that each double the last, the first is a seventh of their sum.
+# A leap is this share of the growth or more. Of three that each double the last, the
+# first is a seventh of their sum.
 LEAST_LEAP = 0.1
 
 
@@ -57,7 +58,8 @@ class History:
             if (value := metric.read(reading.vitals)) is not None:
                 if metric not in self.series:
                     self.series[metric] = Series(least_tooth=metric.least_amount / 3)
-                self.series[metric].add(reading.moment, value)
+                earlier = self.series[metric].values[-1:] * metric.never_falls
+                self.series[metric].add(reading.moment, max([value, *earlier]))
 
     @property
     def start(self) -> Moment:
@@ -98,7 +100,15 @@ class History:
             )
             rises = (later - level for level, later in pairwise(floor))
             leaps += [rise for rise in rises if rise > LEAST_LEAP * growth.amount]
-        return len(leaps) >= ORDINARY.recurrences and sum(leaps) >= growth.amount / 2
+        is_ahead = (
+            self._drops(TOUCHED, growth) >= ORDINARY.recurrences
+        )  # as room is not yet written
+        return is_ahead and len(leaps) >= ORDINARY.recurrences and sum(leaps) >= growth.amount / 2
+
+    def _drops(self, metric: Metric, growth: Growth) -> int:
+        series = self.series[metric]
+        values = series.values[series.index_at(self.now.seconds - growth.start.seconds) :]
+        return sum(it - later > LEAST_LEAP / 2 * growth.amount for it, later in pairwise(values))
 
     def is_restless(self, metric: Metric) -> bool:
         """Whether it has moved enough of late to hide a leak, leaving out a single jump."""

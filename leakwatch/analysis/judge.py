@@ -19,15 +19,19 @@ from leakwatch.analysis.metrics import (
     GPU,
     HEAP,
     JUDGED,
+    LAST_RESORTS,
     MAPPINGS,
+    PEAKS,
     RESIDENT,
     THREADS,
     TOUCHED,
     Metric,
 )
 from leakwatch.analysis.residence import as_resident, resident_share
+from leakwatch.analysis.teeth import tall_tooth
 from leakwatch.analysis.trace import LEAST_EXPLAINED, Suspect
-from leakwatch.readings import MIB, ORDINARY, Inspection, Reading
+from leakwatch.analysis.workers import is_for_children
+from leakwatch.readings import MIB, ORDINARY, Inspection, Line, Reading
 from leakwatch.report import Finding, Verdict
 
 # A trace has twice the time that a leak needs to show: with steps, and without or if it is slow.
@@ -100,8 +104,9 @@ class Judge:
         named = {case.finding.holder for case in heap} - {None}
         found = [(it, evidence) for it, evidence in decided if it and it.holder not in named]
         replaced: list[Case] = []
-        if found and metric in (HEAP, MAPPINGS) and RESIDENT in self._cases:
-            replaced, self._cases[RESIDENT].all = self._cases[RESIDENT].all, []
+        if found and metric in (HEAP, MAPPINGS):
+            for cases in filter(None, map(self._cases.get, LAST_RESORTS)):
+                replaced, cases.all = replaced + cases.all, []
         self._cases[metric].enter(found, self.history.series[metric].moments[-1], replaced)
         if trace := self.history.trace:
             put_off = (evidence.lines for finding, evidence in decided if finding is None)
@@ -132,9 +137,13 @@ class Judge:
     def _is_its_own(self, metric: Metric, growth: Growth) -> bool:
         """Whether it is real, and no other metric has it."""
         if metric is RESIDENT:
-            is_counted = any(it in self._open or self._cases[it].active for it in (HEAP, MAPPINGS))
-            return not is_counted and self.history.has_leapt_ahead_of(growth)
+            return not self._has_growth(HEAP, MAPPINGS) and self.history.has_leapt_ahead_of(growth)
+        if metric is PEAKS:
+            return bool(self._cases[PEAKS].all) or bool(tall_tooth(self.history, growth))
         return not metric.must_be_resident or self.history.is_resident(growth)
+
+    def _has_growth(self, *metrics: Metric) -> bool:
+        return any(each in self._open or self._cases[each].active for each in metrics)
 
     def _weigh(self) -> None:
         if RESIDENT in self._cases:
@@ -150,15 +159,16 @@ class Judge:
         return self.history.fastest_possible_leak() if self.verdict == "stable" else None
 
     def _least(self, metric: Metric, seconds: float) -> float:
-        if metric is CHILDREN and any(
-            each in self._open or self._cases[each].active for each in (THREADS, DESCRIPTORS)
-        ):
+        if metric is CHILDREN and self._has_growth(THREADS, DESCRIPTORS):
             return LEAST_CHILDREN_WITH_HANDLES
         is_urgent = metric is TOUCHED and self.history.unwritten_bytes > LARGE_BUFFER_BYTES
         return metric.least(seconds) * (LARGE_BUFFER_SHARE if is_urgent else 1)
 
     def _suspect(self, metric: Metric) -> Suspect | None:
         history, growth, trace = self.history, self._open.get(metric), self.history.trace
+        if metric is PEAKS:
+            is_counted = any(self._cases[it].active for it in (HEAP, MAPPINGS, TOUCHED, RESIDENT))
+            return None if is_counted else tall_tooth(history, growth)
         if trace and metric.pools:
             shortest, least = history.series[metric].shortest_window, partial(self._least, metric)
             suspect = trace.suspect(metric, growth, shortest, least)
@@ -167,11 +177,22 @@ class Judge:
                 return suspect
         if growth is None or not growth.is_clear:
             return None
+        if metric is CHILDREN and (lines := self._lines_asking_for_children()):
+            return Suspect(metric, growth, dict.fromkeys(lines, growth.per_second / len(lines)))
         if metric.is_pages:  # a buffer that fills needs no proof that it lasts
             return Suspect(metric, growth, room_bytes=history.unwritten_bytes * (metric is TOUCHED))
         is_real = metric.kind != "unexplained" or history.is_resident(growth)
         is_ready = is_real and verdict.has_lasted(growth) and self._has_no_line(metric, growth)
         return Suspect(metric, growth) if is_ready else None
+
+    def _lines_asking_for_children(self) -> list[Line]:
+        """A fork server starts them elsewhere, so the lines that open their pipes stand in."""
+        trace, pipes = self.history.trace, self._cases[DESCRIPTORS].active
+        if not trace or trace.has_sources(CHILDREN):
+            return []
+        return [
+            line for case in pipes if is_for_children(case.finding) for line in case.evidence.lines
+        ]
 
     def _has_no_line(self, metric: Metric, growth: Growth) -> bool:
         """Whether the tracer has had its chance to explain it."""
@@ -195,7 +216,7 @@ class Judge:
             for metric, growth in self._open.items()
             if metric.pools
             or metric.kind == "gpu"
-            or metric is RESIDENT
+            or metric in LAST_RESORTS
             or (metric is TOUCHED and ((metric, True) in self._retries or self._is_pool(growth)))
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]

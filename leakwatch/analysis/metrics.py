@@ -27,6 +27,7 @@ class Metric:
     least_amount: float = LEAST_BYTES
     least_per_second: float = LEAST_BYTES_PER_SECOND
     must_be_resident: bool = False  # it also moves when address space is reserved or given up
+    never_falls: bool = False  # it is the highest reading so far
 
     def least(self, seconds: float) -> float:
         """The smallest growth that counts in a window of this length."""
@@ -80,7 +81,15 @@ CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
 # room as it fills grows evenly here, while its allocator's figure leaps ever more seldom.
 RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
 
-JUDGED = (HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, RESIDENT)
+# Cycles that are collected, but ever later, raise the peaks and not the floor. So do many healthy
+# things, and this counts only if garbage is found.
+PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=64 * MIB, never_falls=True)
+# These two are judged only where no other metric has the growth.
+LAST_RESORTS = (RESIDENT, PEAKS)
+
+JUDGED = (
+    HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, *LAST_RESORTS,
+)  # fmt: skip
 # Each device has a judge of its own, for one of these.
 GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
 UNTRACED_GPU = Metric("gpu", GPU.read)

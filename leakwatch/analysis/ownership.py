@@ -41,7 +41,9 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
         # Handles take few bytes, so it is chance which of their containers a sample is in.
         possible = [holder for holder in growing if holder.grew] + claims
         named = [holder for holder in possible if _is_named_at(holder, line, inspection)]
-        return [(holder, 1.0) for holder in (named or possible)[:1]]
+        # A thread or a process lives because it runs, whatever registry has an entry for it.
+        others = possible * (suspect.metric.kind == "descriptors")
+        return [(holder, 1.0) for holder in (named or others)[:1]]
     if chosen := growing or found:
         weight = sum(holder.shares[line] for holder in chosen)
         return [(holder, holder.shares[line] / weight) for holder in chosen]

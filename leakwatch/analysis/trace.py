@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from leakwatch.analysis.growth import WINDOW_RATIO, Growth, middle_slope, steady_growth, windows
 from leakwatch.analysis.metrics import Metric
 from leakwatch.analysis.verdict import SUSPECT_SECONDS, has_lasted
-from leakwatch.readings import IMPORTING, Line, Moment, Reading, Source
+from leakwatch.readings import IMPORTING, ORDINARY, Line, Moment, Reading, Source
 
 # A trace keeps this many readings. Beyond that, neighbours are merged.
 MOST_ROWS = 96
@@ -37,6 +37,7 @@ class Suspect:
     lines: Mapping[Line, float] = field(default_factory=dict)  # what each gains in a second
     sources: frozenset[Source] = frozenset()  # the parts of those lines that grow
     room_bytes: float = 0  # allocated by malloc, and not yet written
+    is_tooth: bool = False  # it is no growth, but the height of what comes and goes
     noise: float = 0  # how far off the lines' sum can be by chance, as a share of it
 
 
@@ -102,6 +103,16 @@ class Trace:
                 if found := self._blame(metric, groups, first, measured, proof):
                     return found
         return None
+
+    def largest(self, metric: Metric) -> tuple[Line, float] | None:
+        """The line with the most live bytes just now."""
+        sizes: dict[Line, float] = defaultdict(float)
+        for source in self._sources(metric):
+            sizes[source.line] += self._columns[source][-1] * (source.patience == ORDINARY)
+        return max(sizes.items(), key=lambda item: item[1], default=None)
+
+    def has_sources(self, metric: Metric) -> bool:
+        return any(self._columns[source][-1] for source in self._sources(metric))
 
     def has_promise(self, metric: Metric) -> bool:
         """Whether a line that has not been explained has kept half of what would count."""

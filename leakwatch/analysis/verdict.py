@@ -90,6 +90,8 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
         size = max(holder.deep_bytes or 0, int(_unseen_bytes(holder, evidence) or 0))
         finding = _filling(finding)
         return replace(finding, size=size, ceiling=int(size / holder.filled))
+    if evidence.is_tooth:
+        return replace(finding, per_second=None, explains=None)
     if reserves:
         largest = max(reserves, key=lambda reserve: reserve.bytes)
         return replace(
@@ -183,13 +185,11 @@ def levelled(finding: Finding) -> Finding:
     """Growth that has levelled off while the work goes on was no leak, however long it took."""
     if finding.verdict != "leak":
         return finding
+    finding = replace(finding, verdict="bounded", confidence="confirmed", ceiling=finding.size)
+    if finding.kind == "garbage":  # it takes that room all the same, and has the same fix
+        return finding
     return replace(
-        _filling(finding),
-        verdict="bounded",
-        confidence="confirmed",
-        ceiling=finding.size,
-        cause=LEVELLED,
-        fix="Nothing, if it fits.",
+        _filling(finding), cause=LEVELLED, fix="Nothing, if it fits.", package=None, link=None
     )
 
 
@@ -235,7 +235,7 @@ def of_process(
     is_growing = any(
         not metric.is_pages or (metric.kind == "filling" and it.amount >= LEAST_UNACCOUNTED_BYTES)
         for metric, it in unexplained.items()
-        if it.is_clear
+        if it.is_clear and metric.kind != "garbage"  # peaks rise in healthy runs too
     )
     otherwise: Verdict = "undecided" if is_early or is_growing else "stable"
     return worst([otherwise, *(each.verdict for each in findings)])

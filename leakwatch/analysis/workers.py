@@ -9,22 +9,28 @@ from statistics import median
 from leakwatch.report import Finding, Process
 
 _STARTERS = ("/multiprocessing/", "/subprocess.py")
+_FORK_SERVER = "multiprocessing.forkserver"
+
+
+def is_for_children(finding: Finding) -> bool:
+    stacks = (frame.file for site in finding.sites[:1] for frame in site.stack)
+    return any(name in file for file in stacks for name in _STARTERS)
 
 
 def as_one(
     findings: Sequence[Finding], processes: Sequence[Process], earlier: Sequence[Finding]
 ) -> list[Finding]:
     """`processes` has a parent's descendants after it, the oldest first. `earlier` is from the last report."""
-    result = list(findings)
+    # A fork server has a pipe for each child that lives, which is for their parent to answer for.
+    result = [
+        it for it in findings if not (it.kind == "descriptors" and _FORK_SERVER in it.process)
+    ]
     for piling in [each for each in findings if each.kind == "processes"]:
         whole = _with_memory(piling, processes, earlier)
         parts = [each for each in result if each is not piling and _comes_with(each, whole)]
         pipes = [each for each in parts if each.kind == "descriptors"]
-        whole = replace(
-            whole,
-            sites=whole.sites or next((each.sites for each in pipes), ()),
-            descriptors_per_second=sum(each.per_second or 0 for each in pipes) or None,
-        )
+        opened = sum(each.per_second or 0 for each in pipes)
+        whole = replace(whole, descriptors_per_second=opened or None)
         result = [whole if it is piling else it for it in result if it not in parts]
     return result
 
@@ -46,11 +52,9 @@ def _with_memory(
 def _comes_with(other: Finding, piling: Finding) -> bool:
     if (other.node, other.pid, other.verdict) != (piling.node, piling.pid, piling.verdict):
         return False
-    stacks = (frame.file for site in other.sites[:1] for frame in site.stack)
-    is_for_children = any(name in file for file in stacks for name in _STARTERS)
     places = [{(site.file, site.line) for site in each.sites} for each in (other, piling)]
     is_at_its_lines = bool(places[0] & places[1])
     if other.kind in ("descriptors", "threads", "shared"):
-        return is_for_children or is_at_its_lines
+        return is_for_children(other) or is_at_its_lines
     # One line, such as a call to `train`, may also have a leak of its own.
     return is_at_its_lines and (other.per_second or 0) < (piling.bytes_per_second or 0) / 4

@@ -58,6 +58,11 @@ def rate(group: Sequence[Finding]) -> str:
 
     if all(each.verdict == "bounded" and not each.active for each in group):
         return f"{amount(sum(each.size or 0 for each in group))}, now level"
+    if (
+        all(each.verdict == "bounded" and not each.per_second for each in group)
+        and group[0].kind == "garbage"
+    ):
+        return f"{amount(sum(each.size or 0 for each in group))} between two collections"
     parts = []
     per_second = sum(each.per_second or 0 for each in group)
     if per_second and not group[0].call:

@@ -92,7 +92,7 @@ class Stepping:
         candidates = [
             *((os.path.basename(it), packages.of_file(it)) for it in inside.paths[::-1][:1]),
             *_extensions(statements.modules_called(stack[0].file, stack[0].line)),
-            *((each.name, each) for each in origin.beneath.python[:1]),
+            *((each.name, each) for each in origin.beneath.python[:1] if action == "keeps"),
         ]
         extension, package = next(iter(candidates), ("", None))
         called = next(reversed(origin.beneath.python), None)

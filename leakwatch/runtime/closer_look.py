@@ -7,6 +7,7 @@ from dataclasses import replace
 from leakwatch.analysis.attribution import attribute
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.heap.survey import lost_like
+from leakwatch.analysis.metrics import MAPPINGS
 from leakwatch.analysis.trace import Suspect
 from leakwatch.analysis.verdict import decide
 from leakwatch.probes.extension import native
@@ -79,6 +80,8 @@ def begin(
                 continue
             if finding.kind == "unowned" and any(site.file for site in finding.sites):
                 return ForKeepers(tracer, suspect, evidence, inspector)
-            if evidence.kind in ("filling", "unexplained") and not finding.sites:
+            # A pool's own threads have no line, but one of Python's may be waiting for them.
+            is_pool = suspect.metric is MAPPINGS or evidence.kind in ("filling", "unexplained")
+            if is_pool and not any(site.file for site in finding.sites):
                 return ForPages(tracer)
     return None

@@ -81,6 +81,10 @@ class Explainer:
             search = partial(inspect, self._tracer, lines, untraced, self.room_bytes)
             inspector = self._attempt(HOLDERS, search) or Inspector()
         copied = self._now()
+        if all(each.metric.kind == "garbage" for each in suspects):  # which may be gone in a moment
+            found = self._attempt(HOLDERS, partial(inspector.look, copied, copied, False))
+            self._conclude(suspects, self._completed(suspects, found or Inspection(), described))
+            return
         yield  # for a fresh reading
         start = self._traced(lines)
         # Stairs far apart use up the time allowed, and cannot be waited for.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -86,16 +86,18 @@ def _length(ways: list[Paths]) -> int | None:
     return sum(lengths) if len(lengths) == len(ways) else None
 
 
-def _named_cycle(cycle: Paths) -> Cycle | None:
-    """None if the collector has taken it since the copy."""
-    look, head = paths.follow(cycle), cycle.steps[-1].type
-    if not all(look):
+def _named_cycle(alike: Sequence[Paths]) -> Cycle | None:
+    """Only its class is known if the collector has taken them all since the copy."""
+    if not alike:
         return None
-    (root,) = build_nodes(cycle, [Contents() for _ in look], look)
-    is_librarys = all(step.type.owner == "library" for step in cycle.steps)
-    return Cycle(
-        choice.name_of_cycle(root), packages.of_module(head.module) if is_librarys else None
-    )
+    kinds = [step.type for step in alike[0].steps]
+    is_librarys = all(kind.owner == "library" for kind in kinds)
+    package = packages.of_module(kinds[-1].module) if is_librarys else None
+    for cycle in alike:
+        if all(look := paths.follow(cycle)):
+            (root,) = build_nodes(cycle, [Contents() for _ in look], look)
+            return Cycle(choice.name_of_cycle(root), package)
+    return Cycle(kinds[-1].name, package)
 
 
 class _CopyInspector(Inspector):
@@ -116,7 +118,7 @@ class _CopyInspector(Inspector):
         self.type_addresses = [kind.address for kind in copy.object_types if kind.address]
         self.most_bytes = most_bytes
         del copy
-        self._cycle = next(filter(None, map(_named_cycle, self._survey.cycles)), None)
+        self._cycle = _named_cycle(self._survey.cycles)
         self._roots = build_nodes(self._survey.paths, self._survey.contents, self._follow())
         self._graphs = [s for s in self._nodes() if s.seen.has_graph and not s.is_one_of_many]
         self._measure_buffers()

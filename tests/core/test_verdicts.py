@@ -11,7 +11,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.made_up import MIB, STEPS_PER_SECOND, Run, line, slope, stairs, teeth, walk
+from benchmarks.made_up import (
+    MIB,
+    STEPS_PER_SECOND,
+    Run,
+    inspection_of,
+    line,
+    slope,
+    stairs,
+    teeth,
+    walk,
+)
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.series import Series
 from leakwatch.readings import Blocks, Holder, Inspection, Line, Moment, Pool, Reading, Source
@@ -374,3 +384,30 @@ def test_a_rate_is_that_of_the_pages_which_are_written(written):
     run = Run({"kernels": slope(4 * MIB)}, resident=slope((written - 1) * 4 * MIB))
     (finding,) = run.until(40).judge.findings
     assert finding.per_second == pytest.approx(4 * MIB * written, rel=0.1)
+
+
+@pytest.mark.parametrize("is_garbage", [True, False])
+def test_peaks_that_rise_over_a_level_floor_are_a_leak_only_if_they_are_garbage(is_garbage):
+    drops = list(accumulate(range(2, 20), initial=0))  # each tooth is a second longer than the last
+
+    def tooth(now):
+        return 50 * MIB * (now - drops[bisect(drops, now) - 1])
+
+    def kept_by_malloc(now):
+        return max(50 * MIB * bisect(drops, now) - tooth(now), 0)
+
+    run = Run({"render": tooth})
+    run.free = kept_by_malloc
+    blocks = {line("render"): Blocks(object_bytes=MIB, garbage_bytes=MIB * is_garbage)}
+    run.inspection = replace(inspection_of(blocks), blocks=blocks)
+    leaks = [it.kind for it in run.until(90).judge.findings if it.verdict == "leak"]
+    assert leaks == ["garbage"] * is_garbage
+
+
+@pytest.mark.parametrize("is_garbage", [True, False])
+def test_tall_teeth_of_one_height_are_no_leak_but_are_told_of_if_they_are_garbage(is_garbage):
+    run = Run({"render": teeth(2000 * MIB, 7)})
+    blocks = {line("render"): Blocks(object_bytes=MIB, garbage_bytes=MIB * is_garbage)}
+    run.inspection = replace(inspection_of(blocks), blocks=blocks)
+    found = [(it.verdict, it.kind) for it in run.until(200).judge.findings]
+    assert (found, run.first_leak) == ([("bounded", "garbage")] * is_garbage, None)

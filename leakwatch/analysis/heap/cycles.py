@@ -40,7 +40,7 @@ def describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], f
 
 def find_cycles(tracing: Tracing, garbage: range, sampled: Iterable[int]) -> list[Paths]:
     """A few cycles of the commonest shape above the sampled ranks, each from its head round to it
-    again. Native memory has no samples, so the objects that own some stand in."""
+    again, the oldest first. Native memory has no samples, so the objects that own some stand in."""
     garbage = garbage[:MOST_GARBAGE]
     starts = [rank for rank in sampled if rank in garbage] or [
         rank
@@ -60,7 +60,7 @@ def find_cycles(tracing: Tracing, garbage: range, sampled: Iterable[int]) -> lis
             if cycle := _shortest_cycle(tracing, head, garbage):
                 by_shape[tuple(map(tracing.type_at, cycle))].append(cycle)
     commonest: list[list[int]] = max(by_shape.values(), key=len, default=[])
-    return [_paths(tracing, cycle) for cycle in commonest[:SEVERAL]]
+    return [_paths(tracing, cycle) for cycle in sorted(commonest, reverse=True)[:SEVERAL]]
 
 
 def _loop_above(rank: int, referrers: Mapping[int, int]) -> list[int]:

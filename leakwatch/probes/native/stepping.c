@@ -35,8 +35,8 @@ typedef struct {
 static struct {
     bool is_on, is_for_pages, has_gap;
     uint32_t generation, looks_left, runs_here;
-    double seconds_left, counted_at;
-    long faults;
+    double page_bytes, seconds_left, counted_at;
+    long faults, own_faults_and_waits;
     uint64_t here; /* the fingerprint at the last look */
     size_t anonymous_bytes, allocated_bytes; /* at that reading of the size, and since */
     size_t call_count, maker_count;
@@ -82,8 +82,11 @@ static void note_native_stack(void *caller) {
 
 /* What malloc has just handed out is known to the sampler, and so is no pool's. */
 static void look_at_pages(double now) {
-    struct rusage usage;
-    if (now - state.counted_at < SECONDS_BETWEEN_COUNTS || getrusage(RUSAGE_SELF, &usage)) return;
+    struct rusage usage, own;
+    if (now - state.counted_at < SECONDS_BETWEEN_COUNTS || getrusage(RUSAGE_SELF, &usage) || getrusage(RUSAGE_THREAD, &own)) return;
+    /* Another thread's pages are this call's only if it has waited for them. */
+    bool is_involved = own.ru_minflt + own.ru_nvcsw != state.own_faults_and_waits;
+    state.own_faults_and_waits = own.ru_minflt + own.ru_nvcsw;
     state.counted_at = seconds_on(CLOCK_MONOTONIC);
     if (usage.ru_minflt == state.faults) return;
     state.faults = usage.ru_minflt; /* one may have taken a huge page, so the size is read too */
@@ -91,7 +94,8 @@ static void look_at_pages(double now) {
     state.anonymous_bytes = read_sizes().anonymous;
     double gain = before && state.anonymous_bytes ? (double)state.anonymous_bytes - (double)before : 0;
     if (gain > 0) gain = Py_MAX(gain - (double)state.allocated_bytes, 0);
-    uint16_t number = gain ? this_call() : 0;
+    uint16_t number = gain && is_involved ? this_call() : 0;
+    state.page_bytes += gain;
     if (number) state.calls[number - 1].page_bytes += gain;
     state.allocated_bytes = 0;
 }
@@ -192,9 +196,7 @@ PyObject *start_stepping(PyObject *self, PyObject *arguments) {
 }
 
 PyObject *stepping_progress(PyObject *self, PyObject *unused) {
-    double page_bytes = 0;
-    for (size_t at = 0; at < state.call_count; at++) page_bytes += state.calls[at].page_bytes;
-    return Py_BuildValue("Od", is_stepping() ? Py_True : Py_False, page_bytes);
+    return Py_BuildValue("Od", is_stepping() ? Py_True : Py_False, state.page_bytes);
 }
 
 PyObject *finish_stepping(PyObject *self, PyObject *unused) {
