@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Library
-from leakwatch.probes import packages
+from leakwatch.probes import packages, statements
 from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
 from leakwatch.report import Frame
 
@@ -129,12 +129,8 @@ def function_at(file: str, line: int) -> str:
 
 @lru_cache(maxsize=32)
 def _functions(file: str) -> list[tuple[int, int, str]]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return []
     return sorted(
         (node.lineno, node.end_lineno or node.lineno, node.name)
-        for node in ast.walk(tree)
+        for node in ast.walk(statements.parse(file))
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
     )

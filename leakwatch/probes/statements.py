@@ -195,7 +195,7 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
     return list(dict.fromkeys(frames))
 
 
-def _parse(file: str) -> ast.Module:
+def parse(file: str) -> ast.Module:
     """Empty if the file does not parse. The text of its strings is not exact."""
     # An invalid escape would have the parser print a warning in the program's name.
     text = _BACKSLASH.sub("_", "".join(linecache.getlines(file)))
@@ -208,7 +208,7 @@ def _parse(file: str) -> ast.Module:
 @lru_cache(maxsize=2)
 def _read(file: str) -> _File:
     try:
-        return _File(_parse(file))
+        return _File(parse(file))
     except RecursionError:
         return _File(ast.Module([], []))
 

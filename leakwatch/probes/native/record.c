@@ -29,13 +29,13 @@ Sizes read_sizes(void) {
     return (Sizes){size * page, resident * page, (resident - shared) * page};
 }
 
-static double resident_share(const Block *block) {
-    if (block->size < LEAST_CHECKED_BYTES) return 1;
+/* Of a block of one page or more. */
+double resident_share(uintptr_t address, size_t size) {
     unsigned char flags[PAGES_AT_ONCE];
-    size_t page = (size_t)getpagesize(), pages = block->size / page, resident = 0;
+    size_t page = (size_t)getpagesize(), pages = size / page, resident = 0;
     for (size_t done = 0; done < pages; done += PAGES_AT_ONCE) {
         size_t count = Py_MIN(pages - done, PAGES_AT_ONCE);
-        if (mincore((void *)((block->address / page + done) * page), count * page, flags)) return 0; /* freed */
+        if (mincore((void *)((address / page + done) * page), count * page, flags)) return 0; /* freed */
         for (size_t at = 0; at < count; at++) resident += flags[at] & 1;
     }
     return (double)resident / (double)pages;
@@ -88,7 +88,8 @@ static void put_origin(Writer *writer, uint32_t index) {
 static void put_sites(Writer *writer, const Block *blocks, size_t count, Total *totals, uint32_t site_count) {
     Total all = {0};
     for (const Block *block = blocks; block < blocks + count; block++) {
-        double allocated = block->weight * (double)block->size, resident = allocated * resident_share(block);
+        double allocated = block->weight * (double)block->size;
+        double resident = allocated * (block->size < LEAST_CHECKED_BYTES ? 1 : resident_share(block->address, block->size));
         Total *total = &totals[block->site];
         *total = (Total){total->resident + resident, total->allocated + allocated, Py_MAX(total->largest, block->size)};
         all = (Total){all.resident + resident, all.allocated + allocated, 0};

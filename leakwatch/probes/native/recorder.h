@@ -19,6 +19,7 @@ typedef struct {
 } Situation;
 
 Sizes read_sizes(void);
+double resident_share(uintptr_t address, size_t size);
 bool record_compose(Column *text, const Situation *situation);
 void record_save(const Column *text, const char *folder, const char *kind);
 

@@ -17,8 +17,8 @@
  * followed for so many. */
 #define LOOKS_FOR_BIRTHS 200
 #define LOOKS_PER_WAKING 30000
-/* A smaller block mostly reuses pages that were taken long ago. */
-#define LEAST_FRESH_BYTES (32 * 1024)
+/* A smaller block mostly reuses pages that were taken long ago. No page is larger. */
+#define LEAST_FRESH_BYTES (64 * 1024)
 /* Taking a few pages lasts longer than this, and counting the faults a tenth as long. */
 #define SECONDS_BETWEEN_COUNTS 5e-6
 /* What it costs to be queued and run, which happens up to 32 times at each point. */
@@ -38,7 +38,8 @@ static struct {
     double page_bytes, seconds_left, counted_at;
     long faults, own_faults_and_waits;
     uint64_t here; /* the fingerprint at the last look */
-    size_t anonymous_bytes, allocated_bytes; /* at that reading of the size, and since */
+    size_t anonymous_bytes;
+    double fresh_bytes; /* that malloc has handed out since that was read, in pages not yet taken */
     size_t call_count, maker_count;
     uint64_t makers[MOST_MAKERS]; /* the keys of the frames that make the blamed objects */
     Call calls[MOST_CALLS];
@@ -93,11 +94,11 @@ static void look_at_pages(double now) {
     size_t before = state.anonymous_bytes;
     state.anonymous_bytes = read_sizes().anonymous;
     double gain = before && state.anonymous_bytes ? (double)state.anonymous_bytes - (double)before : 0;
-    if (gain > 0) gain = Py_MAX(gain - (double)state.allocated_bytes, 0);
+    if (gain > 0) gain = Py_MAX(gain - state.fresh_bytes, 0);
     uint16_t number = gain && is_involved ? this_call() : 0;
     state.page_bytes += gain;
     if (number) state.calls[number - 1].page_bytes += gain;
-    state.allocated_bytes = 0;
+    state.fresh_bytes = 0;
 }
 
 static int run(void *unused);
@@ -153,7 +154,7 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
     this_thread.inside = true;
     if (state.is_for_pages) {
         look_at_pages(began); /* an operator or a loop's next item is followed by no pending call */
-        state.allocated_bytes += size < LEAST_FRESH_BYTES ? 0 : size;
+        if (size >= LEAST_FRESH_BYTES) state.fresh_bytes += (double)size * (1 - resident_share((uintptr_t)block, size));
         queue(); /* once, which is far cheaper, and misses only a call that allocates nothing else */
     } else if (is_blamed) {
         state.looks_left = LOOKS_PER_WAKING;
