@@ -119,7 +119,7 @@ class Holder:
     on_device: bool = False
     steps: tuple[int, ...] = ()  # that lead to it, among the paths that were followed
     owner_modules: tuple[str, ...] = ()  # of the libraries' objects that it is part of
-    package: Package | None = None  # the first of those that is installed
+    packages: tuple[Package, ...] = ()  # those of them that are installed
     stored_at: tuple[Site, ...] = ()  # the user's lines that add to it
 
 

@@ -41,13 +41,15 @@ def blame(evidence: Evidence) -> Blame:
         is_made_here = not inside or any(
             frame.function == "__init__" and _top(frame) == _top(inside[-1]) for frame in inside
         )
-        is_users = is_made_here or (holder and not holder.package)
+        is_users = is_made_here or (holder and not holder.packages)
         return Blame() if is_users or not beneath.python else Blame(beneath.python[-1])
     if evidence.kind != "retained" or not holder or holder.stored_at or holder.is_buffer:
         return Blame()
-    package = holder.package or next(iter(beneath.python * holder.is_library_local), None)
+    # Its nearest owner may be a mere container, from a package that the one at fault builds on.
+    owners = holder.packages or beneath.python * holder.is_library_local
+    package = next((each for each in owners if each in beneath.python), None)
     # What the user's code makes, and callbacks, are most likely given to the library to keep.
-    is_given = package not in beneath.python or "builtins.function" in holder.entry_types[:1]
+    is_given = not package or "builtins.function" in holder.entry_types[:1]
     if is_given or (inside and _ASKS_TO_KEEP.match(inside[-1].function)):
         return Blame()
     return _on(package, beneath)

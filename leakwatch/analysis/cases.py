@@ -101,7 +101,7 @@ class Cases:
                 case.finding, case.stopped = replace(case.finding, active=False), level_since or now
         for case in list(self.all):
             if _is_given_back(case, series):
-                self.all.remove(case)
+                self._withdraw(case, now)
             elif not case.stopped:
                 _grow(case, now)
             elif case.finding.verdict == "leak" and not case.returned:
@@ -110,6 +110,14 @@ class Cases:
             return _unaccounted(active, series, least)
         stops = (case.stopped.seconds for case in self.all if case.stopped)
         return find_growth(series, least, min(longest, now.seconds - max(stops, default=-math.inf)))
+
+    def _withdraw(self, case: Case, now: Moment) -> None:
+        """Garbage that was collected at last will take as much room again."""
+        if case.finding.kind != "garbage":
+            self.all.remove(case)
+        elif case.finding.verdict == "leak":
+            case.finding = replace(verdict.levelled(case.finding), active=False)
+            case.stopped = now
 
     def _follow_stopped(self, case: Case, series: Series) -> None:
         assert case.stopped

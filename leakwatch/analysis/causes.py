@@ -270,8 +270,7 @@ def recognise(evidence: Evidence) -> Cause:
 
 def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     holder, seen = evidence.holder, evidence.inspection
-    at_fault = found.package and normalised(found.package.name)
-    if cause.package is not None and not (at_fault and cause.package in ("", at_fault)):
+    if cause.package is not None and not _package_of(cause, found):
         return False
     facts = {
         "has several suspects": len(found.suspects) > 1,
@@ -311,6 +310,11 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     return not signs or any(signs)
 
 
+def _package_of(cause: Cause, found: Blame) -> Package | None:
+    involved = filter(None, (found.package, found.through))
+    return next((it for it in involved if cause.package in ("", normalised(it.name))), None)
+
+
 def _has_it_directly(holder: Holder, evidence: Evidence) -> bool:
     """On a device, a graph that has been run backward keeps nothing, and the tensors are the growth."""
     is_collection = evidence.kind == "gpu" and holder.length
@@ -333,7 +337,7 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
         finding,
         cause=known.cause.format(**words),
         fix=known.fix.format(**words),
-        package=None if known.package is None else found.package,
+        package=_package_of(known, found),
         cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
     )
     involved = [finding.package, *evidence.beneath.python] if finding.package else []
@@ -347,8 +351,6 @@ def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
     upgrade = found.package and f"{found.package.name} from {found.package.version}"
     if found.through:
         upgrade = f"{upgrade}, or {_named(found.through)}, through which you call it"
-    name = holder.name.partition(" (local")[0] if holder else ""
-    is_cached_function = holder and holder.type == "_lru_cache_wrapper"
     calls = [found.keeper] if found.keeper else found.suspects
     return {
         "type": holder and holder.type,
@@ -359,9 +361,7 @@ def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
         "package": found.package and _named(found.package),
         "upgrade": f"Upgrade {upgrade}",
         "upgrade_too": f"or upgrade {upgrade}",
-        "empty": f"call `{name}.cache_clear()`"
-        if is_cached_function
-        else f"empty `{name}`, or remake its owner,",
+        "empty": holder and _how_emptied(holder),
         "takes": "allocates this memory"
         if evidence.lines
         else "takes this memory for a pool of its own",
@@ -374,6 +374,15 @@ def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
 
 def _named(package: Package) -> str:
     return f"{package.name} {package.version}"
+
+
+def _how_emptied(holder: Holder) -> str:
+    name = holder.name.partition(" (local")[0]
+    if ".<" in name:  # Python has no name for it, and native code may point into it
+        return f"remake `{name.partition('.<')[0]}`, or its owner,"
+    if holder.type == "_lru_cache_wrapper":
+        return f"call `{name}.cache_clear()`"
+    return f"empty `{name}`, or remake its owner,"
 
 
 def _how_lost(found: Blame) -> str:

@@ -8,7 +8,9 @@ from leakwatch.libraries import (
     matplotlib,
     numba,
     pyarrow,
+    pybullet,
     ray,
+    spacy,
     stable_baselines3,
     tensorflow,
     torch,
@@ -21,7 +23,7 @@ LIBRARIES = tuple(
     module.LIBRARY
     for module in (
         stable_baselines3, gymnasium, matplotlib, keras, transformers, torch, tensorflow, jax,
-        numba, ray, torchmetrics, cachetools, pyarrow,
+        numba, ray, torchmetrics, cachetools, pyarrow, pybullet, spacy,
     )
 )  # fmt: skip
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)

@@ -53,6 +53,36 @@ _ALL = (
         "a message grows as its maps are read",
         ("native",), ("PyUpb_MapContainer",),
     ),
+    KnownLeak(
+        "scipy", "1.16.1", "1.16.2", "https://github.com/scipy/scipy/pull/23563",
+        "`sqrtm` never frees the buffer of its result",
+        ("native",), ("schur_sqrtm", "scipy/linalg/_matfuncs.py:sqrtm"),
+    ),
+    KnownLeak(
+        "scikit-learn", "1.9.0", "1.9.1", "https://github.com/scikit-learn/scikit-learn/pull/34256",
+        "liblinear does not free its copy of a regression problem",
+        ("native",), ("sklearn/svm/_base.py:_fit_liblinear",),
+    ),
+    KnownLeak(
+        "tokenizers", "0.20.3", "0.21.0", "https://github.com/huggingface/tokenizers/issues/1539",
+        "a BPE model caches pieces of text however long they are",
+        ("native",), ("tokenizers::models::bpe::",),
+    ),
+    KnownLeak(
+        "ujson", "5.12.0", "5.12.1", "https://github.com/ultrajson/ultrajson/issues/631",
+        "`dumps` loses each string that `default` returns, unless it is ASCII",
+        ("unowned",), ("default=",),
+    ),
+    KnownLeak(
+        "pandas", "2.3.2", "2.3.3", "https://github.com/pandas-dev/pandas/pull/62210",
+        "`to_json` loses references for each time stamp that has a time zone",
+        ("unowned",), ("pandas/io/json/_json.py:to_json",),
+    ),
+    KnownLeak(
+        "pandas", "2.3.3", "3.0.0", "https://github.com/pandas-dev/pandas/pull/58733",
+        "a series is left in a cycle with its accessor",
+        ("garbage",), ("Series.dt.", "Series.str.", "Series.cat."),
+    ),
 )  # fmt: skip
 
 # The benchmark sets this, to see what the advice is worth for a leak that is not listed.

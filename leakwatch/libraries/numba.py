@@ -1,8 +1,19 @@
-from leakwatch.libraries.library import Library
+from leakwatch.libraries.library import Cause, Library
 
 LIBRARY = Library(
     "numba",
     compiler_files=("numba/core/compiler.py",),
     compiler_binaries=("llvmlite",),
     opaque_types=("numba.typed.typedlist.List", "numba.typed.typeddict.Dict"),
+    causes=(
+        Cause(
+            "arrays of compiled code",
+            ("native",),
+            "Code that {package} compiled makes arrays and does not free them, as happens "
+            "whenever it raises an exception.",
+            "If this function can raise, have it return a status instead; otherwise, upgrade numba.",
+            native=("NRT_",),
+            package="numba",
+        ),
+    ),
 )

@@ -33,7 +33,7 @@ def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
     return replace(
         holder,
         stored_at=tuple(origin_at(each.file, each.line, "stores").site for each in alike),
-        package=next(filter(None, map(packages.of_module, holder.owner_modules)), None),
+        packages=tuple(filter(None, map(packages.of_module, holder.owner_modules))),
     )
 
 

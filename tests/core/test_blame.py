@@ -80,7 +80,7 @@ def test_the_users_own_extension_is_told_what_to_look_for():
     assert (finding.package, finding.fix) == (None, "Look for a missing `Py_DECREF` in mine.so.")
 
 
-ITS_LIST = Holder("Env.handlers", "list", ((".handlers", "list"),), package=SOLVER)
+ITS_LIST = Holder("Env.handlers", "list", ((".handlers", "list"),), packages=(SOLVER,))
 
 
 @pytest.mark.parametrize(
@@ -90,11 +90,26 @@ ITS_LIST = Holder("Env.handlers", "list", ((".handlers", "list"),), package=SOLV
         ([(SOLVER, "add_handler")], ITS_LIST, None),  # it was asked to
         ([], ITS_LIST, None),  # the user made what is in it
         ([(SOLVER, "reset")], replace(ITS_LIST, stored_at=(Site("a.py", 1, "f"),)), None),
-        ([(SOLVER, "reset")], replace(ITS_LIST, package=None), None),
+        ([(SOLVER, "reset")], replace(ITS_LIST, packages=()), None),
+        ([(SOLVER, "reset")], replace(ITS_LIST, packages=(ARRAYS, SOLVER)), SOLVER),
     ],
 )
 def test_a_container_is_a_packages_fault_only_if_it_fills_its_own_unasked(called, holder, package):
     assert finding_of("retained", called, holder=holder).package == package
+
+
+def test_nobody_is_told_to_empty_a_container_that_only_native_code_can_name():
+    holder = Holder("model.table.<Pool>", "dict", packages=(SOLVER,))
+    fix = finding_of("retained", [(SOLVER, "read")], holder=holder).fix
+    assert fix.endswith(
+        "until a release mends it, remake `model.table`, or its owner, now and then."
+    )
+
+
+def test_a_librarys_own_cause_names_it_and_not_the_back_end_that_allocates():
+    jax, frames = Package("jax", "1.0"), frozenset([Frame("/jax/_src/pjit.py", 1, "cache_miss")])
+    finding = finding_of("native", [(jax, "cache_miss")], [ARRAYS], frames=frames)
+    assert (finding.package, "jax.clear_caches()" in finding.fix) == (jax, True)
 
 
 @pytest.mark.parametrize("package", [SOLVER, None])

@@ -33,7 +33,19 @@ EXAMPLES = {
         "pyarrow", evidence("native", native="libparquet.so: parquet::Reader::Next")
     ),
     "profiler": within("torch", evidence("native", native="libtorch.so: torch::profiler::impl::a")),
-    "a package's container": within("solver", evidence("retained", package=SOLVER)),
+    "vocabulary": within(
+        "spacy",
+        evidence("retained", path=[(".vocab", "Vocab")], packages=(Package("spacy", "1.0"),)),
+    ),
+    "collision shapes": within(
+        "pybullet",
+        evidence(
+            "native", native="a.so: PhysicsServerCommandProcessor::processCreateCollisionShape"
+        ),
+    ),
+    "arrays of compiled code": within("numba", evidence("native", native="a.so: NRT_Allocate")),
+    "JAX's own caches": within("jax", evidence("native", frame=("jax/_src/pjit.py", "cache_miss"))),
+    "a package's container": within("solver", evidence("retained", packages=(SOLVER,))),
     "a package's cycles": evidence("garbage", seen={"cycle": Cycle("Clip.clip", SOLVER)}),
     "a package's lost reference": evidence("unowned", seen={"keepers": CALLS[:1]}),
     "lost among several": evidence("unowned", seen={"keepers": CALLS}),

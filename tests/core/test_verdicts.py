@@ -280,6 +280,17 @@ def test_a_long_rollout_is_suspected_once_and_withdrawn():
     assert {run.until(n).judge.verdict for n in range(75, 900, 5)} == {"stable"}
 
 
+def test_garbage_that_is_collected_at_last_keeps_its_cause_and_is_no_leak():
+    run = Run({"shards": teeth(100 * MIB, 60)})
+    blocks = {line("shards"): Blocks(object_bytes=MIB, garbage_bytes=MIB)}
+    run.inspection = replace(inspection_of(blocks), blocks=blocks)
+    assert run.until(50).judge.verdict == "leak"
+    for seconds in range(75, 900, 5):
+        (finding,) = run.until(seconds).judge.findings
+        assert (finding.verdict, finding.kind) == ("bounded", "garbage")
+    assert "gc.collect()" in finding.fix
+
+
 def test_a_cache_that_starts_evicting_has_levelled_off():
     run = Run({"cache": slope(MIB, end=30)}).until(30)
     assert run.judge.verdict == "leak"

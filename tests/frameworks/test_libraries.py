@@ -58,16 +58,16 @@ def test_what_is_said_of_torchs_models_and_optimizers():
 
 @each_library
 def test_its_files_and_functions_exist(library):
-    folder = packages_folder(library)
     calls = [each for it in (*library.causes, *library.remedies) for each in it.calls]
     if library.package == "torch":
         calls += (*MODELS.optimizer_files, *MODELS.call_files, *MODELS.buffer_files)
     for call in (*library.compiler_files, *library.loader_files, *calls):
-        file, _, function = call.partition(":")
-        assert (folder / file).exists(), call
-        assert not function or re.search(rf"def {function}\(", (folder / file).read_text()), call
+        name, _, function = call.partition(":")
+        file = packages_folder(library) / name
+        assert file.exists(), call
+        assert not function or re.search(rf"def {function}\(", file.read_text()), call
     binaries = (*library.array_binaries, *library.graph_binaries, *dict(library.daemons))
     if binaries:
-        beside = folder.glob(f"{library.package}*")
+        beside = packages_folder(library).glob(f"{library.package}*")
         names = {name for each in beside for *_, files in os.walk(each) for name in files}
         assert all(any(part in name for name in names) for part in binaries)
