@@ -7,7 +7,7 @@ import re
 from leakwatch.analysis.metrics import LEAST_BYTES
 from leakwatch.analysis.trace import Suspect
 from leakwatch.libraries import GRAPH_BINARIES, LIBRARIES
-from leakwatch.readings import MIB, Blocks, Holder, Inspection, Line
+from leakwatch.readings import MIB, ORDINARY, Blocks, Holder, Inspection, Line
 from leakwatch.report import Site
 
 # Holders have all of a line once this share of its samples is found in them. The rest is
@@ -28,8 +28,11 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     blocks = inspection.blocks.get(line, Blocks())
     if is_garbage(blocks):
         return []
-    claims = [each for each in inspection.holders if _claims(each, line, suspect, inspection)]
-    found = [each for each in inspection.holders if each.shares.get(line)]
+    # A compilation adds to dozens of its library's caches, so the cap of one says nothing of the whole.
+    compiles = any(it.line == line and it.patience != ORDINARY for it in suspect.sources)
+    holders = [it for it in inspection.holders if not (compiles and it.filled and it.owner_modules)]
+    claims = [each for each in holders if _claims(each, line, suspect, inspection)]
+    found = [each for each in holders if each.shares.get(line)]
     growing = [holder for holder in found if holder.grew is not False and holder.filled != 1]
     weight = sum(holder.shares[line] for holder in found)
     cut_short = not inspection.complete and blocks.object_bytes > blocks.native_bytes

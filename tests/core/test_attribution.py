@@ -26,9 +26,10 @@ LINE = line("step")
 SAMPLE = 32 * KIB
 
 
-def finding_of(metric, amount, **seen):
+def finding_of(metric, amount, patience=ORDINARY, **seen):
     growth = Growth(Moment(0), Moment(20, 100), 0, amount, amount / 20, amount / 100, 0.1, 10)
-    suspect = Suspect(metric, growth, {LINE: growth.per_second})
+    sources = frozenset([Source(Pool.MALLOC, LINE, LINE, patience)])
+    suspect = Suspect(metric, growth, {LINE: growth.per_second}, sources)
     (evidence,) = attribute(suspect, Inspection(has_samples=True, **seen))
     return decide(evidence)
 
@@ -62,6 +63,22 @@ def test_a_cache_bounds_a_lines_native_memory_only_if_it_has_that_lines_objects(
     blocks = {LINE: Blocks(object_bytes=12 * SAMPLE, native_bytes=40 * MIB)}
     finding = finding_of(metrics.HEAP, 40 * MIB, holders=(cache,), blocks=blocks)
     assert (finding.verdict, finding.holder) == answer
+
+
+@pytest.mark.parametrize(
+    ("patience", "owners", "verdict"),
+    [
+        (COMPILING, ("compiler",), "leak"),
+        (COMPILING, (), "bounded"),
+        (ORDINARY, ("io",), "bounded"),
+    ],
+)
+def test_one_of_a_compilers_own_caches_does_not_bound_what_it_keeps(patience, owners, verdict):
+    known = {"grew": True, "owns_native": True, "filled": 0.1, "owner_modules": owners}
+    cache = Holder("cache", "dict", shares={LINE: 10 * SAMPLE}, **known)
+    blocks = {LINE: Blocks(object_bytes=12 * SAMPLE, native_bytes=40 * MIB)}
+    finding = finding_of(metrics.HEAP, 40 * MIB, patience, holders=(cache,), blocks=blocks)
+    assert finding.verdict == verdict
 
 
 @pytest.mark.parametrize(("mebibytes", "verdict"), [(100, "bounded"), (2000, "leak")])
