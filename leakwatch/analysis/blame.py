@@ -107,10 +107,21 @@ def sites_of(evidence: Evidence) -> tuple[Site, ...]:
     keeping = [found.keeper] if found.keeper else found.suspects
     is_known = len(keeping) == 1
     besides = [*(call.site for call in keeping), *(holder.stored_at if holder else ())]
-    places = {(site.file, site.line): site for site in sites}
-    if is_known and (same := places.get((besides[0].file, besides[0].line))):
+    places = {_place(site): site for site in sites}
+    if is_known and (same := places.get(_place(besides[0]))):
         return same, *(site for site in sites if site is not same)
-    fresh = [site for site in besides if (site.file, site.line) not in places]
     if is_known:
-        return replace(fresh[0], bytes=sum(site.bytes or 0 for site in sites)), *sites
-    return *sites[:1], *fresh, *sites[1:]
+        return replace(besides[0], bytes=sum(site.bytes or 0 for site in sites)), *sites
+    if sites and holder and _place(sites[0]) in map(_place, holder.stored_at):
+        return sites
+    # Such a line may also allocate a little, such as a tensor's header.
+    moved = {
+        _place(site): replace(places.get(_place(site), site), action=site.action)
+        for site in besides
+        if _place(site) not in map(_place, sites[:1])
+    }
+    return *sites[:1], *moved.values(), *(it for it in sites[1:] if _place(it) not in moved)
+
+
+def _place(site: Site) -> tuple[str | None, int | None]:
+    return site.file, site.line

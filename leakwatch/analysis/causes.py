@@ -270,7 +270,8 @@ def recognise(evidence: Evidence) -> Cause:
 
 def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     holder, seen = evidence.holder, evidence.inspection
-    if cause.package is not None and not _package_of(cause, found):
+    at_fault = found.package and normalised(found.package.name)
+    if cause.package is not None and not (at_fault and cause.package in ("", at_fault)):
         return False
     facts = {
         "has several suspects": len(found.suspects) > 1,
@@ -310,11 +311,6 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     return not signs or any(signs)
 
 
-def _package_of(cause: Cause, found: Blame) -> Package | None:
-    involved = filter(None, (found.package, found.through))
-    return next((it for it in involved if cause.package in ("", normalised(it.name))), None)
-
-
 def _has_it_directly(holder: Holder, evidence: Evidence) -> bool:
     """On a device, a graph that has been run backward keeps nothing, and the tensors are the growth."""
     is_collection = evidence.kind == "gpu" and holder.length
@@ -337,7 +333,7 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
         finding,
         cause=known.cause.format(**words),
         fix=known.fix.format(**words),
-        package=_package_of(known, found),
+        package=None if known.package is None else found.package,
         cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
     )
     involved = [finding.package, *evidence.beneath.python] if finding.package else []

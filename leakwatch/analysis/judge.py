@@ -53,6 +53,14 @@ class Need(NamedTuple):
     seconds: float
 
 
+class _Look(NamedTuple):
+    """A look at growth that may be chance, or that has no lines yet, does not put off a better one."""
+
+    metric: Metric
+    is_clear: bool = True
+    has_lines: bool = False
+
+
 class Judge:
     def __init__(self, can_trace: bool = True, metrics: Sequence[Metric] = JUDGED) -> None:
         self.history = History(metrics)
@@ -60,9 +68,7 @@ class Judge:
         self._can_trace = can_trace
         self._cases = {metric: Cases(metric) for metric in metrics}
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
-        self._retries: dict[
-            tuple[Metric, bool], tuple[float, float]
-        ] = {}  # when, and after what wait
+        self._retries: dict[_Look, tuple[float, float]] = {}  # when, and after what wait
         self._reviews = 0
         self._resident_share = 1.0  # of the growth that the allocators count
 
@@ -217,7 +223,7 @@ class Judge:
             if metric.pools
             or metric.kind == "gpu"
             or metric in LAST_RESORTS
-            or (metric is TOUCHED and ((metric, True) in self._retries or self._is_pool(growth)))
+            or (metric is TOUCHED and (_Look(metric) in self._retries or self._is_pool(growth)))
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
         history, trace = self.history, self.history.trace
@@ -232,6 +238,5 @@ class Judge:
         )
 
 
-def _key(suspect: Suspect) -> tuple[Metric, bool]:
-    """Looks at growth that may be chance do not put off a look at growth that is clear."""
-    return suspect.metric, suspect.measured.is_clear
+def _key(suspect: Suspect) -> _Look:
+    return _Look(suspect.metric, suspect.measured.is_clear, bool(suspect.lines))

@@ -1,10 +1,6 @@
 from leakwatch.libraries.common_causes import RECOMPILING
 from leakwatch.libraries.library import Library
 
-_RECOMPILING = RECOMPILING._replace(
-    calls=("jax/_src/compiler.py:compile_or_get_cached", "jax/_src/pjit.py:cache_miss")
-)
-
 LIBRARY = Library(
     "jax",
     compiler_files=(
@@ -16,12 +12,10 @@ LIBRARY = Library(
     array_types=("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl"),
     array_binaries=("jax",),
     causes=(
-        _RECOMPILING._replace(
-            name="JAX's own caches",
-            fix="Jit it once, outside the loop, and pad its inputs to a few shapes; "
-            "`jax.clear_caches()` drops what is cached.",
-            package="jax",
+        RECOMPILING._replace(
+            calls=("jax/_src/compiler.py:compile_or_get_cached", "jax/_src/pjit.py:cache_miss"),
+            fix="Jit it once, outside the loop, and keep its shapes and static arguments fixed, by "
+            "padding if need be; `jax.clear_caches()` drops what is cached.",
         ),
-        _RECOMPILING,
     ),
 )

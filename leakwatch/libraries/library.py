@@ -45,7 +45,7 @@ class Cause(NamedTuple):
     descriptors: tuple[str, ...] = ()  # how the path of most open descriptors begins
     kind: Kind | None = None  # for a cache whose Python side the copy of the heap cannot reach
     ceiling_bytes: int | None = None
-    # It applies only where this package is at fault, or calls the one that is. Empty is for any.
+    # It applies only where a package is at fault: this one or, if it is empty, any.
     package: str | None = None
 
 

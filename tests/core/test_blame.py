@@ -98,6 +98,22 @@ def test_a_container_is_a_packages_fault_only_if_it_fills_its_own_unasked(called
     assert finding_of("retained", called, holder=holder).package == package
 
 
+@pytest.mark.parametrize(
+    ("allocating", "storing", "told"),
+    [
+        ([7], [9], [(7, "allocates"), (9, "stores")]),
+        ([7, 8, 9], [9], [(7, "allocates"), (9, "stores"), (8, "allocates")]),
+        ([7], [7, 9], [(7, "allocates")]),
+    ],
+)
+def test_the_line_that_stores_comes_second_unless_it_is_the_first(allocating, storing, told):
+    stores = tuple(Site("a.py", line, "f", action="stores") for line in storing)
+    sites = tuple(Site("a.py", line, "f") for line in allocating)
+    holder = Holder("kept", "list", stored_at=stores)
+    finding = decide(Evidence("retained", GROWTH, sites=sites, holder=holder))
+    assert [(site.line, site.action) for site in finding.sites] == told
+
+
 def test_nobody_is_told_to_empty_a_container_that_only_native_code_can_name():
     holder = Holder("model.table.<Pool>", "dict", packages=(SOLVER,))
     fix = finding_of("retained", [(SOLVER, "read")], holder=holder).fix
@@ -106,10 +122,10 @@ def test_nobody_is_told_to_empty_a_container_that_only_native_code_can_name():
     )
 
 
-def test_a_librarys_own_cause_names_it_and_not_the_back_end_that_allocates():
+def test_compiling_again_and_again_is_the_callers_doing():
     jax, frames = Package("jax", "1.0"), frozenset([Frame("/jax/_src/pjit.py", 1, "cache_miss")])
-    finding = finding_of("native", [(jax, "cache_miss")], [ARRAYS], frames=frames)
-    assert (finding.package, "jax.clear_caches()" in finding.fix) == (jax, True)
+    finding = finding_of("native", [(jax, "cache_miss")], [jax], frames=frames)
+    assert (finding.package, "jax.clear_caches()" in finding.fix) == (None, True)
 
 
 @pytest.mark.parametrize("package", [SOLVER, None])

@@ -44,7 +44,6 @@ EXAMPLES = {
         ),
     ),
     "arrays of compiled code": within("numba", evidence("native", native="a.so: NRT_Allocate")),
-    "JAX's own caches": within("jax", evidence("native", frame=("jax/_src/pjit.py", "cache_miss"))),
     "a package's container": within("solver", evidence("retained", packages=(SOLVER,))),
     "a package's cycles": evidence("garbage", seen={"cycle": Cycle("Clip.clip", SOLVER)}),
     "a package's lost reference": evidence("unowned", seen={"keepers": CALLS[:1]}),

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.made_up import (
+    BASE,
     MIB,
     STEPS_PER_SECOND,
     Run,
@@ -289,6 +290,24 @@ def test_garbage_that_is_collected_at_last_keeps_its_cause_and_is_no_leak():
         (finding,) = run.until(seconds).judge.findings
         assert (finding.verdict, finding.kind) == ("bounded", "garbage")
     assert "gc.collect()" in finding.fix
+
+
+class RunInSharedMemory(Run):
+    def _reading(self):
+        reading = super()._reading()
+        shared = reading.vitals.heap_bytes - BASE
+        vitals = Vitals(BASE + shared, BASE, shared_bytes=shared, heap_bytes=BASE)
+        traced = reading.traced and {
+            source._replace(pool=Pool.SHARED): size for source, size in reading.traced.items()
+        }
+        return replace(reading, vitals=vitals, traced=traced)
+
+
+@pytest.mark.parametrize("start", range(4))
+def test_a_look_that_had_no_lines_does_not_put_off_the_first_that_has_them(start):
+    for seed in range(10):
+        run = RunInSharedMemory({"segments": slope(MIB, start=start)}, seed=seed)
+        assert run.until(30).first_leak, seed
 
 
 def test_a_cache_that_starts_evicting_has_levelled_off():
