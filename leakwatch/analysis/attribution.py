@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.ownership import binary_of, holders_of, is_garbage, sites_around
 from leakwatch.analysis.trace import Suspect
-from leakwatch.readings import ORDINARY, Beneath, Blocks, Holder, Inspection, Line
+from leakwatch.readings import Beneath, Blocks, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
 # Lines that add up to this many times the measured growth include something that turns over.
@@ -50,8 +50,7 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
     do_agree = traced * (1 + suspect.noise) > AGREEING * measured.per_second
     whole = traced if do_agree else measured.per_second
     least = suspect.metric.least(measured.seconds) / measured.seconds
-    # A compiler's own threads work for some line, and are no cause of their own.
-    compilers = {it.line for it in suspect.sources if not it.line.line and it.patience != ORDINARY}
+    compilers = suspect.compiler_threads
     main, *others = sorted(groups, key=lambda it: (compilers.issuperset(it.rates), -it.per_second))
     standing = [main]
     for group in others:
@@ -146,6 +145,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
         is_tooth=suspect.is_tooth,
+        is_compilers_thread=suspect.compiler_threads.issuperset(ranked),
         share=share,
         inspection=inspection,
         beneath=beneath,

@@ -136,9 +136,14 @@ class Judge:
             as_resident(case.finding, self._resident_share if metric in (HEAP, MAPPINGS) else 1)
             for metric, cases in self._cases.items()
             for case in cases.all
-            if metric not in hidden
+            if metric not in hidden and not self._is_compiled_code(metric, case)
         )
         return list(filter(verdict.matters, found))
+
+    def _is_compiled_code(self, metric: Metric, case: Case) -> bool:
+        """Whether a compiler maps it for the compilations that the heap has a finding for."""
+        is_compilers = metric is MAPPINGS and case.evidence.is_compilers_thread
+        return is_compilers and any(each.evidence.lines for each in self._cases[HEAP].all)
 
     def _is_its_own(self, metric: Metric, growth: Growth) -> bool:
         """Whether it is real, and no other metric has it."""

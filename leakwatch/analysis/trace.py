@@ -40,6 +40,11 @@ class Suspect:
     is_tooth: bool = False  # it is no growth, but the height of what comes and goes
     noise: float = 0  # how far off the lines' sum can be by chance, as a share of it
 
+    @property
+    def compiler_threads(self) -> set[Line]:
+        """They work for some line of the program, and are no cause of their own."""
+        return {it.line for it in self.sources if not it.line.line and it.patience != ORDINARY}
+
 
 class Trace:
     """The readings taken since the tracer was armed, as a column for each source."""

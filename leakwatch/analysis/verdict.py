@@ -155,7 +155,9 @@ def _size(holder: Holder, evidence: Evidence) -> int | None:
     if holder.deep_bytes is None or holder.is_opaque or evidence.kind in COUNTED_KINDS:
         return None
     own = holder.deep_bytes - holder.shared_bytes
-    unseen = (_unseen_bytes(holder, evidence) or 0) * own / max(holder.deep_bytes, 1)
+    # If no entry came between the two looks, it has at least the growth that was traced to it.
+    unseen = _unseen_bytes(holder, evidence) or evidence.growth.amount * holder.owns_native
+    unseen *= own / max(holder.deep_bytes, 1)
     return round(min(max(own, min(unseen, evidence.process_gain)), evidence.process_bytes))
 
 

@@ -6,6 +6,7 @@ from benchmarks.made_up import MIB, line
 from leakwatch.analysis import metrics
 from leakwatch.analysis.attribution import attribute
 from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.trace import Suspect
 from leakwatch.analysis.verdict import decide
 from leakwatch.readings import (
@@ -18,9 +19,10 @@ from leakwatch.readings import (
     Line,
     Moment,
     Pool,
+    Reading,
     Source,
 )
-from leakwatch.report import Frame, Site
+from leakwatch.report import Frame, Site, Vitals
 
 LINE = line("step")
 SAMPLE = 32 * KIB
@@ -98,3 +100,16 @@ def test_a_compilers_thread_is_part_of_the_line_that_it_works_for(patience, find
     found = attribute(suspect, Inspection(blocks={thread: Blocks(native_bytes=MIB)}))
     assert len(found) == findings
     assert sum(each.growth.per_second for each in found) == pytest.approx(3 * MIB)
+
+
+@pytest.mark.parametrize(("patience", "findings"), [(COMPILING, 1), (ORDINARY, 2)])
+def test_the_code_that_a_compilers_thread_maps_is_no_second_finding(patience, findings):
+    judge, thread = Judge(), Line("libcompiler.so")
+    growth = Growth(Moment(0), Moment(20, 100), 0, 20 * MIB, MIB, None, 0.1, 10)
+    vitals = Vitals(500 * MIB, 500 * MIB, heap_bytes=400 * MIB, mapping_bytes=100 * MIB)
+    judge.add(Reading(growth.end, vitals))
+    for metric, place in ((metrics.MAPPINGS, thread), (metrics.HEAP, LINE)):
+        sources = frozenset([Source(metric.pools[-1], place, place, patience)])
+        seen = Inspection(blocks={place: Blocks(native_bytes=MIB)})
+        judge.conclude(Suspect(metric, growth, {place: MIB}, sources), seen)
+    assert len(judge.findings) == findings

@@ -149,12 +149,13 @@ def test_workers_are_the_users_to_close_if_the_user_constructs_their_owner(funct
         ({"deep_bytes": 26_000 * MIB}, {"process_bytes": 400 * MIB}, 400),
         ({"deep_bytes": MIB, "owns_native": True}, {}, 200),
         ({"deep_bytes": MIB, "owns_native": True}, {"process_gain": 27 * MIB}, 27),
+        ({"deep_bytes": MIB, "owns_native": True, "entries_per_second": None}, {}, 20),
     ],
 )
 def test_a_holders_size_is_what_only_it_keeps_and_no_more_than_was_measured(
     holder, measured, mebibytes
 ):
-    frames = Holder("frames", "list", length=1000, entries_per_second=5, **holder)
+    frames = replace(Holder("frames", "list", length=1000, entries_per_second=5), **holder)
     finding = finding_of("retained", holder=frames, **measured)
     assert finding.holder_detail.bytes == mebibytes * MIB
 
