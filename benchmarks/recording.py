@@ -101,7 +101,7 @@ def _inspection(value):
 
     def holder(it):
         stored_at = tuple(map(site, it.get("stored_at", ())))
-        more = {"package": package(it.get("package")), "stored_at": stored_at}
+        more = {"packages": tuple(map(package, it.get("packages", ()))), "stored_at": stored_at}
         return Holder(**{**named(it), "shares": by_line(it["shares"], float), **more})
 
     def beneath(it):
