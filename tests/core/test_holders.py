@@ -200,7 +200,7 @@ def test_a_size_leaves_out_what_something_else_keeps_alive():
     import numpy
     e = Env()
     e.log = [[block, numpy.ones(2**14)] for block in blocks()]
-    others = [[[entry[1] for entry in e.log[:20]]]]
+    others = [[[[[entry[1] for entry in e.log[:20]]]]]]  # further from a name than the log is
     found = best(explore())
     print(round(found.deep_bytes / 2**17), round(found.shared_bytes / 2**17))
     """
