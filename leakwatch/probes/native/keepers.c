@@ -16,6 +16,8 @@
 #define MOST_VISITS 1500
 #define MOST_VISITS_EACH 200
 #define MET_BITS 12
+/* No object lies below this, and one with so many references is of no interest. */
+#define LOWEST_ADDRESS 4096
 
 typedef struct {
     uintptr_t block;
@@ -146,8 +148,13 @@ static void update_followed(bool is_close) {
     table_unlock();
 }
 
-/* One that is dead may wait on its type's list of free objects. */
-static bool is_in_use(const Followed *each) { return Py_TYPE(each->object) == each->type && Py_REFCNT(each->object) > 0; }
+/* One that is dead may wait on its type's list of free objects. From Python 3.14, the word that was
+ * its count of references is then the address of the next. */
+static bool is_in_use(const Followed *each) {
+    uintptr_t first_word;
+    memcpy(&first_word, each->object, sizeof first_word);
+    return Py_TYPE(each->object) == each->type && first_word > 0 && first_word < LOWEST_ADDRESS;
+}
 
 /* What this look has seen of an address. The table has room for more than one look can meet. */
 static Met *met(PyObject *object) {

@@ -36,6 +36,7 @@ static struct {
     bool is_on, is_for_pages, has_gap;
     uint32_t generation, looks_left, runs_here;
     double page_bytes, seconds_left, counted_at;
+    double thrifty_below; /* with fewer seconds left, pages are looked at only after an allocation */
     long faults, own_faults_and_waits;
     uint64_t here; /* the fingerprint at the last look */
     size_t anonymous_bytes;
@@ -134,7 +135,7 @@ static int run(void *unused) {
         state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
         errno = saved_errno;
     }
-    if (!state.is_for_pages) queue();
+    if (!state.is_for_pages || state.seconds_left > state.thrifty_below) queue();
     return 0;
 }
 
@@ -155,7 +156,7 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
     if (state.is_for_pages) {
         look_at_pages(began); /* an operator or a loop's next item is followed by no pending call */
         if (size >= LEAST_FRESH_BYTES) state.fresh_bytes += (double)size * (1 - resident_share((uintptr_t)block, size));
-        queue(); /* once, which is far cheaper, and misses only a call that allocates nothing else */
+        queue(); /* far cheaper than after every call, and misses only one that allocates nothing else */
     } else if (is_blamed) {
         state.looks_left = LOOKS_PER_WAKING;
         queue();
@@ -186,7 +187,7 @@ PyObject *start_stepping(PyObject *self, PyObject *arguments) {
     for (const uint32_t *index = makers.buf; state.maker_count < Py_MIN((size_t)makers.len / 4, MOST_MAKERS); index++)
         state.makers[state.maker_count++] = *index < frames_count(trace.sites) ? frame_at(trace.sites, *index)->key : 1;
     state.is_for_pages = !makers.len, state.has_gap = true;
-    state.generation = trace.generation, state.seconds_left = seconds;
+    state.generation = trace.generation, state.seconds_left = seconds, state.thrifty_below = seconds * 2 / 3;
     STORE(state.is_on, has_room);
     table_unlock();
     PyBuffer_Release(&makers);
