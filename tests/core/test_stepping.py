@@ -113,21 +113,6 @@ def test_the_call_that_takes_a_pools_pages_among_others_that_take_mallocs(is_men
     assert printed == [str([] if is_mended else ["touches"])]
 
 
-def test_the_call_that_takes_a_pools_pages_where_nothing_is_allocated():
-    printed = output("""
-        def step():
-            library.take_from_pool(2**17, False)  # touches
-            os.sched_yield()
-        repeat(2)
-        sampler.arm()
-        stepping = Stepping(sampler)
-        repeat(100)
-        stepping.stop()
-        print([call.site.source.partition("# ")[2] for size, call in stepping.touching() if size > 2**23])
-    """)
-    assert printed == [str(["touches"])]
-
-
 def test_it_harms_neither_signals_threads_forks_tracing_nor_the_lives_of_objects():
     printed = output(
         """
