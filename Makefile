@@ -90,7 +90,7 @@ harmless: setup
 
 pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $$each/bin/python -m $(COMPILE); \
-		$$each/bin/python -m pytest -n 5 --dist worksteal tests/core $(ARGS); done
+		$$each/bin/python -m pytest -n 7 --dist worksteal tests/core $(ARGS); done
 
 harmless-pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done

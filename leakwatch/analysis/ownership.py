@@ -28,9 +28,13 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     blocks = inspection.blocks.get(line, Blocks())
     if is_garbage(blocks):
         return []
-    # A compilation adds to dozens of its library's caches, so the cap of one says nothing of the whole.
+    # A compilation adds to dozens of caches, so only one that the user's code names can bound it.
     compiles = any(it.line == line and it.patience != ORDINARY for it in suspect.sources)
-    holders = [it for it in inspection.holders if not (compiles and it.filled and it.owner_modules)]
+    holders = [
+        it
+        for it in inspection.holders
+        if not (compiles and it.filled) or _is_named_at(it, line, inspection)
+    ]
     claims = [each for each in holders if _claims(each, line, suspect, inspection)]
     found = [each for each in holders if each.shares.get(line)]
     growing = [holder for holder in found if holder.grew is not False and holder.filled != 1]

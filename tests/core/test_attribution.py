@@ -68,18 +68,19 @@ def test_a_cache_bounds_a_lines_native_memory_only_if_it_has_that_lines_objects(
 
 
 @pytest.mark.parametrize(
-    ("patience", "owners", "verdict"),
+    ("patience", "code", "verdict"),
     [
-        (COMPILING, ("compiler",), "leak"),
-        (COMPILING, (), "bounded"),
-        (ORDINARY, ("io",), "bounded"),
+        (COMPILING, "f(x)", "leak"),
+        (COMPILING, "cache[n] = jit(f)", "bounded"),
+        (ORDINARY, "f(x)", "bounded"),
     ],
 )
-def test_one_of_a_compilers_own_caches_does_not_bound_what_it_keeps(patience, owners, verdict):
-    known = {"grew": True, "owns_native": True, "filled": 0.1, "owner_modules": owners}
-    cache = Holder("cache", "dict", shares={LINE: 10 * SAMPLE}, **known)
-    blocks = {LINE: Blocks(object_bytes=12 * SAMPLE, native_bytes=40 * MIB)}
-    finding = finding_of(metrics.HEAP, 40 * MIB, patience, holders=(cache,), blocks=blocks)
+def test_one_of_a_compilers_own_caches_does_not_bound_what_it_keeps(patience, code, verdict):
+    cache = Holder(
+        "cache", "dict", shares={LINE: 10 * SAMPLE}, grew=True, owns_native=True, filled=0.1
+    )
+    seen = {"blocks": {LINE: Blocks(12 * SAMPLE, native_bytes=40 * MIB)}, "context": {LINE: code}}
+    finding = finding_of(metrics.HEAP, 40 * MIB, patience, holders=(cache,), **seen)
     assert finding.verdict == verdict
 
 
