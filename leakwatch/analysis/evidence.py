@@ -21,9 +21,9 @@ class Evidence:
     reserves: tuple[Reserve, ...] = ()  # buffers of a fixed size that it fills
     room_bytes: float = 0  # memory that is allocated but not yet written, which it may be filling
     explains: float | None = None  # its share of the measured growth
+    share: float = 1.0  # the same, but for what may be the samples' noise
     is_tooth: bool = False
     is_compilers_thread: bool = False
-    share: float = 1.0  # the same, but for what may be the samples' noise
     inspection: Inspection = field(default_factory=Inspection)
     beneath: Beneath = field(default_factory=Beneath)  # the first of its lines
     process_bytes: float = math.inf  # all that the process has, as measured
