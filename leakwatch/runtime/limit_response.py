@@ -18,6 +18,7 @@ from leakwatch.runtime import flight_files
 from leakwatch.runtime.limit_watch import LimitWatch
 from leakwatch.runtime.member import Member, publishers_of
 from leakwatch.runtime.monitor import Monitor
+from leakwatch.runtime.workers.cluster import Cluster
 
 # The recorder's thread writes to the run's folder once this share of the room has been taken.
 KEEP_FROM_SHARE = 0.25
@@ -26,16 +27,24 @@ AFTER_A_FAULT_SECONDS = 3.0
 
 class LimitResponse:
     def __init__(
-        self, limits: LimitWatch, monitor: Monitor, console: Console, boundary: Boundary
+        self,
+        limits: LimitWatch,
+        monitor: Monitor,
+        console: Console,
+        cluster: Cluster,
+        boundary: Boundary,
     ) -> None:
         self._limits, self._monitor, self._console = limits, monitor, console
+        self._cluster = cluster
         self._attempt, self._host = boundary.attempt, socket.gethostname()
 
     def look(self, members: Sequence[Member], last: Report) -> Node:
         """Gives this machine, with the limit at which its kernel, or Ray, kills."""
         limits = self._limits
-        remote = next((member.remote for member in members if member.remote), None)
-        own_node = remote.own_node if remote else lambda: Node(None, read_limit(), host=self._host)
+
+        def own_node() -> Node:
+            return self._cluster.own_node(members) or Node(None, read_limit(), host=self._host)
+
         node = self._attempt("the memory limit", own_node) or Node(None, host=self._host)
         given = min(filter(None, (each.settings.memory_limit for each in members)), default=None)
         limits.next_look = time.monotonic() + AFTER_A_FAULT_SECONDS

@@ -33,6 +33,7 @@ from leakwatch.runtime.monitor import Monitor
 from leakwatch.runtime.steps import ImportedSteps
 from leakwatch.runtime.workers import agent, entry  # noqa: F401 - forked workers share the loaded agent
 from leakwatch.runtime.workers.children import ChildProcesses
+from leakwatch.runtime.workers.cluster import Cluster
 
 # A report is made this often, and at once when this process's findings change or memory leaps.
 REPORT_SECONDS = 3.0
@@ -65,7 +66,10 @@ class Session:
         self._limits = LimitWatch(self.children)
         self._last = Report()
         self._console = Console(say, lambda: self._limits.uses(self._last))
-        self._response = LimitResponse(self._limits, self._monitor, self._console, boundary)
+        self._cluster = Cluster()
+        self._response = LimitResponse(
+            self._limits, self._monitor, self._console, self._cluster, boundary
+        )
         self._old_error = id(getattr(sys, "last_value", None))
         self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
         self._censuses = 0
@@ -164,6 +168,7 @@ class Session:
         if not keep_workers:
             recorder.stop()
         self.children.close(keep_workers)
+        self._cluster.close(keep_workers)
 
     def _infer_steps(self) -> None:
         """The stand-ins stay to the end, since `torch.compile` would compile again if they went."""
@@ -248,17 +253,12 @@ class Session:
 
     def _gather(self, is_brief: bool) -> Report:
         progress, now = self._monitor.progress, time.monotonic()
-        remotes = [(member.remote, member.progress) for member in self._active if member.remote]
         attempt = self._boundary.attempt
         own = self._response.look(self._active, self._last)
         self._monitor.read_peak()
         node, host, gauge = own.name, own.host, self._limits.tightest
         nodes = [replace(own, limit=gauge.limit) if gauge else own]
-        far = [
-            part
-            for remote, steps in remotes
-            for part in attempt("Ray's actors", partial(remote.gather, steps)) or ()
-        ]
+        far = attempt("Ray's actors", partial(self._cluster.gather, self._active, progress)) or ()
         known = {part.processes[0].pid for part in far if any(n.host == host for n in part.nodes)}
         workers = (
             None if is_brief else attempt(WORKERS, partial(self.children.gather, progress, known))
