@@ -44,6 +44,7 @@ class Attachment:
         self.remote: Remote | None = None
         self.session: Session | None = None
         self.should_stop = False
+        self.can_stop = True  # whether the framework lets its adapter end the present call
         self.headline: dict[str, float] = {}
         self._report = Report()
         self._starts = 0
@@ -148,7 +149,7 @@ class Attachment:
 
     def hear_limit_is_imminent(self, has_turns: bool) -> None:
         """Without `has_turns` it is within one phase, and one that is over by the next step has fitted."""
-        if has_turns and self.settings.stop_before_limit and not self.should_stop:
+        if has_turns and self.settings.stop_before_limit and self.can_stop and not self.should_stop:
             self.should_stop = True
             say(
                 logging.WARNING, "leakwatch: stopping training, as its limit is about to be reached"
