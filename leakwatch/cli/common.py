@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import click
 
+from leakwatch.fresh_line import line_start
 from leakwatch.outputs.phrases import plain
 from leakwatch.settings import Options, Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+# By the words that a heading begins with.
+_COLOURS = {
+    r"leakwatch: (confirmed: )?(leak|out of) ": "red",
+    r"leakwatch: suspected leak ": "yellow",
+}
 
 
 class Failure(click.ClickException):
@@ -50,8 +57,10 @@ def read_settings(given: dict[str, Any]) -> Settings:
 
 def show(text: str, err: bool = False) -> None:
     """Colours each heading, unless NO_COLOR is set. click drops the colours in a pipe."""
+    if err:  # the program may have left a progress bar there; several lines are a diagnosis
+        click.echo(line_start(sys.stderr, is_warning="\n" in text), nl=False, err=True)
     for line in text.splitlines():
         if line.startswith("leakwatch:") and not os.environ.get("NO_COLOR"):
-            is_leak = " leak in " in line.partition("(")[0] or line.startswith("leakwatch: out of ")
-            line = click.style(line, fg="red" if is_leak else None, bold=True)
+            colours = (colour for words, colour in _COLOURS.items() if re.match(words, line))
+            line = click.style(line, fg=next(colours, None), bold=True)
         click.echo(line, err=err)
