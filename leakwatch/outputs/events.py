@@ -17,6 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from leakwatch.files import append
+from leakwatch.outputs import layout
 
 EVENTS_SUFFIX = ".leakwatch"
 _CASTAGNOLI = 0x82F63B78
@@ -46,9 +47,20 @@ def _record(event: Event) -> bytes:
     return length + _checksum(length) + data + _checksum(data)
 
 
+def _add_string(event: Event, plugin: str, tag: str, data: bytes) -> None:
+    entry = event.summary.value.add(tag=tag)
+    entry.metadata.plugin_data.plugin_name = plugin
+    entry.tensor.dtype = DT_STRING
+    entry.tensor.string_val.append(data)
+
+
 class EventFile:
     def __init__(self) -> None:
         self._name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
+        version = Event(wall_time=time.time(), file_version="brain.Event:2")
+        charts = Event(wall_time=version.wall_time)
+        _add_string(charts, layout.PLUGIN, layout.TAG, layout.layout())
+        self._header = _record(version) + _record(charts)
 
     def is_in(self, folder: Path) -> bool:
         return (folder / (self._name + EVENTS_SUFFIX)).exists()
@@ -60,9 +72,5 @@ class EventFile:
         for tag, value in scalars.items():
             event.summary.value.add(tag=tag, simple_value=value)
         for tag, text in texts.items():
-            entry = event.summary.value.add(tag=tag)
-            entry.metadata.plugin_data.plugin_name = "text"
-            entry.tensor.dtype = DT_STRING
-            entry.tensor.string_val.append(text.encode())
-        header = _record(Event(wall_time=event.wall_time, file_version="brain.Event:2"))
-        append(folder / (self._name + EVENTS_SUFFIX), _record(event), header)
+            _add_string(event, "text", tag, text.encode())
+        append(folder / (self._name + EVENTS_SUFFIX), _record(event), self._header)

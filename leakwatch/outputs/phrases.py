@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import os
+import re
 from collections.abc import Iterable, Sequence
 
 from leakwatch.report import Site
 
 MOST_NAMES = 3
+# What comes before a package's name: the folder of installed packages, or the standard library's.
+_LIBRARY_FOLDERS = (
+    re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?"),
+    re.compile(r".*/lib(?:64)?/(?:python|pypy)\d[\d.]*t?(?:zip)?/"),
+    re.compile(r"[A-Za-z]:.*/Lib/"),
+)
 
 
 def plain(text: str) -> str:
@@ -15,10 +21,29 @@ def plain(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
+def short_path(file: str) -> str:
+    """A library's file from its package on, and the user's own by its base name.
+
+    It goes by the path alone, since a report may be read on another machine.
+    """
+    path = file.replace("\\", "/")
+    for folder in _LIBRARY_FOLDERS:
+        if match := folder.match(path):
+            return path[match.end() :]
+    # Cython names a file from the root of its package's source, and "<stdin>" is no path.
+    is_whole = re.fullmatch(r"<.*>|\w[^:]*\.(?:pyx|pxi|pxd)", path)
+    return path if is_whole else path.rpartition("/")[2]
+
+
 def place(site: Site) -> str:
     if site.file is None:
         return "a thread with no Python frames"
-    return f"{os.path.basename(site.file)}:{site.line} in {site.function}"
+    return f"{short_path(site.file)}:{site.line} in {site.function}"
+
+
+def node_name(node: str) -> str:
+    """A host's name, or the start of Ray's long id."""
+    return node[:8] if re.fullmatch(r"[0-9a-f]{32,}", node) else node
 
 
 def indented(rows: Iterable[tuple[str, str]]) -> list[str]:

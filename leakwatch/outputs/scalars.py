@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from leakwatch.outputs.output import Update
+from leakwatch.outputs.tags import Tags, safe
 from leakwatch.readings import MIB, Count, LineStat
 from leakwatch.report import COUNTED_KINDS, Report
 
-# Tags are few enough to scroll through: each family admits this many names.
-MOST_NAMES = {
-    "objects": 20,
-    "sites": 16,
-    "tracemalloc": 24,
-    "workers": 16,
-    "roles": 12,
-    "nodes": 16,
-    "gpu": 16,
-}
+# A snapshot's line gets curves if it changed by this share of the largest change.
+LEAST_SHARE = 0.1
 
 _Pairs = Iterator[tuple[str, float]]
 
@@ -43,18 +34,16 @@ def headline(report: Report) -> dict[str, float]:
     }
 
 
-def _safe(name: str) -> str:
-    """A user's name as one part of a tag."""
-    return re.sub(r"[^\w.:-]+", "_", name).encode(errors="replace").decode()[:60]
-
-
 class Scalars:
-    """Remembers which names it has admitted, and their last values for the diffs."""
+    """Remembers which names it has admitted, and their last values for the diffs.
+
+    TensorBoard sorts cards by tag, so `at_a_glance` repeats the few that it should open on.
+    """
 
     def __init__(self) -> None:
-        self._names: dict[str, set[str]] = defaultdict(set)
+        self._tags = Tags()
+        self._admits = self._tags.admits
         self._last: dict[str, float] = {}
-        self._blamed: set[str] = set()
 
     def of(self, update: Update) -> dict[str, float]:
         report, count = update.report, update.count
@@ -63,24 +52,23 @@ class Scalars:
             *self._sites(report),
             *self._workers(report),
             *self._devices(report),
+            *self._snapshot(update.line_stats, report),
+            *(self._objects(count) if count else ()),
         ]
-        scalars += [*self._snapshot(update.line_stats), *(self._objects(count) if count else ())]
         return {f"leakwatch/{tag}": value for tag, value in scalars}
 
-    def _snapshot(self, stats: Sequence[LineStat]) -> _Pairs:
+    def _snapshot(self, stats: Sequence[LineStat], report: Report) -> _Pairs:
+        blamed = {(site.file, site.line) for each in report.findings for site in each.sites[:1]}
+        least = LEAST_SHARE * max((abs(stat.bytes_diff) for stat in stats), default=0)
         for stat in stats:
-            name = _safe(f"{os.path.basename(stat.file)}:{stat.line}")
-            if name in self._blamed or self._admits("tracemalloc", name):
+            line = stat.file, stat.line
+            stands_out = abs(stat.bytes_diff) > least and self._admits("tracemalloc", line)
+            if stands_out or line in blamed or self._tags.has("tracemalloc", line):
+                name = self._tags.place(*line)
                 yield f"tracemalloc/{name}/bytes_mib", stat.bytes / MIB
                 yield f"tracemalloc/{name}/bytes_diff_mib", stat.bytes_diff / MIB
                 yield f"tracemalloc/{name}/blocks", stat.blocks
                 yield f"tracemalloc/{name}/blocks_diff", stat.blocks_diff
-
-    def _admits(self, family: str, name: str) -> bool:
-        names = self._names[family]
-        if len(names) < MOST_NAMES[family]:
-            names.add(name)
-        return name in names
 
     def _with_diff(self, tag: str, value: float) -> _Pairs:
         yield tag, value
@@ -91,6 +79,7 @@ class Scalars:
         main, figures = report.processes[0], headline(report)
         yield from self._with_diff("rss", figures.pop("rss"))
         yield from figures.items()
+        yield "at_a_glance/total", figures["total"]
         peaks = [peak for peak in report.peaks if not peak.device]
         for peak in peaks[:1]:
             yield "peak", peak.bytes / MIB
@@ -106,40 +95,49 @@ class Scalars:
         if report.forecast and report.forecast.seconds is not None:
             yield "minutes_to_limit", report.forecast.seconds / 60
         for node in report.nodes:
-            name = _safe(node.name or "")[:8]
+            name = safe(node.name or "")[:8]
             if node.object_store_bytes is not None and self._admits("nodes", name):
                 yield f"object_store/{name}", node.object_store_bytes / MIB
 
     def _sites(self, report: Report) -> _Pairs:
         live: dict[str, float] = defaultdict(float)
+        leading = set()
         for finding in report.findings:
             for site in finding.sites[:3]:
-                place = f"{os.path.basename(site.file)}:{site.line}" if site.file else site.native
-                if site.bytes and self._admits("sites", name := _safe(place or "native")):
-                    live[name] += site.bytes / MIB
-        self._blamed = set(live)
+                if site.bytes and self._admits("sites", (site.file or site.native, site.line)):
+                    place = site.file and self._tags.place(site.file, site.line)
+                    live[name := place or safe(site.native or "native")] += site.bytes / MIB
+                    if site is finding.sites[0] or not finding.sites[0].bytes:
+                        leading.add(name)
         for name, amount in live.items():
             yield from self._with_diff(f"sites/{name}/live", amount)
+            if name in leading and self._admits("at_a_glance/line", name):
+                yield f"at_a_glance/line/{name}", amount
 
     def _workers(self, report: Report) -> _Pairs:
         growing = {(finding.node, finding.pid) for finding in report.findings}
         by_role: dict[str, list[float]] = defaultdict(list)
         for process in report.processes[1:]:
             if process.alive and process.vitals:
-                by_role[_safe(process.role)].append(process.vitals.own_bytes / MIB)
+                by_role[safe(process.role)].append(process.vitals.own_bytes / MIB)
                 has_finding = (process.node, process.pid) in growing
-                if has_finding and self._admits("workers", name := _safe(process.name)):
+                if has_finding and self._admits("workers", name := safe(process.name)):
                     yield f"workers/{name}", process.vitals.anonymous_bytes / MIB
+                    if self._admits("at_a_glance/worker", name):
+                        yield f"at_a_glance/worker/{name}", process.vitals.anonymous_bytes / MIB
         for role, amounts in by_role.items():
             if self._admits("roles", role):
                 yield f"workers/{role}/total", sum(amounts)
                 yield f"workers/{role}/worst", max(amounts)
 
     def _devices(self, report: Report) -> _Pairs:
-        for process in (each for each in report.processes if each.alive):
-            owner = "" if process is report.processes[0] else f"{_safe(process.name)}/"
+        living = [each for each in report.processes if each.alive]
+        if amounts := [device.allocated_bytes for each in living for device in each.devices]:
+            yield "at_a_glance/gpu", max(amounts) / MIB
+        for process in living:
+            owner = "" if process is report.processes[0] else f"{safe(process.name)}/"
             for device in process.devices:
-                if self._admits("gpu", name := owner + _safe(device.name)):
+                if self._admits("gpu", name := owner + safe(device.name)):
                     yield from self._with_diff(
                         f"gpu/{name}/allocated", device.allocated_bytes / MIB
                     )
@@ -151,5 +149,5 @@ class Scalars:
         if count.diff is not None:
             yield "objects/total_diff", count.diff
         for kind, diff in count.growing:
-            if self._admits("objects", name := _safe(kind)):
+            if self._admits("objects", name := safe(kind)):
                 yield f"objects/diff/{name}", diff

@@ -18,25 +18,36 @@ LONGEST_PAUSE_SECONDS = 0.07
 # Without the extension it cannot be given up. A heap with more small blocks would take longer.
 MOST_BLOCKS = 1_000_000
 TOP_TYPES = 5
+# One of those is followed once it is this far above its lowest count. Less is the noise of any step.
+LEAST_GAIN = 100
+MOST_FOLLOWED = 20
 _name_of = vars(type)["__name__"].__get__  # a metaclass cannot intercept this
 
 
 class Census:
+    """A type that has grown is in every later count, so that it has a curve and not one point."""
+
     def __init__(self) -> None:
         self._last: Counter[str] | None = None
+        self._lowest: Counter[str] = Counter()
+        self._followed: list[str] = []
 
     def take(self) -> Count | None:
         counts = _count() if AVAILABLE else _count_without_extension()
-        if not counts:
-            return None
+        return self.add(counts) if counts else None
+
+    def add(self, counts: Counter[str]) -> Count:
         last, self._last = self._last, counts
         if last is None:
+            self._lowest = counts
             return Count(counts.total(), None, ())
-        return Count(
-            counts.total(),
-            counts.total() - last.total(),
-            tuple((counts - last).most_common(TOP_TYPES)),
-        )
+        self._lowest = self._lowest & counts
+        for name, _ in (counts - last).most_common(TOP_TYPES):
+            stands_out = counts[name] - self._lowest[name] >= LEAST_GAIN or not self._followed
+            if stands_out and name not in self._followed and len(self._followed) < MOST_FOLLOWED:
+                self._followed.append(name)
+        diffs = tuple((name, counts[name] - last[name]) for name in self._followed)
+        return Count(counts.total(), counts.total() - last.total(), diffs)
 
 
 def _count() -> Counter[str]:
