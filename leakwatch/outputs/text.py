@@ -47,6 +47,16 @@ def what(group: Sequence[Finding]) -> str:
     return plain(f"{noun} in {len(processes)} processes ({first_few([*processes.values()])})")
 
 
+def is_suspicion(findings: Iterable[Finding]) -> bool:
+    """Whether there are leaks among them, and none is confirmed."""
+    return {each.confidence for each in findings if each.verdict == "leak"} == {"suspected"}
+
+
+def surest_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Confirmed leaks come before suspicions. Otherwise the order stays."""
+    return sorted(findings, key=lambda it: (it.verdict, it.confidence) != ("leak", "confirmed"))
+
+
 def _step(finding: Finding) -> str:
     return "call" if finding.call else "step"
 
@@ -173,7 +183,8 @@ def summary(report: Report) -> str:
 
 
 def leak_summary(report: Report) -> str:
-    groups = [g for g in fold(report.findings).values() if g[0].verdict == report.verdict]
+    findings = surest_first(report.findings)
+    groups = [g for g in fold(findings).values() if g[0].verdict == report.verdict]
     if groups:
         first = groups[0][0]
         where = (
@@ -210,7 +221,7 @@ def circumstances(report: Report, status: int | None = None) -> str:
 
 def diagnosis(report: Report) -> str:
     """Everything that the report has to say."""
-    groups = list(fold(report.findings).values())
+    groups = list(fold(surest_first(report.findings)).values())
     forecast = None if report.state == "killed" or report.out_of_memory else report.forecast
     about = (it for it in groups if forecast and any(f.device == forecast.device for f in it))
     first = next(about, None)  # the forecast is shown once, under findings that it is about

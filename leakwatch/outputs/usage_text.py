@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from leakwatch import units
-from leakwatch.outputs.phrases import first_few, indented, place, plain
+from leakwatch.outputs.phrases import first_few, indented, node_name, place, plain
 from leakwatch.report import Limit, OutOfMemory, Peak, Report, Resource, Site, Use
 
 MOST_USES = 5
@@ -85,7 +85,8 @@ def ran_out(found: OutOfMemory) -> str:
     step = "" if found.step is None else f" at step {found.step:,}"
     process = found.process.removesuffix(f" [{found.pid}]")
     resource += f" on {found.device}" if found.device else ""
-    return plain(f"out of {resource} in {process} (pid {found.pid}){step}: {_WHY[found.why]}")
+    node = f" on node {node_name(found.node)}" if found.node else ""
+    return plain(f"out of {resource} in {process} (pid {found.pid}{node}){step}: {_WHY[found.why]}")
 
 
 def post_mortem(found: OutOfMemory) -> str:
@@ -129,7 +130,7 @@ def peaks_in_brief(report: Report) -> list[str]:
 
 def _peak_in_brief(report: Report, peak: Peak) -> str:
     text = f"peak {units.size(peak.bytes)}" + (plain(f" on {peak.device}") if peak.device else "")
-    if report.processes and peak.pid != report.processes[0].pid:
+    if any((main.node, main.pid) != (peak.node, peak.pid) for main in report.processes[:1]):
         text += f" in {plain(peak.process)}"
     if peak.step is not None:
         text += f" at step {peak.step:,}"

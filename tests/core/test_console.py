@@ -1,15 +1,18 @@
 import logging
 from dataclasses import replace
 
+import click
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.merge import merge
+from leakwatch.cli.common import show
 from leakwatch.messages import log
 from leakwatch.outputs import text
 from leakwatch.outputs.console import Console
-from leakwatch.report import HolderDetail
+from leakwatch.report import HolderDetail, Site
 
 MAIN = process_report(1, "main")
 
@@ -124,3 +127,38 @@ def test_a_users_text_cannot_drive_the_terminal():
 def test_two_findings_at_one_line_of_one_process_are_not_two_processes():
     findings = process_report(1, "main", findings=[leak(), leak(id=2)]).findings
     assert text.what(findings) == "suspected leak in main (pid 1)"
+
+
+@pytest.mark.parametrize(
+    ("file", "shown"),
+    [
+        ("/app/envs/maze.py", "maze.py"),
+        ("/v/lib/python3.11/site-packages/torch/nn/modules/conv.py", "torch/nn/modules/conv.py"),
+        ("/usr/lib/python3/dist-packages/six.py", "six.py"),
+        ("/v/lib/python3.10/site-packages/gym-0.21-py3.10.egg/gym/core.py", "gym/core.py"),
+        ("/usr/lib64/python3.13t/json/decoder.py", "json/decoder.py"),
+        (r"C:\v\Lib\site-packages\keras\src\tree.py", "keras/src/tree.py"),
+        (r"C:\Python312\Lib\json\decoder.py", "json/decoder.py"),
+        (r"C:\work\maze.py", "maze.py"),
+        ("pandas/_libs/lib.pyx", "pandas/_libs/lib.pyx"),
+        ("<frozen importlib._bootstrap>", "<frozen importlib._bootstrap>"),
+    ],
+)
+def test_a_path_shows_its_package_on_any_machine(file, shown):
+    report = with_workers(1, 1, sites=(Site(file, 12, "f"),))
+    assert f"  at       {shown}:12 in f\n" in text.diagnosis(report)
+
+
+def test_a_confirmed_leak_comes_before_a_faster_suspicion():
+    findings = [leak(), leak(id=2, holder="log", per_second=MIB, confidence="confirmed")]
+    report = merge([process_report(1, "main", findings=findings)])
+    assert text.summary(report).startswith("leakwatch: leak in main")
+    assert text.diagnosis(report).startswith("leakwatch: leak in main")
+
+
+@pytest.mark.parametrize(("confidence", "colour"), [("confirmed", "red"), ("suspected", "yellow")])
+def test_only_a_confirmed_leak_is_red(confidence, colour):
+    message = text.diagnosis(with_workers(1, 1, confidence=confidence))
+    command = click.command()(lambda: show(message))
+    shown = CliRunner().invoke(command, color=True, env={"NO_COLOR": ""}).stdout
+    assert shown.startswith(click.style(message.splitlines()[0], fg=colour, bold=True))

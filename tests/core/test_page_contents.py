@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.made_up import leak, process_report
+from leakwatch.analysis.merge import merge, relabel
 from leakwatch.outputs.html.charts import HEIGHT, WIDTH
 from leakwatch.outputs.html.page import render
 from leakwatch.outputs.report_file import read_report
@@ -85,7 +87,7 @@ def test_a_run_that_died_of_memory_is_never_green(resource, name):
 
 
 def test_the_answer_comes_first_then_the_curve_the_bar_and_the_line():
-    html = page(died())
+    html = page(died(), worker=(50, 10))
     parts = [
         "<b>1.5 GiB</b> in use", "<b>2 GiB</b> limit (cgroup)", "<b>1 GiB</b> asked for at once",
         DEATH.cause, DEATH.fix, DEATH.evidence, "Leak verdict: stable", "</header>",
@@ -156,11 +158,62 @@ def test_a_distant_limit_is_named_and_drawn_only_with_a_forecast():
     assert '<polygon class="forecast"' in html
 
 
+@pytest.mark.parametrize(("seconds", "is_leading"), [(20, True), (7200, False)])
+def test_a_far_forecast_does_not_squeeze_what_was_measured(seconds, is_leading):
+    forecast = Forecast("memory", 2 * GIB, "cgroup", GIB, seconds_range=(seconds, 2 * seconds))
+    html = page(replace(HEALTHY, forecast=forecast))
+    assert html.count('<polygon class="forecast"') == 1
+    assert ('<polygon class="forecast"' in leading_chart(html)) == is_leading
+
+
+@pytest.mark.parametrize("state", ["running", "finished", "killed"])
+def test_a_suspicion_is_nowhere_called_a_leak(state):
+    html = page(replace(merge([process_report(1, "main", findings=[leak()])]), state=state))
+    shown = re.sub(r"<style>.*</style>", "", html, flags=re.S)
+    assert re.search(r'<header class="suspected">\s*<h1>Suspected leak</h1>', shown)
+    assert not re.search(r"(?i)(?<!suspected )\bleak\b", shown)
+
+
+def ranks(findings_of):
+    """1,024 of them, with the same eight pids on every host."""
+    parts = [process_report(100 + n % 8, "main", findings=findings_of(n)) for n in range(1024)]
+    return merge([relabel(it, rank=n, node=f"gpu-host-{n // 8}") for n, it in enumerate(parts)])
+
+
+def test_among_many_ranks_those_with_findings_come_first_each_with_its_own_verdict():
+    findings = {13: [leak()], 700: [leak(confidence="confirmed")]}
+    html = page(ranks(lambda rank: findings.get(rank, [])))
+    rows = re.findall(
+        r"<tr><td>rank (\d+).*?on (.*?)<.*?<td>\d+\s*<td>(?:<b>)?([a-z ]+)", html, re.S
+    )
+    assert rows[:2] == [("700", "gpu-host-87", "leak"), ("13", "gpu-host-1", "suspected leak")]
+    assert not any("leak" in verdict for _, _, verdict in rows[2:])
+    assert "<h1>Leak</h1>" in html
+    assert f"And {1024 - len(rows):,} more" in html
+
+
+def test_the_page_stays_small_when_every_rank_has_a_finding_and_a_note_of_its_own():
+    report = ranks(lambda rank: [leak(holder=f"cache[{rank}]")])
+    assert len(page(replace(report, notes=tuple(map(str, range(1024)))))) < 40_000
+
+
+def test_a_report_of_all_ranks_draws_the_history_of_the_one_with_a_finding():
+    lines = [{"format": 1, "columns": ["rss_bytes", "heap_bytes"]}]
+    lines += [[n, n, {"rank 9 main": [n + 1, n + 1]}] for n in range(3)]
+    Path("rank-9").mkdir()
+    Path("rank-9/history.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    html = render(ranks(lambda rank: [leak()] * (rank == 9)), Path())
+    assert re.findall("<h2>(Memory.*)</h2>", html) == ["Memory by kind, in rank 9 main"]
+
+
 def test_a_users_text_stays_text():
     evil = '"><script>'
     site = Site(evil, 1, evil, source=evil)
     use = Use(GIB, holder=evil, sites=(site,), processes=(evil,))
     report = died(process=evil, limit_source=evil, at=site, uses=(use,), cause=evil, evidence=evil)
+    finding = leak(sites=(site, site), holder=evil, cause=f"`{evil}`", fix=evil)
+    other = relabel(process_report(1, evil, findings=[finding]), node=evil)
+    assert "<script" not in page(replace(merge([other]), notes=(evil,)))
     assert "<script" not in page(replace(report, peaks=(replace(PEAK, process=evil),)))
 
 
@@ -189,5 +242,5 @@ def test_missing_and_damaged_values_still_give_a_page(value, records):
 def test_a_report_of_the_first_release_gets_its_page():
     folder = Path(__file__).parent / "released" / "format-1"
     html = render(read_report(folder), folder)
-    assert "<h1>Leak</h1>" in html
+    assert "<h1>Suspected leak</h1>" in html
     assert curve(html)[-1] > 1

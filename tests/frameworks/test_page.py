@@ -47,12 +47,13 @@ def test_the_page(verdict, ending, tmp_path):
     ]
     page = subprocess.run(browser, capture_output=True, text=True, check=True, timeout=240).stdout
 
+    is_suspected = any(each["confidence"] == "suspected" for each in program.report["findings"])
     assert re.findall("<h[12]>(.*?)<", page)[:2] == [
-        verdict.capitalize(),
+        "Suspected leak" if is_suspected else verdict.capitalize(),
         "Memory of the whole run",
     ]
     assert f"{ending} after" in page
-    assert page.count("<svg") == 3
+    assert "Memory by kind, in main" in page
     assert "limit: 1 GiB" in page.partition("</section>")[0]
     assert ('class="pin killed"' in page) == (ending == "killed")
     assert not re.search(r"<script|\b(src|href)=|url\(", page)

@@ -25,7 +25,8 @@ def device_chart(report: Report, series: Series) -> Chart | None:
         return None
     name = device_row(about.process, about.device)
     curve, marks = list(series.by_device.get(name, ())), []
-    devices = (it for each in report.processes if each.pid == about.pid for it in each.devices)
+    owners = (each for each in report.processes if (each.node, each.pid) == (about.node, about.pid))
+    devices = (it for each in owners for it in each.devices)
     limit, source = next(
         ((it.limit_bytes, it.limit_source) for it in devices if it.name == about.device),
         (None, None),
@@ -46,7 +47,7 @@ def device_chart(report: Report, series: Series) -> Chart | None:
                 used,
             )
         )
-    elif peak and (peak.pid, peak.device) == (about.pid, about.device):
+    elif peak and (peak.node, peak.pid, peak.device) == (about.node, about.pid, about.device):
         words = f"peak: {units.size(peak.bytes)}{at_step(peak.step)}"
         marks.append(Mark("peak", words, seconds_at(report, peak.time) or 0, peak.bytes))
     if not curve:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import linecache
+import re
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup, escape
 
 from leakwatch import units
 from leakwatch.outputs import text, usage_text
@@ -13,14 +15,15 @@ from leakwatch.outputs.history import read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import device_chart, is_about_a_device
+from leakwatch.outputs.html.processes import process_table
 from leakwatch.outputs.html.series import Series, read_series
-from leakwatch.outputs.html.total import total_chart
-from leakwatch.outputs.phrases import place
+from leakwatch.outputs.html.total import forecast_chart, total_chart
+from leakwatch.outputs.phrases import node_name, place, short_path
 from leakwatch.redaction import masked_source
 from leakwatch.report import Report, Site
 
 SOURCE_MARGIN = 3
-MOST_PROCESSES = 200
+MOST_LISTED = 10  # of findings, and of notes
 MOST_CURVES = 8
 
 _VERDICTS = {
@@ -44,28 +47,40 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    growing = [finding.process for finding in report.findings]
+    environment.filters["with_code"] = _with_code
+    findings = text.surest_first(report.findings)
+    growing = [finding.process for finding in findings]
     focus = [*growing, *(process.name for process in report.processes), ""][0]
     series = read_series(read_history(folder) if folder else (), focus)
     style, headline = _headline(report)
     total, device = total_chart(report, series), device_chart(report, series)
     leading, second = (device, total) if is_about_a_device(report) else (total, device)
+    later = [second, forecast_chart(report, series)]
+    if folder and not series.total:
+        series = _series_of_rank(report, folder, focus)
+    ignored = (
+        f"Ignored: {text.rate(group)} in {group[0].holder or group[0].process}"
+        for group in text.fold(report.ignored).values()
+    )
     return environment.get_template("page.html").render(
         report=report,
         whole_page=whole_page,
-        groups=list(text.fold(report.findings).values()),
-        processes=report.processes[:MOST_PROCESSES],
-        peaks={(each.node, each.pid): each for each in report.peaks if each.resource == "memory"},
+        groups=list(text.fold(findings).values()),
+        table=process_table(report),
+        notes=[*report.notes, *ignored],
+        most_listed=MOST_LISTED,
         style=style,
         headline=headline,
         total=leading,
         bar=uses_bar(report),
-        charts=[*filter(None, [second]), *_breakdowns(series, growing, focus)],
+        charts=[*filter(None, later), *_breakdowns(series, growing, focus)],
         masked_source=masked_source,
         source_lines=_source_lines,
         text=text,
         usage_text=usage_text,
+        node_name=node_name,
         place=place,
+        short_path=short_path,
         units=units,
     )
 
@@ -76,7 +91,20 @@ def _headline(report: Report) -> tuple[str, str]:
         return "death", _DEATHS.get(report.out_of_memory.resource, "Out of memory")
     if report.state == "killed" and report.verdict != "leak":
         return "killed", "Killed"
+    if text.is_suspicion(report.findings):
+        return "suspected", "Suspected leak"
     return report.verdict, _VERDICTS[report.verdict]
+
+
+def _with_code(sentence: str) -> Markup:
+    """What stands between backticks is shown as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))
+
+
+def _series_of_rank(report: Report, folder: Path, name: str) -> Series:
+    """The report of all ranks has no history of its own, so that of one process's rank is drawn."""
+    rank = next((each.rank for each in report.processes if each.name == name), None)
+    return read_series(read_history(folder / f"rank-{rank}"), name)
 
 
 def _breakdowns(series: Series, growing: list[str], focus: str) -> list[Chart]:
@@ -84,7 +112,11 @@ def _breakdowns(series: Series, growing: list[str], focus: str) -> list[Chart]:
         return []
     curves = series.by_process
     names = sorted(curves, key=lambda name: (name not in growing, -curves[name][-1][1]))
-    made = [chart("Memory by process", {name: curves[name] for name in names[:MOST_CURVES]})]
+    made = []
+    if len(names) > 1:
+        made.append(
+            chart("Memory by process", {name: curves[name] for name in names[:MOST_CURVES]})
+        )
     if series.by_kind:
         made.append(chart(f"Memory by kind, in {focus}", series.by_kind))
     if len(series.by_device) > 1:

@@ -33,7 +33,8 @@ def total_chart(report: Report, series: Series) -> Chart | None:
     limit = resident_limit(report)
     if limit is None:
         return chart(TITLE, {"this run": curve}, marks=marks)
-    label, forecast = limit_label(limit.bytes, limit.source), forecast_range(report, now)
+    label = limit_label(limit.bytes, limit.source)
+    forecast = [] if _is_far(report, now) else forecast_range(report, now)
     if not forecast and limit.bytes > FAR_RATIO * max(amount for _, amount in curve):
         note = f"{label}, above this chart; {units.size(limit.used_bytes)} of it in use"
         return chart(TITLE, {"this run": curve}, marks=marks, note=note)
@@ -45,6 +46,27 @@ def total_chart(report: Report, series: Series) -> Chart | None:
         neighbours=_neighbours(now, last, limit.used_bytes, limit.bytes),
         marks=marks,
     )
+
+
+def forecast_chart(report: Report, series: Series) -> Chart | None:
+    """A forecast that reaches too far to share the leading chart."""
+    limit = resident_limit(report)
+    if not (series.total and limit) or report.out_of_memory:
+        return None
+    now = series.total[-1][0]
+    if not _is_far(report, now):
+        return None
+    return chart(
+        "If the growth goes on",
+        {"this run": series.total},
+        limit=(limit.bytes, limit_label(limit.bytes, limit.source)),
+        forecast=forecast_range(report, now),
+    )
+
+
+def _is_far(report: Report, now: float) -> bool:
+    """Whether the forecast would squeeze what was measured into a corner."""
+    return any(seconds > FAR_RATIO * now for seconds, _ in forecast_range(report, now))
 
 
 def _until_death(

@@ -1,0 +1,48 @@
+"""The table of processes: those that something is wrong with, and then the largest."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from leakwatch.outputs import text
+from leakwatch.report import Finding, Peak, Process, Report
+
+MOST_ROWS = 24
+
+
+@dataclass(frozen=True)
+class Row:
+    process: Process
+    verdict: str
+    finding: Finding | None  # its worst
+    peak: Peak | None
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    rest: Counter[str]  # how many have no row, by verdict
+
+
+def process_table(report: Report) -> Table:
+    """A pid names a process only together with its node."""
+    findings: dict[tuple[str | None, int], list[Finding]] = {}
+    for finding in text.surest_first(report.findings):
+        findings.setdefault((finding.node, finding.pid), []).append(finding)
+    order = {key: number for number, key in enumerate(findings)}
+    if death := report.out_of_memory:
+        order[death.node, death.pid] = -1
+    peaks = {(each.node, each.pid): each for each in report.peaks if each.resource == "memory"}
+
+    def priority(process: Process) -> tuple[int, bool, int]:
+        size = process.vitals.own_bytes if process.vitals else 0
+        is_main = process is report.processes[0]
+        return order.get((process.node, process.pid), len(order)), not is_main, -size
+
+    rows = []
+    for process in sorted(report.processes, key=priority):
+        own = findings.get(key := (process.node, process.pid), [])
+        verdict = "suspected leak" if text.is_suspicion(own) else process.verdict
+        rows.append(Row(process, verdict, next(iter(own), None), peaks.get(key)))
+    return Table(rows[:MOST_ROWS], Counter(row.verdict for row in rows[MOST_ROWS:]))
