@@ -1,7 +1,7 @@
 """Keeps a message out of a progress bar, whichever library or process draws that.
 
 A bar is an unfinished line, which its owner draws again wherever the cursor is. So a message only
-has to begin a line of its own, in the same write as its text. No bar is looked for, locked or redrawn.
+has to begin a line of its own, in the same write as its text. We neither lock nor redraw a bar.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from leakwatch.files import opener
 # A pipe or a notebook cannot show whether a line is unfinished. With one of these loaded, it may be.
 BAR_LIBRARIES = ("tqdm", "keras", "tf_keras")
 # A display of several rows, such as rich's, erases the rows above the cursor that it takes for its
-# own. In a terminal these follow a warning, and are erased in place of its last lines.
+# own. These follow a message that it may do that to, and are erased in place of its last lines.
 SPARE_ROWS = 2
 # The rest of the row and the rows below it, where nested bars are. Viewers of logs know only the first.
 _ERASE = "\x1b[K\x1b[J"
@@ -34,7 +34,10 @@ def is_console(stream: Any) -> bool:
 
 def set_apart(text: str, stream: TextIO, is_warning: bool) -> str:
     """The text, with what it needs around it if it is written to the stream now."""
-    spare_rows = "\n" * SPARE_ROWS if is_warning and _is_terminal(stream) else ""
+    if hasattr(type(stream), "rich_proxied_file"):  # rich prints what it is given above its bars
+        return text
+    may_be_erased = _is_terminal(stream) and (is_warning or "rich.live" in sys.modules)
+    spare_rows = "\n" * SPARE_ROWS if may_be_erased else ""
     return line_start(stream, is_warning) + text + spare_rows
 
 

@@ -31,6 +31,11 @@ def test_another_process_keeps_its_unfinished_line(where, setup):
     assert [line for line in lines_of([program], where) if line] == ["50%", "leak", "next"]
 
 
+def test_a_warning_outlasts_a_display_that_erases_three_rows():
+    program = write(SAYS + r"tell('leak'), os.write(1, b'\r\33[2K\33[A\33[2K\33[A\33[2Kbar\n')")
+    assert lines_of([program], "terminal") == ["leak", "bar"]
+
+
 def test_the_programs_handlers_are_left_as_they_were():
     program = write(SAYS + """
 console, file = logging.StreamHandler(), logging.FileHandler("own.log")

@@ -39,7 +39,7 @@ BARS = """
         bars.append(of_keras)
 
     def here():
-        say(logging.WARNING, f"leak {bar.__name__} {way}\\n  at {bar.__name__} {way}")
+        say(logging.INFO, f"leak {bar.__name__} {way}\\n  at {bar.__name__} {way}")
         wait_for_messages()
     def in_another_process():
         sys.stdout.flush()
