@@ -42,4 +42,6 @@ EXTENSIONS = [
     extension("leakwatch.probes._native", "leakwatch/probes/native"),
     extension("leakwatch.analysis.heap._graph", "leakwatch/analysis/heap"),
 ]
-setup(ext_modules=EXTENSIONS if IS_KNOWN else [])
+# A wheel's `data` folder lies beside its `purelib`, whose files go to site-packages, even from an
+# editable install. The file does nothing except under `leakwatch run`.
+setup(ext_modules=EXTENSIONS if IS_KNOWN else [], data_files=[("../purelib", ["leakwatch.pth"])])

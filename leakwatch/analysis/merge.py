@@ -72,12 +72,12 @@ def merge(
     for finding in findings:
         verdicts.setdefault((finding.node, finding.pid), []).append(finding.verdict)
     processes = [_judged(process, verdicts) for process in everyone]
-    nodes = _nodes(node for part in parts for node in part.nodes)
+    nodes = each_node_once(node for part in parts for node in part.nodes)
     # A helper that has not been judged yet says nothing about the run; nor does a stable one.
     verdict = worst([processes[0].verdict, *(finding.verdict for finding in findings)])
     return Report(
         verdict=verdict,
-        findings=tuple(sorted(findings, key=_rank)),
+        findings=tuple(sorted(findings, key=worst_first)),
         processes=tuple(processes),
         forecast=forecast(findings + ignored, processes, nodes, pace or Pace()),
         ignored=tuple(ignored),
@@ -114,14 +114,14 @@ def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
     return replace(process, verdict=worst(found))
 
 
-def _rank(finding: Finding) -> tuple[int, bool, float]:
+def worst_first(finding: Finding) -> tuple[int, bool, float]:
     is_count = finding.kind in COUNTED_KINDS and not finding.bytes_per_second
     rate = finding.bytes_per_second or finding.per_second or 0
     return WORST_FIRST.index(finding.verdict), is_count, -rate
 
 
-def _nodes(views: Iterable[Node]) -> tuple[Node, ...]:
-    """Each node once, with the tightest limit and the fullest store that any process saw."""
+def each_node_once(views: Iterable[Node]) -> tuple[Node, ...]:
+    """Each with the tightest limit and the fullest store that any process saw."""
     nodes: dict[str | None, Node] = {}
     for view in views:
         known = nodes.setdefault(view.name, view)

@@ -17,7 +17,7 @@ from leakwatch.outputs.html.page import render
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
 from leakwatch.report import Report
-from leakwatch.runtime.post_mortem import examined
+from leakwatch.runtime.post_mortem import as_it_stands
 
 MOST_DEPTH = 3
 
@@ -89,4 +89,4 @@ def _with_true_state(folder: Path, found: Report) -> Report:
             is_live = False
     else:
         is_live = time.time() - (found.updated or 0) < SILENT_SECONDS
-    return found if is_live else examined(folder, found)
+    return as_it_stands(folder, found, is_live)

@@ -1,15 +1,13 @@
-"""`leakwatch run`: watches an unchanged program.
+"""`leakwatch run`: watches an unchanged command.
 
-The program runs in a real `python script.py`, whose `sitecustomize` starts the watch, so its
-arguments, paths and streams are exactly what they would be. This process only waits for it.
+The command runs as it would alone, and each Python in it starts its watch from `sitecustomize`, so
+its arguments, paths and streams are exactly what they would be.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,8 @@ from typing import Any
 import click
 
 from leakwatch import startup
+from leakwatch.cli.command import resolve
+from leakwatch.cli.command_watch import CommandWatch
 from leakwatch.cli.common import Failure, json_option, read_settings, settings_options, show
 from leakwatch.cli.supervisor import exit_like, supervise
 from leakwatch.outputs import text
@@ -26,12 +26,12 @@ from leakwatch.runtime.workers.spool import remove_abandoned
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as in `python -m`.")
+@click.option("-m", "is_module", is_flag=True, help="COMMAND is a module, as in `python -m`.")
 @click.option("--fail-on-leak", is_flag=True, help="Exit with status 1 if a leak was found.")
 @click.option("--stop-before-limit", is_flag=True, help="Send Ctrl-C shortly before memory ends.")
 @settings_options
 @json_option
-@click.argument("program")
+@click.argument("program", metavar="COMMAND")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
     program: str,
@@ -41,24 +41,26 @@ def run(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Watch a Python script or module, and all its Python children. Options come before it."""
-    settings = read_settings(given)
-    if is_module and not importlib.util.find_spec(program.partition(".")[0] or "-"):
-        raise Failure(f"there is no module named {program}")
-    if not is_module and not os.path.exists(program):
-        raise Failure(f"there is no script {program}")
+    """Watch any command, a Python script or a module, and all that it starts.
 
+    Options come before it.
+    """
+    settings = read_settings(given)
+    command = resolve(program, arguments, is_module)
+    watch = CommandWatch(settings) if settings.enabled and not command.is_program else None
     with tempfile.TemporaryDirectory(prefix="leakwatch-run-") as scratch:
         note = Path(scratch, "folder")
         environment = {**os.environ, **_variables(given)}
         if settings.enabled:
-            environment |= startup.variables(note)
-        pid, status = supervise(
-            [sys.executable, *["-m"] * is_module, program, *arguments], environment
-        )
-        found = (
-            _last_report(Path(os.fsdecode(note.read_bytes())), status) if note.exists() else None
-        )
+            environment |= startup.variables(
+                *((None, watch.folder.path) if watch else (note, None))
+            )
+        meanwhile = watch.watching if watch else lambda pid, helper: contextlib.nullcontext()
+        try:
+            pid, status = supervise(command.words, environment, meanwhile)
+        except OSError as error:
+            raise Failure(f"{program} cannot be started: {error.strerror}") from None
+        found = watch.last_report if watch else _last_report(note, status)
         remove_abandoned(pid)
     if as_json and found:
         click.echo(found.to_json())
@@ -73,8 +75,10 @@ def _variables(given: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _last_report(folder: Path, status: int) -> Report | None:
-    found, is_news = close_run(folder, status)
+def _last_report(note: Path, status: int) -> Report | None:
+    if not note.exists():
+        return None
+    found, is_news = close_run(Path(os.fsdecode(note.read_bytes())), status)
     if found and is_news:  # it never reached its own last words
         with contextlib.suppress(OSError):  # a broken stream must not change the exit status
             show(

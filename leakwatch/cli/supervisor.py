@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NoReturn
 
@@ -23,12 +24,20 @@ _PR_SET_PDEATHSIG = 1
 _WITNESS_SECONDS = 0.1
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, int]:
-    """The program's pid, and its status: negative for a signal."""
+def supervise(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    meanwhile: Callable[[int, int | None], AbstractContextManager[object]],
+) -> tuple[int, int]:
+    """The command's pid, and its status: negative for a signal.
+
+    `meanwhile` is given its pid and that of our helper. It may start threads, since no fork follows.
+    """
     if sys.platform == "win32":
         signal.signal(signal.SIGINT, lambda *_: None)
         process = subprocess.Popen(command, env=environment)
-        return process.pid, process.wait()
+        with meanwhile(process.pid, None):
+            return process.pid, process.wait()
 
     numbers = signal.valid_signals() - {getattr(signal, name) for name in _NOT_FORWARDED}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -36,12 +45,13 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> tuple[i
     with contextlib.closing(_Witness()) as witness:
         prepare = partial(_as_if_started_directly, mask, on_child == signal.SIG_IGN)
         process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
-        while process.poll() is None:
-            number = signal.sigwait(numbers)
-            if number != signal.SIGCHLD:
-                has_it = witness.has_had(number) and os.getpgid(process.pid) == os.getpgrp()
-                if not has_it:
-                    process.send_signal(number)
+        with meanwhile(process.pid, witness.pid):
+            while process.poll() is None:
+                number = signal.sigwait(numbers)
+                if number != signal.SIGCHLD:
+                    has_it = witness.has_had(number) and os.getpgid(process.pid) == os.getpgrp()
+                    if not has_it:
+                        process.send_signal(number)
     return process.pid, process.returncode
 
 
@@ -51,8 +61,8 @@ class _Witness:
 
     def __init__(self) -> None:
         (questions, self._ask), (self._answers, answer) = os.pipe(), os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
+        self.pid = os.fork()
+        if self.pid == 0:
             try:
                 os.close(self._ask)
                 while asked := os.read(questions, 1):
@@ -73,7 +83,7 @@ class _Witness:
     def close(self) -> None:
         os.close(self._ask)
         os.close(self._answers)
-        os.waitpid(self._pid, 0)
+        os.waitpid(self.pid, 0)
 
 
 def _as_if_started_directly(mask: set[int | signal.Signals], ignores_children: bool) -> None:

@@ -6,10 +6,13 @@ import logging
 from collections.abc import Callable, Sequence
 
 from leakwatch.outputs import text, usage_text
+from leakwatch.outputs.ranks_text import peers_of
 from leakwatch.report import Finding, Forecast, Limit, OutOfMemory, Report, Use
 
 # A worker's finding waits this long for the same one in its siblings.
 FOLD_SECONDS = 3.0
+# Ranks do the same work, so a finding in some waits longer while others are undecided.
+PEERS_SECONDS = 12.0
 # A forecast of no more than this was the warning that the limit is near.
 SOON_SECONDS = 300.0
 
@@ -27,7 +30,21 @@ class Console:
         self._warned_of: object = None
         self._last_verdict: object = None
 
-    def update(self, report: Report, now: float) -> None:
+    def take_as_told(self, report: Report) -> None:
+        """Another process has spoken for the run so far."""
+        say, self._say = self._say, lambda level, text: None
+        self.update(report, 0.0, may_wait=False)
+        self._say = say
+
+    def take_death_as_told(self, death: OutOfMemory) -> None:
+        self._out_of_memory = death
+
+    def tell_only_of_death(self, report: Report) -> None:
+        """For a part of a job. The rest is said once, for all parts."""
+        if report.out_of_memory not in (None, self._out_of_memory):
+            self._tell_of_death(report)
+
+    def update(self, report: Report, now: float, may_wait: bool = True) -> None:
         leaks = [each for each in report.findings if each.verdict == "leak"]
         groups, is_over = text.fold(leaks), report.state != "running"
         standing = {finding.key for finding in (*leaks, *report.ignored)}
@@ -42,8 +59,8 @@ class Console:
                 self._tell_change(self._told[key], group, is_over)
             elif _is_told_by(report.out_of_memory, group[0]):
                 pass
-            elif is_over or now - self._first_seen[key] >= _wait(group, report):
-                self._say(logging.WARNING, text.message(group, report.forecast))
+            elif is_over or not may_wait or now - self._first_seen[key] >= _wait(group, report):
+                self._say(logging.WARNING, text.message(group, report.forecast, report.processes))
                 self._note_warning(report.forecast)
             else:
                 continue
@@ -116,6 +133,10 @@ def _standing(report: Report) -> object:
 
 
 def _wait(group: Sequence[Finding], report: Report) -> float:
+    if any(
+        each.alive and each.verdict == "undecided" for each in peers_of(group, report.processes)
+    ):
+        return PEERS_SECONDS
     role = next(each.role for each in report.processes if each.name == group[0].process)
     siblings = sum(each.role == role and each.alive for each in report.processes)
     return FOLD_SECONDS if siblings > len(group) else 0.0

@@ -57,6 +57,16 @@ class Folder:
             return self._claim()
         return self._claim()
 
+    def claim_if_free(self, keeps_files: bool) -> bool:
+        """This very folder or none. With `keeps_files`, it carries on with those that are there."""
+        self._name = self._name or _run_name()
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not ((self._lock_text and self._is_ours()) or self._take(keeps_files)):
+            self._forget()
+            return False
+        os.utime(self.path / _LOCK)
+        return True
+
     def write(self, output: Callable[[Path], object]) -> None:
         """An output that fails is tried once more, since the folder may just have been deleted."""
         try:
@@ -69,7 +79,7 @@ class Folder:
         while True:
             self.path.mkdir(parents=True, exist_ok=True)
             is_ours = self._is_ours()
-            if report_file.is_strangers(self.path) or history.is_strangers(self.path):
+            if has_strangers_files(self.path):
                 if is_ours:
                     self._move_out(self.path / f"run-{self._name}")
             elif (is_ours and self._lock_text) or self._take():
@@ -93,7 +103,7 @@ class Folder:
             return read_bytes(self.path / _LOCK) == (self._lock_text or self._name.encode())
         return False
 
-    def _take(self) -> bool:
+    def _take(self, keeps_files: bool = False) -> bool:
         with _locked(self.path / _LOCK) as lock:
             if lock is None:
                 return False
@@ -101,7 +111,8 @@ class Folder:
             if earlier != self._name:
                 if _is_live(holder, self.path):
                     return False
-                _move_aside(self.path, earlier)
+                if not keeps_files:
+                    _move_aside(self.path, earlier)
             started = psutil.Process().create_time()
             self._lock_text = f"{self._name}\n{_machine()} {os.getpid()} {started}".encode()
             os.lseek(lock, 0, os.SEEK_SET)
@@ -141,16 +152,39 @@ def _machine() -> str:
     return socket.gethostname()
 
 
+def has_strangers_files(folder: Path) -> bool:
+    return report_file.is_strangers(folder) or history.is_strangers(folder)
+
+
+def _holder(folder: Path) -> str:
+    with contextlib.suppress(OSError):
+        return read_bytes(folder / _LOCK).decode(errors="replace").partition("\n")[2]
+    return ""
+
+
+def is_held(folder: Path) -> bool:
+    """By a live run."""
+    return _is_live(_holder(folder), folder)
+
+
+def is_abandoned(folder: Path, updated: float) -> bool:
+    """For a run whose report, of the Unix time `updated`, says that it goes on."""
+    holder = _holder(folder)
+    return not _is_live(holder, folder) if holder else time.time() - updated > SILENT_SECONDS
+
+
 def _is_live(holder: str, folder: Path) -> bool:
-    with contextlib.suppress(ValueError, psutil.NoSuchProcess):
+    with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
         machine, pid, started = holder.rsplit(" ", 2)
         if machine != _machine():
             return time.time() - (folder / _LOCK).stat().st_mtime < SILENT_SECONDS
         if int(pid) == os.getpid():
             return (os.getpid(), folder.resolve()) in _held
-        process = psutil.Process(int(pid))
-        is_the_same = abs(process.create_time() - float(started)) < 5  # pids are reused
-        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
+        with contextlib.suppress(psutil.AccessDenied):  # another user's, which we cannot see
+            process = psutil.Process(int(pid))
+            is_the_same = abs(process.create_time() - float(started)) < 5  # pids are reused
+            return is_the_same and process.status() != psutil.STATUS_ZOMBIE
+        return True
     return False
 
 

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 
 from leakwatch import units
 from leakwatch.outputs.phrases import first_few, indented, place, plain
+from leakwatch.outputs.ranks_text import rank_rows
 from leakwatch.outputs.usage_text import peaks_in_brief, post_mortem, ran_out, use_rows
 from leakwatch.report import (
     COUNTED_KINDS,
     Finding,
     Forecast,
+    Process,
     Report,
     Site,
     Use,
@@ -130,7 +132,9 @@ def _label(site: Site, finding: Finding) -> str:
     return "at" if site is first else "made at" if first.action == "keeps" else "and at"
 
 
-def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
+def message(
+    group: Sequence[Finding], forecast: Forecast | None = None, processes: Sequence[Process] = ()
+) -> str:
     finding = group[0]
     rows = []
     for number, site in enumerate(finding.sites[:MOST_SITES]):
@@ -151,6 +155,7 @@ def message(group: Sequence[Finding], forecast: Forecast | None = None) -> str:
         rows.append(("stops at", units.size(finding.ceiling)))
     if finding.explains:
         rows.append(("explains", f"{finding.explains:.0%} of this process's growth"))
+    rows += rank_rows(group, processes, rate)
     advice = {"cause": finding.cause, "fix": finding.fix, "see": finding.link}
     rows += [(name, text) for name, text in advice.items() if text]
     lines = [f"leakwatch: {what(group)}: {rate(group)}", *indented(rows)]
@@ -225,7 +230,7 @@ def diagnosis(report: Report) -> str:
     forecast = None if report.state == "killed" or report.out_of_memory else report.forecast
     about = (it for it in groups if forecast and any(f.device == forecast.device for f in it))
     first = next(about, None)  # the forecast is shown once, under findings that it is about
-    blocks = [message(group, forecast if group is first else None) for group in groups]
+    blocks = [message(it, forecast if it is first else None, report.processes) for it in groups]
     if report.out_of_memory:
         blocks.insert(0, post_mortem(report.out_of_memory))
     elif not groups:

@@ -111,6 +111,14 @@ def read_parent(pid: int) -> int:
         return 0
 
 
+def ancestors(pid: int) -> list[int]:
+    """The nearest first. They end at one that is hidden from us, as `hidepid` hides other users'."""
+    found: list[int] = []
+    while (pid := read_parent(pid)) and pid not in found:
+        found.append(pid)
+    return found
+
+
 def is_forked(pid: int) -> bool:
     """Whether it has run no other program since, and so may share its parent's pages."""
     try:

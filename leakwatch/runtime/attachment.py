@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from leakwatch import startup
 from leakwatch.analysis.forecast import is_imminent
 from leakwatch.background import Errands
 from leakwatch.boundary import Boundary
@@ -20,7 +21,7 @@ from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.probes.errors import describe_error
 from leakwatch.report import Report
-from leakwatch.runtime.member import Remote
+from leakwatch.runtime.member import Remote, Subject
 from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.publisher import Publisher
 from leakwatch.runtime.session import Session
@@ -41,6 +42,8 @@ class Attachment:
         self.progress.is_inferred = self._may_infer = is_inferred
         self.boundary = Boundary()
         self.publisher: Publisher | None = None
+        self.given_publisher: Publisher | None = None  # by `leakwatch run`
+        self.subject = Subject()
         self.remote: Remote | None = None
         self.session: Session | None = None
         self.should_stop = False
@@ -101,8 +104,9 @@ class Attachment:
             if session is not self.session:
                 self.session = session
                 weakref.finalize(self, session.release)
-            rank = rank or ranks.from_environment()
+            rank = rank or ranks.current()
             session.rank = rank and rank.number
+            self.publisher = self.given_publisher or self.publisher
             self._choose_publisher(session, framework_dir, subfolder, rank)
             session.join(self)
             self._wait_for_outputs()
@@ -168,6 +172,7 @@ class Attachment:
                 self.publisher = other.publisher
                 return
         if self.publisher is None:
+            wanted = startup.job_folder_for(wanted) if rank else wanted
             if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
                 wanted = Path(parent).absolute() / subfolder
             self.publisher = Publisher(wanted, rank, self.boundary)

@@ -54,10 +54,14 @@ class LimitResponse:
         return node
 
     def act(self, members: Sequence[Member], has_reported: bool) -> None:
+        is_left_to_programs = any(
+            each.subject.watched_pid and each.publisher and each.publisher.is_covered
+            for each in members
+        )
         for gauge, rise, is_near in (
             (it.gauge, it.rise, it.is_near) for it in self._limits.pressures
         ):
-            if is_near:
+            if is_near and not is_left_to_programs:
                 rate = rise.per_second if rise else None
                 self._console.warn_of_nearness(gauge.limit, rate, gauge.kind == "shared_memory")
         rises = [each.rise for each in self._limits.pressures if each.rise]

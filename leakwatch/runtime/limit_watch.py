@@ -92,8 +92,10 @@ class LimitWatch:
         step, steps_made = progress.step, clock.now().step
         here = [it for it in last.processes if it.alive and it.node == last.processes[0].node]
         earlier = [each.pid for each in before.processes] if before else []
+        found = self._children.find({*earlier, *self.deaths.vanished})
+        self._meter.forget(apart := self._children.descendants.apart)
         processes = self._meter.measure(
-            [*self._children.find({*earlier, *self.deaths.vanished}), *(each.pid for each in here)],
+            [*found, *(each.pid for each in here if each.pid not in apart)],
             step,
             {each.pid: each.name for each in here},
             self._children.inherited_bytes,
@@ -109,7 +111,8 @@ class LimitWatch:
             processes,
             step if progress.counts_steps else None,
             step - steps_made,
-            any(each.rank is not None for each in here),
+            bool(apart - {self._children.descendants.helper})
+            or any(it.rank is not None for it in here),
             limits.read_kill_count(count_file),
             count_file,
             self._children.spool_path,

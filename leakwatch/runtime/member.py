@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from leakwatch.report import Node, Report
 from leakwatch.runtime.progress import Progress
@@ -19,6 +19,14 @@ class Remote(Protocol):
     def own_node(self) -> Node: ...
 
 
+class Subject(NamedTuple):
+    """What is watched under `leakwatch run`, where that is not simply this process."""
+
+    command: str | None = None  # which tells this one from a shell script's other programs
+    watched_pid: int | None = None  # a child that this process only waits for
+    helper_pid: int | None = None  # a child of leakwatch's own
+
+
 class Member(Protocol):
     """A `LeakWatch` or callback. All that are active in a process share one session."""
 
@@ -26,6 +34,7 @@ class Member(Protocol):
     progress: Progress
     publisher: Publisher | None
     remote: Remote | None
+    subject: Subject
 
     def receive(self, report: Report) -> None: ...
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
+import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
+
+import psutil
 
 from leakwatch.background import Errands
 from leakwatch.boundary import Boundary
 from leakwatch.flight import Flight
 from leakwatch.messages import say
-from leakwatch.outputs.folder import Folder, default_path
+from leakwatch.outputs.console import Console
+from leakwatch.outputs.folder import Folder, default_path, is_held
 from leakwatch.outputs.history import HistoryWriter
 from leakwatch.outputs.output import Output, Update
 from leakwatch.outputs.phrases import plain
@@ -22,24 +29,54 @@ from leakwatch.outputs.tensorboard import TensorBoardWriter
 from leakwatch.readings import Count, LineStat
 from leakwatch.report import Report
 from leakwatch.runtime.flight_files import FlightKeeper, remove_flight
+from leakwatch.runtime.job import Job, Turn
+from leakwatch.runtime.parts import PROGRAM, RANK
 from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.workers.ranks import Merger, Rank
+from leakwatch.runtime.workers.ranks import Rank
+
+# A program of a shell script's that ends sooner than this, with nothing to say, leaves no folder.
+BRIEF_SECONDS = 0.9
+# A part of a job speaks for itself again once its report has not been written for this long.
+UNHEARD_SECONDS = 15.0
+
+
+def _new_outputs() -> list[Output]:
+    return [ReportWriter(), HistoryWriter(), TensorBoardWriter()]
 
 
 class Publisher:
     """Has a thread of its own, since a disk can hang. Each output fails alone, and is tried again
     with the next report."""
 
-    def __init__(self, path: Path | None, rank: Rank | None, boundary: Boundary) -> None:
-        base = path or default_path(rank and rank.launch)
+    _last_said: ClassVar[Path | None] = None
+
+    def __init__(
+        self,
+        place: Path | Folder | None,
+        rank: Rank | None,
+        boundary: Boundary,
+        program: str | None = None,
+    ) -> None:
+        """A rank, or a `program` of a job, writes to a subfolder of `place`."""
+        place = place or default_path(rank and rank.launch)
+        self._base = place.path if isinstance(place, Folder) else place
+        part = f"{RANK}{rank.number}" if rank else program and f"{PROGRAM}{program}-{os.getpid()}"
+        self._home = self._base / part if part else None
+        self._folder = place if isinstance(place, Folder) else Folder(self._home or place)
         self.on_new_folder: Callable[[Path], object] = lambda path: None
-        self._folder = Folder(base / f"rank-{rank.number}" if rank else base)
-        self._boundary = boundary
-        self._outputs: list[Output] = [ReportWriter(), HistoryWriter(), TensorBoardWriter()]
-        self._outputs += [Merger(base, rank)] if rank else []
+        self.speaks_for_job = True  # only one of a process's publishers does
+        self.reached = (0, 0)  # the step and the cycle at which the last call here ended
+        self._boundary, self._outputs = boundary, _new_outputs()
         self._keeper = FlightKeeper()
         self._began = time.monotonic()
         self._announced: Path | None = None
+        # Ranks start their watches at different times, and one may end before another begins.
+        since = psutil.Process().create_time() if rank else time.time()
+        console = Console(lambda level, text: say(level, text) if self.speaks_for_job else None)
+        self._job = None if part else Job(since, console)
+        self._turn = Turn(self._base, since, console) if rank else None
+        self._job_outputs = _new_outputs()
+        self._covered_at = self._began if part else -math.inf
         # These outlive a report that a newer one replaces.
         self._count: Count | None = None
         self._line_stats: Sequence[LineStat] = ()
@@ -52,6 +89,20 @@ class Publisher:
     def path(self) -> Path:
         return self._folder.path
 
+    @property
+    def job_path(self) -> Path:
+        """Where the report is that covers the job's other ranks and programs too."""
+        return self._base if self._home else self.path
+
+    @property
+    def is_part(self) -> bool:
+        return self._home is not None
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the console hears of this run through the report of its whole job."""
+        return time.monotonic() - self._covered_at < UNHEARD_SECONDS
+
     def publish(
         self,
         report: Report,
@@ -60,8 +111,11 @@ class Publisher:
         line_stats: Sequence[LineStat] = (),
     ) -> None:
         self._count, self._line_stats = count or self._count, line_stats or self._line_stats
-        step = progress.step if progress.counts_steps else int(time.monotonic() - self._began)
-        self._errands.submit(partial(self._write, report, step), key="report")
+        seconds = time.monotonic() - self._began
+        is_brief = self._home and not self._turn and seconds < BRIEF_SECONDS
+        if not is_brief or report.findings or report.out_of_memory:
+            step = progress.step if progress.counts_steps else int(seconds)
+            self._errands.submit(partial(self._write, report, step), key="report")
 
     def keep_flight(self, flight: Flight, with_records: bool) -> None:
         self._errands.submit(partial(self._keep_flight, flight, with_records), key="flight")
@@ -76,16 +130,61 @@ class Publisher:
         self._count, self._line_stats, self._is_running = None, (), report.state == "running"
         with self._boundary:
             self._folder.claim()
-            for output in self._outputs:
-                with self._boundary:
-                    self._folder.write(partial(output.write, update=update))
+            if self._job:
+                self._write_whole(self._job, self._folder, self._outputs, update)
+            else:
+                self._write_outputs(self._folder, self._outputs, update)
+            if self._home:
+                self._be_covered(update)
             if (path := self.path) != self._announced:
                 self._announced = path
-                say(
-                    logging.INFO,
-                    f"leakwatch: watching; report and TensorBoard events in {plain(str(path))}",
-                )
+                if path != self._home:
+                    self._announce(path)
                 self.on_new_folder(path)
         if not self._is_running:
             remove_flight(self.path)
             self._folder.release()
+
+    def _write_outputs(self, folder: Folder, outputs: Sequence[Output], update: Update) -> None:
+        for output in outputs:
+            with self._boundary:
+                folder.write(partial(output.write, update=update))
+
+    def _write_whole(
+        self, job: Job, folder: Folder, outputs: Sequence[Output], update: Update
+    ) -> None:
+        own = None if self._home else update.report
+        with job.spending():
+            whole = job.whole(self.job_path, own, is_last=not self._is_running)
+            if whole and whole.processes[0].pid == update.report.processes[0].pid:
+                self._write_outputs(folder, outputs, replace(update, report=whole))
+            elif whole:  # the counts of objects are not its main process's
+                seconds = int(time.monotonic() - self._began)
+                step = seconds if whole.step is None else whole.step
+                self._write_outputs(folder, outputs, Update(whole, step))
+        if own and job.has_parts:
+            self._covered_at = time.monotonic()
+
+    def _be_covered(self, update: Update) -> None:
+        turn, is_last = self._turn, not self._is_running
+        if self.path != self._home:  # a rank of another job has that name
+            self._covered_at = -math.inf
+            return
+        # As it ends it looks twice, since the last of the others may have ended in between.
+        for _ in range(1 + is_last):
+            if turn and (job := turn.take(is_last)):
+                if turn.is_first:
+                    self._announce(turn.folder.path)
+                self._write_whole(job, turn.folder, self._job_outputs, update)
+                if is_last:
+                    turn.give_up()
+                if not job.is_running:
+                    break
+        if turn or is_held(self._base):
+            self._covered_at = time.monotonic()
+
+    @staticmethod
+    def _announce(path: Path) -> None:
+        if path != Publisher._last_said:
+            Publisher._last_said, where = path, plain(str(path))
+            say(logging.INFO, f"leakwatch: watching; report and TensorBoard events in {where}")

@@ -15,7 +15,8 @@ from typing import ClassVar
 
 from leakwatch import startup
 from leakwatch.analysis.forecast import Pace
-from leakwatch.analysis.merge import merge, relabel, with_death
+from leakwatch.analysis.job import largest_first, with_ranks
+from leakwatch.analysis.merge import merge, with_death
 from leakwatch.background import Errands, new_lock
 from leakwatch.boundary import Boundary
 from leakwatch.budget import Budget
@@ -31,7 +32,7 @@ from leakwatch.runtime.limit_watch import LimitWatch
 from leakwatch.runtime.member import Member, publishers_of
 from leakwatch.runtime.monitor import Monitor
 from leakwatch.runtime.steps import ImportedSteps
-from leakwatch.runtime.workers import agent, entry  # noqa: F401 - forked workers share the loaded agent
+from leakwatch.runtime.workers import agent, entry, ranks  # noqa: F401 - forked workers share the loaded agent
 from leakwatch.runtime.workers.children import ChildProcesses
 from leakwatch.runtime.workers.cluster import Cluster
 
@@ -59,7 +60,9 @@ class Session:
         self.members: tuple[Member, ...] = ()
         self._active: list[Member] = []  # the members, as far as the watch's thread has got
         self.children = ChildProcesses()
+        self.children.descendants.helper = first.subject.helper_pid
         self.rank: int | None = None
+        self._subject = first.subject
         self._boundary = boundary
         self._monitor = Monitor(first.progress, boundary, is_main=True, always=always)
         self._imported_steps = ImportedSteps()
@@ -134,6 +137,8 @@ class Session:
         if len(self._active) == 1:
             self._boundary.attempt(WORKERS, partial(self.children.open, member.progress))
             recorder.start(self.children.spool_path)
+        if member.publisher and member.publisher.is_part:
+            self.children.stand_apart()
         recorder.follow_steps(member.progress)
         is_first = self._monitor.vitals is None
         if is_first:
@@ -238,14 +243,21 @@ class Session:
             found = self._boundary.attempt("the post-mortem", examine)
             finished = with_death(finished, found, self._ignore)
         stats, self._monitor.line_stats = self._monitor.line_stats, []
-        for publisher in publishers_of(self._active):
+        publishers = publishers_of(self._active)
+        for publisher in publishers:
+            publisher.speaks_for_job = publisher is publishers[0]
             is_over = all(each is leaving for each in self._active if each.publisher is publisher)
             publisher.publish(finished if is_over else report, progress, count, stats)
             if self.children.size and not startup.is_supervised():
                 self.children.name_folder(publisher.path)
         is_over = self._active == [leaving]
         entry.post_upwards(finished if is_over else report)
-        self._console.update(finished if is_over else report, time.monotonic())
+        if is_over and publishers:
+            publishers[0].wait()  # only now may it find that the run has parts
+        if publishers and publishers[0].is_covered:
+            self._console.tell_only_of_death(finished if is_over else report)
+        else:
+            self._console.update(finished if is_over else report, time.monotonic())
         for member in self._active:
             member.receive(finished if member is leaving else report)
         if not leaving:
@@ -263,9 +275,12 @@ class Session:
         workers = (
             None if is_brief else attempt(WORKERS, partial(self.children.gather, progress, known))
         )
-        near = [self._monitor.report("main"), *(workers or ())]
-        if node or self.rank is not None:
-            near = [relabel(part, node=node, rank=self.rank) for part in near]
+        if self._subject.watched_pid:
+            near = with_ranks(largest_first(workers or (), self._subject.watched_pid), None, node)
+        else:
+            self.rank = ranks.number_now(self.rank)
+            main = self._monitor.report("main", command=self._subject.command)
+            near = with_ranks([main, *(workers or ())], self.rank, node)
 
         self._steps.append((now, progress.step))
         then, steps_then = self._steps[0]

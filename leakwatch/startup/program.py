@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import os
 import pkgutil
-import signal
+import re
 import sys
 from functools import partial
 from pathlib import Path
 
+from leakwatch import startup
 from leakwatch.files import write_bytes
 from leakwatch.report import Finding
 from leakwatch.runtime.attachment import Attachment
-from leakwatch.runtime.workers import entry
-from leakwatch.startup import SPOOL
+from leakwatch.runtime.interruption import StopSignal, interrupt_main_thread
+from leakwatch.runtime.member import Subject
+from leakwatch.runtime.publisher import Publisher
+from leakwatch.runtime.workers import entry, ranks
 
 
 class ProgramWatch(Attachment):
+    stop_signal: StopSignal | None = None  # of a rank
+
     def hear_limit_is_imminent(self, has_turns: bool) -> None:
         # A callback in the program stops it more gently.
         if self.session and self.session.members == (self,) and not self.should_stop:
-            super().hear_limit_is_imminent(has_turns=True)  # a signal needs none
+            super().hear_limit_is_imminent(has_turns=True)  # an interruption needs none
             if self.should_stop:
-                os.kill(os.getpid(), signal.SIGINT)
+                if self.stop_signal:
+                    self.stop_signal.give()
+                interrupt_main_thread()
+
+    def hear_another_rank_stops(self) -> None:
+        if not self.should_stop:
+            self.should_stop = True
+            interrupt_main_thread()
 
 
 def _call_by_name(name: str, folder: str, finding: Finding) -> None:
@@ -35,18 +47,30 @@ def _call_by_name(name: str, folder: str, finding: Finding) -> None:
     hook(finding)
 
 
-def watch_program(note: str) -> None:
-    """Keeps the run's folder in the file `note`, for the supervisor."""
-
-    def write_note(folder: Path) -> None:
-        write_bytes(note, os.fsencode(folder))
-
+def watch_program(note: str | None) -> None:
+    """With a `note`, it keeps the run's folder in that file. Otherwise it is one part of a job."""
     hook = os.environ.get("LEAKWATCH_ON_FINDING", "").strip()
     on_finding = partial(_call_by_name, hook, os.getcwd()) if hook else None
     watch = ProgramWatch({"on_finding": on_finding}, counts_steps=False, is_inferred=True)
+    rank = ranks.current()
+    if not note:
+        name = startup.what_python_runs(sys.orig_argv[1:])[:40] or "python"
+        folder = Path(os.environ[startup.JOB_FOLDER])
+        with watch.boundary:
+            publisher = Publisher(folder, rank, watch.boundary, re.sub(r"[^\w.-]", "-", name))
+            watch.given_publisher, watch.subject = publisher, Subject(None if rank else name)
     watch.start()
-    os.environ[SPOOL] = entry.offered() or ""
-    if watch.publisher:
-        watch.publisher.on_new_folder = write_note
+    os.environ[startup.SPOOL] = entry.offered() or ""
+    if not watch.publisher:
+        return
+    os.environ[startup.JOB_FOLDER] = str(watch.publisher.job_path)
+    if rank and watch.settings.stop_before_limit:
+        watch.stop_signal = StopSignal(watch.publisher.job_path, watch.hear_another_rank_stops)
+    if note:
+        watch.publisher.on_new_folder = write_note = partial(_write_note, note)
         with watch.boundary:
             write_note(watch.publisher.path)
+
+
+def _write_note(note: str, folder: Path) -> None:
+    write_bytes(note, os.fsencode(folder))

@@ -16,6 +16,7 @@ from typing import Protocol
 import psutil
 
 from leakwatch import background
+from leakwatch.analysis.merge import relabel
 from leakwatch.boundary import Boundary
 from leakwatch.flight import Holdings
 from leakwatch.messages import say, wait_for_messages
@@ -25,7 +26,7 @@ from leakwatch.report import Report
 from leakwatch.runtime.flight_files import save_holdings
 from leakwatch.runtime.monitor import CALM_SHARE, Monitor
 from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.workers import spool
+from leakwatch.runtime.workers import ranks, spool
 from leakwatch.runtime.workers.spool import Clock
 
 # Without news, a report is sent this often: with a finding, whose figures move, and without.
@@ -121,7 +122,8 @@ class _SpoolLink:
         return self._clock if self._is_wanted() else Clock(is_open=False)
 
     def send(self, monitor: Monitor) -> None:
-        spool.post(self._path, _report(monitor))
+        rank = ranks.current()
+        spool.post(self._path, relabel(_report(monitor), rank=rank and rank.number))
 
     def send_holdings(self, holdings: Holdings) -> None:
         save_holdings(self._path, holdings)

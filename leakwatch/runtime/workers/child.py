@@ -149,11 +149,9 @@ class Child:
         return is_young and gained > MIB and read > READ_SHARE * gained and self._is_python()
 
     def _has_a_run_of_its_own(self) -> bool:
-        """As the other ranks have, where rank 0 starts them."""
-        with contextlib.suppress(psutil.Error):
-            spool = nearest_spool([self._process, *self._process.parents()])
-            return spool is not None and owner_of(spool) != os.getpid()
-        return True
+        """Or is a worker of such a run, which then judges it."""
+        spool = nearest_spool(self.pid)
+        return spool is not None and owner_of(spool) != os.getpid()
 
     def _is_python(self) -> bool:
         with contextlib.suppress(OSError):

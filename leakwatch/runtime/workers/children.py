@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing  # noqa: F401 - for `entry.offer`, which must not import on our thread
+import os
 import time
 from collections import deque
 from collections.abc import Collection
@@ -29,13 +30,14 @@ READ_SECONDS = 0.7
 
 class ChildProcesses:
     def __init__(self) -> None:
+        self.descendants = Descendants()
         self._spool: Spool | None = None
         self._children: dict[int, Child] = {}
         self._turns: deque[Child] = deque()
         self._roles: dict[int, tuple[str, int]] = {}
         self._invited: set[int] = set()
         self._knocked: set[int] = set()
-        self._departed, self._descendants = Departed(), Descendants()
+        self._departed = Departed()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
         self._began, self._run = time.monotonic(), time.monotonic_ns()
         self._read_at = 0.0
@@ -83,6 +85,11 @@ class ChildProcesses:
         for child in self._children.values() if is_new else ():
             if child.inside:  # its watch ended with the last call
                 self._spool.knock(child.pid)
+
+    def stand_apart(self) -> None:
+        """This process is one part of a job, whose report covers it by way of its folder."""
+        if self._spool and not entry.reports_upwards():
+            self._spool.set_apart(os.getpid())
 
     def close(self, keep_workers: bool) -> None:
         if self._spool and not keep_workers:
@@ -146,7 +153,9 @@ class ChildProcesses:
             self._spool.stop_knocking(pid)
 
     def _find_new(self) -> None:
-        pids = self._descendants.find()
+        pids = self.descendants.find()
+        for pid in self._children.keys() & self.descendants.apart:
+            self._drop(pid)
         if pids == self._searched_pids:
             return
         for pid in pids:

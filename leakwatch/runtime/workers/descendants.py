@@ -8,6 +8,7 @@ from collections import defaultdict
 import psutil
 
 from leakwatch.probes import procfs
+from leakwatch.runtime.workers.spool import stands_apart
 
 
 class Descendants:
@@ -16,6 +17,8 @@ class Descendants:
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}
         self._found: list[int] = []
+        self.apart: set[int] = set()  # those that the last search left to a watch of their own
+        self.helper: int | None = None  # a child of leakwatch's own
 
     def find(self) -> list[int]:
         pids = set(psutil.pids() if has_children() else ())
@@ -26,7 +29,11 @@ class Descendants:
                 pid: known[pid] if pid in known else procfs.read_parent(pid) for pid in pids
             }
             self._found = _below(os.getpid(), self._parents)
-        return self._found
+        self.apart = set()
+        for pid in self._found:  # parents come first
+            if self._parents[pid] in self.apart or pid == self.helper or stands_apart(pid):
+                self.apart.add(pid)
+        return [pid for pid in self._found if pid not in self.apart]
 
 
 def _below(root: int, parents: dict[int, int]) -> list[int]:

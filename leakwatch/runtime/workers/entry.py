@@ -123,7 +123,7 @@ def _answer() -> None:
         os.unlink(path)
     if spool and _agent is None and not _hosts_run:
         _agent = object()
-        _serve(spool, _agent)
+        _serve(_upwards if reports_upwards() else spool, _agent)  # a further run may have knocked
     else:
         _listen()
 

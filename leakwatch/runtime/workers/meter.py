@@ -50,6 +50,10 @@ class Meter:
             for each in measured
         ]
 
+    def forget(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            self._known.pop(pid, None)
+
     def status_of(self, pid: int) -> int | None:
         """How it ended, if that can be had without taking it from the program. Negative for a signal."""
         status = procfs.read_exit_status(pid)

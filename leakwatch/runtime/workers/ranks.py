@@ -1,88 +1,115 @@
-"""Distributed training: each rank has a folder of its own, and one report covers them all."""
+"""Which rank of a distributed job this process is, and a name that the job's ranks agree on."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
+import sys
 import time
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
 
-from leakwatch.analysis.merge import merge
-from leakwatch.outputs.output import Update
-from leakwatch.outputs.report_file import REPORT, read_report, write_report
-from leakwatch.report import Report
+from leakwatch.probes import procfs
 
-# Rank 0 merges at each report. Another does when it has news, or rank 0 has been silent this long.
-TAKE_OVER_SECONDS = 6.0
+# The variables for a rank's number and for the count of ranks. An inner launcher comes before an
+# outer one: SLURM may start mpirun, or one torchrun on each host.
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),  # torchrun, accelerate and DeepSpeed
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("LOCAL_RANK", "WORLD_SIZE"),  # Lightning's own launcher, which is exact on the first host
+)
 
 
 class Rank(NamedTuple):
     number: int
-    world_size: int
+    world_size: int | None = None
+    has_other_hosts: bool = False  # True only if that is known
 
     @property
     def launch(self) -> str:
-        """A name that the ranks of one launcher agree on."""
-        launcher = psutil.Process().parent() or psutil.Process()
-        started = time.strftime("%Y%m%d-%H%M%S", time.localtime(launcher.create_time()))
-        return f"{started}-{launcher.pid}"
+        """The same for all ranks on this host and, where the launcher tells them enough, on all."""
+        variables = os.environ
+        if "SLURM_JOB_ID" in variables and "SLURM_STEP_ID" in variables:
+            name = f"slurm-{variables['SLURM_JOB_ID']}.{variables['SLURM_STEP_ID']}"
+        elif job := variables.get("PMIX_NAMESPACE"):
+            name = f"mpi-{job}"
+        elif self.has_other_hosts and "MASTER_ADDR" in variables:
+            name = f"job-{variables['MASTER_ADDR']}-{variables.get('MASTER_PORT', '')}"
+        else:
+            launcher = psutil.Process(_launcher())
+            started = time.strftime("%Y%m%d-%H%M%S", time.localtime(launcher.create_time()))
+            name = f"{started}-{launcher.pid}"
+        return re.sub(r"[^\w.-]", "-", name)
 
 
-def from_environment() -> Rank | None:
-    number, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if number.isdecimal() and size.isdecimal() and int(size) > 1:
-        return Rank(int(number), int(size))
+def current() -> Rank | None:
+    """A program may learn its rank at any time, so the answer may change."""
+    told = _from_variables(os.environ)
+    if joined := _from_process_group():
+        return joined._replace(has_other_hosts=_has_other_hosts(os.environ, joined.world_size))
+    return told or _from_spawn()
+
+
+def number_now(known: int | None) -> int | None:
+    """A process group overrules what was `known` before it."""
+    rank = _from_process_group() or (current() if known is None else None)
+    return rank.number if rank else known
+
+
+def _from_variables(variables: Mapping[str, str]) -> Rank | None:
+    # A batch script has SLURM_NTASKS too, though nothing has started those tasks.
+    is_batch_script = variables.get("ENVIRONMENT") == "BATCH"
+    for names in _VARIABLES:
+        number, size = (variables.get(name, "") for name in names)
+        is_set = number.isdecimal() and size.isdecimal()
+        if is_set and int(size) > 1 and not (is_batch_script and "SLURM_NTASKS" in names):
+            return Rank(int(number), int(size), _has_other_hosts(variables, int(size)))
     return None
 
 
-class Merger:
-    def __init__(self, folder: Path, rank: Rank) -> None:
-        self._folder, self._rank = folder, rank
-        self._merged_folder = folder
-        self._born = psutil.Process().create_time()
-        self._standing: object = None
+def _has_other_hosts(variables: Mapping[str, str], world_size: int | None) -> bool:
+    here = variables.get("LOCAL_WORLD_SIZE", "")
+    return here.isdecimal() and int(here) < (world_size or 0)
 
-    def write(self, folder: Path, update: Update) -> None:
-        own = update.report
-        standing = own.state, own.verdict, [finding.key for finding in own.findings]
-        if self._rank.number and standing == self._standing and self._is_fresh():
-            return
-        self._standing = standing
-        parts = [
-            own if n == self._rank.number else self._read(n) for n in range(self._rank.world_size)
-        ]
-        present = [part for part in parts if part]
-        forecasts = [part.forecast for part in present if part.forecast and part.forecast.seconds]
-        merged = merge(present)
-        # The merge counts every rank's growth against the host; a rank knows its own pace.
-        soonest = min(forecasts, key=lambda each: each.seconds or 0, default=None)
-        running = any(part.state == "running" for part in present)
-        merged = replace(
-            merged,
-            forecast=merged.forecast if len(forecasts) > 1 else soonest or merged.forecast,
-            state="running" if running else "finished",
-            step=own.step,
-            started=min(part.started or 0 for part in present),
-            updated=own.updated,
-        )
-        while True:
-            self._merged_folder.mkdir(parents=True, exist_ok=True)
-            if write_report(self._merged_folder, merged):
-                return
-            self._merged_folder /= "all-ranks"  # a name that every rank arrives at
 
-    def _is_fresh(self) -> bool:
-        with contextlib.suppress(OSError):
-            return time.time() - (self._merged_folder / REPORT).stat().st_mtime < TAKE_OVER_SECONDS
+def _from_process_group() -> Rank | None:
+    groups = sys.modules.get("torch.distributed.distributed_c10d")
+    # It may be half imported, or the group may end between two of these calls.
+    with contextlib.suppress(AttributeError, NameError, RuntimeError, ValueError):
+        if groups and groups.is_initialized() and (size := groups.get_world_size()) > 1:
+            return Rank(groups.get_rank(), size)
+    return None
+
+
+def _from_spawn() -> Rank | None:
+    """`torch.multiprocessing.spawn` sets no variable. It passes the number as an argument."""
+    process = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+    wrapper = getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None)
+    if process and wrapper and getattr(process, "_target", None) is wrapper:
+        return Rank(process._args[1])
+    return None
+
+
+def _launcher() -> int:
+    """The pid of the nearest process that was not started as a rank. A shell script may lie between."""
+    parent = getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None)
+    if parent:
+        return int(parent.pid)
+    if os.environ.get("LOCAL_RANK") == "0" and "RANK" not in os.environ and not _began_as_rank():
+        return os.getpid()  # under Lightning, the first rank starts the others
+    pids = [os.getpid(), *procfs.ancestors(os.getpid())]
+    return next((pid for pid in pids[1:] if not _began_as_rank(pid)), pids[-1])
+
+
+def _began_as_rank(pid: int | None = None) -> bool:
+    try:
+        return _from_variables(psutil.Process(pid).environ()) is not None
+    except psutil.Error:
         return False
-
-    def _read(self, number: int) -> Report | None:
-        with contextlib.suppress(OSError, ValueError):
-            report = read_report(self._folder / f"rank-{number}")
-            if (report.updated or 0) >= self._born:  # otherwise an earlier run's
-                return report
-        return None

@@ -13,7 +13,6 @@ import shutil
 import struct
 import tempfile
 import time
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from leakwatch.files import opener, read_bytes, write_bytes
+from leakwatch.probes import procfs
 from leakwatch.report import Report
 from leakwatch.runtime.workers.entry import knock_path
 
@@ -58,13 +58,23 @@ def owner_of(spool: str | Path) -> int:
     return int(Path(spool).name.split("-")[2])
 
 
-def nearest_spool(processes: Iterable[psutil.Process]) -> str | None:
-    """That of the first of these processes that hosts a run."""
-    return next((str(spool) for each in processes for spool in _spools(each.pid)), None)
+def nearest_spool(pid: int) -> str | None:
+    """That of this process or, if it hosts no run, of its nearest ancestor that does."""
+    pids = (pid, *procfs.ancestors(pid))
+    return next((str(spool) for each in pids for spool in _spools(each)), None)
 
 
 def find_ancestors_spool() -> str | None:
-    return nearest_spool(psutil.Process().parents())
+    return nearest_spool(os.getppid())
+
+
+def _apart_path(pid: int) -> str:
+    return knock_path(f"{pid}-apart")
+
+
+def stands_apart(pid: int) -> bool:
+    """Whether it reports for itself and its descendants, so that its ancestors leave them alone."""
+    return os.path.exists(_apart_path(pid))
 
 
 class Spool:
@@ -105,6 +115,12 @@ class Spool:
         self.stop_knocking(pid)
         with contextlib.suppress(OSError):
             os.symlink(self.path, knock_path(pid))
+
+    def set_apart(self, pid: int) -> None:
+        """For as long as this spool lasts."""
+        with contextlib.suppress(OSError):
+            Path(_apart_path(pid)).unlink(missing_ok=True)
+            os.symlink(self.path, _apart_path(pid))
 
     def stop_knocking(self, pid: int) -> None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,64 @@
+"""The watch that `leakwatch run` keeps itself, when its command is a shell, a launcher or the like."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+import psutil
+
+from leakwatch.outputs.folder import Folder, default_path
+from leakwatch.outputs.report_file import read_report
+from leakwatch.report import Report
+from leakwatch.runtime.attachment import Attachment
+from leakwatch.runtime.member import Subject
+from leakwatch.runtime.publisher import Publisher
+from leakwatch.runtime.workers import ranks
+from leakwatch.settings import Settings
+
+
+class CommandWatch(Attachment):
+    """Measures from outside what has no watch of its own, and merges the reports of what has."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, counts_steps=False)
+        rank = ranks.current()  # srun may have started one of these on each host
+        self.folder = Folder(settings.log_dir or default_path(rank and rank.launch))
+        # Before the command starts, which is told where it is. The watch will tell of a failure.
+        with contextlib.suppress(OSError):
+            self.folder.claim()
+        self.given_publisher = Publisher(self.folder, None, self.boundary)
+
+    @contextlib.contextmanager
+    def watching(self, pid: int, helper: int | None) -> Iterator[None]:
+        """`helper` is a child of ours that is no part of the run."""
+        self.subject = Subject(watched_pid=pid, helper_pid=helper)
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop(for_good=True)
+
+    @property
+    def last_report(self) -> Report:
+        """With the programs' findings, which only the folder has."""
+        with contextlib.suppress(OSError, ValueError):
+            return read_report(self.folder.path)
+        return self.report
+
+    def hear_limit_is_imminent(self, has_turns: bool) -> None:
+        """Programs with a watch of their own stop themselves."""
+        if self.should_stop or (self.publisher and self.publisher.is_covered):
+            return
+        super().hear_limit_is_imminent(has_turns=True)
+        if self.should_stop and sys.platform == "win32":
+            os.kill(0, signal.CTRL_C_EVENT)  # to all in this console; we ignore it
+        elif self.should_stop:
+            with contextlib.suppress(psutil.Error):
+                command = psutil.Process(self.subject.watched_pid)
+                for each in (*command.children(recursive=True), command):
+                    with contextlib.suppress(psutil.Error):
+                        each.send_signal(signal.SIGINT)
