@@ -1,11 +1,11 @@
-"""Builds the C extensions. Everything else is in pyproject.toml."""
+"""Builds the C extensions, and installs leakwatch.pth. Everything else is in pyproject.toml."""
 
 import os
 import sys
 import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 
 # Users get a working install even if they do not compile; our own builds must not.
 STRICT = os.environ.get("LEAKWATCH_STRICT_BUILD") == "1"
@@ -42,6 +42,15 @@ EXTENSIONS = [
     extension("leakwatch.probes._native", "leakwatch/probes/native"),
     extension("leakwatch.analysis.heap._graph", "leakwatch/analysis/heap"),
 ]
-# A wheel's `data` folder lies beside its `purelib`, whose files go to site-packages, even from an
-# editable install. The file does nothing except under `leakwatch run`.
-setup(ext_modules=EXTENSIONS if IS_KNOWN else [], data_files=[("../purelib", ["leakwatch.pth"])])
+
+
+class WithDataWhenEditable(Distribution):
+    has_data = Distribution.has_data_files  # the name by which an editable install asks
+
+
+setup(
+    ext_modules=EXTENSIONS if IS_KNOWN else [],
+    # A wheel's `data` folder lies beside its `purelib`, whose files go to site-packages.
+    data_files=[("../purelib", ["leakwatch.pth"])],
+    distclass=WithDataWhenEditable,
+)

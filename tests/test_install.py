@@ -39,7 +39,7 @@ def test_installing(way):
         source / "leakwatch",
         ignore=shutil.ignore_patterns("*.so", "__pycache__"),
     )
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "leakwatch.pth", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     target = source
     if way in ("wheel", "sdist"):
@@ -62,4 +62,5 @@ def test_installing(way):
     flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
     call("fresh/bin/python", "-m", "pip", "install", *flags, target, **compiler)
     shutil.rmtree(source)
+    assert (packages / "leakwatch.pth").exists()
     assert call("fresh/bin/leakwatch", "run", write(PROGRAM)) == f"6 {2 * len(compiler)}\n"

@@ -95,7 +95,8 @@ class Folder:
         self._forget()
 
     def _forget(self) -> None:
-        _held.discard((os.getpid(), self.path.resolve()))
+        if self._lock_text:  # otherwise another run of this process may hold it
+            _held.discard((os.getpid(), self.path.resolve()))
         self._lock_text = b""
 
     def _is_ours(self) -> bool:

@@ -134,6 +134,8 @@ def test_colour(is_terminal, no_color, coloured):
     ("arguments", "cause"),
     [
         ("run missing.py", "no script missing.py"),
+        ("run missing", "no command missing"),
+        ("run empty/x.sh", "not executable"),
         ("run -m missing", "no module named missing"),
         ("run --memory-limit lots newer/report.json", "memory_limit"),
         ("check-env missing:Env-v0", "No module named 'missing'"),
@@ -146,7 +148,7 @@ def test_colour(is_terminal, no_color, coloured):
 )
 def test_bad_input_gets_one_line_that_names_the_cause(arguments, cause):
     for name, content in {
-        "empty/x": "",
+        "empty/x.sh": "",
         "newer/report.json": '{"format": 99}',
         "broken/report.json": "[1",
     }.items():

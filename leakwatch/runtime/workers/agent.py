@@ -26,7 +26,7 @@ from leakwatch.report import Report
 from leakwatch.runtime.flight_files import save_holdings
 from leakwatch.runtime.monitor import CALM_SHARE, Monitor
 from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.workers import ranks, spool
+from leakwatch.runtime.workers import loaders, ranks, spool
 from leakwatch.runtime.workers.spool import Clock
 
 # Without news, a report is sent this often: with a finding, whose figures move, and without.
@@ -149,7 +149,10 @@ def _report(monitor: Monitor) -> Report:
     """Under the role that the process shows from inside. An adapter may know better."""
     loader = sys.modules.get("torch.utils.data._utils.worker")
     if info := getattr(loader, "_worker_info", None):
-        return monitor.report("loader worker", info.id)
+        number = loaders.data_set_number
+        return monitor.report(
+            "loader worker", info.id, f"data set {number}" if number > 1 else None
+        )
     processes = sys.modules.get("multiprocessing.process")
     name = processes.current_process().name if processes else "MainProcess"
     if match := re.fullmatch(r"Worker<\w+>-(\d+)", name):  # gymnasium's AsyncVectorEnv

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from leakwatch import background
 from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.runtime.workers import loaders
 
 if TYPE_CHECKING:
     from leakwatch.report import Report
@@ -25,10 +26,11 @@ _CONFIG_KEY = "leakwatch"
 # A child may have another Python, with no leakwatch in it, so a ticket names only built-ins.
 _REDEEM = """
 try:
-    from leakwatch.runtime.workers import entry
+    from leakwatch.runtime.workers import entry, loaders
 except ImportError:
     pass
 else:
+    loaders.data_set_number = {}
     entry.{}({!r})
 """
 # Without the extension: a child that only runs another program is spared the rest.
@@ -45,10 +47,11 @@ class Ticket:
     """Unpickling this calls a function of this module in that process, and gives `text`."""
 
     def __init__(self, function: str, spool: str, text: str = "") -> None:
-        self._source, self._text = _REDEEM.format(function, spool), text
+        self._call, self._text = (function, spool), text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, (f"exec({self._source!r}, {{}}) or {self._text!r}", {})
+        source = _REDEEM.format(loaders.number_the_worker_being_started(), *self._call)
+        return eval, (f"exec({source!r}, {{}}) or {self._text!r}", {})
 
 
 def knock_path(pid: int | str) -> str:
@@ -197,6 +200,11 @@ def _abandon_imports() -> None:
                 del sys.modules[name]
 
 
+def _before_fork() -> None:
+    if not _is_switched_off:
+        loaders.number_the_worker_being_started()
+
+
 def _after_fork() -> None:
     global _agent, _hosts_run, _upwards
     if _serving_thread:
@@ -214,7 +222,7 @@ def prepare() -> None:
     global _is_switched_off
     _is_switched_off = os.environ.get("LEAKWATCH_ENABLED", "").strip().lower() in OFF_WORDS
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_after_fork)
+        os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
     atexit.register(_stop_listening)
     if AVAILABLE:
         native.call_at_next_device_allocation(_watch_device_failures)

@@ -69,8 +69,9 @@ def _from_variables(variables: Mapping[str, str]) -> Rank | None:
     for names in _VARIABLES:
         number, size = (variables.get(name, "") for name in names)
         is_set = number.isdecimal() and size.isdecimal()
-        if is_set and int(size) > 1 and not (is_batch_script and "SLURM_NTASKS" in names):
-            return Rank(int(number), int(size), _has_other_hosts(variables, int(size)))
+        if is_set and not (is_batch_script and "SLURM_NTASKS" in names):
+            rank = Rank(int(number), int(size), _has_other_hosts(variables, int(size)))
+            return rank if int(size) > 1 else None
     return None
 
 
