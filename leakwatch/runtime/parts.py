@@ -42,7 +42,7 @@ class Parts:
 
     def read(self, folder: Path, own: Report | None = None, is_last: bool = False) -> list[Report]:
         """`own` is the report of the run that holds the folder itself."""
-        names = sorted(os.listdir(folder))
+        names = _names_in(folder)
         parts = [
             part
             for name in names
@@ -89,13 +89,20 @@ class Parts:
             self._replaced.append(replace(_gone(part), state="finished"))
 
 
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except FileNotFoundError:  # it has just been deleted, and is made again for the next write
+        return []
+
+
 def _gone(part: Report) -> Report:
     return replace(ended(part), nodes=part.nodes, forecast=None)
 
 
 def is_any_rank_running(folder: Path) -> bool:
     """Stops at the first, since every rank asks this as it ends."""
-    for name in os.listdir(folder):
+    for name in _names_in(folder):
         with contextlib.suppress(OSError, *DAMAGED):
             if name.startswith(RANK):
                 stored = json.loads(read_bytes(folder / name / REPORT))

@@ -134,7 +134,8 @@ class Publisher:
                 self._write_whole(self._job, self._folder, self._outputs, update)
             else:
                 self._write_outputs(self._folder, self._outputs, update)
-            if self._home:
+            # The job's folder may just have been deleted. Its own write tells of a lasting fault.
+            with contextlib.suppress(FileNotFoundError, FileExistsError):
                 self._be_covered(update)
             if (path := self.path) != self._announced:
                 self._announced = path
@@ -167,6 +168,8 @@ class Publisher:
 
     def _be_covered(self, update: Update) -> None:
         turn, is_last = self._turn, not self._is_running
+        if self._home is None:
+            return
         if self.path != self._home:  # a rank of another job has that name
             self._covered_at = -math.inf
             return
