@@ -20,18 +20,21 @@ class LeakWatch(Adapter):
         self._watch = Attachment(settings, is_inferred=True)
 
     def __enter__(self) -> LeakWatch:
-        self._watch.start(steps_to_go=self._planned_steps)
+        try:
+            self._watch.start(steps_to_go=self._planned_steps)
+        except KeyboardInterrupt:  # `__exit__` will not be called, and a notebook lives on
+            self._watch.stop()
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        self._watch.stop(for_good=True, error=error)
+        self._watch.stop(error=error)
 
     def step(self, n: int = 1) -> None:
         """Counts `n` steps. Until this is called, they are taken from the libraries in use."""
         progress = self._watch.progress
         if progress.is_inferred:
-            progress.is_inferred, progress.step = False, 0
-            progress.planned_steps = self._planned_steps
+            progress.is_inferred, progress.step = False, self._watch.first_step
         progress.step += n if type(n) is int else int(n)
         if progress.due is not None:
             progress.advance(0)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import Phase, settings
 
 from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.runtime.session import Session
 
 settings.register_profile(
     "seeded",
@@ -33,3 +34,6 @@ def clean_slate(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv(RAISE_VARIABLE, "1")
     monkeypatch.chdir(tmp_path)
+    yield
+    if Session.latest:  # or the next test's watch would go on from this one's
+        Session.latest.end()

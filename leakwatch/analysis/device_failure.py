@@ -39,7 +39,7 @@ def explain_failure(
         )
     if state.has_stepped and not failure.book:
         evidence += " Without the allocator's hooks, a fast leak cannot be told from a peak."
-    return OutOfMemory(
+    found = OutOfMemory(
         "gpu",
         reason.why,
         device.name,
@@ -55,6 +55,8 @@ def explain_failure(
         fix=reason.fix,
         frees=None if reason.freed_bytes is None else round(reason.freed_bytes),
     )
+    # Once the stack has unwound, the last traceback may be this very error's.
+    return found if failure.has_unwound else why.with_leftovers(found)
 
 
 def _known_leak(state: DeviceState, findings: Sequence[Finding]) -> Reason | None:

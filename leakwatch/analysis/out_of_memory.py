@@ -54,7 +54,7 @@ def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> Ou
         uses = with_others(uses, gauge)
     pid = proof.pid or ending.pid
     resource: Resource = "shared_memory" if gauge.kind == "shared_memory" else "memory"
-    return OutOfMemory(
+    found = OutOfMemory(
         resource,
         reason.why,
         pid=pid,
@@ -72,6 +72,7 @@ def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> Ou
         cause=reason.cause,
         fix=reason.fix,
     )
+    return why.with_leftovers(found)
 
 
 def brought_up_to_date(recordings: Recordings) -> Recordings:

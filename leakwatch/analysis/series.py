@@ -79,6 +79,10 @@ class Series:
     def shortest_window(self) -> float:
         return TEETH_PER_WINDOW * self.tooth_seconds
 
+    def forget_teeth(self) -> None:
+        """What is given back from now on counts only if it is gained from now on too."""
+        self._tooth, self._peak = (0.0, 0.0), -math.inf
+
     def index_at(self, seconds_ago: float) -> int:
         """Of the last reading that is at least so old, or else the first."""
         return max(bisect_right(self.times, self.times[-1] - seconds_ago) - 1, 0)

@@ -51,6 +51,8 @@ class Trace:
 
     def __init__(self, metrics: Iterable[Metric]) -> None:
         self.explained: dict[Metric, set[Line]] = defaultdict(set)  # by a look at the heap
+        self._call_began = -math.inf
+        self._outliving_calls: Collection[Line] = ()
         self._moments: list[Moment] = []
         self._sample_bytes = 0
         self._totals: dict[Metric, list[float]] = {each: [] for each in metrics if each.pools}
@@ -78,6 +80,10 @@ class Trace:
                 self._merge(row)
             self._row_seconds = self.seconds / len(moments)
             self._columns = {key: column for key, column in self._columns.items() if column[-1]}
+
+    def note_call(self, outliving: Collection[Line]) -> None:
+        """Another call has begun. Only these lines count in growth that goes back beyond it."""
+        self._call_began, self._outliving_calls = self._moments[-1].seconds, outliving
 
     def _merge(self, row: int) -> None:
         del self._moments[row + 1]
@@ -191,8 +197,10 @@ class Trace:
             metric.least_amount * SMALL_SHARE,
         )
         pools: dict[object, list[Source]] = defaultdict(list)
+        all_count = metric.is_count or self._moments[first].seconds >= self._call_began
         for source in self._sources(metric):
-            if source.patience != IMPORTING and (gain := self._gain(source, first)):
+            counts = all_count or source.line in self._outliving_calls
+            if counts and source.patience != IMPORTING and (gain := self._gain(source, first)):
                 key = source if gain >= few else (source.inner.file, source.patience)
                 pools[key].append(source)
         groups, rest = {}, []

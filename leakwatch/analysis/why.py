@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from leakwatch.analysis.series import floor_of
 from leakwatch.analysis.uses import NOT_MEMORY
 from leakwatch.flight import Flight, Gauge
-from leakwatch.report import Report, Use, Why
+from leakwatch.libraries import KEEPERS
+from leakwatch.report import OutOfMemory, Report, Use, Why
+from leakwatch.units import size
 
 # Less than this share of the limit is not what took the room.
 LEAST_SHARE = 0.05
@@ -123,6 +126,19 @@ def decide(
         reason = _sudden(flight, uses, has_stepped, height + (requested_bytes or 0), least)
     growth = max(gained, leaked, 0) + max(surge, 0) + (requested_bytes or 0)
     return NEIGHBOURS if _is_crowded_out(gauge, flight, growth, reason) else reason
+
+
+def with_leftovers(found: OutOfMemory) -> OutOfMemory:
+    """Where a shell has kept much from earlier cells, that is the first thing to free."""
+    sizes = {use.holder: use.bytes for use in found.uses}
+    for keeper in KEEPERS:
+        amount = sizes.get(keeper.name, 0)
+        if amount > LEAST_SHARE * (found.used or 0) and keeper.cause not in (found.cause or ""):
+            cause = f"{found.cause} {keeper.cause} That takes {size(amount)}."
+            found = replace(
+                found, cause=cause, fix=f"{keeper.fix} If that is not enough: {found.fix}"
+            )
+    return found
 
 
 def _sudden(

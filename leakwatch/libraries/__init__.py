@@ -3,6 +3,7 @@
 from leakwatch.libraries import (
     cachetools,
     gymnasium,
+    ipython,
     jax,
     keras,
     matplotlib,
@@ -22,10 +23,11 @@ from leakwatch.libraries import (
 LIBRARIES = tuple(
     module.LIBRARY
     for module in (
-        stable_baselines3, gymnasium, matplotlib, keras, transformers, torch, tensorflow, jax,
-        numba, ray, torchmetrics, cachetools, pyarrow, pybullet, spacy,
+        ipython, stable_baselines3, gymnasium, matplotlib, keras, transformers, torch, tensorflow,
+        jax, numba, ray, torchmetrics, cachetools, pyarrow, pybullet, spacy,
     )
 )  # fmt: skip
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)
 LOADER_FILES = tuple(name for library in LIBRARIES for name in library.loader_files)
+KEEPERS = ipython.KEEPERS
 MODELS = torch.MODELS

@@ -49,6 +49,16 @@ class Cause(NamedTuple):
     package: str | None = None
 
 
+class Keeper(NamedTuple):
+    """Where an interactive shell keeps objects unasked. Under any of its names it is one holder."""
+
+    name: str
+    type: str
+    aliases: str  # a pattern for the variables and attributes that lead to those objects
+    cause: str
+    fix: str
+
+
 class KnownLeak(NamedTuple):
     """A leak in some releases of a package. With signs, one of them must be seen."""
 

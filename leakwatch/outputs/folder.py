@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -35,8 +36,14 @@ def _run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}" + (f"-{number}" if number > 1 else "")
 
 
+@cache
+def _name_of_process(pid: int) -> str:
+    return _run_name()
+
+
 def default_path(name: str | None = None) -> Path:
-    return Path("leakwatch_logs", name or _run_name()).absolute()
+    """All the watches of a process share one."""
+    return Path("leakwatch_logs", name or _name_of_process(os.getpid())).absolute()
 
 
 class Folder:

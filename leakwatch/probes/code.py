@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Library
-from leakwatch.probes import packages, statements
+from leakwatch.probes import notebook, packages, statements
 from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
 from leakwatch.report import Frame
 
@@ -101,6 +101,13 @@ def without_checker(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 def original(frame: Frame) -> Frame:
+    """The line as the user knows it, where its code was compiled from another file."""
+    frame = _before_autograph(frame)
+    file = notebook.cell_name(frame.file)
+    return frame if file == frame.file else Frame(file, frame.line, frame.function)
+
+
+def _before_autograph(frame: Frame) -> Frame:
     """The line that a frame of TensorFlow's AutoGraph was generated from."""
     if "__autograph_generated_" not in frame.file:
         return frame

@@ -195,6 +195,16 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
     return list(dict.fromkeys(frames))
 
 
+@lru_cache(maxsize=4096)
+def extends_itself(file: str, line: int) -> bool:
+    """Whether it replaces a value with a longer one, as `rows = concat([rows, more])` does."""
+    return any(
+        isinstance(statement, ast.AugAssign)
+        or any(_is_extended(*each) for each in _assignments(statement))
+        for statement, _ in _read(file).at(line)
+    )
+
+
 def parse(file: str) -> ast.Module:
     """Empty if the file does not parse. The text of its strings is not exact."""
     # An invalid escape would have the parser print a warning in the program's name.
@@ -265,7 +275,7 @@ def _additions(statement: ast.stmt) -> Iterator[tuple[ast.expr, list[ast.expr]]]
         yield _container(statement.target), [statement.value]
     for target, value in _assignments(statement):
         is_entry = isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Slice)
-        if is_entry or (_dotted(target) and _dotted(target) in map(_dotted, _joined(value))):
+        if is_entry or _is_extended(target, value):
             yield _container(target), [value]
     for node in _header(statement):
         match node:
@@ -275,6 +285,10 @@ def _additions(statement: ast.stmt) -> Iterator[tuple[ast.expr, list[ast.expr]]]
                 yield _container(first), rest
             case ast.Call(ast.Attribute(receiver, method)) if _ADDS.match(method):
                 yield _container(receiver), _arguments(node)
+
+
+def _is_extended(target: ast.expr, value: ast.expr) -> bool:
+    return bool(_dotted(target)) and _dotted(target) in map(_dotted, _joined(value))
 
 
 def _joined(node: ast.expr) -> list[ast.expr]:

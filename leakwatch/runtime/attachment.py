@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,9 +15,11 @@ from leakwatch import startup
 from leakwatch.analysis.forecast import is_imminent
 from leakwatch.background import Errands
 from leakwatch.boundary import Boundary
+from leakwatch.libraries.ipython import CELL_ENDED
 from leakwatch.messages import say, wait_for_messages
 from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
+from leakwatch.probes import code, notebook
 from leakwatch.probes.errors import describe_error
 from leakwatch.report import Report
 from leakwatch.runtime.member import Remote, Subject
@@ -32,7 +33,7 @@ _Call = tuple[int, int, object]  # the thread, frame and code that run a trainin
 
 
 class Attachment:
-    """One user's watch. It may be started again, and then follows growth across the calls."""
+    """One user's watch. It may be started again."""
 
     def __init__(
         self, options: Options | Settings, counts_steps: bool = True, is_inferred: bool = False
@@ -50,6 +51,7 @@ class Attachment:
         self.can_stop = True  # whether the framework lets its adapter end the present call
         self.headline: dict[str, float] = {}
         self._report = Report()
+        self.first_step = 0  # of this call, which counts on from the last one in its folder
         self._starts = 0
         self._counted = 0
         self._call: _Call | None = None
@@ -90,24 +92,24 @@ class Attachment:
             for warning in () if self._starts else unknown_variables():
                 say(logging.WARNING, warning)
             self.stop()
-            if self.session and not self.session.is_ours:
-                self.session = self.publisher = None
-            progress = self.progress
-            progress.step = max(progress.step, step or 0)
-            progress.planned_steps = None if steps_to_go is None else progress.step + steps_to_go
             self.should_stop, self._starts = False, self._starts + 1
             loop = next((each for each in _stack() if each.f_code.co_name in within), None)
             self._call = loop and (threading.get_ident(), id(loop), loop.f_code)
             _stop_abandoned(self._call)
+            if loop and (shell := notebook.shell()):
+                shell.events.register(CELL_ENDED, _after_cell)
             entry.stop_agent()
-            session = Session.current or self.session or Session(self, self.boundary)
+            place = _users_place() if self._starts == 1 else None
+            session = Session.for_call(self, place, self.boundary)
             if session is not self.session:
-                self.session = session
-                weakref.finalize(self, session.release)
+                self.session, self.publisher = session, self.given_publisher
             rank = rank or ranks.current()
             session.rank = rank and rank.number
-            self.publisher = self.given_publisher or self.publisher
-            self._choose_publisher(session, framework_dir, subfolder, rank)
+            self.publisher = self._choose_publisher(session, framework_dir, subfolder, rank)
+            progress, (last_step, last_cycle) = self.progress, self.publisher.reached
+            self.first_step = progress.step = max(progress.step, last_step, step or 0)
+            progress.cycle = max(progress.cycle, last_cycle)
+            progress.planned_steps = None if steps_to_go is None else progress.step + steps_to_go
             session.join(self)
             self._wait_for_outputs()
             if self._starts == 1:
@@ -123,13 +125,15 @@ class Attachment:
         self._counted = step
 
     def stop(self, for_good: bool = False, error: BaseException | None = None) -> None:
-        """`error` is what has ended the run, if anything has."""
+        """`error` is what has ended the run, if anything has. `for_good` lets its workers go."""
         if self.session and self.is_running:
             raised = None
             with self.boundary:
                 raised = describe_error(error) if isinstance(error, Exception) else None
             with self.boundary:
-                self.session.leave(self, self._starts > 1 and not for_good, raised)
+                if self.publisher:
+                    self.publisher.reached = self.progress.step, self.progress.cycle
+                self.session.leave(self, not for_good, raised)
                 self._hooks.wait()
                 self._wait_for_outputs()
 
@@ -165,17 +169,17 @@ class Attachment:
         framework_dir: Callable[[], str | Path | None],
         subfolder: str,
         rank: ranks.Rank | None,
-    ) -> None:
+    ) -> Publisher:
         wanted = self.settings.log_dir
         for other in session.members:
             if other.publisher and wanted in (None, other.settings.log_dir):
-                self.publisher = other.publisher
-                return
-        if self.publisher is None:
-            wanted = startup.job_folder_for(wanted) if rank else wanted
-            if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
-                wanted = Path(parent).absolute() / subfolder
-            self.publisher = Publisher(wanted, rank, self.boundary)
+                return other.publisher
+        if self.publisher:
+            return self.publisher
+        wanted = startup.job_folder_for(wanted) if rank else wanted
+        if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
+            wanted = Path(parent).absolute() / subfolder
+        return session.publishers.for_folder(wanted, rank, self.boundary)
 
 
 def _stack() -> list[FrameType]:
@@ -187,13 +191,29 @@ def _stack() -> list[FrameType]:
     return frames[1:]
 
 
-def _stop_abandoned(new_call: _Call | None) -> None:
+def _users_place() -> tuple[str, int]:
+    """The innermost line of the user's own that is running."""
+    places = ((each.f_code.co_filename, each.f_lineno) for each in _stack())
+    return next(
+        ((notebook.cell_name(file), line) for file, line in places if code.is_users(file)), ("", 0)
+    )
+
+
+def _after_cell(result: Any) -> None:
+    """A cell that is interrupted, or fails, skips its callbacks' end hooks, and the process lives on."""
+    with Boundary():
+        _stop_abandoned(None, getattr(result, "error_in_exec", None))
+        if not Session.current:
+            notebook.shell().events.unregister(CELL_ENDED, _after_cell)
+
+
+def _stop_abandoned(new_call: _Call | None, error: BaseException | None = None) -> None:
     for member in Session.current.members if Session.current else ():
         if isinstance(member, Attachment) and member._call:
             is_ours = member._call[0] == threading.get_ident()
             # A new call may have been given the very frame of the one that ended.
             if is_ours and (member._call == new_call or not member.is_within_its_call()):
-                member.stop(for_good=True)
+                member.stop(for_good=True, error=error)
 
 
 class Adapter:

@@ -18,6 +18,7 @@ from leakwatch.probes.tracer import Tracer
 from leakwatch.readings import Attempt, Inspection, Line, Moment
 from leakwatch.report import Finding
 from leakwatch.runtime.inspector import Inspector, inspect
+from leakwatch.runtime.survivors import Survivors
 
 if AVAILABLE:
     from leakwatch.runtime import closer_look
@@ -56,6 +57,7 @@ class Explainer:
         self._budget = budget
         self._lengths: dict[str, Callable[[], int | None]] = {}  # of the holders, by name
         self.room_bytes: int | None = None  # this process's part of what is left under the limit
+        self.survivors = Survivors(tracer)
         self.has_answered = False
         self.hurry = False  # the run is ending: answer with what there is
 
@@ -80,6 +82,7 @@ class Explainer:
         with self._budget.spending():
             search = partial(inspect, self._tracer, lines, untraced, self.room_bytes)
             inspector = self._attempt(HOLDERS, search) or Inspector()
+        inspector.old_samples = self.survivors.old_samples(self._judge.history.trace)
         copied = self._now()
         if all(each.metric.kind == "garbage" for each in suspects):  # which may be gone in a moment
             found = self._attempt(HOLDERS, partial(inspector.look, copied, copied, False))

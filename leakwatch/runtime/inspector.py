@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.heap.one_hold import HAS_GIL
 from leakwatch.probes.limits import read_limit
 from leakwatch.probes.tracer import Tracer
-from leakwatch.readings import KIB, Cycle, Inspection, Line, Moment
+from leakwatch.readings import KIB, Cycle, Inspection, Line, Moment, Sample
 
 if AVAILABLE:
     from leakwatch.analysis.heap.survey import survey
@@ -46,6 +46,7 @@ class Inspector:
 
     def __init__(self) -> None:
         self.lengths: dict[str, Callable[[], int | None]] = {}  # of the last look's holders, now
+        self.old_samples: Mapping[int, Sample] = {}  # from before the last call but one
         self._exit_handlers = atexit._ncallbacks()  # their list is in C, where no copy reaches
 
     def look(self, first: Moment, now: Moment, conclusive: bool) -> Inspection:
@@ -163,6 +164,9 @@ class _CopyInspector(Inspector):
         complete = found.is_whole and not holders.are_accounted_for(sought)
         in_garbage = found.in_garbage & samples.keys() if complete else ()
         holding = holders.find_holders(self._roots, samples, (first, now), conclusive)
+        if old := {at: it for at, it in samples.items() if self.old_samples.get(at) == it}:
+            of_old = holders.find_holders(self._roots, old, (first, now), conclusive)
+            holding = holders.without_newcomers(holding, of_old)
         self.lengths = {
             each.name: partial(_length, list(map(found.paths.leading_to, each.steps)))
             for each in holding

@@ -6,6 +6,7 @@ import os
 import random
 import time
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from leakwatch.analysis import verdict
@@ -75,6 +76,7 @@ class Monitor:
         self._cost_seconds = self._lent_seconds = 0.0  # the second on the training thread
         self._exact_for: set[int] = set()
         self._own_faults = 0
+        self._is_first_call, self._is_new_call = True, False  # the second since the last reading
 
     def _new_explainer(self, judge: Judge, tracer: Tracer | None) -> Explainer:
         return Explainer(
@@ -142,7 +144,7 @@ class Monitor:
         return max(self._next_reading - time.monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:
-        """Finishes an explanation under way."""
+        """A call has ended. Finishes an explanation under way."""
         self.progress.due = None
         for inquiry in self._inquiries:
             inquiry.finish()
@@ -150,6 +152,17 @@ class Monitor:
         self.clock.pause()
         if not keep_trace:
             self.disarm()
+        self._is_first_call, self._is_new_call = False, True
+
+    def forget_teeth(self) -> None:
+        """Other work begins, and how the last gave back its memory says nothing about that."""
+        for inquiry in self._inquiries:
+            for series in inquiry.judge.history.series.values():
+                series.forget_teeth()
+
+    def renew_trace(self) -> bool:
+        """Between two calls. False if there is none."""
+        return self._tracer.armed and self._tracer.renew()
 
     def disarm(self) -> None:
         self.devices.disarm()
@@ -215,7 +228,8 @@ class Monitor:
         is_between_steps = bool(taken and is_usable and taken.moment.seconds > self._read_at)
         if not (taken and is_between_steps):
             taken = self._measure()
-        was_set_back = self.clock.mark()
+        # Only the first call has a start-up, which ends as it begins to count its own steps.
+        was_set_back = self.clock.mark() and self._is_first_call
         self._read_at = self.clock.now().seconds
         self.vitals = with_devices(taken.vitals, [each.counted.device for each in taken.devices])
         attempt, traced = self._boundary.attempt, None
@@ -231,6 +245,11 @@ class Monitor:
         self.devices.add(
             taken.devices, reading, self._step, reading.moment.step + self.progress.times_asked
         )
+        for inquiry in self._inquiries if self._is_new_call else ():
+            attempt(
+                TRACING, partial(inquiry.explainer.survivors.note_call, inquiry.judge.history.trace)
+            )
+        self._is_new_call = False
 
     def _measure(self) -> _Measured:
         number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH

@@ -31,7 +31,9 @@ from leakwatch.runtime.limit_response import LimitResponse
 from leakwatch.runtime.limit_watch import LimitWatch
 from leakwatch.runtime.member import Member, publishers_of
 from leakwatch.runtime.monitor import Monitor
+from leakwatch.runtime.publishers import Publishers
 from leakwatch.runtime.steps import ImportedSteps
+from leakwatch.runtime.usage import Usage
 from leakwatch.runtime.workers import agent, entry, ranks  # noqa: F401 - forked workers share the loaded agent
 from leakwatch.runtime.workers.children import ChildProcesses
 from leakwatch.runtime.workers.cluster import Cluster
@@ -49,14 +51,49 @@ PACE_SECONDS = 60.0
 CLOCK_SECONDS = 0.25
 # The end of training waits this long at most for an explanation under way, and the last report.
 LAST_WORDS_SECONDS = 10.0
+# After a second call there may well be a third, and what it keeps may be made before it begins. So
+# a trace and the workers' watches go on for this long. For the trace, only CPU time counts, so that
+# it lasts while a notebook waits for the next cell.
+LINGER_SECONDS = 60.0
 WORKERS = "the workers"
 
 
 class Session:
-    current: ClassVar[Session | None] = None
+    """It serves the calls that follow each other in a process, and follows growth across them."""
+
+    current: ClassVar[Session | None] = None  # while it has members
+    latest: ClassVar[Session | None] = None
+
+    @classmethod
+    def for_call(cls, member: Member, place: object, boundary: Boundary) -> Session:
+        """`place` is where the program starts a new watch, and None for one that it uses again.
+
+        One from a new place may be other work altogether, which is not handed an earlier finding.
+        """
+        if cls.current:
+            return cls.current
+        last = cls.latest
+        is_new = last is not None and place is not None and place not in last._places
+        if last and (
+            last._snapshots != member.settings.snapshots
+            or last._has_run_out
+            or (is_new and (last._last.findings or last._last.ignored))
+        ):
+            last.end()
+        elif last and is_new:
+            last._errands.submit(partial(last._guarded, last._monitor.forget_teeth))
+        session = cls.latest = cls.latest or cls(member, boundary)
+        session._places.add(place)
+        return session
 
     def __init__(self, first: Member, boundary: Boundary) -> None:
-        always = first.settings.snapshots == "always"
+        self._snapshots = first.settings.snapshots
+        always = self._snapshots == "always"
+        self.publishers = Publishers()
+        self._places: set[object] = set()
+        self._calls = 0
+        self._has_run_out = False  # of memory; that report is left as it is
+        self._left_at: tuple[float, float] | None = None  # in wall and CPU time, while it lingers
         self.members: tuple[Member, ...] = ()
         self._active: list[Member] = []  # the members, as far as the watch's thread has got
         self.children = ChildProcesses()
@@ -73,7 +110,7 @@ class Session:
         self._response = LimitResponse(
             self._limits, self._monitor, self._console, self._cluster, boundary
         )
-        self._old_error = id(getattr(sys, "last_value", None))
+        self._old_error = 0
         self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
         self._censuses = 0
         self._lock = new_lock()  # never held while anything can block
@@ -84,6 +121,7 @@ class Session:
         self._published_standing: object = None
         self._steps: deque[tuple[float, int]] = deque(maxlen=int(PACE_SECONDS / REPORT_SECONDS))
         self._pid = os.getpid()
+        atexit.register(self.end)
 
     @property
     def is_ours(self) -> bool:
@@ -95,32 +133,35 @@ class Session:
         with self._lock:
             if not self.members:
                 Session.current = self
-                atexit.register(self._leave_all)
+                error = id(getattr(sys, "last_value", None))
+                if error != self._old_error:  # its traceback now holds what a failed call had
+                    self._old_error, self._monitor.usage = error, Usage()
             self.members += (member,)
             self._errands.submit(partial(self._guarded, self._add, member))
         self._errands.wait()
 
     def leave(self, member: Member, may_return: bool, raised: Raised | None = None) -> None:
-        """With `may_return`, a trace goes on until its lease ends, to see what comes between."""
+        """With `may_return`, the workers may serve another call."""
         with self._lock:
             self.members = tuple(each for each in self.members if each is not member)
             if not self.members:
                 Session.current = None
-                atexit.unregister(self._leave_all)
             self._errands.submit(partial(self._guarded, self._remove, member, may_return, raised))
         self._errands.wait()
 
-    def release(self) -> None:
-        """Ends what `may_return` left running."""
-        if self.is_ours and not self.members and self.children.is_open:
+    def end(self) -> None:
+        """Stops all that is running. The next call gets a new session."""
+        atexit.unregister(self.end)
+        if not self.is_ours:
+            return
+        # A framework skips its end hook on an error, which Python leaves here as it prints it.
+        error = getattr(sys, "last_value", None)
+        for member in self.members[::-1]:
+            member.stop(for_good=True, error=None if id(error) == self._old_error else error)
+        Session.latest = None
+        if self._left_at:
             self._errands.submit(partial(self._guarded, self._release))
             self._errands.wait()
-
-    def _leave_all(self) -> None:
-        """A framework skips its end hook on an error, which Python leaves here as it prints it."""
-        error = getattr(sys, "last_value", None)
-        for member in self.members[::-1] if self.is_ours else ():
-            member.stop(for_good=True, error=None if id(error) == self._old_error else error)
 
     # The rest runs on the watch's thread.
 
@@ -135,6 +176,9 @@ class Session:
         self._steps.clear()
         self._next_tick = 0.0
         if len(self._active) == 1:
+            self._calls, self._left_at = self._calls + 1, None
+            self._limits.flight = None  # workers that have ended since the last call did not die
+            self._limits.deaths.vanished.clear()
             self._boundary.attempt(WORKERS, partial(self.children.open, member.progress))
             recorder.start(self.children.spool_path)
         if member.publisher and member.publisher.is_part:
@@ -146,16 +190,17 @@ class Session:
         self._publish(is_brief=is_first)
 
     def _remove(self, member: Member, may_return: bool, raised: Raised | None) -> None:
-        is_last = self._active == [member]
+        is_last, lingers = self._active == [member], self._calls > 1
         try:
             with self._boundary:
                 if is_last:
-                    self._monitor.pause(keep_trace=may_return)
+                    self._monitor.pause(keep_trace=lingers)
             self._publish(leaving=member, raised=raised)
         finally:
             self._active.remove(member)
             if is_last:
-                self._close(keep_workers=may_return)
+                self._left_at = (time.monotonic(), time.process_time()) if lingers else None
+                self._close(keep_workers=may_return and lingers)
             else:
                 inner, outer = self._monitor.progress, self._active[-1].progress
                 if outer.is_inferred and inner.step:  # it counts on from there
@@ -166,8 +211,22 @@ class Session:
 
     def _release(self) -> None:
         if not self._active:
+            self._left_at = None
             self._monitor.disarm()
             self._close(keep_workers=False)
+
+    def _linger(self) -> float | None:
+        """The seconds until the next look at whether another call may still come."""
+        if self._left_at is None:
+            return None
+        waited, worked = time.monotonic() - self._left_at[0], time.process_time() - self._left_at[1]
+        is_tracing = self._monitor.renew_trace()
+        if waited >= LINGER_SECONDS:
+            if not is_tracing or worked >= LINGER_SECONDS:
+                self._release()
+                return None
+            self._close(keep_workers=False)
+        return LINGER_SECONDS / 4
 
     def _close(self, keep_workers: bool) -> None:
         if not keep_workers:
@@ -184,7 +243,7 @@ class Session:
 
     def _when_idle(self) -> float | None:
         if not self._active:
-            return None
+            return self._boundary.attempt("the wait for another call", self._linger)
         with self._boundary:
             self._infer_steps()
             self.children.tell(self._monitor.progress)
@@ -242,6 +301,7 @@ class Session:
             examine = partial(self._limits.deaths.examine_error, raised, flight, report)
             found = self._boundary.attempt("the post-mortem", examine)
             finished = with_death(finished, found, self._ignore)
+        self._has_run_out = finished.out_of_memory is not None
         stats, self._monitor.line_stats = self._monitor.line_stats, []
         publishers = publishers_of(self._active)
         for publisher in publishers:
@@ -301,7 +361,7 @@ class Session:
 
 
 def _forget_in_child() -> None:
-    Session.current = None
+    Session.current = Session.latest = None
 
 
 if hasattr(os, "register_at_fork"):

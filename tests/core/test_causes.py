@@ -50,6 +50,8 @@ EXAMPLES = {
     "lost among several": evidence("unowned", seen={"keepers": CALLS}),
     "a package's native memory": within("solver", evidence("native")),
     "a package's processes": within("solver", evidence("processes", frame=("solver/a.py", "fit"))),
+    "output cache": evidence("retained", path=[("Out", "output cache")]),
+    "last traceback": evidence("gpu", path=[("sys.last_traceback", "last traceback")]),
     "memo": evidence("retained", path=[(".pickler", "Pickler")]),
     "autograd graph": evidence("retained", has_graph=True),
     "figures": evidence("retained", path=[(".Gcf", "type"), (".figs", "OrderedDict")]),

@@ -24,6 +24,7 @@ from leakwatch.outputs.tensorboard import TensorBoardWriter
 from leakwatch.readings import Count, LineStat
 from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.publisher import Publisher
+from leakwatch.runtime.session import Session
 from leakwatch.runtime.workers.ranks import Rank
 from tests.programs import run, start
 
@@ -91,18 +92,19 @@ def test_what_a_release_wrote_opens_whole(folder):
     assert len(list(read_history(folder))) == (folder / "history.jsonl").read_text().count("\n") - 1
 
 
-def test_the_default_folder_is_new_and_its_path_is_printed_once(caplog):
+def test_the_default_folder_is_shared_and_its_path_is_printed_once(caplog):
     for _ in range(2):
         with LeakWatch():
             pass
     folders = list(Path("leakwatch_logs").absolute().iterdir())
-    assert [caplog.text.count(f"{folder}\n") for folder in folders] == [1, 1]
+    assert [caplog.text.count(f"{folder}\n") for folder in folders] == [1]
 
 
 def test_a_second_run_keeps_the_firsts_files(tmp_path):
     for steps in (3, 5):
         with LeakWatch(log_dir=tmp_path) as watch:
             watch.step(steps)
+        Session.latest.end()  # as the end of the process does
     (aside,) = tmp_path.glob("run-*")
     assert [read_report(folder).step for folder in (aside, tmp_path)] == [3, 5]
     assert [list(read_history(folder))[-1].step for folder in (aside, tmp_path)] == [3, 5]

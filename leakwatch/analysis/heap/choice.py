@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.heap import MOST_GRAPH_NODES, RootKind
+from leakwatch.libraries.library import Keeper
 
 # A child with this share of a container's samples is where they really gather.
 DOMINANT = 0.75
@@ -103,8 +104,16 @@ def _written(node: PathNode) -> str:
     return f".<{node.type.name}>" if node.type.is_instance else ""
 
 
+def keeper_of(node: PathNode) -> Keeper | None:
+    """A module's globals can be reached from any of its functions, and are not kept by those."""
+    own = takewhile(lambda each: each.label != ".__globals__", reversed(node.path()))
+    return next((each.seen.keeper for each in own if each.seen.keeper), None)
+
+
 def name_of(node: PathNode) -> str:
     """The path from the last name that the user knows: their class, global or local."""
+    if keeper := keeper_of(node):
+        return keeper.name
     path = node.path()
     root = path[0].root
     assert root is not None

@@ -141,7 +141,8 @@ def _grouped(
 
 def _has_a_name(node: PathNode) -> bool:
     """Once the stack has unwound, the way to a local is through a traceback, and tells nothing."""
-    return all("builtins.traceback" not in each.type.lineage for each in node.path())
+    is_direct = all("builtins.traceback" not in each.type.lineage for each in node.path())
+    return is_direct or choice.keeper_of(node) is not None
 
 
 def _owners_name(node: PathNode) -> str:

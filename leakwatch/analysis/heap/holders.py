@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.path_nodes import PathNode
@@ -79,6 +80,21 @@ def find_holders(
     )
 
 
+def without_newcomers(found: Sequence[Holder], of_old: Sequence[Holder]) -> tuple[Holder, ...]:
+    """Where earlier calls' blocks show what keeps a line's memory, the present call's model is not it.
+
+    `of_old` are the same holders, with only the samples that have outlived a call.
+    """
+    keeping = {each.name for each in of_old if each.shares}
+    lines = {line for each in of_old for line in each.shares}
+    return tuple(
+        each
+        if each.grew or each.name in keeping or lines.isdisjoint(each.shares)
+        else replace(each, grew=False)
+        for each in found
+    )
+
+
 def _importance(nodes: list[PathNode]) -> tuple[bool, int, int]:
     hits = sum(node.hits for node in nodes)
     may_grow = any(choice.grew(node) or node.type.is_opaque for node in nodes)
@@ -106,7 +122,7 @@ def holder_of(
     has_entries = main.length is not None and not is_buffer
     counts = has_entries and added > 0
     within_cap = main.cap and (main.later_length or 0) <= main.cap
-    return Holder(
+    holder = Holder(
         name=name if len(nodes) > 1 else choice.name_of(main),
         type="autograd graph" if main.is_graph else main.type.name,
         path=choice.steps_of(main),
@@ -133,6 +149,18 @@ def holder_of(
         has_graph=main.contents.has_graph,
         on_device=main.contents.on_device or any(below.seen.on_device for below in beneath),
     )
+    if keeper := choice.keeper_of(main):  # these nodes are only parts of its entries
+        return Holder(
+            keeper.name,
+            keeper.type,
+            (holder.path[0], (keeper.name, keeper.type)),
+            holder.shares,
+            deep_bytes=holder.deep_bytes,
+            entry_types=(*main.type.lineage, *holder.entry_types),
+            owns_native=holder.owns_native,
+            on_device=holder.on_device,
+        )
+    return holder
 
 
 def _bytes_now(node: PathNode) -> float:

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from leakwatch.heap import MOST_GRAPH_NODES, Link, Members, Paths, Seen
-from leakwatch.probes import code
+from leakwatch.libraries.library import Keeper
+from leakwatch.probes import code, notebook
 from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.heap.object_types import JAX_ARRAYS, TENSORFLOW_TENSORS
@@ -27,10 +28,11 @@ def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:
 
 def follow(paths: Paths) -> list[Seen | None]:
     """For each step, what it leads to now."""
-    return [row and _seen(*row) for row in _follow(paths)]
+    keeper_of = notebook.keepers()
+    return [row and _seen(keeper_of(row[0], row[1][1]), *row) for row in _follow(paths)]
 
 
-def _seen(address: int, link: tuple[int, object], *figures: Any) -> Seen:
+def _seen(keeper: Keeper | None, address: int, link: tuple[int, object], *figures: Any) -> Seen:
     *sizes, data_address, on_device, has_graph, function, members = figures
     length, capacity, buffer_bytes = (None if size < 0 else size for size in sizes)
     return Seen(
@@ -38,6 +40,7 @@ def _seen(address: int, link: tuple[int, object], *figures: Any) -> Seen:
         *(data_address, bool(on_device), bool(has_graph)),
         function=function[1] if function and code.is_users(function[0]) else "",
         members=members and Members(*members),
+        keeper=keeper,
     )
 
 

@@ -1,0 +1,62 @@
+"""What a running IPython shell knows: its cells, and the objects that it keeps by itself."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from leakwatch.libraries.ipython import CELL_NAME, LAST_TRACEBACK, OUT, SHELL
+from leakwatch.libraries.library import Keeper
+
+_names: dict[str, str] = {}  # of cells, by their text
+
+
+def shell() -> Any:
+    """None outside of IPython."""
+    module, name = SHELL
+    return getattr(_attributes(sys.modules.get(module)).get(name), "_instance", None)
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def cell_name(file: str) -> str:
+    """For a cell's temporary file, a name under which `linecache` has its source too. A cell that
+    is run again keeps the number under which it was first seen, so that its lines stay the same."""
+    number = _attributes(_attributes(shell()).get("compile")).get("_filename_map", {}).get(file)
+    if number is None or not (lines := linecache.getlines(file)):
+        return file
+    text = "".join(lines)
+    if text not in _names:
+        name = CELL_NAME.format(number)
+        # Cells that are run with no entry in the history, as by `%%capture`, share a number.
+        while name in _names.values():
+            name += "'"
+        _names[text] = name
+    linecache.cache[_names[text]] = len(text), None, lines, _names[text]
+    return _names[text]
+
+
+def keepers() -> Callable[[int, object], Keeper | None]:
+    """Tells which keeper has an object, from its address and the name by which it was reached."""
+    own = _attributes(shell())
+    # Each set is made within one hold of the GIL, so this thread is never left with an object.
+    results = set(map(id, own.get("user_ns_hidden", {}).values()))
+    errors = set(map(id, map(vars(sys).get, ("last_traceback", "last_value", "last_exc"))))
+    errors.update(map(id, map(_attributes(own.get("InteractiveTB")).get, ["tb"])))
+
+    def keeper_of(address: int, name: object) -> Keeper | None:
+        for keeper, addresses in ((OUT, results), (LAST_TRACEBACK, errors)):
+            if (
+                address in addresses
+                and isinstance(name, str)
+                and re.fullmatch(keeper.aliases, name)
+            ):
+                return keeper
+        return None
+
+    return keeper_of
