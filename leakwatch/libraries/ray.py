@@ -2,6 +2,23 @@ from leakwatch.libraries.library import Cap, ErrorText, Library
 from leakwatch.readings import MIB
 
 _BUFFERS = "ray.rllib.utils.replay_buffers"
+# The modules of Ray's own actor classes that run a user's code. Its other actors keep its books.
+_HOSTS = (
+    "ray.data._internal.execution.operators.actor_pool_map_operator",
+    "ray.rllib.",
+    "ray.serve._private.replica",
+    "ray.train._internal.worker_group",
+    "ray.train.v2._internal.execution.worker_group.",
+    "ray.tune.trainable.",
+    "ray.util.multiprocessing.",
+    "ray.util.queue",
+)
+
+
+def runs_users_code(module: str) -> bool:
+    """Whether an actor whose class is from this module does."""
+    return not module.startswith("ray.") or module.startswith(_HOSTS)
+
 
 LIBRARY = Library(
     "ray",

@@ -34,6 +34,8 @@ ADAPTERS = {
     "lightning",
     "transformers",
     "runtime/workers/ray_actors",
+    "runtime/workers/ray_caller",
+    "runtime/workers/ray_store",
     "checks/envs",
 }
 PACKAGE = ROOT / "leakwatch"

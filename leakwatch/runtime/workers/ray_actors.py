@@ -1,15 +1,13 @@
-"""Watches Ray actors on any node. Reports go through Ray's key-value store.
+"""Watches the Ray actors that an adapter names, on any node.
 
-An actor's own thread puts them there, so one that is stuck in a call is still heard, and the
-driver never waits for an actor.
+An actor's own thread puts its reports in Ray's key-value store, so one that is stuck in a call is
+still heard, and the driver never waits for an actor.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
-import socket
 import time
 import uuid
 from collections.abc import Mapping
@@ -19,61 +17,37 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from leakwatch import background
 from leakwatch.analysis.merge import ended, relabel
 from leakwatch.boundary import Boundary
 from leakwatch.flight import Holdings
 from leakwatch.probes import recorder
-from leakwatch.probes.limits import read_limit
-from leakwatch.probes.procfs import read_status
 from leakwatch.report import Node, Report
 from leakwatch.runtime.monitor import Monitor
 from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.workers import agent, entry
 from leakwatch.runtime.workers.departed import Departed
+from leakwatch.runtime.workers.ray_store import (
+    CALL_SECONDS,
+    MOST_MISSED,
+    call_period,
+    own_node,
+    store,
+)
 from leakwatch.runtime.workers.spool import Clock, find_ancestors_spool
 
 Seat = tuple[str, int]  # a role and an index
 
-_NAMESPACE = b"leakwatch"
-TIMEOUT_SECONDS = 2.0
-# Each actor reports this often, or less often so that all together make this many calls a second.
-POST_SECONDS = 2.0
-POSTS_PER_SECOND = 100
-# An actor that has missed this many reports is taken for dead, until it is heard again.
-MOST_MISSED = 6
-# Ray's default for `memory_usage_threshold`.
-KILL_SHARE = 0.95
-
 # The environment steps that this process has sampled.
 sampled = Progress()
 _served_run: str | None = None
+_last_sent = Report()
 
 
-def _period(actors: int) -> float:
-    return max(POST_SECONDS, actors / POSTS_PER_SECOND)
-
-
-def _store(method: str, *arguments: object) -> Any:
-    """None if Ray has shut down, or does not answer in time."""
-    client = internal_kv_get_gcs_client()  # type: ignore[no-untyped-call]
-    if client is None or not ray.is_initialized():
-        return None
-    try:
-        return getattr(client, f"internal_kv_{method}")(*arguments, _NAMESPACE, TIMEOUT_SECONDS)
-    except RayError:
-        return None
-
-
-def _own_node(name: str) -> Node:
-    monitors = os.environ.get("RAY_memory_monitor_refresh_ms") != "0"  # noqa: SIM112
-    share = float(os.environ.get("RAY_memory_usage_threshold", KILL_SHARE))  # noqa: SIM112
-    # Each process counts the store's pages that it has touched; the fullest view stands for it.
-    status = read_status(os.getpid())
-    limit = read_limit(ray_share=share if monitors else None)
-    return Node(name, limit, status and status.shared_bytes, socket.gethostname())
+def served_report() -> Report | None:
+    """The latest of this actor's reports, if an adapter has enrolled it."""
+    return _last_sent if _served_run else None
 
 
 class _Link:
@@ -82,16 +56,16 @@ class _Link:
     def __init__(self, run: str, seat: Seat, samples: bool) -> None:
         self._run, self._seat, self._samples = run, seat, samples
         self._node = ray.get_runtime_context().get_node_id()
-        self._clock, self._asked = Clock(counts_steps=True), -POST_SECONDS
+        self._clock, self._asked = Clock(counts_steps=True), -CALL_SECONDS
 
     @property
     def quiet_seconds(self) -> float:
-        return _period(self._clock.workers)
+        return call_period(self._clock.workers)
 
     def clock(self) -> Clock:
         if time.monotonic() - self._asked >= self.quiet_seconds:
             self._asked, key = time.monotonic(), f"{self._run}/clock".encode()
-            found = _store("multi_get", [key])
+            found = store("multi_get", [key])
             if found is not None:
                 self._clock = Clock(*json.loads(found[key])) if found else Clock(is_open=False)
         step = sampled.step if self._samples else self._clock.step
@@ -99,13 +73,14 @@ class _Link:
         return self._clock._replace(step=step, is_open=is_open, run=hash(self._run))
 
     def send(self, monitor: Monitor) -> None:
-        report = replace(
+        global _last_sent
+        _last_sent = report = replace(
             relabel(monitor.report(*self._seat), node=self._node),
-            nodes=(_own_node(self._node),),
+            nodes=(own_node(self._node),),
             step=sampled.step if self._samples else None,
             updated=time.time(),
         )
-        _store("put", _key(self._run, self._seat), report.to_json().encode(), True)
+        store("put", _key(self._run, self._seat), report.to_json().encode(), True)
 
     def send_holdings(self, holdings: Holdings) -> None:
         """An actor is never asked to look for them."""
@@ -127,12 +102,14 @@ def _start_agent(run: str, seat: Seat, samples: bool, actor: object) -> None:
 
 def _serve(link: _Link) -> None:
     """On the driver's node, its records reach the driver's post-mortem."""
+    global _served_run
     run = _served_run
     with Boundary():
         recorder.start(find_ancestors_spool())
         agent.serve(link)
         if _served_run == run:
             recorder.stop()
+            _served_run = None
 
 
 @dataclass
@@ -146,6 +123,7 @@ class Actors:
     """The driver's end."""
 
     def __init__(self) -> None:
+        self.actor_ids: frozenset[str] = frozenset()  # of all that have been enrolled
         self._node = ray.get_runtime_context().get_node_id()
         self._run = uuid.uuid4().hex
         self._seats: dict[bytes, Seat] = {}
@@ -158,6 +136,7 @@ class Actors:
 
     def enrol(self, role: str, handles: Mapping[int, Any], samples: bool, again: bool) -> None:
         """Starts a watch in each actor that is silent or, with `again`, in each. Never waits."""
+        self.actor_ids |= {handle._actor_id.hex() for handle in handles.values()}
         for index, handle in handles.items():
             seat = role, index
             if seat not in self._calls:  # replaced whole, since the watch's thread reads it
@@ -173,11 +152,11 @@ class Actors:
         progress.step = max(progress.step, steps)
 
     def own_node(self) -> Node:
-        return _own_node(self._node)
+        return own_node(self._node)
 
     def gather(self, progress: Progress) -> list[Report]:
         seats = self._seats
-        for key, data in ((_store("multi_get", list(seats)) if seats else None) or {}).items():
+        for key, data in ((store("multi_get", list(seats)) if seats else None) or {}).items():
             self._hear(seats[key], data)
         steps = self._counted + self._sampled + sampled.step - self._sampled_when_counted
         progress.step = max(progress.step, steps)
@@ -192,12 +171,12 @@ class Actors:
 
     def close(self) -> None:
         self._is_closed = True
-        _store("del", f"{self._run}/".encode(), True)
+        store("del", f"{self._run}/".encode(), True)
 
     def _tell(self, progress: Progress) -> None:
         if not self._is_closed:
             clock = Clock(progress.step, progress.cycle, len(self._seats), counts_steps=True)
-            _store("put", f"{self._run}/clock".encode(), json.dumps(clock).encode(), True)
+            store("put", f"{self._run}/clock".encode(), json.dumps(clock).encode(), True)
 
     def _hear(self, seat: Seat, data: bytes) -> None:
         old = self._heard.get(seat)
@@ -217,7 +196,9 @@ class Actors:
 
     def _is_silent(self, seat: Seat) -> bool:
         heard = self._heard.get(seat)
-        return not heard or time.monotonic() - heard.at > MOST_MISSED * _period(len(self._seats))
+        return not heard or time.monotonic() - heard.at > MOST_MISSED * call_period(
+            len(self._seats)
+        )
 
     def _has_answered(self, seat: Seat) -> bool:
         call = self._calls.get(seat)
