@@ -217,6 +217,14 @@ RLLIB = [
     Case("rllib_training PPO learner", "retained", "gradient_maps", process="learner 0", paced=False),
     healthy("rllib_training DQN", "bounded", kind="filling"),
 ]  # fmt: skip
+TORCHRUN_SCRIPT = (*RUN, "sh", str(SCENARIOS / "torchrun.sh"))
+RANKS = [
+    Case(f"data_parallel {how}", "retained", "Trainer.outputs", 32 * KIB, process="rank 1 main",
+         launcher=launcher)
+    for how, launcher in (("torchrun", TORCHRUN_SCRIPT), ("spawn", RUN))
+] + [
+    Case("lightning_ranks", "retained", "Regressor.outputs", 16 * KIB, process="rank 1 main", paced=False),
+]  # fmt: skip
 LIBRARIES = [
     Case("pandas_log", "retained", "results", 64 * KIB),
     Case("arrow_batches", "retained", "batches", 43 * KIB),  # the RSS that an array of 32 KiB takes
@@ -256,6 +264,7 @@ GROUPS = {
     "sb3": SB3,
     "workers": WORKERS,
     "trainers": TRAINERS,
+    "ranks": RANKS,
     "rllib": RLLIB,
     "libraries": LIBRARIES,
 }

@@ -41,6 +41,7 @@ def on_this_host(home):
     return {
         **kept,
         **RAY_ON_THIS_HOST,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "HOME": str(home),
         "TMPDIR": str(home),
         "OMP_NUM_THREADS": "1",

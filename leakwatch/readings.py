@@ -201,7 +201,7 @@ class Count:
 
     total: int
     diff: int | None
-    growing: tuple[tuple[str, int], ...]  # the types that gained most since the last one
+    growing: tuple[tuple[str, int], ...]  # the change since the last one, for the types that grow
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ class Session:
         )
         self._old_error = 0
         self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
-        self._censuses = 0
+        self._censuses = self._census_tries = 0
         self._lock = new_lock()  # never held while anything can block
         self._errands = Errands(self._when_idle, LAST_WORDS_SECONDS)
         self._next_tick = 0.0
@@ -274,15 +274,18 @@ class Session:
 
     def _take_census(self) -> Count | None:
         monitor = self._monitor
-        is_owed = self._censuses < 2 + monitor.has_findings
+        owed = 2 + monitor.has_findings  # one that a busy machine cuts short is tried once more
+        is_owed = self._censuses < owed and self._census_tries < 2 * owed
         if time.monotonic() < self._next_census or not (is_owed or self._census_budget.is_open):
             return None
         if monitor.is_explaining:
             return None
         self._next_census = time.monotonic() + CENSUS_SECONDS
-        self._censuses += 1
+        self._census_tries += 1
         with self._census_budget.spending():
-            return self._boundary.attempt("the counts of objects", self._census.take)
+            count = self._boundary.attempt("the counts of objects", self._census.take)
+        self._censuses += count is not None
+        return count
 
     def _publish(
         self,

@@ -9,7 +9,7 @@ CHOSEN = with_twins(
     "sb3_training PPO MlpPolicy ring", "sb3_training DQN CnnPolicy pixels",
     "sb3_workers fork ctypes", "one_file spawn", "loader_cache fork", "copy_on_write",
     "keras_fit tensorflow", "keras_trials jax", "lightning_fit", "transformers_train",
-    "loss_total", "cycles", "jax_history", "graph_cycles", "hook_outputs", "numba_list",
+    "data_parallel torchrun", "loss_total", "cycles", "jax_history", "graph_cycles", "hook_outputs", "numba_list",
 )  # fmt: skip
 
 

@@ -26,6 +26,7 @@ from leakwatch.report import Report
 from leakwatch.runtime.flight_files import save_holdings
 from leakwatch.runtime.monitor import CALM_SHARE, Monitor
 from leakwatch.runtime.progress import Progress
+from leakwatch.runtime.steps import ImportedSteps
 from leakwatch.runtime.workers import loaders, ranks, spool
 from leakwatch.runtime.workers.spool import Clock
 
@@ -63,7 +64,7 @@ def _monitor_for(clock: Clock, boundary: Boundary) -> Monitor:
     """A callback's next call goes on with what its last one knew."""
     global _last
     if _last is None or _last[0] != (os.getpid(), clock.run):
-        progress = Progress()
+        progress = Progress(clock.counts_steps)
         progress.step, progress.cycle = clock.step, clock.cycle
         _last = (os.getpid(), clock.run), Monitor(progress, boundary, False)
     return _last[1]
@@ -78,14 +79,19 @@ def serve(link: Link) -> None:
 def _serve(link: Link) -> None:
     boundary, clock = Boundary(), link.clock()
     monitor = _monitor_for(clock, boundary)
-    progress = monitor.progress
+    progress, own_steps = monitor.progress, ImportedSteps()
     sent, sent_at = None, 0.0
     try:
         while (clock := link.clock()).is_open:
             wait = QUIET_SECONDS  # after a fault
             with boundary:
-                progress.step, progress.cycle = clock.step, clock.cycle
-                progress.counts_steps = clock.counts_steps
+                # A process that only starts the ranks makes no step, so each counts its own.
+                progress.is_inferred = not clock.counts_steps and ranks.current() is not None
+                if progress.is_inferred:
+                    own_steps.count_into(progress)
+                else:
+                    progress.step, progress.cycle = clock.step, clock.cycle
+                    progress.counts_steps = clock.counts_steps
                 monitor.calm_share = min(CALM_SHARE, ALL_WORKERS_SHARE / max(clock.workers, 1))
                 monitor.set_room(clock.room_bytes if clock.room_bytes >= 0 else None)
                 wait = monitor.tick()
@@ -102,6 +108,7 @@ def _serve(link: Link) -> None:
                     link.send(monitor)
             background.sleep(wait)
     finally:
+        own_steps.restore()
         monitor.clock.pause()
         monitor.disarm()
 

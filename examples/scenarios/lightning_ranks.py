@@ -1,0 +1,39 @@
+"""Lightning's own launcher, with a module that clears its outputs in rank 0 alone."""
+
+import lightning
+import torch
+from loop import FIXED, KIB, time_is_up
+
+from leakwatch.lightning import LeakWatchCallback
+
+
+class Regressor(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.outputs = torch.nn.Linear(4, KIB), []
+
+    def training_step(self, batch):
+        output = self.layer(batch)  # leaks
+        self.outputs.append(output.detach())
+        return output.mean()
+
+    def on_train_epoch_end(self):
+        self.trainer.should_stop = self.trainer.strategy.reduce_boolean_decision(time_is_up())
+        if FIXED or self.trainer.is_global_zero:
+            self.outputs.clear()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    devices=2,
+    strategy="ddp",
+    max_epochs=100_000,
+    callbacks=[LeakWatchCallback()],
+    logger=False,
+    enable_checkpointing=False,
+    enable_progress_bar=False,
+)
+trainer.fit(Regressor(), torch.utils.data.DataLoader(torch.ones(400, 4), batch_size=4))
