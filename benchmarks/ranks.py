@@ -1,5 +1,6 @@
 """What a job's one report costs, by its count of ranks: the merge, and the writes to its folder."""
 
+import logging
 import random
 import tempfile
 import time
@@ -61,6 +62,7 @@ def one_round(ranks, workers=0):
 
 def main():
     background.start_thread = lambda function: False  # so that each write is made at once
+    logging.disable(logging.INFO)
     one_round(2)
     for ranks, workers in (16, 0), (128, 0), (1024, 0), (1024, 4):
         seconds, size, calls = one_round(ranks, workers)

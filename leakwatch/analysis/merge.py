@@ -74,7 +74,9 @@ def merge(
     processes = [_judged(process, verdicts) for process in everyone]
     nodes = each_node_once(node for part in parts for node in part.nodes)
     # A helper that has not been judged yet says nothing about the run; nor does a stable one.
-    verdict = worst([processes[0].verdict, *(finding.verdict for finding in findings)])
+    mains = [each.verdict for each in processes[1:] if each.role == "main"]  # of other ranks
+    own = "undecided" if "undecided" in mains else processes[0].verdict
+    verdict = worst([own, *(finding.verdict for finding in findings)])
     return Report(
         verdict=verdict,
         findings=tuple(sorted(findings, key=worst_first)),

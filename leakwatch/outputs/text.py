@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable, Sequence
 
 from leakwatch import units
-from leakwatch.outputs.phrases import first_few, indented, place, plain
+from leakwatch.outputs.phrases import first_few, indented, node_name, place, plain
 from leakwatch.outputs.ranks_text import rank_rows
 from leakwatch.outputs.usage_text import peaks_in_brief, post_mortem, ran_out, use_rows
 from leakwatch.report import (
@@ -44,7 +44,7 @@ def what(group: Sequence[Finding]) -> str:
         return plain(f"{noun} in {first.call}")
     processes = {(each.node, each.pid): each.process for each in group}
     if len(processes) == 1:
-        node = f" on node {first.node[:8]}" if first.node else ""
+        node = f" on node {node_name(first.node)}" if first.node else ""
         return plain(f"{noun} in {first.process} (pid {first.pid}{node})")
     return plain(f"{noun} in {len(processes)} processes ({first_few([*processes.values()])})")
 

@@ -132,7 +132,7 @@ def _peak_in_brief(report: Report, peak: Peak) -> str:
     text = f"peak {units.size(peak.bytes)}" + (plain(f" on {peak.device}") if peak.device else "")
     if any((main.node, main.pid) != (peak.node, peak.pid) for main in report.processes[:1]):
         text += f" in {plain(peak.process)}"
-    if peak.step is not None:
+    if peak.step is not None and report.step is not None:
         text += f" at step {peak.step:,}"
     if len(peak.uses) > 1:
         largest = peak.uses[0]
