@@ -247,6 +247,7 @@ class Session:
         with self._boundary:
             self._infer_steps()
             self.children.tell(self._monitor.progress)
+            self._cluster.tell(self._monitor.progress)
             if time.monotonic() >= self._next_tick:
                 self._next_tick = time.monotonic() + REPORT_SECONDS  # after a fault
                 self._next_tick = self._tick() + time.monotonic()
