@@ -144,7 +144,7 @@ def _origin(stack: tuple[Frame, ...], binary: str = "") -> Origin:
 
 def site_of(stack: tuple[Frame, ...]) -> Site | None:
     """`stack` is innermost first."""
-    return _origin(stack).site if stack else None
+    return _origin(tuple(map(code.original, stack))).site if stack else None
 
 
 def main_threads_stack() -> tuple[Frame, ...]:

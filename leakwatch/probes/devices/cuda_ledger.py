@@ -58,7 +58,7 @@ class _Ledger:
             _, indexes, addresses, first_turn = native.site(site, True)
             numbers = memoryview(indexes).cast("I").tolist()
             for index in set(numbers).difference(self._frames):
-                self._frames[index] = Frame(*native.frame(index, True))
+                self._frames[index] = code.original(Frame(*native.frame(index, True)))
             stack = code.without_checker(tuple(map(self._frames.__getitem__, numbers)))
             label = memoryview(addresses).cast("Q")[0]
             self._makers[site] = Maker(

@@ -77,7 +77,9 @@ class JaxTracer:
                 continue
             if traceback not in self._places:
                 frames = (
-                    Frame(it.file_name, it.line_num, it.function_name.rpartition(".")[2])
+                    code.original(
+                        Frame(it.file_name, it.line_num, it.function_name.rpartition(".")[2])
+                    )
                     for it in traceback.frames
                 )
                 stack = code.without_checker(tuple(frames))
