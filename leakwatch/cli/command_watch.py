@@ -7,11 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 
 import psutil
 
 from leakwatch.outputs.folder import Folder, default_path
-from leakwatch.outputs.report_file import read_report
+from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.report import Report
 from leakwatch.runtime.attachment import Attachment
 from leakwatch.runtime.member import Subject
@@ -42,12 +43,14 @@ class CommandWatch(Attachment):
         finally:
             self.stop(for_good=True)
 
-    @property
-    def last_report(self) -> Report:
-        """With the programs' findings, which only the folder has."""
+    def close(self, status: int) -> tuple[Report, bool]:
+        """The last report, and whether the command was killed. A negative `status` is a signal."""
+        last = self.report
         with contextlib.suppress(OSError, ValueError):
-            return read_report(self.folder.path)
-        return self.report
+            last = read_report(self.folder.path)  # with the programs' findings
+            if status < 0 and last.processes[0].watched == "outside":  # no watch could say so
+                write_report(self.folder.path, last := replace(last, state="killed"))
+        return last, last.state == "killed" and not last.out_of_memory
 
     def hear_limit_is_imminent(self, has_turns: bool) -> None:
         """Programs with a watch of their own stop themselves."""

@@ -12,7 +12,7 @@ import psutil
 from leakwatch.cli.common import Failure, json_option, show
 from leakwatch.files import read_bytes
 from leakwatch.outputs import text
-from leakwatch.outputs.folder import SILENT_SECONDS
+from leakwatch.outputs.folder import SILENT_SECONDS, is_held
 from leakwatch.outputs.html.page import render
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
@@ -87,6 +87,7 @@ def _with_true_state(folder: Path, found: Report) -> Report:
             is_live = is_ours and main.status() != psutil.STATUS_ZOMBIE
         except (psutil.NoSuchProcess, ValueError, OverflowError):
             is_live = False
+        is_live = is_live or is_held(folder)  # a shell script may be between two programs
     else:
         is_live = time.time() - (found.updated or 0) < SILENT_SECONDS
     return as_it_stands(folder, found, is_live)

@@ -60,8 +60,12 @@ def run(
             pid, status = supervise(command.words, environment, meanwhile)
         except OSError as error:
             raise Failure(f"{program} cannot be started: {error.strerror}") from None
-        found = watch.last_report if watch else _last_report(note, status)
+        found, is_news = watch.close(status) if watch else _close_program(note, status)
         remove_abandoned(pid)
+    if found and is_news:  # it never reached its own last words
+        with contextlib.suppress(OSError):  # a broken stream must not change the exit status
+            words = f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}"
+            show(words, err=True)
     if as_json and found:
         click.echo(found.to_json())
     exit_like(1 if fail_on_leak and status == 0 and found and found.verdict == "leak" else status)
@@ -75,13 +79,7 @@ def _variables(given: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _last_report(note: Path, status: int) -> Report | None:
+def _close_program(note: Path, status: int) -> tuple[Report | None, bool]:
     if not note.exists():
-        return None
-    found, is_news = close_run(Path(os.fsdecode(note.read_bytes())), status)
-    if found and is_news:  # it never reached its own last words
-        with contextlib.suppress(OSError):  # a broken stream must not change the exit status
-            show(
-                f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}", err=True
-            )
-    return found
+        return None, False
+    return close_run(Path(os.fsdecode(note.read_bytes())), status)

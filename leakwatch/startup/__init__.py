@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _PATH = "_LEAKWATCH_STARTUP_PATH"  # leakwatch.pth reads it, for scripts that replace PYTHONPATH
 _PROGRAM = "_LEAKWATCH_PROGRAM"  # the pid of the nearest program
+_NONE = "none"  # on Windows, an empty variable is no variable
 _NOTE = "_LEAKWATCH_FOLDER_NOTE"
 JOB_FOLDER, SPOOL = "_LEAKWATCH_JOB_FOLDER", "_LEAKWATCH_SPOOL"
 
@@ -40,7 +41,7 @@ def variables(note: os.PathLike[str] | None, job_folder: os.PathLike[str] | None
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [ours, os.environ.get("PYTHONPATH")])),
         _PATH: ours,
-        _PROGRAM: "",
+        _PROGRAM: _NONE,
         SPOOL: "",
         _NOTE: os.fspath(note or ""),
         JOB_FOLDER: os.fspath(job_folder or ""),
@@ -91,9 +92,9 @@ def begin() -> None:
     from leakwatch.startup.imports import hidden_by_the_program, privately
 
     note, pid = os.environ.get(_NOTE), str(os.getpid())
-    if is_launcher(sys.orig_argv[1:]):
-        os.environ.update({_PROGRAM: "", _NOTE: ""})
-    elif os.environ.get(_PROGRAM) in ("", pid):  # the second if it has run itself again
+    if is_launcher(sys.orig_argv[1:]) and os.environ.get(JOB_FOLDER):
+        os.environ.update({_PROGRAM: _NONE, _NOTE: ""})
+    elif os.environ.get(_PROGRAM) in (_NONE, pid):  # the second if it has run itself again
         os.environ[_PROGRAM] = pid
         with privately():
             from leakwatch.startup.program import watch_program

@@ -133,6 +133,19 @@ def test_the_command_keeps_its_streams_and_its_status():
     assert (result.returncode, result.stdout) == (7, "typed --json\n")
 
 
+def test_a_python_that_lacks_our_dependencies_runs_as_it_would():
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
+    job = run_command("other/bin/python", "-c", "print('ran')")
+    assert [line for line in job.output.splitlines() if not line.startswith("leakwatch:")] == [
+        "ran"
+    ]
+
+
+def test_a_command_that_is_killed_is_not_called_finished():
+    job = run_command("sh", "-c", "kill -9 $$", status=-9)
+    assert (job.report["state"], "killed by signal 9" in job.output) == ("killed", True)
+
+
 def test_a_program_that_is_no_python_is_judged_from_outside():
     grows = 'BEGIN { for (;;) { kept[n++] = sprintf("%4000d", n); if (n % 50 == 0) system("sleep 0.1") } }'
     with start(Path("awk"), grows, launcher=RUN) as job:

@@ -16,7 +16,7 @@ finally:
     sys.modules.setdefault("sitecustomize", _ours)
     try:
         from leakwatch.startup import begin
-    except ImportError:  # a child with a Python of its own is watched from outside
-        pass
-    else:
+
         begin()
+    except ImportError:  # a Python without leakwatch, or what it needs, is watched from outside
+        pass
