@@ -24,7 +24,7 @@ def check_env(
 ) -> Report:
     """Repeats an env's `reset`, `step`, `render`, and making and closing, each for `seconds`.
 
-    `env` is a gymnasium id, "module:EnvId", "module:factory" or a factory. A leak raises
+    `env` is a gymnasium or gym id, "module:EnvId", "module:factory" or a factory. A leak raises
     AssertionError with its diagnosis. Files are written only if `log_dir` is set.
     """
     return _judged(check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raise_on_leak)

@@ -1,9 +1,11 @@
-"""Makes a gymnasium or PettingZoo env, and drives it with random actions."""
+"""Makes a gymnasium, gym or PettingZoo env, and drives it with random actions."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -31,11 +33,19 @@ def check_calls(
         checker.check(
             "step", driver.step, driver.reset, lambda: {"reset": driver.resets / driver.steps}
         )
-        modes = getattr(instance, "metadata", {}).get("render_modes") or ()
+        metadata = getattr(instance, "metadata", {})
+        modes = metadata.get("render_modes") or metadata.get("render.modes") or ()
         own_mode = getattr(instance, "render_mode", None)
-    _check_render(
-        make, own_mode, [mode for mode in ("rgb_array", "ansi") if mode in modes], checker
-    )
+        takes_mode = not own_mode and _takes_mode(instance)
+    mode = next((each for each in ("rgb_array", "ansi") if each in modes), None)
+    if own_mode:
+        _check_render(make, {}, checker)
+    elif not mode:
+        checker.skip("render", "the env has no mode that draws off screen")
+    elif takes_mode:
+        _check_render(make, {"mode": mode}, checker)
+    else:
+        _check_render(partial(make, render_mode=mode), {}, checker)
 
     def make_and_close() -> None:
         with contextlib.closing(make()) as made:
@@ -45,22 +55,26 @@ def check_calls(
     return checker.finish()
 
 
-def _check_render(
-    make: Callable[..., Any], own_mode: str | None, modes: list[str], checker: Checker
-) -> None:
-    if not (own_mode or modes):
-        checker.skip("render", "the env has no mode that draws off screen")
-        return
+def _takes_mode(env: Any) -> bool:
+    """Before gym 0.26, the mode was an argument of `render`. Later envs are made with it."""
+    inner = getattr(env, "unwrapped", env)
+    if not inspect.ismethod(render := getattr(inner, "render", None)):
+        return False
+    is_made_with_it = "render_mode" in getattr(inner, "__dict__", ())
+    return "mode" in inspect.signature(render).parameters and not is_made_with_it
+
+
+def _check_render(make: Callable[[], Any], arguments: dict[str, str], checker: Checker) -> None:
     with contextlib.ExitStack() as stack:
         try:
-            env = make() if own_mode else make(render_mode=modes[0])
+            env = make()
             stack.callback(env.close)
             env.reset()
-            env.render()
+            env.render(**arguments)
         except Exception as error:  # noqa: BLE001 - a missing renderer, whatever it raises
             checker.skip("render", f"{type(error).__name__}: {' '.join(str(error).split())}")
         else:
-            checker.check("render", env.render, env.reset)
+            checker.check("render", partial(env.render, **arguments), env.reset)
 
 
 def _factory(name: str) -> Callable[..., Any]:
@@ -72,9 +86,22 @@ def _factory(name: str) -> Callable[..., Any]:
         found = getattr(importlib.import_module(module_name), attribute, None)
         if callable(found):
             return found  # type: ignore[no-any-return]
+    return partial(_library_of(attribute).make, attribute)
+
+
+def _library_of(env_id: str) -> Any:
+    """gymnasium, unless only the older gym knows the id or is installed."""
+    installed = [name for name in ("gymnasium", "gym") if importlib.util.find_spec(name)]
+    for library in map(importlib.import_module, installed):
+        with contextlib.suppress(library.error.Error):
+            library.spec(env_id)
+            return library
+    # `make` also takes an id with no version, and says what is wrong with any other.
+    if installed:
+        return importlib.import_module(installed[0])
     with needs("gymnasium"):
         import gymnasium
-    return partial(gymnasium.make, attribute)
+    return gymnasium
 
 
 class Driver:
@@ -89,7 +116,8 @@ class Driver:
 
     def reset(self) -> None:
         self.resets += 1
-        if result := self._env.reset():  # an env whose agents take turns returns nothing
+        result = self._env.reset()
+        if self._step == self._step_together:
             self._observations, self._infos = result
 
     def step(self) -> None:
@@ -98,8 +126,9 @@ class Driver:
             self.reset()
 
     def _step_alone(self) -> bool:
-        _, _, terminated, truncated, _ = self._env.step(self._env.action_space.sample())
-        return bool(terminated or truncated)
+        # `terminated` and `truncated` or, before gym 0.26, only `done`.
+        _, _, *endings, _ = self._env.step(self._env.action_space.sample())
+        return any(endings)
 
     def _step_in_turn(self) -> bool:
         env = self._env

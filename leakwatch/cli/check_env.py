@@ -35,7 +35,7 @@ def check_env(
 ) -> None:
     """Drive an env alone with random actions, and say which of its calls leaks.
 
-    ENV is a gymnasium id, module:EnvId, or module:factory for a gymnasium or PettingZoo env.
+    ENV is an id, module:EnvId, or module:factory, for a gymnasium, gym or PettingZoo env.
     Exit status: 0 clean, 1 leak, 2 could not run.
     """
     settings, arguments = read_settings(given), _arguments(kwargs, pairs)

@@ -6,14 +6,21 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Counted
 from leakwatch.runtime.progress import Progress
 
-# The library whose steps are counted gives way to a later one once it has made none for this long.
+# The method whose calls are counted gives way to a later one once it has had none for this long.
 SILENCE_SECONDS = 60.0
+
+
+class _Place(NamedTuple):
+    """Of a method in `LIBRARIES`. One step may go through several, and only the earliest counts."""
+
+    library: int
+    method: int
 
 
 class _Noticed:
@@ -39,7 +46,7 @@ class ImportedSteps:
     def __init__(self) -> None:
         self._progress: Progress | None = None
         self._replaced: dict[Counted, tuple[type, _Noticed]] = {}
-        self._leader, self._heard = len(LIBRARIES), 0.0
+        self._leader, self._heard = _Place(len(LIBRARIES), 0), 0.0
 
     def restore(self) -> None:
         self._progress = None
@@ -51,26 +58,26 @@ class ImportedSteps:
     def count_into(self, progress: Progress) -> None:
         """Call it now and then, for what has been imported since."""
         self._progress = progress
-        for rank, library in enumerate(LIBRARIES):
-            for counted in library.counted:
+        for number, library in enumerate(LIBRARIES):
+            for method, counted in enumerate(library.counted):
                 if counted.module in sys.modules and counted not in self._replaced:
-                    self._replace(counted, rank)
+                    self._replace(counted, _Place(number, method))
 
-    def _replace(self, counted: Counted, rank: int) -> None:
+    def _replace(self, counted: Counted, place: _Place) -> None:
         # Through the dicts, since asking a lazy module for a name would import it.
         owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
         if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
-            stand_in = _Noticed(original, partial(self._count, counted, rank))
+            stand_in = _Noticed(original, partial(self._count, counted, place))
             setattr(owner, counted.method, stand_in)
             self._replaced[counted] = owner, stand_in
 
-    def _count(self, counted: Counted, rank: int, instance: object) -> None:
+    def _count(self, counted: Counted, place: _Place, instance: object) -> None:
         progress, now = self._progress, time.monotonic()
         if progress is None or not progress.is_inferred:
             return
         if counted.ends_cycle:
-            progress.cycle += rank == self._leader
-        elif rank <= self._leader or now - self._heard > SILENCE_SECONDS:
-            self._leader, self._heard, progress.counts_steps = rank, now, True
+            progress.cycle += place.library == self._leader.library
+        elif place <= self._leader or now - self._heard > SILENCE_SECONDS:
+            self._leader, self._heard, progress.counts_steps = place, now, True
             steps = getattr(instance, counted.steps_attribute, 1) if counted.steps_attribute else 1
             progress.advance(steps if type(steps) is int else 1)

@@ -27,15 +27,27 @@ def is_a_class(name):
     return f"{found.__module__}.{found.__name__}" == name
 
 
+def is_left_to_the_floors(name):
+    """Only `make floors` installs these."""
+    packages = ("gym", "tf_keras", "gymnasium.experimental.vector")
+    package = next((each for each in packages if f"{name}.".startswith(f"{each}.")), None)
+    try:
+        return package and not importlib.util.find_spec(package)
+    except ModuleNotFoundError:  # its parent is missing too
+        return True
+
+
 @each_library
 def test_its_classes_and_methods_exist(library):
     for counted in library.counted:
+        if is_left_to_the_floors(counted.module):
+            continue
         owner = vars(importlib.import_module(counted.module))[counted.owner]
         assert inspect.isfunction(vars(owner)[counted.method])
         assert f"self.{counted.steps_attribute or ''}" in inspect.getsource(owner)
     named = [name for cause in library.causes for name in cause.entries]
     for name in (*named, *library.rollout_types, *(cap.type for cap in library.caps)):
-        assert is_a_class(name), name
+        assert is_left_to_the_floors(name) or is_a_class(name), name
     # The others are the names that older releases gave the same class.
     assert all(map(is_a_class, library.array_types[:1]))
 

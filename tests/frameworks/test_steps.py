@@ -1,9 +1,11 @@
 """The steps of a program that counts none itself."""
 
+import importlib.util
+
 import pytest
 
 from benchmarks.catalog import RUN
-from tests.programs import run
+from tests.programs import run, start
 
 OPTIMIZER = """
     import torch
@@ -40,6 +42,9 @@ TRAINING = {
         40,
     ),
 }
+if importlib.util.find_spec("tf_keras"):
+    set_up, train, steps = TRAINING["keras"]
+    TRAINING["tf_keras"] = set_up.replace("import keras", "import tf_keras as keras"), train, steps
 
 
 @pytest.mark.parametrize("name", TRAINING)
@@ -47,7 +52,19 @@ def test_steps_come_from_what_the_program_uses(name):
     set_up, train, steps = TRAINING[name]
     source = f"{set_up}\n    import leakwatch\n    with leakwatch.LeakWatch(): {train}"
     # The first step of an env comes before the library that drives it has counted any.
-    assert steps <= run(source, KERAS_BACKEND="torch").report["step"] <= steps + 4
+    back_end = "torch" if importlib.util.find_spec("torch") else "tensorflow"
+    assert steps <= run(source, KERAS_BACKEND=back_end).report["step"] <= steps + 4
+
+
+def test_the_workers_of_a_vector_env_that_is_older_than_the_watch_are_named():
+    source = TRAINING["a vector env"][0] + """
+    import leakwatch
+    with leakwatch.LeakWatch() as watch:
+        while True:
+            envs.step([[0], [0]])
+    """  # fmt: skip
+    with start(source) as program:
+        program.until(lambda it: "env worker 1" in [each["name"] for each in it["processes"]])
 
 
 def test_an_unchanged_script_gets_steps_from_a_library_that_it_imports_late():

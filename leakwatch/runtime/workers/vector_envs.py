@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import gc
 import sys
+from types import ModuleType
 
 from leakwatch.runtime.workers.children import ChildProcesses
 from leakwatch.runtime.workers.descendants import has_children
 
+# In gymnasium 0.29, `make_vec` uses the second.
+_MODULES = ("gymnasium.vector.async_vector_env", "gymnasium.experimental.vector.async_vector_env")
+
 
 def enter_gymnasium(children: ChildProcesses) -> None:
     """Call on the training thread: the envs' pipes are its own."""
-    module = sys.modules.get("gymnasium.vector.async_vector_env")
+    modules = [sys.modules[name] for name in _MODULES if name in sys.modules]
     processes = sys.modules.get("multiprocessing")
-    if not (module and processes and has_children()):
+    if not (modules and processes and has_children()):
         return
     if not any(child.name.startswith("Worker<") for child in processes.active_children()):
         return
+    for module in modules:
+        _enter_all(module, children)
+
+
+def _enter_all(module: ModuleType, children: ChildProcesses) -> None:
     kinds = [module.AsyncVectorEnv, *module.AsyncVectorEnv.__subclasses__()]
     for env in [each for each in gc.get_referrers(*kinds) if any(type(each) is k for k in kinds)]:
         if env.closed or env._state is not module.AsyncState.DEFAULT:
