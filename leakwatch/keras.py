@@ -1,19 +1,26 @@
-"""`LeakWatchCallback` for Keras 3, on any back end."""
+"""`LeakWatchCallback` for Keras 3 on any back end, and for Keras 2 (`tf_keras`)."""
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.extras import needs
 from leakwatch.runtime.attachment import Adapter, Attachment
+from leakwatch.runtime.workers import ranks
 from leakwatch.settings import Options
 
-with needs("keras"):
-    from keras.callbacks import Callback, CallbackList, TensorBoard
-
 if TYPE_CHECKING:
+    from keras.callbacks import Callback
     from typing_extensions import Unpack
+else:
+    # Either Keras takes a callback of the other, given the methods that it asks for.
+    with needs("keras"):
+        if importlib.util.find_spec("tf_keras") and not importlib.util.find_spec("keras"):
+            from tf_keras.callbacks import Callback
+        else:
+            from keras.callbacks import Callback
 
 __all__ = ["LeakWatchCallback"]
 
@@ -32,18 +39,26 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
         self._watch = Attachment(settings)
         self._is_fitting = False
         self._last_batch = -1
+        self._stop_flag = "stop_training"  # the model's attribute that ends the present call
+        self._supports_tf_logs = True  # or Keras 2 would fetch each batch's logs from the device
+
+    def _implements_train_batch_hooks(self) -> bool:
+        """Keras 2 asks this of every callback."""
+        return True
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         params = self.params or {}
-        self._start(params.get("steps") and params["steps"] * params.get("epochs", 1))
+        batches = params.get("steps") and params["steps"] * params.get("epochs", 1)
+        self._start(batches, "stop_training")
         self._is_fitting = True
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
         # With `steps_per_execution`, one call stands for several batches.
         self._watch.progress.advance(max(batch - self._last_batch, 1))
         self._last_batch = batch
-        if self._watch.should_stop:
-            self.model.stop_training = True
+        self._stop_if_due()
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         self._last_batch = -1
@@ -54,15 +69,18 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
             0 if self._watch.should_stop else max(batches - 1 - self._last_batch, 0)
         )
         self._watch.progress.cycle += 1
+        # Validation is never cut short, since a checkpoint would be chosen by part of the data.
+        self._stop_if_due()
 
     def on_train_end(self, logs: _Logs = None) -> None:
         self._is_fitting = False
         self._watch.stop()
 
     def on_test_begin(self, logs: _Logs = None) -> None:
-        self._is_fitting &= self._watch.is_within_its_call()
-        if not self._is_fitting:
-            self._start((self.params or {}).get("steps"))
+        self._start_unless_fitting("stop_evaluating")
+
+    def on_predict_begin(self, logs: _Logs = None) -> None:
+        self._start_unless_fitting("stop_predicting")
 
     def on_test_batch_begin(self, batch: int, logs: _Logs = None) -> None:
         if not self._is_fitting:
@@ -73,20 +91,52 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
             self._watch.progress.cycle += 1
             self._watch.stop()
 
-    on_predict_begin = on_test_begin
     on_predict_batch_begin = on_test_batch_begin
     on_predict_end = on_test_end
 
-    def _start(self, batches: int | None) -> None:
-        self._last_batch = -1
-        self._watch.start(None, batches, _siblings_folder, within=("fit", "evaluate", "predict"))
+    def _start_unless_fitting(self, stop_flag: str) -> None:
+        self._is_fitting &= self._watch.is_within_its_call()
+        if not self._is_fitting:
+            self._start((self.params or {}).get("steps"), stop_flag)
+
+    def _start(self, batches: int | None, stop_flag: str) -> None:
+        watch = self._watch
+        self._last_batch, self._stop_flag = -1, stop_flag
+        if watch.settings.stop_before_limit:
+            with watch.boundary:
+                # Older releases can stop only `fit`. A rank that stopped alone would leave the
+                # others waiting, and Keras has no way for them to vote.
+                watch.can_stop = hasattr(self.model, stop_flag) and not _has_peers(self.model)
+        watch.start(None, batches, _siblings_folder, within=("fit", "evaluate", "predict"))
+
+    def _stop_if_due(self) -> None:
+        if self._watch.should_stop:
+            setattr(self.model, self._stop_flag, True)
+
+
+def _has_peers(model: Any) -> bool:
+    """Whether other processes may be training the same model."""
+    # Other libraries import JAX too, and asking it would start it.
+    is_on_jax = any(".backend.jax." in kind.__module__ for kind in type(model).__mro__)
+    strategy = getattr(model, "distribute_strategy", None)
+    return bool(
+        ranks.current()
+        or (is_on_jax and sys.modules["jax"].process_count() > 1)
+        or (strategy and strategy.extended._in_multi_worker_mode())
+    )
 
 
 def _siblings_folder() -> str | None:
     """A callback is not told of a `TensorBoard` callback beside it, but its caller knows."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_code.co_filename == CallbackList.on_train_begin.__code__.co_filename:
-            siblings = frame.f_locals["self"].callbacks
-            return next((each.log_dir for each in siblings if isinstance(each, TensorBoard)), None)
+        caller = frame.f_code.co_name.endswith("_begin") and frame.f_locals.get("self")
+        if _is_a(caller, "CallbackList"):
+            boards = [each for each in caller.callbacks if _is_a(each, "TensorBoard")]
+            return boards[0].log_dir if boards else None
     return None
+
+
+def _is_a(instance: object, name: str) -> bool:
+    """By name, since the class may be of either Keras."""
+    return any(kind.__name__ == name for kind in type(instance).__mro__)

@@ -1,17 +1,18 @@
 from leakwatch.libraries.common_causes import KEPT_MODELS
 from leakwatch.libraries.library import Counted, Library
 
-_CALLBACKS = "keras.src.callbacks.callback_list"
+# The first is in Keras 3 and in Keras 2.13 to 2.15. Since then, Keras 2 is called tf_keras.
+_CALLBACKS = ("keras.src.callbacks", "tf_keras.src.callbacks")
 
 LIBRARY = Library(
     "keras",
     counted=(
-        Counted(_CALLBACKS, "CallbackList", "on_train_batch_begin"),
-        Counted(_CALLBACKS, "CallbackList", "on_epoch_end", ends_cycle=True),
+        *(Counted(each, "CallbackList", "on_train_batch_begin") for each in _CALLBACKS),
+        *(Counted(each, "CallbackList", "on_epoch_end", ends_cycle=True) for each in _CALLBACKS),
     ),
     causes=(
         KEPT_MODELS._replace(
-            entries=("keras.src.layers.layer.Layer",),
+            entries=("keras.src.layers.layer.Layer", "tf_keras.src.engine.base_layer.Layer"),
             fix="Keep the scores or saved weights instead, and call `clear_session()` too.",
         ),
     ),
