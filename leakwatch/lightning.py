@@ -13,18 +13,18 @@ from leakwatch.runtime.workers.ranks import Rank
 from leakwatch.settings import Options
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch import Callback, Trainer, loggers
     from typing_extensions import Unpack
 else:
     # The same library has two names, and a trainer takes callbacks of its own name only.
     with needs("lightning"):
         if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
-            from pytorch_lightning import Callback
+            from pytorch_lightning import Callback, loggers
         else:
             try:
-                from lightning.pytorch import Callback
+                from lightning.pytorch import Callback, loggers
             except ModuleNotFoundError:
-                from pytorch_lightning import Callback
+                from pytorch_lightning import Callback, loggers
 
 __all__ = ["LeakWatchCallback"]
 
@@ -34,6 +34,7 @@ class LeakWatchCallback(Adapter, Callback):
 
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
+        self._minimums: tuple[int | None, int | None] | None = None  # while they are lifted
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         step, last = trainer.global_step, trainer.max_steps
@@ -47,18 +48,28 @@ class LeakWatchCallback(Adapter, Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._watch.follow(trainer.global_step)
-        if self._watch.settings.stop_before_limit:  # all ranks must stop together
-            stop = self._watch.should_stop
-            trainer.should_stop |= trainer.strategy.reduce_boolean_decision(stop, all=False)
+        self._vote_on_stopping(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.loggers and trainer.is_global_zero and self._watch.headline:
+            with self._watch.boundary:
+                _log(trainer, self._watch.headline)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        """A stop that waited for the next batch would bring another validation with it."""
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._vote_on_stopping(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
         self._watch.progress.cycle += 1
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self._restore_minimums(trainer)
         self._watch.follow(trainer.global_step)
         self._watch.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._restore_minimums(trainer)
         # The model goes to its device, and is checked there, before training starts.
         if (
             not self._watch.is_running
@@ -69,3 +80,32 @@ class LeakWatchCallback(Adapter, Callback):
                 trainer.global_step, None, lambda: trainer.log_dir if trainer.loggers else None
             )
         self._watch.stop(error=exception)
+
+    def _vote_on_stopping(self, trainer: Trainer) -> None:
+        """All ranks must come here together, and stop together."""
+        if not self._watch.settings.stop_before_limit:
+            return
+        if trainer.strategy.reduce_boolean_decision(self._watch.should_stop, all=False):
+            trainer.should_stop = True
+            # Lightning would go on until it has reached these.
+            self._minimums = self._minimums or (trainer.min_epochs, trainer.min_steps)
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+
+    def _restore_minimums(self, trainer: Trainer) -> None:
+        if self._minimums:
+            trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = self._minimums
+            self._minimums = None
+
+
+def _log(trainer: Trainer, headline: dict[str, float]) -> None:
+    """When Lightning logs, and at its step. `LightningModule.log` would also put the figures
+    among the metrics that other callbacks read."""
+    if not trainer._logger_connector.should_update_logs or trainer.fit_loop._should_accumulate():
+        return
+    for logger in trainer.loggers:
+        figures = {f"leakwatch/{name}": value for name, value in headline.items()}
+        if isinstance(logger, loggers.WandbLogger):
+            # W&B counts its rows as steps, so these join the next row.
+            logger.experiment.log(figures, commit=False)
+        else:
+            logger.log_metrics(figures, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.extras import needs
@@ -10,7 +13,9 @@ from leakwatch.settings import Options
 
 with needs("transformers"):
     import torch
+    from accelerate.utils import reduce
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers.trainer_callback import CallbackHandler
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,12 +28,19 @@ class LeakWatchCallback(Adapter, TrainerCallback):
 
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
-        self._is_only_evaluating = False
+        self._is_training = self._is_only_evaluating = False
+        self._reporters: list[Any] = []  # those whose `on_log` goes through `_log_with_figures`
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._start(args, state, state.max_steps - state.global_step, ("train",))
+        self._watch.can_stop = True
+        self._is_training = True
+        with self._watch.boundary:
+            self._leave_reporters()
+            if self._watch.is_running and state.is_world_process_zero:
+                self._join_reporters()
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -36,13 +48,18 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         """An evaluation outside of training can run out of memory too."""
         if not self._watch.is_running and self._watch.settings.enabled:
             self._start(args, state, None, ("evaluate", "predict"))
-            self._is_only_evaluating = True
+            self._is_only_evaluating, self._watch.can_stop = True, False
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._is_training:
+            self._vote_on_stopping(args, control)
+        self.on_predict()
+
+    def on_predict(self, *_: Any, **__: Any) -> None:
         if self._is_only_evaluating:
             self._watch.stop(for_good=True)
-
-    on_predict = on_evaluate
 
     def _start(
         self,
@@ -60,15 +77,50 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._watch.follow(state.global_step)
-        stop = self._watch.should_stop
-        if self._watch.settings.stop_before_limit and args.world_size > 1:  # all ranks together
-            votes = torch.tensor(float(stop), device=args.device)
-            torch.distributed.all_reduce(votes)
-            stop = bool(votes)
-        control.should_training_stop |= stop
+        self._vote_on_stopping(args, control)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._watch.progress.cycle += 1
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._is_training = False
+        self._leave_reporters()
         self._watch.stop()
+
+    def _vote_on_stopping(self, args: TrainingArguments, control: TrainerControl) -> None:
+        """All ranks must come here together, and stop together."""
+        stop = self._watch.should_stop
+        if self._watch.settings.stop_before_limit and args.world_size > 1:
+            stop = bool(reduce(torch.tensor(float(stop), device=args.device), "sum"))
+        if stop:
+            control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"  # as after the last step
+
+    def _join_reporters(self) -> None:
+        """The callbacks of `report_to` hear of a log before this one does, and the console after
+        it. A log of our own would move W&B's step, so the figures go into theirs."""
+        for callback in _siblings():
+            modules = [kind.__module__ for kind in type(callback).__mro__]
+            is_reporter = any(each.startswith("transformers.integrations") for each in modules)
+            if is_reporter and "on_log" not in vars(callback):
+                callback.on_log = partial(self._log_with_figures, callback.on_log)
+                self._reporters.append(callback)
+
+    def _leave_reporters(self) -> None:
+        while self._reporters:
+            vars(self._reporters.pop()).pop("on_log", None)
+
+    def _log_with_figures(self, on_log: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        if "loss" in (named.get("logs") or ()):  # of training, and not of an evaluation
+            figures = {f"leakwatch/{name}": value for name, value in self._watch.headline.items()}
+            named["logs"] = {**named["logs"], **figures}
+        return on_log(*given, **named)
+
+
+def _siblings() -> list[Any]:
+    """A callback is not told of the others, but its caller knows."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code is CallbackHandler.call_event.__code__:
+            return list(frame.f_locals["self"].callbacks)
+    return []

@@ -1,9 +1,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub.utils import filter_repo_objects
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from benchmarks.boards import board
 from leakwatch.transformers import LeakWatchCallback
 
 
@@ -34,3 +36,45 @@ def test_an_evaluation_is_watched_and_ends_no_training(is_training):
     callback.on_evaluate(*given)
     assert callback.report.state == ("running" if is_training else "finished")
     callback.on_train_end()
+
+
+def trainer_of(callbacks, on_batch=lambda is_training, step: None):
+    """It makes nine steps, logs at every third, and evaluates at every fourth."""
+    from transformers import Trainer
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x, labels):
+            on_batch(self.training, trainer.state.global_step)
+            return {"loss": super().forward(x).sum()}
+
+    arguments = TrainingArguments("out", max_steps=9, logging_steps=3, report_to=["tensorboard"])
+    arguments.set_evaluate("steps", steps=4, delay=0)
+    rows = [{"x": torch.ones(1), "labels": 0}] * 16
+    data = {"train_dataset": rows, "eval_dataset": rows}
+    trainer = Trainer(Model(torch.nn.Linear(1, 1)), arguments, callbacks=callbacks, **data)
+    return trainer
+
+
+@pytest.mark.parametrize(("moment", "steps"), [((True, 1), 2), ((False, 4), 4), (None, 9)])
+def test_the_stop_leaves_a_checkpoint(moment, steps):
+    callback = LeakWatchCallback(stop_before_limit=True)
+
+    def on_batch(*now):
+        if now == moment:
+            callback._watch.hear_limit_is_imminent(has_turns=True)
+
+    assert trainer_of([callback], on_batch).train().global_step == steps
+    if moment:
+        assert [each.name for each in Path("out").glob("checkpoint-*")] == [f"checkpoint-{steps}"]
+
+
+def test_the_reporters_get_the_headline_and_nothing_else_does(capsys):
+    trainer = trainer_of([LeakWatchCallback()])
+    trainer.train()
+    (folder,) = {path.parent for path in Path().glob("**/runs/*/events.*")}
+    events = board(folder)
+    for name in ("train/loss", "train/leakwatch/rss"):
+        assert [event.step for event in events.Scalars(name)] == [3, 6, 9]
+    assert events.Scalars("train/leakwatch/rss")[-1].value > 100
+    assert "leakwatch/rss" not in f"{capsys.readouterr()} {trainer.state.log_history}"
+    assert not any("on_log" in vars(each) for each in trainer.callback_handler.callbacks)
