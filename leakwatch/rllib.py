@@ -61,6 +61,8 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
     def on_env_runners_recreated(self, *, algorithm: Any, **_: Any) -> None:
         self._enrol(algorithm, again=True)
 
+    on_workers_recreated = on_env_runners_recreated  # its only name in Ray 2.40
+
     def on_episode_step(self, *, env_runner: Any = None, worker: Any = None, **_: Any) -> None:
         if not (env_runner or worker).config.in_evaluation:
             sampled.step += 1

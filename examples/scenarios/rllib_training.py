@@ -72,9 +72,10 @@ if "old-stack" in extras:
 else:
     config.learners(num_learners=0)
 if "learner" in extras:
-    config.learners(num_learners=1, learner_class=RecordingLearner)
+    config.learners(num_learners=1).training(learner_class=RecordingLearner)
 if "every-role" in extras:
-    config.learners(num_aggregator_actors_per_learner=1)
+    if hasattr(config, "num_aggregator_actors_per_learner"):  # not in Ray 2.40
+        config.learners(num_aggregator_actors_per_learner=1)
     config.evaluation(evaluation_interval=2, evaluation_num_env_runners=1, evaluation_duration=2)
 
 if "two-nodes" in extras:
@@ -88,12 +89,10 @@ else:
     ray.init(address="local", num_cpus=6, include_dashboard=False)
 
 if "tune" in extras:
-    settings = ray.tune.RunConfig(
-        storage_path=os.path.abspath("ray_results"), stop={"leakwatch/leaks": 1}
-    )
-    ray.tune.Tuner(algorithm, param_space=config, run_config=settings).fit()
+    folder = os.path.abspath("ray_results")
+    ray.tune.run(algorithm, config=config, storage_path=folder, stop={"leakwatch/leaks": 1})
 else:
-    trainer = config.build_algo()
+    trainer = config.algo_class(config)
     while not time_is_up():
         trainer.train()
     trainer.stop()

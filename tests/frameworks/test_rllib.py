@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import signal
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,8 @@ def test_a_leaking_runner_on_the_old_stack(tmp_path):
 
 def test_the_healthy_twin_with_a_watch_in_every_role():
     roles = {"main", "env runner 1", "env runner 2", "evaluation runner 1", "aggregator 0"}
+    if version("ray").startswith("2.40."):  # its new stack fails with aggregators, watched or not
+        roles.remove("aggregator 0")
 
     def is_settled(report):
         assert report["verdict"] != "leak", report["findings"]
@@ -71,35 +75,57 @@ def test_under_tune_the_report_is_in_the_trials_folder_and_a_stopper_can_use_it(
     assert (report["state"], report["findings"][0]["process"]) == ("finished", "learner 0")
 
 
-def test_as_an_instance_in_a_list_or_under_the_old_key_and_through_a_checkpoint():
+def test_each_way_to_pass_it_a_checkpoint_and_the_stop():
+    """They share a program, since Ray is slow to start."""
     program = run("""
         import os, ray
         from ray.rllib.algorithms.algorithm import Algorithm
         from ray.rllib.algorithms.callbacks import DefaultCallbacks
-        from ray.rllib.algorithms.ppo import PPOConfig
+        from ray.rllib.algorithms.ppo import PPO, PPOConfig
         from leakwatch.rllib import LeakWatchCallback
 
         ray.init(address="local", num_cpus=1, include_dashboard=False)
         config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
         config.training(train_batch_size=128, minibatch_size=128, num_epochs=1)
-        first = config.copy().callbacks([DefaultCallbacks, LeakWatchCallback(log_dir="mine")]).build_algo()
+        mine = LeakWatchCallback(log_dir="mine")
+        takes_lists = hasattr(config, "build_algo")  # Ray 2.40 has neither
+        first = PPO(config.copy().callbacks([DefaultCallbacks, mine] if takes_lists else mine))
         assert first.train()["leakwatch"]["rss"] > 100
         checkpoint = first.save_to_path(os.path.abspath("checkpoint"))
         first.stop()
         for algorithm in (
             lambda: Algorithm.from_checkpoint(checkpoint),
-            config.copy().update_from_dict({"callbacks": LeakWatchCallback}).build_algo,
+            lambda: PPO(config.copy().update_from_dict({"callbacks": LeakWatchCallback})),
         ):
             algorithm = algorithm()
-            assert algorithm.train()["leakwatch"]["leaks"] == 0
+            result = algorithm.train()
+            assert result["leakwatch"]["leaks"] == 0
+            print("sampled", int(result["num_env_steps_sampled_lifetime"]))
             algorithm.stop()
         from leakwatch.runtime.session import Session
         assert Session.current is None
+
+        class NearLimit(LeakWatchCallback):
+            def on_train_result(self, *, algorithm, **more):
+                if algorithm.iteration == 2:
+                    self._watch.hear_limit_is_imminent(has_turns=True)
+                super().on_train_result(algorithm=algorithm, **more)
+
+        config.callbacks(NearLimit(stop_before_limit=True, log_dir=os.path.abspath("stopped")))
+        algorithm = PPO(config.copy())
+        assert [algorithm.train()["done"] for _ in range(2)] == [False, True]
+        algorithm.stop()
+        (trial,) = ray.tune.run(
+            PPO, config=config, stop={"training_iteration": 4}, checkpoint_at_end=True,
+            storage_path=os.path.abspath("ray_results"),
+        ).trials
+        assert (trial.status, trial.last_result["training_iteration"]) == ("TERMINATED", 2)
+        assert trial.checkpoint
     """)
-    assert json.loads((program.folder.parent / "mine/report.json").read_text())[
-        "step"
-    ] == pytest.approx(256, abs=16)
-    assert program.report["step"] == pytest.approx(128, abs=16)
+    restored = json.loads((program.folder.parent / "mine/report.json").read_text())
+    sampled = [int(each) for each in re.findall(r"^sampled (\d+)", program.output, re.MULTILINE)]
+    assert [restored["step"], program.report["step"]] == pytest.approx(sampled, abs=16)
+    assert sampled[0] > sampled[1]
 
 
 def test_a_new_checkpoint_names_only_the_public_class():

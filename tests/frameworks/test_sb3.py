@@ -62,10 +62,10 @@ def test_a_watch_that_an_exception_left_running_is_ended_by_the_next():
     assert not is_watching()
 
 
-def test_it_stops_training_when_told_that_the_limit_is_near():
+@pytest.mark.parametrize("algorithm", [A2C, DQN])
+def test_it_stops_training_when_told_that_the_limit_is_near(algorithm):
     callback = LeakWatchCallback(stop_before_limit=True)
-    near_limit = ConvertCallback(lambda *_: setattr(callback._watch, "should_stop", True) or True)
-    assert (
-        A2C("MlpPolicy", "CartPole-v1").learn(1000, callback=[callback, near_limit]).num_timesteps
-        == 2
-    )
+    near_limit = ConvertCallback(lambda *_: callback._watch.hear_limit_is_imminent(True) or True)
+    model = algorithm("MlpPolicy", "CartPole-v1").learn(1000, callback=[callback, near_limit])
+    assert (model.num_timesteps, callback.report.state) == (2, "finished")
+    assert model.learn(20, callback=callback).num_timesteps == 20
