@@ -15,11 +15,16 @@ SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatc
 OTHERS := $(PYTHONS:%=.venv-python-%)
 COMPILE := compileall -q leakwatch benchmarks examples
 GPU_VENVS := .venv-gpu .venv-gpu-oldest
+FLOOR_VENVS := .venv-floor-torch .venv-floor-rllib .venv-floor-keras
+# The given packages, each pinned to the oldest release that pyproject.toml allows.
+oldest = $(foreach name,$1,'$(or $(shell sed -nE 's/.*"($(name)(\[.*\])?)>=([0-9.]+)".*/\1==\3/p' pyproject.toml),$(error pyproject.toml has no floor for $(name)))')
+tests_of = $(1:%=tests/frameworks/test_%.py)
 # What goes in front of a command, for it to find the device of the given environment.
 on_device = $(if $(filter simulated,$(GPU)),LD_LIBRARY_PATH=$(CURDIR)/$1/simulated-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
 .PHONY: demo test lint setup accuracy soak simulate peers bench stress harmless
+.PHONY: floors floors-torch floors-rllib floors-keras
 .PHONY: pythons harmless-pythons sample-factory tf-agents field out-of-memory wild
 .PHONY: test-gpu gpu bench-gpu setup-gpu
 
@@ -95,6 +100,28 @@ pythons: $(OTHERS:%=%/ready)
 harmless-pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done
 
+# The adapters and the dependencies, each on the oldest release that pyproject.toml allows.
+floors: floors-torch floors-rllib floors-keras
+
+# Nothing in these environments has been compiled, so the tests keep the bytecode of what they use.
+floors-%: FLOOR_TEST = PYTHONDONTWRITEBYTECODE= $(ISOLATE) $(<D)/bin/python -m pytest $(ARGS)
+
+floors-torch: .venv-floor-torch/ready
+	$(FLOOR_TEST) $(call tests_of,sb3 lightning transformers stopping_ranks gym page) \
+		$(patsubst %,tests/core/test_%.py,command_line watch)
+	$(FLOOR_TEST) $(call tests_of,scenarios steps) \
+		-k 'sb3_workers or lightning_fit or transformers_train or stable-baselines3'
+	LIGHTNING_PACKAGE=pytorch_lightning $(FLOOR_TEST) $(call tests_of,lightning)
+
+floors-rllib: .venv-floor-rllib/ready
+	$(FLOOR_TEST) $(call tests_of,rllib)
+
+# An unknown id is also looked up in gym, which prints a notice of its own.
+floors-keras: .venv-floor-keras/ready
+	$(FLOOR_TEST) $(call tests_of,keras gym checks) -k 'not unknown_env'
+	$(FLOOR_TEST) $(call tests_of,scenarios steps libraries) \
+		-k 'keras_fit or vector or (keras and (uses or classes)) or (gymnasium and classes)'
+
 # These two pin old dependencies.
 sample-factory: .venv-sample-factory/ready
 	.venv-sample-factory/bin/python -m benchmarks.accuracy --elsewhere sample_factory $(ARGS)
@@ -134,6 +161,31 @@ setup: .venv/ready
 .venv-tf-agents/ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -e . tf-agents==0.19.0 tensorflow-cpu==2.15.1
+	touch $@
+
+# There are three, since Stable-Baselines3 and RLlib each pin a gymnasium of their own. The other
+# pins are libraries whose later releases break the old frameworks, and gym and tf_keras, which
+# leakwatch supports without an extra.
+.venv-floor-torch/%: PACKAGES = torch==2.13.0 'numpy<2' 'setuptools<80' 'accelerate<0.31' \
+	lightning-cloud==0.5.34 \
+	$(call oldest,stable-baselines3 lightning transformers click jinja2 objgraph psutil pympler tensorboard) \
+	$(subst lightning,pytorch-lightning,$(call oldest,lightning))
+.venv-floor-rllib/%: PACKAGES = torch==2.13.0 'numpy<2' 'setuptools<80' 'pyarrow<19' $(call oldest,ray)
+.venv-floor-keras/%: PACKAGES = tensorflow-cpu==2.16.1 tf_keras==2.16.0 gym==0.26.2 \
+	pettingzoo==1.24.3 $(call oldest,keras gymnasium)
+
+# gym 0.21 has a malformed requirement, which only these older tools accept.
+.venv-floor-torch/%: FIRST = $(@D)/bin/pip install -q 'pip<24.1' setuptools==65.5.0 wheel==0.38.4 && \
+	$(@D)/bin/pip install -q --no-deps --no-build-isolation gym==0.21.0
+
+$(FLOOR_VENVS:%=%/packages-ready): pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(FIRST)
+	$(@D)/bin/pip install -q --no-compile $(PACKAGES) hypothesis pytest
+	touch $@
+
+$(FLOOR_VENVS:%=%/ready): %/ready: %/packages-ready $(SOURCES)
+	$*/bin/pip install -q --no-compile -e .
 	touch $@
 
 # PyTorch's CUDA builds. The two are set up side by side, but for the last step, which compiles
