@@ -56,6 +56,8 @@ def quiet_period(actors: int) -> float:
 
 def start(actor_id: Any) -> None:
     """Called in the actor, by a ticket."""
+    if os.environ.get("LEAKWATCH_ENABLED", "").strip().lower() in entry.OFF_WORDS:
+        return
     with Boundary():
         if _is_running.acquire(False):
             ray_ticket.add_to_new_classes()

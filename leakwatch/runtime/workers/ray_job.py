@@ -62,7 +62,7 @@ class Job:
         self._caller: subprocess.Popen[bytes] | None = None
         self._next_round, self._gap = 0.0, CALL_AFTER_SECONDS
         self._answers, self._next_telling = False, 0.0  # whether Ray did, the last time
-        _sweep()
+        self._gatherings = 0
 
     def own_node(self) -> Node:
         return own_node(self.node.node_id)
@@ -82,7 +82,10 @@ class Job:
         """`elsewhere` are the ids of actors whose reports come by another way."""
         for keys in [keys for keys, actor in self._actors.items() if actor.id in elsewhere]:
             self._forget(keys)
-        if self._answers:
+        self._gatherings += 1
+        if self._answers and self._gatherings > 1:  # training may be waiting for the first
+            if self._gatherings == 2:
+                _sweep()
             self._hear()
             if self._table.is_open:
                 with self._table.spending():

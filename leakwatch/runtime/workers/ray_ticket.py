@@ -6,6 +6,7 @@ ticket travels with the actor's class, which Ray unpickles before `__init__`, an
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -46,13 +47,14 @@ class _Exporter:
         export = self.original.__get__(manager, owner)
 
         def export_with_ticket(actor_class: type, *arguments: object, **more: object) -> object:
-            # The class is Ray's own subclass of the user's, on which Ray sets attributes too.
+            # The class is Ray's own subclass of the user's.
             if runs_users_code(actor_class.__module__):
-                setattr(actor_class, _ATTRIBUTE, Ticket(is_call=False))
+                with contextlib.suppress(AttributeError, TypeError):  # a metaclass may refuse
+                    setattr(actor_class, _ATTRIBUTE, Ticket(is_call=False))
             try:
                 return export(actor_class, *arguments, **more)
             finally:
-                if _ATTRIBUTE in vars(actor_class):
+                with contextlib.suppress(AttributeError, TypeError):
                     delattr(actor_class, _ATTRIBUTE)
 
         return export_with_ticket
