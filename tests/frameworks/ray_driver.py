@@ -41,7 +41,7 @@ class Hosting:
     def run(self, folder):
         self.kept = []
         with LeakWatch(log_dir=folder) as watch:
-            for _ in steps(watch, lambda: False):
+            for _ in steps(watch, Path(folder, "enough").exists):
                 self.kept.append(b"x" * CHUNK)
 
 

@@ -43,7 +43,7 @@ def test_one_of_three_older_actors_leaks_on_a_second_node():
 
 
 def test_one_of_ray_trains_workers_leaks():
-    case = Case("ray_train", "retained", "predictions", process="rank 1 RayTrainWorker")
+    case = Case("ray_train", "retained", "predictions", 128 * KIB, process="rank 1 RayTrainWorker")
     with start(case.script, "--seconds=900") as program:
         program.until(lambda report: trial.mark(case, report) == [])
         report = program.until(has_judged("rank 0 RayTrainWorker"))
@@ -78,6 +78,10 @@ def test_younger_actors_of_every_kind_through_two_jobs():
         own = Path("hosted/report.json")
         program.until(lambda _: json.loads(own.read_text())["verdict"] == "leak")
         assert [each["name"] for each in json.loads(own.read_text())["processes"]] == ["main"]
+
+        # When that watch ends, the driver's takes over the actor, and keeps the finding.
+        Path("hosted/enough").touch()
+        program.until(lambda it: [each["active"] for each in leaks(it)].count(False) == 1)
 
         killed = living(report)["Threaded 0"]["pid"]
         os.kill(killed, signal.SIGKILL)

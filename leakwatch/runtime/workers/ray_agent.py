@@ -24,6 +24,7 @@ from leakwatch.runtime.workers import agent, entry, ray_actors, ray_ticket
 from leakwatch.runtime.workers.ray_store import CALL_SECONDS, call_period, own_node, store
 from leakwatch.runtime.workers.spool import Clock, find_ancestors_spool
 
+ACTOR = "actor"  # the role of one that leaves its name to the driver
 # Reports that have no news are spaced so that the driver reads about this many a second.
 QUIET_REPORTS_PER_SECOND = 10
 # A detached actor outlives its driver, whose clock then stands still.
@@ -101,6 +102,7 @@ class _Link:
     def __init__(self, job: str, actor: str) -> None:
         self._clock_key, self._keys = clock_key(job), keys_of(job, actor, os.getpid())
         self._clock, self._node = Clock(), ""
+        self._findings: dict[bool, tuple[Finding, ...]] = {True: (), False: ()}  # by `is_own`
         self._told, self._changed, self._asked = b"", time.monotonic(), -CALL_SECONDS
 
     @property
@@ -134,7 +136,7 @@ class _Link:
         return self._clock._replace(is_open=is_open and not _other_watchs_report())
 
     def send(self, monitor: Monitor) -> None:
-        self._post(monitor.report("actor"))
+        self._post(monitor.report(ACTOR), is_own=True)
 
     def send_holdings(self, holdings: Holdings) -> None:
         """An actor is never asked to look for them."""
@@ -154,17 +156,31 @@ class _Link:
                     findings=its(report.findings),
                     ignored=its(report.ignored),
                     peaks=tuple(peak for peak in report.peaks if peak.pid == own.pid),
-                )
+                ),
+                is_own=False,
             )
 
     def withdraw(self) -> None:
         store("del", self._keys.report, False)
 
-    def _post(self, report: Report) -> None:
+    def _post(self, report: Report, is_own: bool) -> None:
+        """A finding stays when the watch that made it gives way, until the next one finds it too."""
+        self._findings[is_own] = report.findings
+        places = set(map(_place, report.findings))
+        earlier = (
+            replace(it, active=False)
+            for it in self._findings[not is_own]
+            if _place(it) not in places
+        )
+        report = replace(report, findings=(*report.findings, *earlier))
         part = relabel(report, node=self._node, rank=_rank())
         ignored = tuple(replace(each, node=self._node) for each in part.ignored)
         part = replace(part, ignored=ignored, nodes=(own_node(self._node),), updated=time.time())
         store("put", self._keys.report, part.to_json().encode(), True)
+
+
+def _place(finding: Finding) -> object:
+    return finding.kind, finding.device, *((site.file, site.line) for site in finding.sites[:1])
 
 
 def _without_steps(finding: Finding) -> Finding:

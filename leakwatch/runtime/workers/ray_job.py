@@ -18,7 +18,14 @@ from leakwatch.report import Node, Report
 from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.workers import ray_caller
 from leakwatch.runtime.workers.departed import Departed
-from leakwatch.runtime.workers.ray_agent import Keys, clock_key, job_prefix, keys_of, quiet_period
+from leakwatch.runtime.workers.ray_agent import (
+    ACTOR,
+    Keys,
+    clock_key,
+    job_prefix,
+    keys_of,
+    quiet_period,
+)
 from leakwatch.runtime.workers.ray_store import MOST_MISSED, living_actors, own_node, store
 from leakwatch.runtime.workers.spool import ABANDONED_SECONDS, Clock
 
@@ -34,6 +41,8 @@ CALL_AFTER_SECONDS = 5.0
 LONGEST_GAP_SECONDS = 120.0
 MOST_NAMED_IN_NOTE = 5
 
+_Label = tuple[str, int | None, int | None]  # a role, an index and a rank
+
 
 @dataclass
 class _Actor:
@@ -44,6 +53,8 @@ class _Actor:
     number: int
     name: str | None  # that the program gave it
     can_restart: bool
+    wish: _Label | None = None  # a better name than its class and number
+    label: _Label | None = None  # that name, if it got it
     data: bytes = b""
     report: Report | None = None
     heard_at: float = field(default_factory=time.monotonic)  # or first seen
@@ -70,9 +81,9 @@ class Job:
     def tell(self, progress: Progress) -> None:
         if time.monotonic() < self._next_telling:
             return
-        clock = Clock(
-            progress.step, progress.cycle, len(self._actors), progress.counts_steps, run=self._run
-        )
+        # A driver that only waits, as Ray Train's does, leaves each rank to count its own steps.
+        counts = progress.counts_steps and progress.step > 0
+        clock = Clock(progress.step, progress.cycle, len(self._actors), counts, run=self._run)
         told = json.dumps({"clock": clock._asdict(), "time": time.time()})
         self._answers = store("put", clock_key(self._job), told.encode(), True) is not None
         wait = CLOCK_SECONDS if self._answers else RETRY_SECONDS
@@ -112,18 +123,15 @@ class Job:
                 actor.data, actor.heard_at, actor.is_called = data, time.monotonic(), False
 
     def _named(self, part: Report, actor: _Actor) -> Report:
-        """A rank takes the place of the number, unless another actor has the same one."""
-        rank, index = part.processes[0].rank, None
-        before = actor.report and actor.report.processes[0]
-        if before and before.rank == rank:
-            index = before.index
-        elif rank is None or any(
-            (it.kind, it.report.processes[0].rank) == (actor.kind, rank)
-            for it in self._actors.values()
-            if it.report
-        ):
-            index = actor.number
-        part = relabel(part, role=actor.kind, index=index, command=actor.name)
+        """By its role under an adapter, or its rank, unless another actor has that name already."""
+        own = part.processes[0]
+        has_role = own.role not in (ACTOR, "main")
+        wish = (own.role, own.index, own.rank) if has_role else (actor.kind, None, own.rank)
+        if wish != actor.wish and (has_role or own.rank is not None):
+            is_taken = any(other.label == wish for other in self._actors.values())
+            actor.wish, actor.label = wish, None if is_taken else wish
+        role, index, rank = actor.label or (actor.kind, actor.number, own.rank)
+        part = relabel(part, role=role, index=index, rank=rank, command=actor.name)
         name = part.processes[0].name
         return replace(part, ignored=tuple(replace(it, process=name) for it in part.ignored))
 
