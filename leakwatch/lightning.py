@@ -42,7 +42,11 @@ class LeakWatchCallback(Adapter, Callback):
             last = (trainer.max_epochs or -1) * trainer.num_training_batches  # type: ignore[assignment]
             last //= trainer.accumulate_grad_batches
         to_go = int(last) - step if math.isfinite(last) and last > 0 else None
-        rank = Rank(trainer.global_rank, trainer.world_size) if trainer.world_size > 1 else None
+        rank = (
+            Rank(trainer.global_rank, trainer.world_size, trainer.num_nodes > 1)
+            if trainer.world_size > 1
+            else None
+        )
         folder = trainer.log_dir if trainer.loggers else None  # all ranks must ask together
         self._watch.start(step, to_go, lambda: folder, within=("_run",), rank=rank)
 

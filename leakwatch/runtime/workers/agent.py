@@ -85,8 +85,7 @@ def _serve(link: Link) -> None:
         while (clock := link.clock()).is_open:
             wait = QUIET_SECONDS  # after a fault
             with boundary:
-                # A process that only starts the ranks makes no step, so each counts its own.
-                progress.is_inferred = not clock.counts_steps and ranks.current() is not None
+                progress.is_inferred = not clock.counts_steps and _may_train(link)
                 if progress.is_inferred:
                     own_steps.count_into(progress)
                 else:
@@ -111,6 +110,13 @@ def _serve(link: Link) -> None:
         own_steps.restore()
         monitor.clock.pause()
         monitor.disarm()
+
+
+def _may_train(link: Link) -> bool:
+    """Whether it is a rank or a script, whose parent may do no more than start it. Where the parent
+    makes no step, it counts its own."""
+    parent = getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None)
+    return ranks.current() is not None or (parent is None and isinstance(link, _SpoolLink))
 
 
 class _SpoolLink:
