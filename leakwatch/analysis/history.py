@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 from leakwatch.analysis.growth import Growth, find_growth
 from leakwatch.analysis.metrics import ANONYMOUS, HEAP, MAPPINGS, TOUCHED, Metric
 from leakwatch.analysis.series import Series, floor_of
 from leakwatch.analysis.trace import Trace
-from leakwatch.readings import ORDINARY, Moment, Reading
+from leakwatch.readings import ORDINARY, Line, Moment, Reading
 
 # Between two steps, memory is in the same phase each time. So other readings, as of an evaluation,
 # are used only once no step has passed for this long.
@@ -33,7 +33,13 @@ class History:
         self.now = Moment(0.0)
         self._metrics = metrics
         self._held_back: list[Reading] = []
-        self._stepped_at = -math.inf
+        self._stepped_at = self._call_began = -math.inf
+
+    def note_call(self, outliving: Collection[Line]) -> None:
+        """The last reading was the first of another call. These lines keep memory across calls."""
+        self._call_began = self.now.seconds
+        if self.trace:
+            self.trace.note_call(self._call_began, outliving)
 
     def add(self, reading: Reading) -> None:
         # What came before the first step was start-up.
@@ -50,7 +56,7 @@ class History:
         if reading.traced is None:
             self.trace = None
         elif is_used or not self.trace:
-            self.trace = self.trace or Trace(self._metrics)
+            self.trace = self.trace or Trace(self._metrics, self._call_began)
             self.trace.add(reading)
 
     def _extend(self, metrics: Iterable[Metric], reading: Reading) -> None:

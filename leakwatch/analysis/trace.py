@@ -49,9 +49,9 @@ class Suspect:
 class Trace:
     """The readings taken since the tracer was armed, as a column for each source."""
 
-    def __init__(self, metrics: Iterable[Metric]) -> None:
+    def __init__(self, metrics: Iterable[Metric], call_began: float = -math.inf) -> None:
         self.explained: dict[Metric, set[Line]] = defaultdict(set)  # by a look at the heap
-        self._call_began = -math.inf
+        self._call_began = call_began
         self._outliving_calls: Collection[Line] = ()
         self._moments: list[Moment] = []
         self._sample_bytes = 0
@@ -81,9 +81,13 @@ class Trace:
             self._row_seconds = self.seconds / len(moments)
             self._columns = {key: column for key, column in self._columns.items() if column[-1]}
 
-    def note_call(self, outliving: Collection[Line]) -> None:
+    def note_call(self, began: float, outliving: Collection[Line]) -> None:
         """Another call has begun. Only these lines count in growth that goes back beyond it."""
-        self._call_began, self._outliving_calls = self._moments[-1].seconds, outliving
+        self._call_began, self._outliving_calls = began, outliving
+
+    def _counts_since(self, source: Source, metric: Metric, start: Moment) -> bool:
+        is_within_call = start.seconds >= self._call_began
+        return is_within_call or metric.is_count or source.line in self._outliving_calls
 
     def _merge(self, row: int) -> None:
         del self._moments[row + 1]
@@ -172,7 +176,8 @@ class Trace:
         """`measured` has the present rate, and `proof` shows that the growth has lasted."""
         rates: dict[Source, float] = {}
         for group, growth in groups.items():
-            if _has_recurred(group, growth, proof):
+            counts = any(self._counts_since(source, metric, proof.start) for source in group)
+            if counts and _has_recurred(group, growth, proof):
                 gains = {source: self._gain(source, first) for source in group}
                 per_gain = growth.per_second / sum(gains.values())
                 rates |= {source: gain * per_gain for source, gain in gains.items()}
@@ -197,9 +202,8 @@ class Trace:
             metric.least_amount * SMALL_SHARE,
         )
         pools: dict[object, list[Source]] = defaultdict(list)
-        all_count = metric.is_count or self._moments[first].seconds >= self._call_began
         for source in self._sources(metric):
-            counts = all_count or source.line in self._outliving_calls
+            counts = self._counts_since(source, metric, self._moments[first])
             if counts and source.patience != IMPORTING and (gain := self._gain(source, first)):
                 key = source if gain >= few else (source.inner.file, source.patience)
                 pools[key].append(source)

@@ -166,7 +166,7 @@ class _CopyInspector(Inspector):
         holding = holders.find_holders(self._roots, samples, (first, now), conclusive)
         if old := {at: it for at, it in samples.items() if self.old_samples.get(at) == it}:
             of_old = holders.find_holders(self._roots, old, (first, now), conclusive)
-            holding = holders.without_newcomers(holding, of_old)
+            holding = holders.judged_by_age(holding, of_old)
         self.lengths = {
             each.name: partial(_length, list(map(found.paths.leading_to, each.steps)))
             for each in holding

@@ -246,9 +246,7 @@ class Monitor:
             taken.devices, reading, self._step, reading.moment.step + self.progress.times_asked
         )
         for inquiry in self._inquiries if self._is_new_call else ():
-            attempt(
-                TRACING, partial(inquiry.explainer.survivors.note_call, inquiry.judge.history.trace)
-            )
+            attempt(TRACING, partial(inquiry.explainer.survivors.note_call, inquiry.judge.history))
         self._is_new_call = False
 
     def _measure(self) -> _Measured:

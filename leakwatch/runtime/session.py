@@ -63,6 +63,7 @@ class Session:
 
     current: ClassVar[Session | None] = None  # while it has members
     latest: ClassVar[Session | None] = None
+    _choosing = new_lock()
 
     @classmethod
     def for_call(cls, member: Member, place: object, boundary: Boundary) -> Session:
@@ -70,8 +71,11 @@ class Session:
 
         One from a new place may be other work altogether, which is not handed an earlier finding.
         """
-        if cls.current:
-            return cls.current
+        with cls._choosing:  # the trials of a search may start on several threads at once
+            return cls.current or cls._next(member, place, boundary)
+
+    @classmethod
+    def _next(cls, member: Member, place: object, boundary: Boundary) -> Session:
         last = cls.latest
         is_new = last is not None and place is not None and place not in last._places
         if last and (
@@ -366,6 +370,7 @@ class Session:
 
 def _forget_in_child() -> None:
     Session.current = Session.latest = None
+    Session._choosing = new_lock()
 
 
 if hasattr(os, "register_at_fork"):

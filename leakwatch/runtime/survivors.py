@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict, deque
 
+from leakwatch.analysis.history import History
 from leakwatch.analysis.trace import Trace
 from leakwatch.probes import code, statements
 from leakwatch.probes.tracer import Tracer
@@ -28,17 +29,19 @@ class Survivors:
         self._earlier: weakref.WeakKeyDictionary[Trace, deque[_Samples]]
         self._earlier = weakref.WeakKeyDictionary()
 
-    def note_call(self, trace: Trace | None) -> None:
-        """Another call has begun. Tells the trace which lines keep memory from one to the next."""
-        if trace is None:
-            return
+    def note_call(self, history: History) -> None:
+        """Another call has begun."""
+        history.note_call(self._sample_again(history.trace) if history.trace else ())
+
+    def _sample_again(self, trace: Trace) -> set[Line]:
+        """Gives the lines that keep memory from one call to the next."""
         earlier = self._earlier.setdefault(trace, deque(maxlen=CALLS_TO_OUTLIVE + 1))
         earlier.append(self._tracer.samples(None) if self._tracer.armed else {})
         balance: dict[Line, float] = defaultdict(float)
         for address, sample in self.old_samples(trace).items():
             has_survived = earlier[-1].get(address) == sample
             balance[sample.line] += (has_survived - LEAST_SHARE) * sample.bytes
-        trace.note_call({line for line, left in balance.items() if left > 0 or _extends(line)})
+        return {line for line, left in balance.items() if left > 0 or _extends(line)}
 
     def old_samples(self, trace: Trace | None) -> _Samples:
         """Any of these that is still live has outlived its own call and the next."""

@@ -1,14 +1,17 @@
 """Watches that follow each other in a process, as the trials of a search do."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from benchmarks.boards import board
 from leakwatch import LeakWatch
+from leakwatch.analysis.heap.holders import judged_by_age
 from leakwatch.outputs.history import read_history
 from leakwatch.outputs.report_file import read_report
+from leakwatch.readings import Holder, Line
 from tests.programs import run
 
 SEARCH = """
@@ -69,6 +72,32 @@ def test_a_search_that_frees_its_models_raises_no_alarm(size, seconds):
         assert not report.findings, report
     """, **ONE_FOLDER)  # fmt: skip
     assert len(program.output.splitlines()) <= 3, program.output
+
+
+@pytest.mark.parametrize("grew", [None, False])
+def test_the_present_model_is_no_holder_where_earlier_ones_are_kept(grew):
+    shares = {Line("search.py", 6): 1.0}
+    found = [Holder(name, "list", shares=shares, grew=grew) for name in ("results", "layers")]
+    assert [each.grew for each in judged_by_age(found, found[:1])] == [None, False]
+    found[1] = replace(found[1], grew=True)
+    assert judged_by_age(found, found[:1]) == tuple(found)
+
+
+def test_the_warm_ups_of_unrelated_trainings_do_not_add_up_to_a_leak():
+    program = run("""
+        import os, time
+        from leakwatch import LeakWatch
+        def batches(watch, seconds):
+            ends = time.monotonic() + seconds
+            while time.monotonic() < ends:
+                yield time.sleep(0.02), watch.step()
+        with LeakWatch() as watch:
+            images = [os.urandom(30_000) for _ in batches(watch, 13)]
+        with LeakWatch() as watch:
+            tokens = [os.urandom(30_000) for _ in batches(watch, 13)]
+            list(batches(watch, 5))
+    """)
+    assert "leak in" not in program.output
 
 
 def test_the_calls_have_one_history_and_one_axis():

@@ -80,17 +80,19 @@ def find_holders(
     )
 
 
-def without_newcomers(found: Sequence[Holder], of_old: Sequence[Holder]) -> tuple[Holder, ...]:
-    """Where earlier calls' blocks show what keeps a line's memory, the present call's model is not it.
+def judged_by_age(found: Sequence[Holder], of_old: Sequence[Holder]) -> tuple[Holder, ...]:
+    """A trial's model is made at its start and stored at its end, so two looks may see nothing grow.
+    The holders of earlier calls' blocks may then be growing, and the present model's are not.
 
     `of_old` are the same holders, with only the samples that have outlived a call.
     """
     keeping = {each.name for each in of_old if each.shares}
     lines = {line for each in of_old for line in each.shares}
+    lines -= {line for each in found if each.grew for line in each.shares}
     return tuple(
         each
-        if each.grew or each.name in keeping or lines.isdisjoint(each.shares)
-        else replace(each, grew=False)
+        if each.grew or lines.isdisjoint(each.shares)
+        else replace(each, grew=None if each.name in keeping else False)
         for each in found
     )
 
@@ -149,13 +151,12 @@ def holder_of(
         has_graph=main.contents.has_graph,
         on_device=main.contents.on_device or any(below.seen.on_device for below in beneath),
     )
-    if keeper := choice.keeper_of(main):  # these nodes are only parts of its entries
+    if keeper := choice.keeper_of(main):  # these nodes are only parts of some of its entries
         return Holder(
             keeper.name,
             keeper.type,
             (holder.path[0], (keeper.name, keeper.type)),
             holder.shares,
-            deep_bytes=holder.deep_bytes,
             entry_types=(*main.type.lineage, *holder.entry_types),
             owns_native=holder.owns_native,
             on_device=holder.on_device,
