@@ -43,7 +43,8 @@ def cell_name(file: str) -> str:
 
 def keepers() -> Callable[[int, object], Keeper | None]:
     """Tells which keeper has an object, from its address and the name by which it was reached."""
-    own = _attributes(shell())
+    if not (own := _attributes(shell())):  # a script's last traceback is that of its end
+        return lambda address, name: None
     # Each set is made within one hold of the GIL, so this thread is never left with an object.
     results = set(map(id, own.get("user_ns_hidden", {}).values()))
     errors = set(map(id, map(vars(sys).get, ("last_traceback", "last_value", "last_exc"))))
