@@ -28,8 +28,8 @@ def make_rollouts():
 
 
 cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
-cluster.add_node(num_cpus=3, resources={"simulator": 2})
 ray.init(address=cluster.address)
+cluster.add_node(num_cpus=3, resources={"simulator": 2})
 
 rollouts = make_rollouts() if "older" in options.variant else []
 ray.get([each.sample.remote() for each in rollouts])

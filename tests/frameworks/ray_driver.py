@@ -103,13 +103,13 @@ if __name__ == "__main__":
 
         head = {"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": port}
         cluster = Cluster(initialize_head=True, head_node_args=head)
-        cluster.add_node(num_cpus=1, resources={"far": 1})
         ray.init(cluster.address)
         actor(type("Detached", (Plain,), {}), lifetime="detached")
         step_until(watch, lambda: has_heard(watch, "Detached 0"))
         ray.shutdown()
 
         ray.init(cluster.address)
+        cluster.add_node(num_cpus=1, resources={"far": 1})  # only now, or the driver may join it
         second_job(watch)
 
     job = f"/{ray.get_runtime_context().get_job_id()}/".encode()
