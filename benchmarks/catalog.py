@@ -225,6 +225,13 @@ RANKS = [
 ] + [
     Case("lightning_ranks", "retained", "Regressor.outputs", 16 * KIB, process="rank 1 main", paced=False),
 ]  # fmt: skip
+RAY = [
+    *(
+        Case(f"ray_actors {age}", "retained", "Rollout.episodes", 64 * KIB, process="Rollout")
+        for age in ("older", "younger")
+    ),
+    Case("ray_train", "retained", "predictions", 128 * KIB, process="rank 1 RayTrain", paced=False),
+]
 LIBRARIES = [
     Case("pandas_log", "retained", "results", 64 * KIB),
     Case("arrow_batches", "retained", "batches", 43 * KIB),  # the RSS that an array of 32 KiB takes
@@ -265,6 +272,7 @@ GROUPS = {
     "workers": WORKERS,
     "trainers": TRAINERS,
     "ranks": RANKS,
+    "ray": RAY,
     "rllib": RLLIB,
     "libraries": LIBRARIES,
 }

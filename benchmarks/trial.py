@@ -166,9 +166,11 @@ def _follow(case, folder, is_over, options, environment):
 
 def _beginning(case, report, folder):
     """The time of the first step. Most watches start with it."""
-    if "rllib" in case.command:  # its actors may still be starting; steps are heard of late
+    if case.command.startswith(
+        ("rllib", "ray_actors")
+    ):  # its actors may still be starting; steps are heard of late
         return report["updated"] - 3 if report["step"] else None
-    if not case.launcher:
+    if not (case.launcher or case.command.startswith("ray_train")):
         return report["started"]
     return time.time() if b"the loop begins" in Path(folder, "output").read_bytes() else None
 

@@ -16,6 +16,7 @@ def train(config):
     model = prepare_model(torch.nn.Linear(8, KIB))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     predictions = []
+    print("the loop begins", flush=True)
     for _ in range(int(config["seconds"] * 8)):
         optimizer.zero_grad()
         output = model(torch.randn(32, 8))
