@@ -64,7 +64,7 @@ def test_batches_are_counted_beside_tensorboard_and_the_stop_works(back_end, tmp
     """
     output = run(source + STOPPING, KERAS_BACKEND=back_end, LEAKWATCH_LOG_DIR="").output
     assert "steps 20 21 22" in output
-    is_recent = package == "keras" and version("keras") != "3.0.0"
+    is_recent = package == "keras" and not version("keras").startswith(("2.", "3.0.0"))
     assert f"evaluation can be stopped: {is_recent}" in output
     assert board(tmp_path / "board" / "leakwatch").Scalars("leakwatch/rss")[-1].step == 22
 
