@@ -23,7 +23,7 @@ tests_of = $(1:%=tests/frameworks/test_%.py)
 on_device = $(if $(filter simulated,$(GPU)),LD_LIBRARY_PATH=$(CURDIR)/$1/simulated-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
-.PHONY: demo test lint setup accuracy soak simulate peers bench stress harmless
+.PHONY: demo test test-slow lint setup accuracy soak simulate peers bench stress harmless
 .PHONY: floors floors-torch floors-rllib floors-keras
 .PHONY: pythons harmless-pythons sample-factory tf-agents field out-of-memory wild
 .PHONY: test-gpu gpu bench-gpu setup-gpu
@@ -36,7 +36,10 @@ demo: .venv/demo-ready
 # and under PYTHONDONTWRITEBYTECODE each would compile the package again.
 test: setup
 	$(BIN)/python -m $(COMPILE)
-	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist worksteal --ignore tests/gpu $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist worksteal --ignore tests/gpu -m 'not slow' $(ARGS)
+
+test-slow: setup
+	$(ISOLATE) $(BIN)/python -m pytest -n 2 --ignore tests/gpu -m slow $(ARGS)
 
 test-gpu: setup-gpu
 	.venv-gpu/bin/python -m $(COMPILE)
@@ -78,6 +81,7 @@ peers: setup
 bench: setup
 	$(BIN)/python -m $(COMPILE)
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.ranks
 	$(ISOLATE) $(BIN)/python -m benchmarks.cost $(ARGS)
 
 gpu: .venv-gpu/ready
@@ -95,7 +99,7 @@ harmless: setup
 
 pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $$each/bin/python -m $(COMPILE); \
-		$$each/bin/python -m pytest -n 7 --dist worksteal tests/core $(ARGS); done
+		$$each/bin/python -m pytest -n 7 --dist worksteal tests/core -m 'not slow' $(ARGS); done
 
 harmless-pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done

@@ -1,4 +1,6 @@
 import os
+import sys
+import types
 
 import pytest
 from hypothesis import Phase, settings
@@ -17,6 +19,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"  # saves ten seconds in each of Ray's processes
+# And in each of pytest's: with this module, TensorBoard does not import TensorFlow.
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import textwrap
 import time
 from pathlib import Path
@@ -17,7 +18,13 @@ PATIENCE = 420
 IMPORT_PATH = f"{SCENARIOS}:{ROOT}"
 
 
+def import_path_for(script):
+    needs_tensorflow = script.suffix != ".py" or re.search("keras|tensorflow", script.read_text())
+    return IMPORT_PATH if needs_tensorflow else f"{IMPORT_PATH}:{ROOT}/tests/without_tensorflow"
+
+
 def assert_right(case, folder, **environment):
+    environment = {"PYTHONPATH": import_path_for(case.script), **environment}
     outcome = trial.run(case, folder, PATIENCE, healthy_seconds=16, **environment)
     assert outcome.wrong == [], f"{outcome.output}\n{json.dumps(outcome.report, indent=1)[:6000]}"
     return outcome.report
@@ -81,7 +88,7 @@ class Program:
 def start(source, *arguments, launcher=(), folder="logs", **environment):
     folder = Path(folder).absolute()
     script = source if isinstance(source, Path) else write(source)
-    environment = {"PYTHONPATH": IMPORT_PATH, **environment}
+    environment = {"PYTHONPATH": import_path_for(script), **environment}
     with trial.running([*launcher, script, *arguments], folder, **environment) as process:
         yield Program(process, folder)
 

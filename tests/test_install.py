@@ -31,7 +31,14 @@ def call(*command, **variables):
     return result.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git", "no compiler"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "wheel",
+        *(pytest.param(it, marks=pytest.mark.slow) for it in ("sdist", "git")),
+        "no compiler",
+    ],
+)
 def test_installing(way):
     source = Path("source").absolute()
     shutil.copytree(
@@ -43,8 +50,9 @@ def test_installing(way):
         shutil.copy(ROOT / name, source)
     target = source
     if way in ("wheel", "sdist"):
-        call(sys.executable, "-m", "build", "--no-isolation", f"--{way}", "--outdir=dist", source)
-        (target,) = Path("dist").absolute().iterdir()
+        only = ["--sdist"] if way == "sdist" else []  # a wheel is built from the sdist
+        call(sys.executable, "-m", "build", "--no-isolation", *only, "--outdir=dist", source)
+        (target,) = Path("dist").absolute().glob("*.tar.gz" if only else "*.whl")
     elif way == "git":
         for words in (
             "init",

@@ -43,6 +43,7 @@ def test_a_run_that_is_judged_again_gets_the_same_answer(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_made_up_runs_of_their_shape_raise_no_alarm_and_get_true_bounds():
     assert [simulate.healthy(seed, hours=0.1) for seed in range(20)] == [(0, 0)] * 20
     for trial in (simulate.bounds, simulate.forecasts):

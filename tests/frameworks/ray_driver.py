@@ -4,7 +4,6 @@ Its second job has each kind of actor, and runs until there is a file named `eno
 """
 
 import os
-import socket
 import sys
 import time
 from pathlib import Path
@@ -94,14 +93,12 @@ def second_job(watch):
 
 
 if __name__ == "__main__":
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with LeakWatch() as watch:
         print("Ray was imported:", "ray" in sys.modules)
         import ray
         from ray.cluster_utils import Cluster
 
-        head = {"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": port}
+        head = {"num_cpus": 0, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         ray.init(cluster.address)
         actor(type("Detached", (Plain,), {}), lifetime="detached")
@@ -117,9 +114,4 @@ if __name__ == "__main__":
     while any(job in key for key in list_keys(b"", namespace="leakwatch")):
         time.sleep(0.2)  # a report may have been on its way, which its actor takes back
     print("the job's keys are gone")
-    ray.shutdown()
-
-    ray.init(f"ray://127.0.0.1:{port}")
-    with LeakWatch(log_dir="client"):
-        pass
     ray.shutdown()

@@ -40,7 +40,9 @@ STOPPING = """
 """
 
 
-@pytest.mark.parametrize("back_end", ["tensorflow", "torch", "jax", "tf_keras"])
+@pytest.mark.parametrize(
+    "back_end", ["tensorflow", pytest.param("torch", marks=pytest.mark.slow), "jax", "tf_keras"]
+)
 def test_batches_are_counted_beside_tensorboard_and_the_stop_works(back_end, tmp_path):
     if not importlib.util.find_spec(back_end):
         pytest.skip(f"{back_end} is not installed")

@@ -5,10 +5,12 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 from benchmarks import trial
 from benchmarks.catalog import KIB, Case
 from leakwatch.runtime.workers.cluster import RAY_CLIENT
-from tests.programs import start
+from tests.programs import run, start
 
 DRIVER = Path(__file__).with_name("ray_driver.py")
 
@@ -96,4 +98,18 @@ def test_younger_actors_of_every_kind_through_two_jobs():
         assert sign in program.output
     assert "Traceback" not in program.output and "leakwatch here" not in program.output
     assert RAY_CLIENT not in report["notes"]
-    assert RAY_CLIENT in json.loads(Path("client/report.json").read_text())["notes"]
+
+
+@pytest.mark.slow
+def test_ray_client_gets_a_note(unused_port):
+    source = f"""
+        import ray, leakwatch
+        from ray.cluster_utils import Cluster
+        head = {{"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": {unused_port}}}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        ray.init("ray://127.0.0.1:{unused_port}")
+        with leakwatch.LeakWatch():
+            pass
+        ray.shutdown()
+    """
+    assert RAY_CLIENT in run(source).report["notes"]

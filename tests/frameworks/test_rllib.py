@@ -26,6 +26,7 @@ def run(*command, **environment):
     return program
 
 
+@pytest.mark.slow
 def test_a_leaking_runner_on_the_old_stack(tmp_path):
     case = CASES["rllib_training PPO old-stack runner"]
     assert_right(case, tmp_path)
@@ -68,6 +69,7 @@ def test_a_leak_on_a_second_node_and_its_runner_killed():
     ]
 
 
+@pytest.mark.slow
 def test_under_tune_the_report_is_in_the_trials_folder_and_a_stopper_can_use_it(tmp_path):
     run(SCRIPT, "PPO", "tune", "learner", LEAKWATCH_LOG_DIR="")
     (path,) = tmp_path.glob("ray_results/*/PPO_*/leakwatch/report.json")

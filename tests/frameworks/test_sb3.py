@@ -17,7 +17,7 @@ def is_watching():
     return any(thread.name == "leakwatch" for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize("algorithm", [PPO, DQN])
+@pytest.mark.parametrize("algorithm", [PPO, pytest.param(DQN, marks=pytest.mark.slow)])
 def test_the_weights_are_the_same_watched_and_not(algorithm):
     def weights(callback):
         model = algorithm("MlpPolicy", "CartPole-v1", seed=3).learn(2048, callback=callback)

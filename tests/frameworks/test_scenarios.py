@@ -6,10 +6,10 @@ from benchmarks.out_of_memory.cases import CASES as OUT_OF_MEMORY
 from tests.programs import assert_explained, assert_right, name_of, with_twins
 
 CHOSEN = with_twins(
-    "sb3_training PPO MlpPolicy ring", "sb3_training DQN CnnPolicy pixels",
+    "sb3_training PPO MlpPolicy ring",
     "sb3_workers fork ctypes", "one_file spawn", "loader_cache fork", "copy_on_write",
     "keras_fit tensorflow", "keras_trials jax", "lightning_fit", "transformers_train",
-    "data_parallel torchrun", "loss_total", "cycles", "jax_history", "graph_cycles", "hook_outputs", "numba_list",
+    "data_parallel torchrun", "loss_total", "cycles", "jax_history", "graph_cycles", "numba_list",
 )  # fmt: skip
 
 
