@@ -223,7 +223,7 @@ RANKS = [
          launcher=launcher)
     for how, launcher in (("torchrun", TORCHRUN_SCRIPT), ("spawn", RUN))
 ] + [
-    Case("lightning_ranks", "retained", "Regressor.outputs", 16 * KIB, process="rank 1 main", paced=False),
+    Case("lightning_fit ranks", "retained", "Regressor.outputs", 16 * KIB, process="rank 1 main", paced=False),
 ]  # fmt: skip
 RAY = [
     *(

@@ -1,10 +1,15 @@
-"""A Lightning module that keeps each step's outputs."""
+"""A Lightning module that keeps each step's outputs.
+
+With the variant `ranks`, Lightning starts two processes, and only rank 0 clears them.
+"""
 
 import lightning
 import torch
-from loop import FIXED, KIB, time_is_up
+from loop import FIXED, KIB, options, time_is_up
 
 from leakwatch.lightning import LeakWatchCallback
+
+DEVICES = 2 if "ranks" in options.variant else 1
 
 
 class Regressor(lightning.LightningModule):
@@ -18,8 +23,8 @@ class Regressor(lightning.LightningModule):
         return output.mean()
 
     def on_train_epoch_end(self):
-        self.trainer.should_stop = time_is_up()
-        if FIXED:
+        self.trainer.should_stop = self.trainer.strategy.reduce_boolean_decision(time_is_up())
+        if FIXED or (DEVICES > 1 and self.trainer.is_global_zero):
             self.outputs.clear()
 
     def configure_optimizers(self):
@@ -27,6 +32,8 @@ class Regressor(lightning.LightningModule):
 
 
 trainer = lightning.Trainer(
+    accelerator="cpu",
+    devices=DEVICES,
     max_epochs=100_000,
     callbacks=[LeakWatchCallback()],
     logger=False,

@@ -103,10 +103,12 @@ def test_younger_actors_of_every_kind_through_two_jobs():
 @pytest.mark.slow
 def test_ray_client_gets_a_note(unused_port):
     source = f"""
-        import ray, leakwatch
+        import subprocess, sys, ray, leakwatch
         from ray.cluster_utils import Cluster
-        head = {{"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": {unused_port}}}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
+        cluster = Cluster(initialize_head=True, head_node_args={{"num_cpus": 0, "include_dashboard": False}})
+        # Without the proxy that Ray puts in front, whose own start often fails.
+        server = "-m ray.util.client.server --mode=legacy --host=127.0.0.1 --port={unused_port}"
+        subprocess.Popen([sys.executable, *server.split(), "--address", cluster.address])
         ray.init("ray://127.0.0.1:{unused_port}")
         with leakwatch.LeakWatch():
             pass
