@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -63,11 +64,17 @@ def _is_python_script(path: Path) -> bool:
     if "python" in interpreter:  # a command that is installed beside a Python needs that one
         return Path(interpreter).parent != path.absolute().parent
     is_other = path.suffix in (".sh", ".bat", ".cmd")
-    return not (is_other or read_bytes(path, 4).startswith(_EXECUTABLE_STARTS))
+    return not (is_other or _start_of(path).startswith(_EXECUTABLE_STARTS))
+
+
+def _start_of(path: str | Path) -> bytes:
+    with contextlib.suppress(PermissionError):  # a program need not be readable
+        return read_bytes(path, 256)
+    return b""
 
 
 def _interpreter_of(path: str | Path) -> str:
-    first_line = read_bytes(path, 256).partition(b"\n")[0]
+    first_line = _start_of(path).partition(b"\n")[0]
     return os.fsdecode(first_line[2:]).strip() if first_line.startswith(b"#!") else ""
 
 
