@@ -17,6 +17,7 @@ from leakwatch.report import (
     Finding,
     Node,
     OutOfMemory,
+    Peak,
     Process,
     Report,
     Verdict,
@@ -35,15 +36,17 @@ def relabel(part: Report, **labels: object) -> Report:
         else finding
         for finding in part.findings
     )
-    peaks = tuple(
-        replace(peak, process=process.name, node=process.node) if peak.pid == process.pid else peak
-        for peak in part.peaks
-    )
+    peaks = tuple(_of(process, peak) if peak.pid == process.pid else peak for peak in part.peaks)
     death = part.out_of_memory
     if death and death.pid == process.pid:
         death = replace(death, process=process.name, node=process.node)
     processes = (process, *part.processes[1:])
     return replace(part, processes=processes, findings=findings, peaks=peaks, out_of_memory=death)
+
+
+def _of(process: Process, peak: Peak) -> Peak:
+    uses = tuple(replace(use, processes=(process.name,)) for use in peak.uses)
+    return replace(peak, process=process.name, node=process.node, uses=uses)
 
 
 def ended(part: Report) -> Report:

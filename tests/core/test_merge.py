@@ -1,15 +1,21 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.copying import Copying
-from leakwatch.analysis.merge import merge
+from leakwatch.analysis.merge import merge, relabel
 from leakwatch.readings import Moment
-from leakwatch.report import Report
+from leakwatch.report import Peak, Report, Use
 from leakwatch.runtime.workers.departed import Departed
 
 MAIN = process_report(1, "main")
+
+
+def test_a_new_name_reaches_what_made_the_peak():
+    part = replace(MAIN, peaks=(Peak(pid=1, uses=(Use(MIB, processes=("main",)),)),))
+    assert relabel(part, rank=1).peaks[0].uses[0].processes == ("rank 1 main",)
 
 
 def test_leaks_come_first_and_the_fastest_first():
