@@ -36,7 +36,7 @@ demo: .venv/demo-ready
 # and under PYTHONDONTWRITEBYTECODE each would compile the package again.
 test: setup
 	$(BIN)/python -m $(COMPILE)
-	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist worksteal --ignore tests/gpu -m 'not slow' $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 8 --dist worksteal --ignore tests/gpu -m 'not slow' $(ARGS)
 
 test-slow: setup
 	$(ISOLATE) $(BIN)/python -m pytest -n 2 --ignore tests/gpu -m slow $(ARGS)
