@@ -57,7 +57,8 @@ def merge_job(parts: Sequence[Report], rest: Report | None = None) -> Report:
     if rest:
         hosts.append(_host_of(rest))
     everything, hosts = _each_process_once(everything, hosts, len(parts))
-    if len(set(hosts)) > 1 or any(part.processes[0].node in hosts for part in everything):
+    had_several = rest and any(each.name and each.name == each.host for each in rest.nodes)
+    if len(set(hosts)) > 1 or had_several:
         everything = list(map(_on_host, everything, hosts))
     # A rank may be started by a launcher that counts the steps, and is itself rank 0.
     everything.sort(key=lambda part: _or_last(part.processes[0].rank))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB, leak, process_report
@@ -75,6 +75,7 @@ def test_a_job_is_stable_only_once_every_rank_is():
     assert merge_job([rank_report(0), rank_report(1)], launcher).verdict == "stable"
 
 
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=9), st.randoms())
 def test_merging_again_with_the_last_report_changes_nothing(ranks, random):
     parts = [
