@@ -25,6 +25,7 @@ GREENLET = "greenlet.tests"
 
 COUNTS_OBJECTS = "it counts the objects that all threads make, and the watch's threads make some"
 NEEDS_ONE_THREAD = "it expects that no other thread allocates between two of its lines"
+RACES_A_THREAD = "it gives a thread 3 ms to finish ending, which a busy machine can miss"
 MAY_DIFFER = {
     "test.test_gc.GCTests.test_get_count*": COUNTS_OBJECTS,
     "test.test_gc.GCTests.test_get_objects_arguments": COUNTS_OBJECTS,
@@ -32,6 +33,7 @@ MAY_DIFFER = {
     "test.test_tracemalloc.TestTracemallocEnabled.test_new_reference": NEEDS_ONE_THREAD,
     "test.test_tracemalloc.TestTracemallocEnabled.test_snapshot": NEEDS_ONE_THREAD,
     "greenlet.tests.test_leaks.TestLeaks.test_issue251*": COUNTS_OBJECTS,
+    "greenlet.tests.test_greenlet.TestRepr.test_main_from_other_thread": RACES_A_THREAD,
 }
 
 
