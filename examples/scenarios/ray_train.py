@@ -1,6 +1,6 @@
 """Ray Train's `TorchTrainer`, watched from the driver. The second of two workers leaks."""
 
-import os
+import tempfile
 import time
 
 import ray
@@ -33,7 +33,7 @@ trainer = TorchTrainer(
     train,
     train_loop_config={"fixed": FIXED, "seconds": options.seconds},
     scaling_config=ray.train.ScalingConfig(num_workers=2),
-    run_config=ray.train.RunConfig(storage_path=os.path.abspath("ray_results")),
+    run_config=ray.train.RunConfig(storage_path=tempfile.mkdtemp()),
 )
 with LeakWatch():
     trainer.fit()
