@@ -25,12 +25,12 @@ def with_ranks(parts: Sequence[Report], rank: int | None, node: str | None) -> l
     for part in parts:
         process = part.processes[0]
         own = rank if process.rank is None else process.rank
-        labels: dict[str, object] = {"rank": own, "node": node}
         if own not in seen and process.role == "other":
-            labels |= {"role": "main", "command": None}
             seen.add(own)
-        is_new = len(labels) > 2 or (own, node) != (process.rank, process.node)
-        labelled.append(relabel(part, **labels) if is_new else part)
+            part = relabel(part, rank=own, node=node, role="main", command=None)
+        elif (own, node) != (process.rank, process.node):
+            part = relabel(part, rank=own, node=node)
+        labelled.append(part)
     return labelled
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from statistics import median
@@ -55,7 +54,7 @@ def rank_rows(
                 ("fastest", f"{fastest.process}: {rate([fastest])}; the others: {rate([usual])}")
             )
     if peers := peers_of(group, processes):
-        verdicts = Counter(each.verdict for each in peers)
+        verdicts = dict.fromkeys(each.verdict for each in peers)
         how = " or ".join("leaking elsewhere" if it == "leak" else it for it in verdicts)
         rows.append(("not in", f"{_numbers(each.rank for each in peers)} ({how})"))
     return rows

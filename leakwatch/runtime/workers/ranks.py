@@ -51,10 +51,9 @@ class Rank(NamedTuple):
 
 def current() -> Rank | None:
     """A program may learn its rank at any time, so the answer may change."""
-    told = _from_variables(os.environ)
     if joined := _from_process_group():
         return joined._replace(has_other_hosts=_has_other_hosts(os.environ, joined.world_size))
-    return told or _from_spawn()
+    return _from_variables(os.environ) or _from_spawn()
 
 
 def number_now(known: int | None) -> int | None:
@@ -105,8 +104,8 @@ def _launcher() -> int:
         return int(parent.pid)
     if os.environ.get("LOCAL_RANK") == "0" and "RANK" not in os.environ and not _began_as_rank():
         return os.getpid()  # under Lightning, the first rank starts the others
-    pids = [os.getpid(), *procfs.ancestors(os.getpid())]
-    return next((pid for pid in pids[1:] if not _began_as_rank(pid)), pids[-1])
+    pids = procfs.ancestors(os.getpid()) or [os.getpid()]
+    return next((pid for pid in pids if not _began_as_rank(pid)), pids[-1])
 
 
 def _began_as_rank(pid: int | None = None) -> bool:
