@@ -1,7 +1,8 @@
 """An event file that TensorBoard reads.
 
 Its own writers are not used: `EventFileWriter` imports TensorFlow if that is installed, and
-`RecordWriter` imports NumPy and 30 MiB besides.
+`RecordWriter` imports NumPy and 30 MiB besides. The fields' numbers are from the .proto files in
+its `compat/proto`, and the tests read the result with its reader.
 """
 
 from __future__ import annotations
@@ -13,14 +14,20 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.types_pb2 import DT_STRING
-
 from leakwatch.files import append
 from leakwatch.outputs import layout
+from leakwatch.outputs.wire_format import float_32, float_64, integer, message, string
 
 EVENTS_SUFFIX = ".leakwatch"
 _CASTAGNOLI = 0x82F63B78
+# The fields of Event, Summary, Summary.Value, SummaryMetadata, its PluginData and TensorProto.
+_WALL_TIME, _STEP, _FILE_VERSION, _SUMMARY = 1, 2, 3, 5
+_VALUE = 1
+_TAG, _SIMPLE_VALUE, _TENSOR, _METADATA = 1, 2, 8, 9
+_PLUGIN_DATA = 1
+_PLUGIN_NAME = 1
+_DTYPE, _STRING_VAL = 1, 8
+_DT_STRING = 7
 
 
 def _crc_entry(value: int) -> int:
@@ -41,26 +48,31 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _record(event: Event) -> bytes:
-    data: bytes = event.SerializeToString()
+def _event_record(*fields: bytes) -> bytes:
+    data = float_64(_WALL_TIME, time.time()) + b"".join(fields)
     length = struct.pack("<Q", len(data))
     return length + _checksum(length) + data + _checksum(data)
 
 
-def _add_string(event: Event, plugin: str, tag: str, data: bytes) -> None:
-    entry = event.summary.value.add(tag=tag)
-    entry.metadata.plugin_data.plugin_name = plugin
-    entry.tensor.dtype = DT_STRING
-    entry.tensor.string_val.append(data)
+def _scalar(tag: str, value: float) -> bytes:
+    return message(_VALUE, string(_TAG, tag), float_32(_SIMPLE_VALUE, value))
+
+
+def _for_plugin(plugin: str, tag: str, data: bytes) -> bytes:
+    return message(
+        _VALUE,
+        string(_TAG, tag),
+        message(_TENSOR, integer(_DTYPE, _DT_STRING), message(_STRING_VAL, data)),
+        message(_METADATA, message(_PLUGIN_DATA, string(_PLUGIN_NAME, plugin))),
+    )
 
 
 class EventFile:
     def __init__(self) -> None:
         self._name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        version = Event(wall_time=time.time(), file_version="brain.Event:2")
-        charts = Event(wall_time=version.wall_time)
-        _add_string(charts, layout.PLUGIN, layout.TAG, layout.layout())
-        self._header = _record(version) + _record(charts)
+        version = string(_FILE_VERSION, "brain.Event:2")
+        charts = message(_SUMMARY, _for_plugin(layout.PLUGIN, layout.TAG, layout.layout()))
+        self._header = _event_record(version) + _event_record(charts)
 
     def is_in(self, folder: Path) -> bool:
         return (folder / (self._name + EVENTS_SUFFIX)).exists()
@@ -68,9 +80,8 @@ class EventFile:
     def write(
         self, folder: Path, step: int, scalars: Mapping[str, float], texts: Mapping[str, str]
     ) -> None:
-        event = Event(wall_time=time.time(), step=step)
-        for tag, value in scalars.items():
-            event.summary.value.add(tag=tag, simple_value=value)
+        values = [_scalar(tag, value) for tag, value in scalars.items()]
         for tag, text in texts.items():
-            _add_string(event, "text", tag, text.encode())
-        append(folder / (self._name + EVENTS_SUFFIX), _record(event), self._header)
+            values.append(_for_plugin("text", tag, text.encode(errors="backslashreplace")))
+        record = _event_record(integer(_STEP, step), message(_SUMMARY, *values))
+        append(folder / (self._name + EVENTS_SUFFIX), record, self._header)

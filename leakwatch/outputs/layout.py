@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from leakwatch.outputs.wire_format import integer, message, string
 
 # The names that the plugin looks for.
 TAG, PLUGIN = "custom_scalars__config__", "custom_scalars"
+# The fields of Layout, Category, Chart and MultilineChartContent in the plugin's layout.proto.
+_CATEGORY = 2
+_CATEGORY_TITLE, _CHART, _CLOSED = 1, 2, 3
+_CHART_TITLE, _MULTILINE = 1, 2
+_TAG_PATTERN = 1
 
 # Each group's charts, with a pattern for their tags. Only the first group is open.
 _GROUPS = {
@@ -28,10 +33,18 @@ _GROUPS = {
 }
 
 
+def _chart(title: str, tags: str) -> bytes:
+    lines = message(_MULTILINE, string(_TAG_PATTERN, f"^leakwatch/({tags})$"))
+    return message(_CHART, string(_CHART_TITLE, title), lines)
+
+
 def layout() -> bytes:
-    whole = Layout()
-    for number, (name, charts) in enumerate(_GROUPS.items()):
-        group = whole.category.add(title=name, closed=number > 0)
-        for title, tags in charts.items():
-            group.chart.add(title=title).multiline.tag.append(f"^leakwatch/({tags})$")
-    return bytes(whole.SerializeToString())
+    return b"".join(
+        message(
+            _CATEGORY,
+            string(_CATEGORY_TITLE, name),
+            *(_chart(title, tags) for title, tags in charts.items()),
+            integer(_CLOSED, number > 0),
+        )
+        for number, (name, charts) in enumerate(_GROUPS.items())
+    )

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 
 # psutil has no settings, and finds itself through `sys.modules`.
 _SHARED = sys.stdlib_module_names | {"leakwatch", "psutil"}
-_PROTOBUF_VARIABLE = "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"
-_PROTOBUF_EXTENSIONS = ("google._upb._message", "google.protobuf.pyext._message")
 
 
 def _before_the_standard_library() -> list[str]:
@@ -37,25 +35,15 @@ def hidden_by_the_program() -> set[str]:
 @contextlib.contextmanager
 def privately() -> Iterator[None]:
     """What is imported in the block is forgotten afterwards, so that the program gets a copy of its
-    own, unless it is the very standard module that the program would get anyway.
-
-    protobuf is taken in pure Python, since its extension can be loaded only once.
-    """
+    own, unless it is the very standard module that the program would get anyway."""
     hidden, loaded, path = hidden_by_the_program(), set(sys.modules), sys.path[:]
-    chosen, first = os.environ.get(_PROTOBUF_VARIABLE), _before_the_standard_library()
+    first = _before_the_standard_library()
     sys.path[:] = path[len(first) :][:2] + first + path[len(first) + 2 :]
-    os.environ[_PROTOBUF_VARIABLE] = "python"
-    for name in _PROTOBUF_EXTENSIONS:
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     try:
         yield
     finally:
         sys.path[:] = path
-        del os.environ[_PROTOBUF_VARIABLE]
-        os.environ.update({} if chosen is None else {_PROTOBUF_VARIABLE: chosen})
         for name in sys.modules.keys() - loaded:
-            top, (parent, _, attribute) = name.partition(".")[0], name.rpartition(".")
+            top = name.partition(".")[0]
             if top in hidden or not (top in _SHARED or top.startswith("_")):
                 del sys.modules[name]
-                if parent in loaded:  # `google`, which a .pth file may have made
-                    vars(sys.modules[parent]).pop(attribute, None)
