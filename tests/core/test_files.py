@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from benchmarks.boards import board
 from benchmarks.made_up import MIB, leak, process_report
-from benchmarks.stress import kill_at_random
+from benchmarks.stress.kills import kill_at_random
 from leakwatch import LeakWatch, background
 from leakwatch.analysis.merge import merge
 from leakwatch.boundary import Boundary

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from benchmarks.stress import SETTINGS, churn
+from benchmarks.stress.arming import SETTINGS, churn
 from tests.programs import run
 
 PRELUDE = """

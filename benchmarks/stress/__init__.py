@@ -1,0 +1,1 @@
+"""Provokes races between leakwatch and the program that it watches."""
