@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import NamedTuple, TypeVar
 
+from leakwatch.background import PATIENCE_SECONDS, Errands
 from leakwatch.messages import log, say
 from leakwatch.redaction import masked
 
@@ -32,7 +35,10 @@ def _reason(error: BaseException) -> str:
 
 
 class Boundary:
-    """A context manager that turns any number of faults into one warning."""
+    """Turns any number of faults into one warning.
+
+    Only on a thread of ours is every error our own. On the program's threads, use `run_aside`.
+    """
 
     def __init__(self) -> None:
         self._fault: str | None = None
@@ -58,6 +64,22 @@ class Boundary:
         self._fault = self._fault or _reason(error)
         self._warn(_reason(error), error)
         return True
+
+    def run(self, job: Callable[..., object], *arguments: object) -> None:
+        with self:
+            job(*arguments)
+
+    def run_aside(self, job: Callable[..., object], *arguments: object) -> None:
+        """Runs it on a thread of ours. The caller waits, so the job may use the caller's objects."""
+        errands = Errands(patience_seconds=math.inf)
+        try:
+            errands.submit(partial(self.run, job, *arguments))
+            errands.wait()
+        except (
+            BaseException
+        ):  # the program's, which may go on to use a pipe that the job is reading
+            errands.wait(PATIENCE_SECONDS)
+            raise
 
     def attempt(self, name: str, probe: Callable[[], _Result]) -> _Result | None:
         """Runs one probe, so that the others go on if it fails."""

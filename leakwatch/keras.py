@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.extras import needs
@@ -103,11 +104,14 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
         watch = self._watch
         self._last_batch, self._stop_flag = -1, stop_flag
         if watch.settings.stop_before_limit:
-            with watch.boundary:
-                # Older releases can stop only `fit`. A rank that stopped alone would leave the
-                # others waiting, and Keras has no way for them to vote.
-                watch.can_stop = hasattr(self.model, stop_flag) and not _has_peers(self.model)
-        watch.start(None, batches, _siblings_folder, within=("fit", "evaluate", "predict"))
+            watch.boundary.run_aside(self._see_if_it_can_stop)
+        folder = partial(_tensorboards_folder, _siblings())
+        watch.start(None, batches, folder, within=("fit", "evaluate", "predict"))
+
+    def _see_if_it_can_stop(self) -> None:
+        """Older releases can stop only `fit`. A rank that stopped alone would leave the others
+        waiting, and Keras has no way for them to vote."""
+        self._watch.can_stop = hasattr(self.model, self._stop_flag) and not _has_peers(self.model)
 
     def _stop_if_due(self) -> None:
         if self._watch.should_stop:
@@ -126,15 +130,18 @@ def _has_peers(model: Any) -> bool:
     )
 
 
-def _siblings_folder() -> str | None:
-    """A callback is not told of a `TensorBoard` callback beside it, but its caller knows."""
+def _siblings() -> list[Any]:
+    """A callback is not told of the others, but its caller knows."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         caller = frame.f_code.co_name.endswith("_begin") and frame.f_locals.get("self")
         if _is_a(caller, "CallbackList"):
-            boards = [each for each in caller.callbacks if _is_a(each, "TensorBoard")]
-            return boards[0].log_dir if boards else None
-    return None
+            return list(vars(caller).get("callbacks", ()))
+    return []
+
+
+def _tensorboards_folder(callbacks: list[Any]) -> str | None:
+    return next((each.log_dir for each in callbacks if _is_a(each, "TensorBoard")), None)
 
 
 def _is_a(instance: object, name: str) -> bool:

@@ -51,15 +51,19 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
         watch = self._watch
         if not watch.settings.enabled:
             return
-        with watch.boundary:
-            watch.remote = self._actors = Actors()
+        watch.boundary.run_aside(self._prepare, algorithm)
+        if self._actors:
             watch.start(framework_dir=partial(_lasting_folder, algorithm))
-            self._enrol(algorithm, again=True)
-            # `algorithm.stop()` fires no hook.
-            algorithm.cleanup = partial(self._clean_up, weakref.ref(algorithm))
+            watch.boundary.run_aside(self._enrol, algorithm, True)
+
+    def _prepare(self, algorithm: Any) -> None:
+        # `algorithm.stop()` fires no hook.
+        algorithm.cleanup = partial(self._clean_up, weakref.ref(algorithm))
+        self._watch.remote = self._actors = Actors()
 
     def on_env_runners_recreated(self, *, algorithm: Any, **_: Any) -> None:
-        self._enrol(algorithm, again=True)
+        if self._actors:
+            self._watch.boundary.run_aside(self._enrol, algorithm, True)
 
     on_workers_recreated = on_env_runners_recreated  # its only name in Ray 2.40
 
@@ -71,27 +75,28 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
         watch = self._watch
         if self._actors is None:
             return
-        with watch.boundary:
-            self._actors.count(watch.progress, int(result.get("num_env_steps_sampled_lifetime", 0)))
-            watch.progress.cycle += 1
-            watch.progress.advance(0)
-            self._enrol(algorithm, again=False)
-            # Not through the metrics logger, which smooths values and averages over runners.
-            result["leakwatch"] = dict(watch.headline)
-            if watch.should_stop:
-                result["done"] = True
+        watch.boundary.run_aside(self._end_iteration, self._actors, algorithm, result)
+        watch.progress.advance(0)
+        # Not through the metrics logger, which smooths values and averages over runners.
+        result["leakwatch"] = dict(watch.headline)
+        if watch.should_stop:
+            result["done"] = True
+
+    def _end_iteration(self, actors: Actors, algorithm: Any, result: dict[str, Any]) -> None:
+        progress = self._watch.progress
+        actors.count(progress, int(result.get("num_env_steps_sampled_lifetime", 0)))
+        progress.cycle += 1
+        self._enrol(algorithm, again=False)
 
     def _enrol(self, algorithm: Any, again: bool) -> None:
-        with self._watch.boundary:
-            for role, manager in _managers(algorithm) if self._actors else ():
-                if manager is not None and self._actors:
-                    self._actors.enrol(role, manager.actors(), role == "env runner", again)
+        for role, manager in _managers(algorithm):
+            if manager is not None and self._actors:
+                self._actors.enrol(role, manager.actors(), role == "env runner", again)
 
     def _clean_up(self, reference: weakref.ref[Any]) -> None:
         self._watch.stop(for_good=True)
-        with self._watch.boundary:
-            if self._actors:
-                self._actors.close()
+        if self._actors:
+            self._watch.boundary.run_aside(self._actors.close)
         algorithm: Any = reference()
         type(algorithm).cleanup(algorithm)
 

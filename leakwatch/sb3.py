@@ -31,10 +31,8 @@ class LeakWatchCallback(Adapter, BaseCallback):
         model, watch = self.model, self._watch
         to_go = model._total_timesteps - model.num_timesteps
         watch.start(model.num_timesteps, int(to_go), self._log_dir, within=("learn",))
-        with watch.boundary:
-            self._enter("env worker", model.env)
-            for env in _evaluation_envs(self.locals.get("callback")):
-                self._enter("evaluation env", env)
+        if watch.is_running:
+            watch.boundary.run_aside(self._enter_envs)
 
     def _on_step(self) -> bool:
         self._watch.follow(self.num_timesteps)
@@ -55,6 +53,11 @@ class LeakWatchCallback(Adapter, BaseCallback):
             type(each) is not HumanOutputFormat for each in self.logger.output_formats
         )
         return self.logger.dir if keeps_files else None
+
+    def _enter_envs(self) -> None:
+        self._enter("env worker", self.model.env)
+        for env in _evaluation_envs(self.locals.get("callback")):
+            self._enter("evaluation env", env)
 
     def _enter(self, role: str, env: Any) -> None:
         while isinstance(env, VecEnvWrapper):

@@ -22,13 +22,17 @@ class LeakWatch(Adapter):
     def __enter__(self) -> LeakWatch:
         try:
             self._watch.start(steps_to_go=self._planned_steps)
-        except KeyboardInterrupt:  # `__exit__` will not be called, and a notebook lives on
+            return self
+        except BaseException:  # the program's own. `__exit__` will not be called, and it may go on.
             self._watch.stop()
             raise
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        self._watch.stop(error=error)
+        try:
+            self._watch.stop(error=error)
+        except BaseException:  # the program's own, which may have come before the watch was told
+            self._watch.stop(error=error)
+            raise
 
     def step(self, n: int = 1) -> None:
         """Counts `n` steps. Until this is called, they are taken from the libraries in use."""

@@ -1,7 +1,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 def arm(interval_bytes: int, lease_seconds: float, /) -> None:
     """Start an empty trace, with one sample per `interval_bytes` allocated on average."""
@@ -15,8 +17,11 @@ def disarm() -> None:
 def run_as_ours(function: Callable[[], object], /) -> None:
     """Run a thread of leakwatch's: it is never sampled, and never sets off a collection."""
 
-def rest(wait: Callable[..., bool], arguments: tuple[Any, ...], /) -> bool:
+def rest(wait: Callable[..., _Result], arguments: tuple[Any, ...], /) -> _Result:
     """Call something that waits, with Python's allocator left as it would be without this thread."""
+
+def run_fork_hook(hook: Callable[[], object], /) -> None:
+    """Call it. If the program's exception cuts it short, call it again, and raise that after the fork."""
 
 def start_listening(link: bytes, on_ring: Callable[[], object], /) -> None:
     """Run `on_ring` once, as a thread of ours, when this process allocates and that link exists."""

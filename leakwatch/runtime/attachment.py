@@ -1,8 +1,13 @@
-"""What every adapter is built on: start, count, stop, and never raise."""
+"""What every adapter is built on: start, count and stop.
+
+A fault of ours must not reach training, and an exception of the program's own must. So the calling
+thread only notes where it is, and waits while the watch's thread does the work within the boundary.
+"""
 
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -19,13 +24,13 @@ from leakwatch.libraries.ipython import CELL_ENDED
 from leakwatch.messages import say, wait_for_messages
 from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
-from leakwatch.probes import code, notebook
+from leakwatch.probes import notebook
 from leakwatch.probes.errors import describe_error
 from leakwatch.report import Report
 from leakwatch.runtime.member import Remote, Subject
 from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.publisher import Publisher
-from leakwatch.runtime.session import Session
+from leakwatch.runtime.session import Session, Stack, watch_thread
 from leakwatch.runtime.workers import entry, ranks, vector_envs
 from leakwatch.settings import Options, Settings, unknown_variables
 
@@ -53,6 +58,7 @@ class Attachment:
         self._report = Report()
         self.first_step = 0  # of this call, which counts on from the last one in its folder
         self._starts = 0
+        self._started_in: int | None = None  # a pid, until it is told to stop
         self._counted = 0
         self._call: _Call | None = None
         self._told: set[object] = set()
@@ -88,32 +94,51 @@ class Attachment:
         if not self.settings.enabled:
             entry.switch_off()
             return
-        with self.boundary:
-            for warning in () if self._starts else unknown_variables():
-                say(logging.WARNING, warning)
+        self.stop()
+        self.should_stop, self._starts = False, self._starts + 1
+        loop = next((each for each in _stack() if each.f_code.co_name in within), None)
+        self._call = loop and (threading.get_ident(), id(loop), loop.f_code)
+        _stop_abandoned(self._call)
+        lines = _running_lines() if self._starts == 1 else None
+
+        def join() -> None:
+            self._join(lines, framework_dir, subfolder, rank or ranks.current(), step, steps_to_go)
+
+        try:
+            self._started_in = os.getpid()
+            watch_thread.submit(partial(self.boundary.run, join))
+            self._wait_for_threads()
+            if self._starts == 1 and self.session and vector_envs.is_gymnasium_loaded():
+                self.boundary.run_aside(vector_envs.enter_gymnasium, self.session.children)
+        except BaseException:  # the program's own, after which no end hook is called
             self.stop()
-            self.should_stop, self._starts = False, self._starts + 1
-            loop = next((each for each in _stack() if each.f_code.co_name in within), None)
-            self._call = loop and (threading.get_ident(), id(loop), loop.f_code)
-            _stop_abandoned(self._call)
-            if loop and (shell := notebook.shell()):
-                shell.events.register(CELL_ENDED, _after_cell)
-            entry.stop_agent()
-            place = _users_place() if self._starts == 1 else None
-            session = Session.for_call(self, place, self.boundary)
-            if session is not self.session:
-                self.session, self.publisher = session, self.given_publisher
-            rank = rank or ranks.current()
-            session.rank = rank and rank.number
-            self.publisher = self._choose_publisher(session, framework_dir, subfolder, rank)
-            progress, (last_step, last_cycle) = self.progress, self.publisher.reached
-            self.first_step = progress.step = max(progress.step, last_step, step or 0)
-            progress.cycle = max(progress.cycle, last_cycle)
-            progress.planned_steps = None if steps_to_go is None else progress.step + steps_to_go
-            session.join(self)
-            self._wait_for_outputs()
-            if self._starts == 1:
-                vector_envs.enter_gymnasium(session.children)
+            raise
+
+    def _join(
+        self,
+        lines: Stack | None,
+        framework_dir: Callable[[], str | Path | None],
+        subfolder: str,
+        rank: ranks.Rank | None,
+        step: int | None,
+        steps_to_go: int | None,
+    ) -> None:
+        for warning in () if self.session else unknown_variables():
+            say(logging.WARNING, warning)
+        if self._call and (shell := notebook.shell()):
+            shell.events.register(CELL_ENDED, _after_cell)
+        entry.stop_agent()
+        stack = lines and tuple((notebook.cell_name(file), line) for file, line in lines)
+        session = Session.for_call(self, stack, self.boundary)
+        if session is not self.session:
+            self.session, self.publisher = session, self.given_publisher
+        session.rank = rank and rank.number
+        self.publisher = self._choose_publisher(session, framework_dir, subfolder, rank)
+        progress, (last_step, last_cycle) = self.progress, self.publisher.reached
+        self.first_step = progress.step = max(progress.step, last_step, step or 0)
+        progress.cycle = max(progress.cycle, last_cycle)
+        progress.planned_steps = None if steps_to_go is None else progress.step + steps_to_go
+        session.join(self)
 
     @property
     def is_running(self) -> bool:
@@ -126,18 +151,23 @@ class Attachment:
 
     def stop(self, for_good: bool = False, error: BaseException | None = None) -> None:
         """`error` is what has ended the run, if anything has. `for_good` lets its workers go."""
+        if self._started_in == os.getpid():
+            watch_thread.submit(partial(self.boundary.run, self._leave, for_good, error))
+            self._started_in = None
+            self._wait_for_threads()
+
+    def _leave(self, for_good: bool, error: BaseException | None) -> None:
         if self.session and self.is_running:
             raised = None
             with self.boundary:
                 raised = describe_error(error) if isinstance(error, Exception) else None
-            with self.boundary:
-                if self.publisher:
-                    self.publisher.reached = self.progress.step, self.progress.cycle
-                self.session.leave(self, not for_good, raised)
-                self._hooks.wait()
-                self._wait_for_outputs()
+            if self.publisher:
+                self.publisher.reached = self.progress.step, self.progress.cycle
+            self.session.leave(self, not for_good, raised)
 
-    def _wait_for_outputs(self) -> None:
+    def _wait_for_threads(self) -> None:
+        watch_thread.wait()
+        self._hooks.wait()
         if self.publisher:
             self.publisher.wait()
         wait_for_messages()
@@ -191,24 +221,21 @@ def _stack() -> list[FrameType]:
     return frames[1:]
 
 
-def _users_place() -> tuple[str, int]:
-    """The innermost line of the user's own that is running."""
-    places = ((each.f_code.co_filename, each.f_lineno) for each in _stack())
-    return next(
-        ((notebook.cell_name(file), line) for file, line in places if code.is_users(file)), ("", 0)
-    )
+def _running_lines() -> Stack:
+    """Each once, however deep a recursion is."""
+    return tuple(dict.fromkeys((each.f_code.co_filename, each.f_lineno) for each in _stack()))
 
 
 def _after_cell(result: Any) -> None:
     """A cell that is interrupted, or fails, skips its callbacks' end hooks, and the process lives on."""
-    with Boundary():
-        _stop_abandoned(None, getattr(result, "error_in_exec", None))
-        if not Session.current:
-            notebook.shell().events.unregister(CELL_ENDED, _after_cell)
+    _stop_abandoned(None, getattr(result, "error_in_exec", None))
+    if not Session.current:
+        Boundary().run_aside(lambda: notebook.shell().events.unregister(CELL_ENDED, _after_cell))
 
 
 def _stop_abandoned(new_call: _Call | None, error: BaseException | None = None) -> None:
-    for member in Session.current.members if Session.current else ():
+    session = Session.current
+    for member in session.members if session else ():
         if isinstance(member, Attachment) and member._call:
             is_ours = member._call[0] == threading.get_ident()
             # A new call may have been given the very frame of the one that ended.

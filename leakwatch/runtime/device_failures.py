@@ -10,7 +10,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -53,10 +53,12 @@ class _Observer:
 
     def __call__(self, number: int, requested: int, allowed: int, free: int) -> None:
         """The work is another thread's, where none of the program's modes and hooks apply."""
-        with self._boundary:
-            if recorder.is_on() or entry.reports_upwards():
-                self._errands.submit(partial(self._look, number, requested, allowed, free))
-                self._errands.wait()
+        if recorder.is_on() or entry.reports_upwards():
+            self._run_aside(partial(self._look, number, requested, allowed, free))
+
+    def _run_aside(self, job: Callable[[], None]) -> None:
+        self._errands.submit(job)
+        self._errands.wait()
 
     def _look(self, number: int, requested: int, allowed: int, free: int) -> None:
         with self._boundary:
@@ -72,9 +74,8 @@ class _Observer:
                 found = replace(explain_failure(failure), pid=os.getpid())
                 spool.post(folder, Report(out_of_memory=found), _STANDING)
                 if AVAILABLE:
-                    native.call_at_next_device_allocation(
-                        partial(_withdraw, f"{folder}/{os.getpid()}")
-                    )
+                    withdraw = partial(_withdraw, f"{folder}/{os.getpid()}")
+                    native.call_at_next_device_allocation(partial(self._run_aside, withdraw))
 
 
 _observer = _Observer()

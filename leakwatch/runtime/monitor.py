@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from leakwatch.analysis import verdict
 from leakwatch.analysis.judge import Judge
+from leakwatch.background import Sleeper
 from leakwatch.boundary import Boundary
 from leakwatch.budget import Budget
 from leakwatch.probes import procfs, vitals
@@ -32,6 +33,8 @@ from leakwatch.runtime.usage import Usage
 
 # Readings are stretched, up to a limit, to cost no more than this share of a core.
 CALM_SHARE, TRACING_SHARE = 0.001, 0.02
+# A step waits this long at most for a reading, which as a rule takes less than a millisecond.
+READING_PATIENCE_SECONDS = 1.0
 # The tracemalloc window that follows a new leak, for exact figures.
 EXACT_WINDOW_SECONDS = 1.5
 # With less room than this, a trace's tables or tracemalloc's could be what ends the run.
@@ -52,8 +55,15 @@ class _Measured(NamedTuple):
 
 class Monitor:
     def __init__(
-        self, progress: Progress, boundary: Boundary, is_main: bool, always: bool = False
+        self,
+        progress: Progress,
+        boundary: Boundary,
+        is_main: bool,
+        always: bool = False,
+        sleeper: Sleeper | None = None,
     ) -> None:
+        """The thread that ticks it sleeps in `sleeper`, where it takes readings between two steps."""
+        self.sleeper = sleeper or Sleeper()
         self.clock = RunClock(progress)
         self.children: int | None = None
         self.calm_share = CALM_SHARE
@@ -73,7 +83,7 @@ class Monitor:
         self._is_tracing, self._trace_number = False, 0
         self._read_at = -1.0  # on the run's clock
         self._next_reading = self._window_end = 0.0
-        self._cost_seconds = self._lent_seconds = 0.0  # the second on the training thread
+        self._cost_seconds = self._between_steps_seconds = 0.0
         self._exact_for: set[int] = set()
         self._own_faults = 0
         self._is_first_call, self._is_new_call = True, False  # the second since the last reading
@@ -127,7 +137,8 @@ class Monitor:
     def tick(self) -> float:
         """Does what is due, and returns the seconds until more is."""
         if time.monotonic() >= self._next_reading:
-            began, self._lent_seconds = time.thread_time() - self._lent_seconds, 0.0
+            began = time.thread_time() - self._between_steps_seconds
+            self._between_steps_seconds = 0.0
             self.read()
             self._host.review(self._read_at)
             self.devices.review(self._read_at)
@@ -137,10 +148,10 @@ class Monitor:
             self._next_reading = time.monotonic() + self._wait()
             self._boundary.attempt(TRACING, self._arm_as_wanted)
             self.devices.arm_as_wanted()
-            # Only now, or that reading would count the copy of the heap. And not among holes: on the
-            # training thread, each of a reading's calls to malloc might sort 10,000 of them.
+            # Only now, or that reading would count the copy of the heap. And not among holes:
+            # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
             if not self._own_vitals.has_many_holes:
-                self.progress.due = self._measure_between_steps
+                self.progress.due = self._wait_for_reading
         return max(self._next_reading - time.monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:
@@ -223,7 +234,6 @@ class Monitor:
         taken, self._between_steps = self._between_steps, None
         if self._always and not self._snapshots.armed:
             self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
-        # One that was being taken during the last reading may be older than that.
         is_usable = taken and taken.trace_number == self._trace_number
         is_between_steps = bool(taken and is_usable and taken.moment.seconds > self._read_at)
         if not (taken and is_between_steps):
@@ -263,11 +273,18 @@ class Monitor:
     def _is_one_of_many(self) -> bool:
         return self.calm_share < CALM_SHARE / 4
 
+    def _wait_for_reading(self) -> None:
+        """On the training thread. If the watch's thread is busy, a later step asks again."""
+        self.sleeper.call_if_asleep(self._measure_between_steps, READING_PATIENCE_SECONDS)
+
     def _measure_between_steps(self) -> None:
+        if self.progress.due is None:  # another thread has asked too
+            return
+        self.progress.due = None
         with self._boundary:
             began = time.thread_time()
             self._between_steps = self._measure()
-            self._lent_seconds = time.thread_time() - began
+            self._between_steps_seconds = time.thread_time() - began
 
     def _advance(self) -> None:
         faults = procfs.count_thread_faults()

@@ -30,14 +30,13 @@ class Progress(_Steps):
         self.planned_steps: int | None = None
         self.counts_steps = counts_steps
         self.is_inferred = False  # the steps come from the libraries that the program uses
-        # Set by the watch to have one reading taken between two steps, when memory is lowest.
+        # Set by the watch until it has had a reading between two steps, when memory is lowest.
         self.due: Callable[[], None] | None = None
 
     def advance(self, steps: int = 1) -> None:
         self.step += steps
         due = self.due
         if due is not None:
-            self.due = None
             due()
 
 

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -17,14 +16,15 @@ from leakwatch import startup
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.job import largest_first, with_ranks
 from leakwatch.analysis.merge import merge, with_death
-from leakwatch.background import Errands, new_lock
+from leakwatch.background import Errands
 from leakwatch.boundary import Boundary
 from leakwatch.budget import Budget
 from leakwatch.flight import Raised
-from leakwatch.messages import say
+from leakwatch.messages import say, wait_for_messages
 from leakwatch.outputs.console import Console
-from leakwatch.probes import recorder
+from leakwatch.probes import code, recorder
 from leakwatch.probes.census import Census
+from leakwatch.probes.forks import register_at_fork
 from leakwatch.readings import Count
 from leakwatch.report import Report
 from leakwatch.runtime.limit_response import LimitResponse
@@ -57,55 +57,63 @@ LAST_WORDS_SECONDS = 10.0
 LINGER_SECONDS = 60.0
 WORKERS = "the workers"
 
+Stack = tuple[tuple[str, int], ...]  # files and lines, innermost first
+
 
 class Session:
-    """It serves the calls that follow each other in a process, and follows growth across them."""
+    """It serves the calls that follow each other in a process, and follows growth across them.
+
+    All of it but `end` runs on `watch_thread`.
+    """
 
     current: ClassVar[Session | None] = None  # while it has members
     latest: ClassVar[Session | None] = None
-    _choosing = new_lock()
 
     @classmethod
-    def for_call(cls, member: Member, place: object, boundary: Boundary) -> Session:
-        """`place` is where the program starts a new watch, and None for one that it uses again.
+    def for_call(cls, member: Member, stack: Stack | None, boundary: Boundary) -> Session:
+        """`stack` is where the program starts a new watch, and None for one that it uses again.
 
         One from a new place may be other work altogether, which is not handed an earlier finding.
         """
-        with cls._choosing:  # the trials of a search may start on several threads at once
-            return cls.current or cls._next(member, place, boundary)
-
-    @classmethod
-    def _next(cls, member: Member, place: object, boundary: Boundary) -> Session:
+        if cls.current:
+            return cls.current
         last = cls.latest
-        is_new = last is not None and place is not None and place not in last._places
+        is_new = last is not None and stack is not None and last._is_new_place(stack)
         if last and (
             last._snapshots != member.settings.snapshots
             or last._has_run_out
             or (is_new and (last._last.findings or last._last.ignored))
         ):
-            last.end()
+            atexit.unregister(last.end)
+            last._retire()
         elif last and is_new:
-            last._errands.submit(partial(last._guarded, last._monitor.forget_teeth))
+            last._monitor.forget_teeth()
         session = cls.latest = cls.latest or cls(member, boundary)
-        session._places.add(place)
+        if stack is not None:
+            session._stacks.add(stack)
         return session
+
+    def _is_new_place(self, stack: Stack) -> bool:
+        """Telling whose a file is reads packages' metadata, so that is left until stacks differ."""
+        return stack not in self._stacks and _users_line(stack) not in map(
+            _users_line, self._stacks
+        )
 
     def __init__(self, first: Member, boundary: Boundary) -> None:
         self._snapshots = first.settings.snapshots
         always = self._snapshots == "always"
         self.publishers = Publishers()
-        self._places: set[object] = set()
+        self._stacks: set[Stack] = set()  # from which its watches were started
         self._calls = 0
         self._has_run_out = False  # of memory; that report is left as it is
         self._left_at: tuple[float, float] | None = None  # in wall and CPU time, while it lingers
         self.members: tuple[Member, ...] = ()
-        self._active: list[Member] = []  # the members, as far as the watch's thread has got
         self.children = ChildProcesses()
         self.children.descendants.helper = first.subject.helper_pid
         self.rank: int | None = None
         self._subject = first.subject
         self._boundary = boundary
-        self._monitor = Monitor(first.progress, boundary, is_main=True, always=always)
+        self._monitor = Monitor(first.progress, boundary, True, always, watch_thread.sleeper)
         self._imported_steps = ImportedSteps()
         self._limits = LimitWatch(self.children)
         self._last = Report()
@@ -117,8 +125,6 @@ class Session:
         self._old_error = 0
         self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
         self._censuses = self._census_tries = 0
-        self._lock = new_lock()  # never held while anything can block
-        self._errands = Errands(self._when_idle, LAST_WORDS_SECONDS)
         self._next_tick = 0.0
         self._started = time.time()
         self._next_report, self._next_census = 0.0, time.monotonic() + CENSUS_SECONDS / 2
@@ -132,29 +138,8 @@ class Session:
         """False for the copy that a forked child has."""
         return os.getpid() == self._pid
 
-    def join(self, member: Member) -> None:
-        """This and `leave` only ask the watch's thread, and wait for it unless it is stuck."""
-        with self._lock:
-            if not self.members:
-                Session.current = self
-                error = id(getattr(sys, "last_value", None))
-                if error != self._old_error:  # its traceback now holds what a failed call had
-                    self._old_error, self._monitor.usage = error, Usage()
-            self.members += (member,)
-            self._errands.submit(partial(self._guarded, self._add, member))
-        self._errands.wait()
-
-    def leave(self, member: Member, may_return: bool, raised: Raised | None = None) -> None:
-        """With `may_return`, the workers may serve another call."""
-        with self._lock:
-            self.members = tuple(each for each in self.members if each is not member)
-            if not self.members:
-                Session.current = None
-            self._errands.submit(partial(self._guarded, self._remove, member, may_return, raised))
-        self._errands.wait()
-
     def end(self) -> None:
-        """Stops all that is running. The next call gets a new session."""
+        """On a thread of the program's: stops all that is running. The next call gets a new session."""
         atexit.unregister(self.end)
         if not self.is_ours:
             return
@@ -162,24 +147,32 @@ class Session:
         error = getattr(sys, "last_value", None)
         for member in self.members[::-1]:
             member.stop(for_good=True, error=None if id(error) == self._old_error else error)
-        Session.latest = None
+        watch_thread.wait()  # a member's own wait for its end may have been cut short
         if self._left_at:
-            self._errands.submit(partial(self._guarded, self._release))
-            self._errands.wait()
+            watch_thread.submit(self._retire)
+            watch_thread.wait()
+        else:
+            Session.latest = None
+        wait_for_messages()
 
-    # The rest runs on the watch's thread.
+    def _retire(self) -> None:
+        if self._left_at:
+            self._boundary.run(self._release)
+        if Session.latest is self and not self.members:
+            Session.latest = None
 
-    def _guarded(self, job: Callable[..., object], *arguments: object) -> None:
-        with self._boundary:
-            job(*arguments)
-
-    def _add(self, member: Member) -> None:
-        self._active.append(member)
+    def join(self, member: Member) -> None:
+        if not self.members:
+            Session.current = self
+            error = id(getattr(sys, "last_value", None))
+            if error != self._old_error:  # its traceback now holds what a failed call had
+                self._old_error, self._monitor.usage = error, Usage()
+        self.members += (member,)
         self._monitor.clock.mark(member.progress)
         self._infer_steps()
         self._steps.clear()
         self._next_tick = 0.0
-        if len(self._active) == 1:
+        if len(self.members) == 1:
             self._calls, self._left_at = self._calls + 1, None
             self._limits.flight = None  # workers that have ended since the last call did not die
             self._limits.deaths.vanished.clear()
@@ -193,20 +186,22 @@ class Session:
             self._monitor.read()
         self._publish(is_brief=is_first)
 
-    def _remove(self, member: Member, may_return: bool, raised: Raised | None) -> None:
-        is_last, lingers = self._active == [member], self._calls > 1
+    def leave(self, member: Member, may_return: bool, raised: Raised | None) -> None:
+        """With `may_return`, the workers may serve another call."""
+        is_last, lingers = self.members == (member,), self._calls > 1
         try:
             with self._boundary:
                 if is_last:
                     self._monitor.pause(keep_trace=lingers)
             self._publish(leaving=member, raised=raised)
         finally:
-            self._active.remove(member)
+            self.members = tuple(each for each in self.members if each is not member)
             if is_last:
+                Session.current = None
                 self._left_at = (time.monotonic(), time.process_time()) if lingers else None
                 self._close(keep_workers=may_return and lingers)
             else:
-                inner, outer = self._monitor.progress, self._active[-1].progress
+                inner, outer = self._monitor.progress, self.members[-1].progress
                 if outer.is_inferred and inner.step:  # it counts on from there
                     outer.step, outer.counts_steps = inner.step, True
                 self._monitor.clock.mark(outer)
@@ -214,10 +209,9 @@ class Session:
             self._infer_steps()
 
     def _release(self) -> None:
-        if not self._active:
-            self._left_at = None
-            self._monitor.disarm()
-            self._close(keep_workers=False)
+        self._left_at = None
+        self._monitor.disarm()
+        self._close(keep_workers=False)
 
     def _linger(self) -> float | None:
         """The seconds until the next look at whether another call may still come."""
@@ -240,13 +234,13 @@ class Session:
 
     def _infer_steps(self) -> None:
         """The stand-ins stay to the end, since `torch.compile` would compile again if they went."""
-        if not self._active:
+        if not self.members:
             self._imported_steps.restore()
         elif self._monitor.progress.is_inferred:
             self._imported_steps.count_into(self._monitor.progress)
 
     def _when_idle(self) -> float | None:
-        if not self._active:
+        if not self.members:
             return self._boundary.attempt("the wait for another call", self._linger)
         with self._boundary:
             self._infer_steps()
@@ -256,11 +250,11 @@ class Session:
                 self._next_tick = time.monotonic() + REPORT_SECONDS  # after a fault
                 self._next_tick = self._tick() + time.monotonic()
             if time.monotonic() >= self._limits.next_look:
-                self._response.look(self._active, self._last)
+                self._response.look(self.members, self._last)
                 if self._limits.has_news_since(self._last):
                     self._publish()
                 else:
-                    self._response.act(self._active, has_reported=False)
+                    self._response.act(self.members, has_reported=False)
         progress = self._monitor.progress
         is_hurried = self.children.size or (progress.is_inferred and not progress.step)
         due = min(self._next_tick, self._limits.next_look)
@@ -311,14 +305,14 @@ class Session:
             finished = with_death(finished, found, self._ignore)
         self._has_run_out = finished.out_of_memory is not None
         stats, self._monitor.line_stats = self._monitor.line_stats, []
-        publishers = publishers_of(self._active)
+        publishers = publishers_of(self.members)
         for publisher in publishers:
             publisher.speaks_for_job = publisher is publishers[0]
-            is_over = all(each is leaving for each in self._active if each.publisher is publisher)
+            is_over = all(each is leaving for each in self.members if each.publisher is publisher)
             publisher.publish(finished if is_over else report, progress, count, stats)
             if self.children.size and not startup.is_supervised():
                 self.children.name_folder(publisher.path)
-        is_over = self._active == [leaving]
+        is_over = self.members == (leaving,)
         entry.post_upwards(finished if is_over else report)
         if is_over and publishers:
             publishers[0].wait()  # only now may it find that the run has parts
@@ -326,19 +320,19 @@ class Session:
             self._console.tell_only_of_death(finished if is_over else report)
         else:
             self._console.update(finished if is_over else report, time.monotonic())
-        for member in self._active:
+        for member in self.members:
             member.receive(finished if member is leaving else report)
         if not leaving:
-            self._response.act(self._active, has_reported=True)
+            self._response.act(self.members, has_reported=True)
 
     def _gather(self, is_brief: bool) -> Report:
         progress, now = self._monitor.progress, time.monotonic()
         attempt = self._boundary.attempt
-        own = self._response.look(self._active, self._last)
+        own = self._response.look(self.members, self._last)
         self._monitor.read_peak()
         node, host, gauge = own.name, own.host, self._limits.tightest
         nodes = [replace(own, limit=gauge.limit) if gauge else own]
-        far = attempt("Ray's actors", partial(self._cluster.gather, self._active, progress)) or ()
+        far = attempt("Ray's actors", partial(self._cluster.gather, self.members, progress)) or ()
         known = {part.processes[0].pid for part in far if any(n.host == host for n in part.nodes)}
         workers = (
             None if is_brief else attempt(WORKERS, partial(self.children.gather, progress, known))
@@ -365,13 +359,22 @@ class Session:
 
     @property
     def _ignore(self) -> list[str]:
-        return [pattern for member in self._active for pattern in member.settings.ignore]
+        return [pattern for member in self.members for pattern in member.settings.ignore]
+
+
+def _users_line(stack: Stack) -> tuple[str, int] | None:
+    """The innermost line of the user's own."""
+    return next((place for place in stack if code.is_users(place[0])), None)
+
+
+def _when_idle() -> float | None:
+    return Session.latest._when_idle() if Session.latest else None
 
 
 def _forget_in_child() -> None:
     Session.current = Session.latest = None
-    Session._choosing = new_lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+# Watches start and end on this one thread, in order, so sessions need no lock.
+watch_thread = Errands(_when_idle, LAST_WORDS_SECONDS)
+register_at_fork(after_in_child=_forget_in_child)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import os
 import struct
 import sys
 from collections import defaultdict
@@ -88,6 +89,8 @@ class _Ledger:
 
 
 LEDGER = _Ledger()
+if hasattr(os, "register_at_fork"):  # the thread that held the lock is not in the child
+    os.register_at_fork(after_in_child=LEDGER.lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class CudaTracer:

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+PyObject *run_fork_hook(PyObject *self, PyObject *hook);
 PyObject *start_listening(PyObject *self, PyObject *arguments);
 PyObject *stop_listening(PyObject *self, PyObject *unused);
 
@@ -214,6 +215,7 @@ static PyMethodDef methods[] = {
     {"disarm", disarm, METH_NOARGS, NULL},
     {"run_as_ours", run_as_ours, METH_O, NULL},
     {"rest", rest, METH_VARARGS, NULL},
+    {"run_fork_hook", run_fork_hook, METH_O, NULL},
     {"start_listening", start_listening, METH_VARARGS, NULL},
     {"stop_listening", stop_listening, METH_NOARGS, NULL},
     {"start_recording", start_recording, METH_VARARGS, NULL},

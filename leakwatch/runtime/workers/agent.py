@@ -105,7 +105,7 @@ def _serve(link: Link) -> None:
                 if standing != sent or time.monotonic() - sent_at >= period:
                     sent, sent_at = standing, time.monotonic()
                     link.send(monitor)
-            background.sleep(wait)
+            monitor.sleeper.sleep(wait)
     finally:
         own_steps.restore()
         monitor.clock.pause()

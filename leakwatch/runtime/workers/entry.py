@@ -3,6 +3,9 @@
 A child gets no thread and no signal until it is entered. It only listens, from the moment that it is
 forked or imports leakwatch, for the main process to knock. A vector env's worker is sent a ticket
 through the env's own pipe instead.
+
+Most of this runs on the program's threads, so it asks `os.access`, where `os.path.exists` would
+swallow a signal handler's `TimeoutError`.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from leakwatch import background
 from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.probes.forks import register_at_fork
 from leakwatch.runtime.workers import loaders
 
 if TYPE_CHECKING:
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
 
 OFF_WORDS = ("0", "false", "no", "off")
 _CONFIG_KEY = "leakwatch"
+_PID_NAMESPACE = "/proc/self/ns/pid"
 # A child may have another Python, with no leakwatch in it, so a ticket names only built-ins.
 _REDEEM = """
 try:
@@ -39,7 +44,7 @@ _SETTLE_SECONDS = 0.5
 _offered: str | None = None  # the spool that this process's children report to
 _upwards: str | None = None  # the spool that this process reports to
 _agent: object = None  # changes when the running agent must end
-_serving_thread: int | None = None
+_importing_threads: set[int] = set()  # those of ours that load the rest of leakwatch
 _hosts_run = _is_switched_off = False
 
 
@@ -57,9 +62,8 @@ class Ticket:
 def knock_path(pid: int | str) -> str:
     """A link there, to a spool, asks that process to report to it. Looking for it cannot block."""
     folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
-    namespace = 0  # containers can share that folder, and have the same pids
-    with contextlib.suppress(OSError):
-        namespace = os.stat("/proc/self/ns/pid").st_ino
+    # Containers can share that folder, and have the same pids.
+    namespace = os.stat(_PID_NAMESPACE).st_ino if os.access(_PID_NAMESPACE, os.F_OK) else 0
     return f"{folder}/leakwatch-knock-{namespace}-{pid}"
 
 
@@ -93,7 +97,7 @@ def expect(spool: str | None) -> None:
 def enter(spool: str | None, after_seconds: float = 0.0) -> None:
     """Starts this process's agent."""
     global _agent
-    is_served = _agent is not None and (_upwards is None or os.path.exists(_upwards))
+    is_served = _agent is not None and (_upwards is None or reports_upwards())
     if _hosts_run or (is_served and spool in (None, _upwards)):
         return
     _agent = object()
@@ -132,8 +136,8 @@ def _answer() -> None:
 
 
 def _serve(spool: str | None, agent: object, after_seconds: float = 0.0) -> None:
-    global _agent, _offered, _upwards, _serving_thread
-    _serving_thread = background.get_ident()
+    global _agent, _offered, _upwards
+    _importing_threads.add(background.get_ident())
     background.sleep(after_seconds)
     from leakwatch.boundary import Boundary
 
@@ -169,11 +173,18 @@ def switch_off() -> None:
 
 
 def reports_upwards() -> bool:
-    return _upwards is not None and os.path.exists(_upwards)
+    return _upwards is not None and os.access(_upwards, os.F_OK)
 
 
 def _watch_device_failures() -> None:
     """At the program's first allocation on a GPU: the last may follow within a moment."""
+    errands = background.Errands()
+    errands.submit(_attach_observer)
+    errands.wait()
+
+
+def _attach_observer() -> None:
+    _importing_threads.add(background.get_ident())
     from leakwatch.boundary import Boundary
 
     with Boundary():
@@ -190,14 +201,15 @@ def post_upwards(report: Report) -> None:
 
 
 def _abandon_imports() -> None:
-    """A fork may come while the agent's thread is importing. The child has no such thread, and
+    """A fork may come while a thread of ours is importing. The child has no such thread, and
     would wait for ever for the lock of any module that it left unfinished."""
     locks = sys.modules["_frozen_importlib"]._module_locks
+    gone = _importing_threads - {background.get_ident()}
     for name, reference in list(locks.items()):
-        if (lock := reference()) and lock.owner == _serving_thread != background.get_ident():
-            del locks[name]
+        if (lock := reference()) and lock.owner in gone:
             if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
                 del sys.modules[name]
+            del locks[name]
 
 
 def _before_fork() -> None:
@@ -205,9 +217,14 @@ def _before_fork() -> None:
         loaders.number_the_worker_being_started()
 
 
+def _after_fork_in_parent() -> None:
+    """A signal that comes during a fork is handled in the first Python code after it. Without this,
+    that would be the hook of `logging`, which we import, and its exception would be lost."""
+
+
 def _after_fork() -> None:
     global _agent, _hosts_run, _upwards
-    if _serving_thread:
+    if _importing_threads:
         _abandon_imports()
     _agent, _hosts_run, _upwards = None, False, _offered
     record(_offered)
@@ -221,9 +238,10 @@ def prepare() -> None:
     """Run on import, so that workers made before the watch can still be entered."""
     global _is_switched_off
     _is_switched_off = os.environ.get("LEAKWATCH_ENABLED", "").strip().lower() in OFF_WORDS
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
-    atexit.register(_stop_listening)
+    register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork
+    )
     if AVAILABLE:
+        atexit.register(native.stop_listening)
         native.call_at_next_device_allocation(_watch_device_failures)
     _listen()

@@ -13,11 +13,15 @@ from leakwatch.runtime.workers.descendants import has_children
 _MODULES = ("gymnasium.vector.async_vector_env", "gymnasium.experimental.vector.async_vector_env")
 
 
+def is_gymnasium_loaded() -> bool:
+    return any(name in sys.modules for name in _MODULES)
+
+
 def enter_gymnasium(children: ChildProcesses) -> None:
-    """Call on the training thread: the envs' pipes are its own."""
+    """Call while the training thread waits: the envs' pipes are its own."""
     modules = [sys.modules[name] for name in _MODULES if name in sys.modules]
     processes = sys.modules.get("multiprocessing")
-    if not (modules and processes and has_children()):
+    if not (processes and has_children()):
         return
     if not any(child.name.startswith("Worker<") for child in processes.active_children()):
         return
