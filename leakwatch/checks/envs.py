@@ -14,6 +14,7 @@ from typing import Any
 
 from leakwatch.checks.checker import Checker
 from leakwatch.extras import needs
+from leakwatch.redaction import masked
 from leakwatch.report import Report
 
 
@@ -72,7 +73,8 @@ def _check_render(make: Callable[[], Any], arguments: dict[str, str], checker: C
             env.reset()
             env.render(**arguments)
         except Exception as error:  # noqa: BLE001 - a missing renderer, whatever it raises
-            checker.skip("render", f"{type(error).__name__}: {' '.join(str(error).split())}")
+            reason = " ".join(masked(str(error)).split())
+            checker.skip("render", f"{type(error).__name__}: {reason}")
         else:
             checker.check("render", partial(env.render, **arguments), env.reset)
 

@@ -15,6 +15,7 @@ from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Library
 from leakwatch.probes import notebook, packages, statements
 from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
+from leakwatch.redaction import masked_lines
 from leakwatch.report import Frame
 
 OURS = packages.OURS
@@ -126,6 +127,11 @@ def _before_autograph(frame: Frame) -> Frame:
 
 def text_near(file: str, line: int, margin: int = 0) -> str:
     return "".join(linecache.getlines(file)[max(line - 1 - margin, 0) : line + margin]).strip()
+
+
+def shown_line(file: str, line: int) -> str | None:
+    """As a report has it: without its secrets, and cut short."""
+    return "".join(masked_lines(linecache.getlines(file), line, line)).strip()[:200] or None
 
 
 def function_at(file: str, line: int) -> str:

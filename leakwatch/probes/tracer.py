@@ -10,7 +10,6 @@ from typing import Protocol, TypeVar
 from leakwatch.probes import by_value, code, packages
 from leakwatch.probes.symbols import NativeCall
 from leakwatch.readings import Beneath, Line, Sample, Source
-from leakwatch.redaction import masked_source
 from leakwatch.report import Action, Frame, Package, Site
 
 MOST_FRAMES_SHOWN = 64
@@ -108,7 +107,7 @@ def origin_of(
         for frame in shown
         if not frame.file.startswith(code.OURS)
     )
-    source = masked_source(code.text_near(line.file, line.line)[:1000])[:200] or None
+    source = code.shown_line(line.file, line.line)
     users = [frame for frame in stack if code.is_users(frame.file)][:3] or [
         stack[code.blamed(stack)]
     ]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leakwatch.analysis.heap.capacity import counted, owners_cap
 from leakwatch.heap import Contents, Link, ObjectType, Paths, Root, RootKind, Seen
-from leakwatch.redaction import MASK, masked
+from leakwatch.redaction import MASK, holds_secrets, masked, masked_items
 
 # In a container longer than this, an index may lead to another entry at the next look.
 SHORT = 16
@@ -18,7 +17,6 @@ _NAMESPACE = ObjectType("dict", ("builtins.dict",), "container")
 _THREAD_LOCAL = "_thread._local"
 # What a thread-local object's dict of threads hands on. Its values are that object's namespaces.
 _BY_THREAD = "by thread"
-_KEYED_BY_SECRETS = re.compile(r"(?i)password|secret|credential|api_?key|by_token")
 
 
 @dataclass(eq=False)
@@ -126,7 +124,7 @@ def _label(seen: Seen, kind: ObjectType, handed_on: str | None, parent: PathNode
         return f".{seen.label}"
     if seen.link is Link.CLOSURE_CELL:
         return f".<closure>.{seen.label}"
-    if seen.link is Link.KEY and _KEYED_BY_SECRETS.search(parent.label):
+    if seen.link is Link.KEY and holds_secrets(parent.label):
         return f"[{MASK!r}]"
     if seen.link in (Link.KEY, Link.INDEX):
         return f"[{_key_text(seen.label)}]"
@@ -137,7 +135,7 @@ def _key_text(key: object) -> str:
     if isinstance(key, str):
         return repr(masked(key)[:_LONGEST_KEY])
     if isinstance(key, tuple):
-        return f"({', '.join(map(_key_text, key))})"
+        return f"({', '.join(map(_key_text, masked_items(key)))})"
     if isinstance(key, list):
         return f"<{key[0]} {key[1]:#x}>"
     return "<int>" if isinstance(key, int) and abs(key) >= 2**128 else repr(key)

@@ -19,7 +19,7 @@ from leakwatch.outputs.html.processes import process_table
 from leakwatch.outputs.html.series import Series, read_series
 from leakwatch.outputs.html.total import forecast_chart, total_chart
 from leakwatch.outputs.phrases import node_name, place, short_path
-from leakwatch.redaction import masked_source
+from leakwatch.redaction import masked_lines, masked_source
 from leakwatch.report import Report, Site
 
 SOURCE_MARGIN = 3
@@ -130,13 +130,11 @@ def _source_lines(site: Site) -> list[tuple[int, str]]:
     """The lines around a site if its file is still as it was, or else the one that was recorded."""
     if site.line is None or site.file is None or not site.source:
         return []
-    numbers = range(max(site.line - SOURCE_MARGIN, 1), site.line + SOURCE_MARGIN + 1)
-    lines = {
-        n: linecache.getline(site.file, n)[:1000].rstrip()
-        for n in numbers
-        if Path(site.file).is_file()
-    }
-    blamed = lines.get(site.line, "").strip()
-    if site.source in (blamed[:200], masked_source(blamed)[:200]):  # 0.1.0 stored it unmasked
-        return [(n, masked_source(line)[:200]) for n, line in lines.items() if line]
+    lines = linecache.getlines(site.file) if Path(site.file).is_file() else []
+    first = max(site.line - SOURCE_MARGIN, 1)
+    shown = dict(enumerate(masked_lines(lines, first, site.line + SOURCE_MARGIN), first))
+    if site.line in shown:
+        forms = shown[site.line], lines[site.line - 1]  # 0.1.0 stored it unmasked
+        if site.source in (each.strip()[:200] for each in forms):
+            return [(n, line.rstrip()[:200]) for n, line in shown.items() if line.strip()]
     return [(site.line, masked_source(site.source))]
