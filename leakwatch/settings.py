@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import math
 import os
@@ -11,10 +10,19 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
+from leakwatch.redaction import masked
 from leakwatch.report import Finding
 from leakwatch.runtime.workers.entry import OFF_WORDS
+
+# No count or time that a run can reach is this large, and more would not fit a 64-bit integer.
+_ENDLESS = 2**62
+_WITH_COMMAS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")  # "1,5" is not guessed at
+# `Path("s3://bucket")` has lost one of its slashes. A single letter is a drive.
+_URL = re.compile(r"://|^[A-Za-z][A-Za-z\d+]+:[/\\]")
+
+_Value = TypeVar("_Value")
 
 
 class Options(TypedDict, total=False):
@@ -51,13 +59,9 @@ class Settings:
             origin, value = name, given.get(name)
             if value is None:
                 variable = f"LEAKWATCH_{name.upper()}"
-                origin = f"{name} (from {variable})"
-                value = os.environ.get(variable, "").strip() or None
+                origin, value = f"{name} (from {variable})", read_variable(variable) or None
             if value is not None:
-                try:
-                    values[name] = parse(value)
-                except ValueError as error:
-                    raise ValueError(f"leakwatch: {origin} {error}, not {value!r}") from None
+                values[name] = _parsed(origin, parse, value)
         return cls(**values)
 
 
@@ -73,28 +77,72 @@ def unknown_variables() -> list[str]:
     return warnings
 
 
+def read_variable(name: str) -> str:
+    """Without the quotes and the carriage return that Docker keeps from an env file."""
+    value = os.environ.get(name, "").strip()
+    quoted = re.fullmatch(r"""'[^']*'|"[^"]*\"""", value)
+    return value[1:-1].strip() if quoted else value
+
+
 def count_of_steps(value: object) -> int | None:
-    """As a config file may give it: 1000, 1e6 or "1_000". None for a run with no end."""
-    with contextlib.suppress(TypeError, ValueError):
-        number = float(value)  # type: ignore[arg-type]
-        if number > 0:
-            return math.ceil(number) if math.isfinite(number) else None
-    raise ValueError(f"leakwatch: planned_steps must be a positive number, not {value!r}")
+    """As a config file may give it: 1000, 1e6 or "1,000". None for a run with no end."""
+    number = _parsed("planned_steps", _positive, value)
+    return math.ceil(number) if number < _ENDLESS else None
+
+
+def count_of_seconds(value: object) -> float:
+    return _parsed("seconds", _seconds, value)
+
+
+def is_on(name: str, value: object) -> bool:
+    return _parsed(name, _switch, value)
+
+
+def _parsed(name: str, parse: Callable[[object], _Value], value: object) -> _Value:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ValueError(f"leakwatch: {name} {error}, not {masked(repr(value))}") from None
+
+
+def _number(value: object) -> float:
+    """NaN for what is no number, so that it fails every comparison."""
+    if isinstance(value, str) and _WITH_COMMAS.fullmatch(value.strip()):
+        value = value.replace(",", "")
+    try:
+        return float(value)  # type: ignore[arg-type]
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf  # type: ignore[operator]
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _positive(value: object) -> float:
+    if (number := _number(value)) > 0:
+        return number
+    raise ValueError("must be a positive number")
+
+
+def _seconds(value: object) -> float:
+    if 0 < (number := _number(value)) < _ENDLESS:
+        return number
+    raise ValueError("must be a positive number, and a time that ends")
 
 
 def _folder(value: object) -> Path:
-    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
+    path = os.fsdecode(value).strip("\r\n") if isinstance(value, (str, os.PathLike)) else ""
+    if not path.strip() or "\0" in path:
         raise ValueError("must be the path of a folder")
-    if "://" in os.fspath(value):
+    if _URL.search(path):
         raise ValueError("must be a local folder")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word in ("1", "true", "yes", "on"):
+    if word in ("true", "yes", "on") or _number(value) == 1:
         return True
-    if word in OFF_WORDS:
+    if word in OFF_WORDS or _number(value) == 0:
         return False
     raise ValueError("must be true or false")
 
@@ -108,24 +156,24 @@ def _snapshots(value: object) -> str:
 
 def _patterns(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
-        value = re.split(r",(?![^\[]*\])", value)  # a comma inside a key is part of the key
+        value = re.split(r"\n|,(?![^\[]*\])", value)  # a comma inside a key is part of the key
     patterns: list[Any] = list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError("must be a pattern or a list of patterns")
     return tuple(pattern.strip() for pattern in patterns if pattern.strip())
 
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\d+)?) *(?:([kmgt])(i?)(b?)|b?)")
+_SIZE = re.compile(r"([\d.,_e+-]+)\s*(?:([kmgt])(i?)(b?)|b|bytes)?")
 # No Python process runs in less, so a smaller figure has lost its unit.
 _LEAST_LIMIT_BYTES = 1024**2
 
 
 def _size(value: object) -> int:
-    match = _SIZE.fullmatch(str(value).strip().lower().replace("e+", "e").replace("_", ""))
+    match = _SIZE.fullmatch(str(value).strip().lower())
     if match:
         number, prefix, binary, byte = match.groups()
         base = 1000 if byte and not binary else 1024  # "16G" is binary, as in Docker and Slurm
-        size = float(number) * base ** (1 + "kmgt".index(prefix) if prefix else 0)
+        size = _number(number) * base ** (1 + "kmgt".index(prefix) if prefix else 0)
         if _LEAST_LIMIT_BYTES <= size < 2**63:
             return int(size)
     raise ValueError("must be a size such as '16GiB', or a number of bytes from 1 MiB up")
@@ -134,7 +182,7 @@ def _size(value: object) -> int:
 def _function(value: object) -> object:
     if isinstance(value, str):
         try:
-            value = pkgutil.resolve_name(value)
+            value = pkgutil.resolve_name(value.strip())
         except (ImportError, AttributeError, ValueError) as error:
             raise ValueError(f"must name a function as 'module:function' ({error})") from None
     if not callable(value):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from leakwatch.checks.checker import Checker
 from leakwatch.checks.envs import check_calls
 from leakwatch.report import Report
-from leakwatch.settings import Options, Settings
+from leakwatch.settings import Options, Settings, count_of_seconds, is_on
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,7 +27,10 @@ def check_env(
     `env` is a gymnasium or gym id, "module:EnvId", "module:factory" or a factory. A leak raises
     AssertionError with its diagnosis. Files are written only if `log_dir` is set.
     """
-    return _judged(check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raise_on_leak)
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError(f"leakwatch: env_kwargs must be a dict, not {type(env_kwargs).__name__}")
+    raises = is_on("raise_on_leak", raise_on_leak or False)
+    return _judged(check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raises)
 
 
 def check_callable(
@@ -38,16 +41,19 @@ def check_callable(
     **settings: Unpack[Options],
 ) -> Report:
     """As `check_env`, for any function that takes no arguments."""
-    checker = _checker(settings, seconds)
+    if not callable(function):
+        raise TypeError(
+            f"leakwatch: give the function itself, not what it returns: {type(function).__name__} "
+            "cannot be called"
+        )
+    raises, checker = is_on("raise_on_leak", raise_on_leak or False), _checker(settings, seconds)
     checker.check(getattr(function, "__name__", type(function).__name__), function)
-    return _judged(checker.finish(), raise_on_leak)
+    return _judged(checker.finish(), raises)
 
 
 def _checker(options: Options, seconds: float) -> Checker:
-    if not seconds > 0:
-        raise ValueError(f"leakwatch: seconds must be positive, not {seconds!r}")
     settings = Settings.read(options)
-    return Checker(settings, seconds, settings.log_dir)
+    return Checker(settings, count_of_seconds(seconds), settings.log_dir)
 
 
 def _judged(report: Report, raise_on_leak: bool) -> Report:

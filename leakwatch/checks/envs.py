@@ -25,7 +25,7 @@ def check_calls(
         raise TypeError(
             "leakwatch: give an env's id or a function that makes it, not an env itself"
         )
-    make = partial(_factory(env) if isinstance(env, str) else env, **arguments)
+    make = partial(_factory(env.strip()) if isinstance(env, str) else env, **arguments)
     with contextlib.closing(make()) as instance:
         driver = Driver(instance)
         # First, since stepping cannot be done without it.
