@@ -8,12 +8,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.trace import Suspect
 from leakwatch.files import opener
-from leakwatch.readings import Inspection, Reading, Source
+from leakwatch.readings import Call, Inspection, Reading, Source
+from leakwatch.redaction import masked_source
 
 VARIABLE = "_LEAKWATCH_RECORD"
 
@@ -42,7 +43,8 @@ class _RecordingJudge(Judge):
         super().add(reading)
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
-        self._write("inspection", [suspect.metric.kind, inspection])
+        context = {line: masked_source(code) for line, code in inspection.context.items()}
+        self._write("inspection", [suspect.metric.kind, replace(inspection, context=context)])
         super().conclude(suspect, inspection)
 
     def _write(self, what: str, value: object) -> None:
@@ -52,6 +54,8 @@ class _RecordingJudge(Judge):
 
 def _plain(value: object) -> object:
     """A mapping becomes a list of pairs, since JSON has only strings for keys."""
+    if isinstance(value, Call):
+        value = value._replace(context=masked_source(value.context))
     if is_dataclass(value):
         return {name: _plain(each) for name, each in vars(value).items()}
     if isinstance(value, Mapping):
