@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -307,17 +308,26 @@ _NESTED: dict[str, type] = {
 
 
 @cache
-def _arguments(record: type) -> frozenset[str]:
-    return frozenset(each.name for each in fields(record) if each.init)
+def _arguments(record: type) -> dict[str, bool]:
+    """Each with whether its numbers are whole."""
+    return {
+        each.name: bool(re.search(r"\bint\b", str(each.type)))
+        for each in fields(record)
+        if each.init
+    }
 
 
 def _build(record: type[_Record], data: Mapping[str, Any]) -> _Record:
     """Keys that a later release added within this format are passed over."""
     known = _arguments(record)  # type: ignore[arg-type]
-    return record(**{key: _value(key, value) for key, value in data.items() if key in known})
+    return record(
+        **{key: _value(key, value, known[key]) for key, value in data.items() if key in known}
+    )
 
 
-def _value(key: str, value: Any) -> Any:
+def _value(key: str, value: Any, is_whole: bool) -> Any:
     if isinstance(value, list):
-        return tuple(_value(key, each) for each in value)
+        return tuple(_value(key, each, is_whole) for each in value)
+    if is_whole and isinstance(value, float) and value.is_integer():  # some tools write 1 as 1.0
+        return int(value)
     return _build(_NESTED[key], value) if isinstance(value, dict) else value

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.extras import needs
+from leakwatch.outputs.unpublished import SUBFOLDER, UNPUSHED_SUBFOLDER, make_folder
 from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.settings import Options
 
@@ -69,9 +72,8 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         within: tuple[str, ...],
     ) -> None:
         self._is_only_evaluating = False
-        # All of `output_dir` is uploaded but for `_*` and checkpoints, and ours has source lines.
-        name = "_leakwatch" if args.push_to_hub else "leakwatch"
-        self._watch.start(state.global_step, to_go, lambda: args.output_dir, within, subfolder=name)
+        folder = partial(_output_dir, args)
+        self._watch.start(state.global_step, to_go, folder, within, subfolder=UNPUSHED_SUBFOLDER)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -115,6 +117,18 @@ class LeakWatchCallback(Adapter, TrainerCallback):
             figures = {f"leakwatch/{name}": value for name, value in self._watch.headline.items()}
             named["logs"] = {**named["logs"], **figures}
         return on_log(*given, **named)
+
+
+def _output_dir(args: TrainingArguments) -> str | None:
+    """Any later script may push it, so our files are where `Trainer` leaves them out. The name that
+    they have in other frameworks is a link, which no push follows."""
+    if args.output_dir and "://" not in str(args.output_dir) and not args.push_to_hub:
+        with contextlib.suppress(OSError):  # the name is taken, or the disk has no links
+            make_folder(Path(args.output_dir, UNPUSHED_SUBFOLDER))
+            Path(args.output_dir, SUBFOLDER).symlink_to(
+                UNPUSHED_SUBFOLDER, target_is_directory=True
+            )
+    return args.output_dir
 
 
 def _siblings() -> list[Any]:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import socket
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,14 +16,16 @@ from pathlib import Path
 
 import psutil
 
-from leakwatch.files import opener, read_bytes
+from leakwatch.files import opener, read_plain, touch
 from leakwatch.outputs import history, report_file
 from leakwatch.outputs.events import EVENTS_SUFFIX
+from leakwatch.outputs.unpublished import DEFAULT_FOLDER, make_folder
 
 if sys.platform != "win32":
     import fcntl
 
 _LOCK = ".leakwatch.lock"
+_LONGEST_LOCK_BYTES = 1000
 FLIGHT_FOLDER = ".leakwatch.flight"
 # A run on another host that has written nothing for this long is taken for killed.
 SILENT_SECONDS = 120
@@ -43,7 +46,7 @@ def _name_of_process(pid: int) -> str:
 
 def default_path(name: str | None = None) -> Path:
     """All the watches of a process share one."""
-    return Path("leakwatch_logs", name or _name_of_process(os.getpid())).absolute()
+    return Path(DEFAULT_FOLDER, name or _name_of_process(os.getpid())).absolute()
 
 
 class Folder:
@@ -67,11 +70,11 @@ class Folder:
     def claim_if_free(self, keeps_files: bool) -> bool:
         """This very folder or none. With `keeps_files`, it carries on with those that are there."""
         self._name = self._name or _run_name()
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         if not ((self._lock_text and self._is_ours()) or self._take(keeps_files)):
             self._forget()
             return False
-        os.utime(self.path / _LOCK)
+        touch(self.path / _LOCK)
         return True
 
     def write(self, output: Callable[[Path], object]) -> None:
@@ -84,13 +87,13 @@ class Folder:
     def _claim(self) -> Path:
         self._name = self._name or _run_name()
         while True:
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path)
             is_ours = self._is_ours()
             if has_strangers_files(self.path):
                 if is_ours:
                     self._move_out(self.path / f"run-{self._name}")
             elif (is_ours and self._lock_text) or self._take():
-                os.utime(self.path / _LOCK)
+                touch(self.path / _LOCK)
                 return self.path
             self._forget()
             self.path /= f"run-{self._name}"
@@ -98,7 +101,8 @@ class Folder:
     def release(self) -> None:
         with contextlib.suppress(OSError):
             if self._lock_text and self._is_ours():
-                os.truncate(self.path / _LOCK, len(self._name))
+                with open(self.path / _LOCK, "r+b", buffering=0, opener=opener) as lock:
+                    lock.truncate(len(self._name))
         self._forget()
 
     def _forget(self) -> None:
@@ -107,15 +111,21 @@ class Folder:
         self._lock_text = b""
 
     def _is_ours(self) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            return read_bytes(self.path / _LOCK) == (self._lock_text or self._name.encode())
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            return read_plain(self.path / _LOCK, _LONGEST_LOCK_BYTES) == (
+                self._lock_text or self._name.encode()
+            )
         return False
 
     def _take(self, keeps_files: bool = False) -> bool:
+        if _is_planted(self.path / _LOCK):
+            return False
         with _locked(self.path / _LOCK) as lock:
             if lock is None:
                 return False
-            earlier, _, holder = os.read(lock, 1000).decode(errors="replace").partition("\n")
+            earlier, _, holder = (
+                os.read(lock, _LONGEST_LOCK_BYTES).decode(errors="replace").partition("\n")
+            )
             if earlier != self._name:
                 if _is_live(holder, self.path):
                     return False
@@ -129,12 +139,20 @@ class Folder:
         return True
 
     def _move_out(self, subfolder: Path) -> None:
-        subfolder.mkdir(exist_ok=True)
+        make_folder(subfolder)
         history.move_ours(self.path, subfolder)
         report = [] if report_file.is_strangers(self.path) else [self.path / report_file.REPORT]
         for file in (*report, *_events(self.path), self.path / FLIGHT_FOLDER, self.path / _LOCK):
             with contextlib.suppress(FileNotFoundError):
                 file.rename(subfolder / file.name)
+
+
+def _is_planted(lock: Path) -> bool:
+    """The lock is written in place, so a hard link would do as much harm as a symbolic one."""
+    with contextlib.suppress(FileNotFoundError):
+        status = lock.lstat()
+        return not stat.S_ISREG(status.st_mode) or status.st_nlink > 1
+    return False
 
 
 @contextlib.contextmanager
@@ -166,7 +184,11 @@ def has_strangers_files(folder: Path) -> bool:
 
 def _holder(folder: Path) -> str:
     with contextlib.suppress(OSError):
-        return read_bytes(folder / _LOCK).decode(errors="replace").partition("\n")[2]
+        return (
+            read_plain(folder / _LOCK, _LONGEST_LOCK_BYTES)
+            .decode(errors="replace")
+            .partition("\n")[2]
+        )
     return ""
 
 
@@ -207,10 +229,10 @@ def _move_aside(folder: Path, name: str) -> None:
         folder / FLIGHT_FOLDER,
         *_events(folder),
     ]
-    if files := [file for file in files if file.exists()]:
+    if files := [file for file in files if os.path.lexists(file)]:
         base = f"run-{name if name.replace('-', '').isdecimal() else 'earlier'}"
         places = (folder / (f"{base}.{number}" if number else base) for number in count())
-        aside = next(place for place in places if not place.exists())
+        aside = next(place for place in places if not os.path.lexists(place))
         aside.mkdir()
         for file in files:
             file.rename(aside / file.name)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from leakwatch.files import append, opener, write_bytes
+from leakwatch.files import append, opener, plain_opener, write_bytes
 from leakwatch.outputs.output import Update
-from leakwatch.readings import KIB
+from leakwatch.readings import KIB, MIB
 from leakwatch.report import Process, Report
 
 HISTORY = "history.jsonl"
@@ -32,6 +35,7 @@ REST = "other processes"
 _HEADER = re.compile(rb'\{"format":\d+,"started":')
 _RECORD = re.compile(rb"\[[\d.]+,(\d+|null),\{|\[[\d.]*(,\w*,?)?$|\0")
 _LONGEST_LINE_BYTES = 16 * KIB
+_MOST_INDENTED_LINES = 1000  # of one record, which has a few hundred numbers at most
 
 
 @dataclass(frozen=True)
@@ -68,16 +72,24 @@ def _is_ours(line: bytes) -> bool:
 def is_strangers(folder: Path) -> bool:
     """Whether the file of this name is not ours, or has been added to by someone else."""
     try:
-        with open(folder / HISTORY, "rb", opener=opener) as file:
-            if not _HEADER.match(file.read(100)):
-                return True
-            file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_LINE_BYTES, 0))
-            # Two, since ours may have been written just after theirs.
-            return not all(map(_is_ours, file.read().splitlines()[-2:]))
+        with open(folder / HISTORY, "rb", opener=plain_opener) as file:
+            if _HEADER.match(file.read(100)):
+                file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_LINE_BYTES, 0))
+                # Two, since ours may have been written just after theirs.
+                if all(map(_is_ours, file.read().splitlines()[-2:])):
+                    return False
+        return not _is_saved_again(folder)
     except FileNotFoundError:
         return False
-    except (IsADirectoryError, PermissionError):
+    except PermissionError:
         return True
+
+
+def _is_saved_again(folder: Path) -> bool:
+    """Whether it is ours and nothing else, in the encoding or layout of an editor."""
+    with open(folder / HISTORY, "rb", opener=plain_opener) as file:
+        values = (value for _, value in _values(file))
+        return _columns(next(values, None)) is not None and all(map(_is_record, values))
 
 
 def move_ours(folder: Path, subfolder: Path) -> None:
@@ -86,7 +98,10 @@ def move_ours(folder: Path, subfolder: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             (folder / HISTORY).rename(subfolder / HISTORY)
         return
-    with open(folder / HISTORY, "r+b", buffering=0, opener=opener) as file:
+    with (
+        contextlib.suppress(PermissionError),  # a link, or another user's file
+        open(folder / HISTORY, "r+b", buffering=0, opener=opener) as file,
+    ):
         lines = file.read().splitlines(keepends=True)
         if lines and _HEADER.match(lines[0]):
             write_bytes(subfolder / HISTORY, b"".join(line for line in lines if _is_ours(line)))
@@ -137,33 +152,76 @@ def device_row(process: str, device: str) -> str:
     return f"{device} in {process}"
 
 
-def read_history(folder: Path) -> Iterator[Record]:
-    """A line that is cut short, or is none of ours, loses only itself."""
+def read_history(
+    folder: Path, on_unreadable: Callable[[int], object] = lambda line: None
+) -> Iterator[Record]:
+    """A line that is cut short, or is none of ours, loses only itself. `on_unreadable` gets its number."""
     if not (folder / HISTORY).is_file():
         return
-    columns: list[str] = []
+    columns: list[str] | None = None
     with open(folder / HISTORY, "rb") as file:
-        for line in file:
+        for line, value in _values(file):
+            if (named := _columns(value)) is not None:
+                columns = named
+                if value["format"] > FORMAT:
+                    raise ValueError(
+                        f"the history has format {value['format']} and this leakwatch reads up to "
+                        f"format {FORMAT}: upgrade leakwatch-ml"
+                    )
+            elif columns and (record := _record(value, columns)):
+                yield record
+            else:
+                on_unreadable(line)
+
+
+def _values(file: io.BufferedReader) -> Iterator[tuple[int, Any]]:
+    """Each JSON value with the number of its first line, or None for what is no JSON."""
+    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace") as text:
+        # A stranger's file may have no line ends at all.
+        for number, written in _value_texts(iter(lambda: text.readline(MIB), "")):
             try:
-                match json.loads(line):
-                    case {"format": int(version), "columns": list(names)}:
-                        columns = [str(name) for name in names]
-                    case [int() | float() as seconds, int() | None as step, dict(rows)] if columns:
-                        yield Record(
-                            seconds,
-                            step,
-                            {name: _named(columns, row) for name, row in rows.items()},
-                        )
-                        continue
-                    case _:
-                        continue
-            except (ValueError, TypeError, OverflowError, RecursionError):
-                continue
-            if version > FORMAT:
-                raise ValueError(
-                    f"the history has format {version} and this leakwatch reads up to format "
-                    f"{FORMAT}: upgrade leakwatch-ml"
-                )
+                yield number, json.loads(written)
+            except (ValueError, RecursionError):
+                yield number, None
+
+
+def _value_texts(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The text of each value. That is one line, unless a tool such as `jq` has indented it."""
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
+        parts = [line]
+        if line.strip() in ("[", "{"):
+            closing = line.rstrip().replace("[", "]").replace("{", "}")
+            for _, part in islice(numbered, _MOST_INDENTED_LINES):
+                parts.append(part)
+                if part.rstrip() == closing:
+                    break
+        if line.strip():
+            yield number, "".join(parts)
+
+
+def _columns(value: object) -> list[str] | None:
+    """None unless it is a header."""
+    match value:
+        case {"format": int() | float(), "columns": list(names)}:
+            return [str(name) for name in names]
+    return None
+
+
+def _is_record(value: object) -> bool:
+    match value:
+        case [int() | float(), int() | float() | None, dict()]:
+            return True
+    return False
+
+
+def _record(value: Any, columns: list[str]) -> Record | None:
+    if _is_record(value):
+        seconds, step, rows = value
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            processes = {name: _named(columns, row) for name, row in rows.items()}
+            return Record(seconds, None if step is None else int(step), processes)
+    return None
 
 
 def _named(columns: list[str], row: list[int | None]) -> dict[str, int | None]:

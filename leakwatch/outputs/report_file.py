@@ -16,22 +16,29 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from leakwatch.files import read_bytes, write_bytes
+from leakwatch.files import read_plain, write_bytes
 from leakwatch.outputs.output import Update
+from leakwatch.readings import MIB
 from leakwatch.report import Report
 
 REPORT = "report.json"
 _OUR_START = re.compile(rb'\W*format"\s*:\s*\d+\s*,\s*"verdict"')
+_OUR_KEYS = {"format", "verdict", "findings", "processes"}
+_LARGEST_RESAVED_BYTES = 4 * MIB  # a stranger's file may be of any size
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
 
 
 def is_strangers(folder: Path, name: str = REPORT) -> bool:
     try:
-        return not _OUR_START.match(read_bytes(folder / name, 100))
+        if _OUR_START.match(read_plain(folder / name, 100)):
+            return False
+        # Ours too, if another tool has saved it again with its keys sorted, or as UTF-16.
+        stored = json.loads(read_plain(folder / name, _LARGEST_RESAVED_BYTES))
+        return not (isinstance(stored, dict) and stored.keys() >= _OUR_KEYS)
     except FileNotFoundError:
         return False
-    except (IsADirectoryError, PermissionError):
+    except (PermissionError, ValueError, RecursionError):
         return True
 
 
@@ -69,7 +76,7 @@ def _swap(first: Path, second: Path) -> bool:
 def read_report(folder: Path) -> Report:
     path = folder / REPORT
     try:
-        stored = json.loads(read_bytes(path))
+        stored = json.loads(read_plain(os.path.realpath(path)))  # DVC and others store it as a link
         _check(stored, dict, "a report")
         _check(stored["format"], int, "format")
         report = Report.from_dict(stored)

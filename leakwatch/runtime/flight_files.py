@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from leakwatch.files import read_bytes, write_bytes
+from leakwatch.files import read_plain, refuse_planted_links, write_bytes
 from leakwatch.flight import Flight, Gauge, Holding, Holdings, Measured, Record, Recordings
 from leakwatch.outputs.folder import FLIGHT_FOLDER
 from leakwatch.probes.recorder import parse_record
@@ -61,6 +61,9 @@ class FlightKeeper:
 
     def keep(self, folder: Path, flight: Flight, with_records: bool) -> None:
         kept = folder / FLIGHT_FOLDER
+        refuse_planted_links(folder)
+        if kept.is_symlink():
+            kept.unlink()
         if not kept.is_dir():
             kept.mkdir()
             self._copied = {}
@@ -70,7 +73,7 @@ class FlightKeeper:
             with contextlib.suppress(FileNotFoundError):
                 version = path.stat().st_mtime_ns
                 if path.stem in pids and self._copied.get(path.name) != version:
-                    _replace(kept / f"{path.stem}.copy{path.suffix}", read_bytes(path))
+                    _replace(kept / f"{path.stem}.copy{path.suffix}", read_plain(path))
                     self._copied[path.name] = version
         for path in _files([kept], "record", "holdings"):
             # A later one is of a worker that the look did not yet know.
@@ -80,7 +83,9 @@ class FlightKeeper:
 
 
 def remove_flight(folder: Path) -> None:
-    shutil.rmtree(folder / FLIGHT_FOLDER, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        refuse_planted_links(folder)
+        shutil.rmtree(folder / FLIGHT_FOLDER, ignore_errors=True)
 
 
 def _files(folders: Sequence[str | Path | None], *kinds: str) -> Iterator[Path]:
@@ -95,7 +100,7 @@ def _contents(folders: Sequence[str | Path | None], kind: str) -> Iterator[tuple
     """A file that the machine's own death has left empty is passed over."""
     for path in _files(folders, kind):
         with contextlib.suppress(OSError):
-            if (data := read_bytes(path)).endswith(b"}"):
+            if (data := read_plain(path)).rstrip().endswith(b"}"):
                 yield path, data
 
 
@@ -136,7 +141,7 @@ def read_records(flight: Flight, *also: Path) -> Recordings:
 
 def read_peak_record(spool: str, pid: int) -> Record | None:
     try:
-        return parse_record(read_bytes(f"{spool}/{pid}.peak"))
+        return parse_record(read_plain(f"{spool}/{pid}.peak"))
     except OSError:
         return None
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from leakwatch.background import Errands
-from leakwatch.files import read_bytes, write_bytes
+from leakwatch.files import read_plain, refuse_planted_links, write_bytes
 
 LOOK_SECONDS = 0.25
 
@@ -44,11 +44,12 @@ class StopSignal:
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
+            refuse_planted_links(self._path.parent)
             write_bytes(self._path, str(time.time()).encode())
 
     def _look(self) -> float | None:
         with contextlib.suppress(OSError, ValueError):
-            if float(read_bytes(self._path)) > self._since:  # otherwise an earlier job's
+            if float(read_plain(self._path)) > self._since:  # otherwise an earlier job's
                 self._on_stop()
                 return None
         return LOOK_SECONDS

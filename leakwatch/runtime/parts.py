@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from leakwatch.analysis.job import ranks_in
 from leakwatch.analysis.merge import ended
-from leakwatch.files import read_bytes
+from leakwatch.files import read_plain, refuse_planted_links
 from leakwatch.outputs.folder import is_abandoned
 from leakwatch.outputs.report_file import REPORT
 from leakwatch.report import OutOfMemory, Report
@@ -79,7 +79,8 @@ class Parts:
     def _load(self, folder: Path) -> Report | None:
         """Without the check of each value's type that `read_report` makes, which takes far longer."""
         with contextlib.suppress(OSError, *DAMAGED):
-            part = Report.from_dict(json.loads(read_bytes(folder / REPORT)))
+            refuse_planted_links(folder)
+            part = Report.from_dict(json.loads(read_plain(folder / REPORT)))
             if part.processes and (part.updated or 0) >= self._since:
                 return part if part.state == "running" else replace(part, forecast=None)
         return None
@@ -105,7 +106,7 @@ def is_any_rank_running(folder: Path) -> bool:
     for name in _names_in(folder):
         with contextlib.suppress(OSError, *DAMAGED):
             if name.startswith(RANK):
-                stored = json.loads(read_bytes(folder / name / REPORT))
+                stored = json.loads(read_plain(folder / name / REPORT))
                 if stored["state"] == "running" and not is_abandoned(
                     folder / name, stored["updated"]
                 ):

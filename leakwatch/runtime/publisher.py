@@ -26,6 +26,7 @@ from leakwatch.outputs.output import Output, Update
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import ReportWriter
 from leakwatch.outputs.tensorboard import TensorBoardWriter
+from leakwatch.outputs.unpublished import keep_from_the_hub
 from leakwatch.readings import Count, LineStat
 from leakwatch.report import Report
 from leakwatch.runtime.flight_files import FlightKeeper, remove_flight
@@ -110,6 +111,7 @@ class Publisher:
         count: Count | None = None,
         line_stats: Sequence[LineStat] = (),
     ) -> None:
+        keep_from_the_hub()
         self._count, self._line_stats = count or self._count, line_stats or self._line_stats
         seconds = time.monotonic() - self._began
         is_brief = self._home and not self._turn and seconds < BRIEF_SECONDS

@@ -7,20 +7,44 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from benchmarks.boards import board
 from leakwatch.transformers import LeakWatchCallback
+from tests.programs import run
 
 
 @pytest.mark.parametrize(("is_pushed", "name"), [(True, "_leakwatch"), (False, "leakwatch")])
-def test_the_folder_is_one_that_a_push_to_the_hub_leaves_out(is_pushed, name):
+def test_the_folder_is_one_that_any_trainers_push_leaves_out(is_pushed, name):
     arguments = TrainingArguments("out", push_to_hub=is_pushed, hub_model_id="nobody/nothing")
     callback = LeakWatchCallback()
     callback.on_train_begin(arguments, TrainerState(max_steps=1), TrainerControl())
     callback.on_train_end()
     assert Path("out", name, "report.json").exists()
-    files = [str(each.relative_to("out")) for each in Path("out").glob("*/*")]
-    uploaded = filter_repo_objects(
-        files, ignore_patterns=["_*", "checkpoint-*"]
-    )  # as `Trainer` does
-    assert any(uploaded) != is_pushed
+    # As `upload_folder` lists the files, with the patterns that `Trainer` gives it.
+    files = [str(each.relative_to("out")) for each in Path("out").glob("**/*") if each.is_file()]
+    assert list(filter_repo_objects(files, ignore_patterns=["_*", "checkpoint-*"])) == []
+
+
+def test_an_upload_of_the_working_folder_has_the_users_files_and_none_of_ours():
+    output = run(
+        """
+        import pathlib, huggingface_hub, leakwatch
+        api = huggingface_hub.HfApi()
+        with leakwatch.LeakWatch(), leakwatch.LeakWatch(log_dir="board/leakwatch"):
+            for name in ("report.json", "board/history.jsonl", "board/leakwatch/notes.txt"):
+                pathlib.Path(name).write_text("{}")
+
+        def list_and_stop(*given, **named):
+            print("uploads", sorted(each.path_in_repo for each in list_files(*given, **named)))
+            raise SystemExit
+
+        list_files = api._prepare_upload_folder_additions
+        api._prepare_upload_folder_additions = list_and_stop
+        api.upload_folder(repo_id="nobody/nothing", folder_path=".", ignore_patterns="logs/*")
+        """,
+        LEAKWATCH_LOG_DIR="",
+        HF_HUB_OFFLINE="1",
+    ).output
+    users = ["board/history.jsonl", "board/leakwatch/notes.txt", "program.py", "report.json"]
+    assert f"uploads {users}" in output
+    assert list(Path().glob("leakwatch_logs/*/report.json"))
 
 
 @pytest.mark.parametrize("is_training", [False, True])

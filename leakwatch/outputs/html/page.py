@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 
 from leakwatch import units
 from leakwatch.outputs import text, usage_text
-from leakwatch.outputs.history import read_history
+from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import device_chart, is_about_a_device
@@ -51,7 +51,8 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
     findings = text.surest_first(report.findings)
     growing = [finding.process for finding in findings]
     focus = [*growing, *(process.name for process in report.processes), ""][0]
-    series = read_series(read_history(folder) if folder else (), focus)
+    unreadable: list[int] = []
+    series = read_series(read_history(folder, unreadable.append) if folder else (), focus)
     style, headline = _headline(report)
     total, device = total_chart(report, series), device_chart(report, series)
     leading, second = (device, total) if is_about_a_device(report) else (total, device)
@@ -67,7 +68,7 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         whole_page=whole_page,
         groups=list(text.fold(findings).values()),
         table=process_table(report),
-        notes=[*report.notes, *ignored],
+        notes=[*report.notes, *ignored, *_history_notes(unreadable)],
         most_listed=MOST_LISTED,
         style=style,
         headline=headline,
@@ -83,6 +84,16 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         short_path=short_path,
         units=units,
     )
+
+
+def _history_notes(unreadable: list[int]) -> list[str]:
+    if not unreadable:
+        return []
+    more = f" and {len(unreadable) - 1:,} more" if unreadable[1:] else ""
+    return [
+        f"The charts leave out line {unreadable[0]}{more} of {HISTORY}, which could not be read. "
+        "That file should have its header, and then one JSON record a line."
+    ]
 
 
 def _headline(report: Report) -> tuple[str, str]:

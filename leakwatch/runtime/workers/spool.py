@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import shutil
+import stat
 import struct
 import tempfile
 import time
@@ -26,6 +27,8 @@ from leakwatch.runtime.workers.entry import knock_path
 
 ABANDONED_SECONDS = 3600
 _CLOCK = struct.Struct("qqi??qqq")
+
+_first_owners: dict[str, int] = {}  # of each spool, as this process first saw it
 
 
 class Clock(NamedTuple):
@@ -45,13 +48,26 @@ def _temporary_folder() -> str:
     return tempfile.tempdir or tempfile._get_default_tempdir()  # type: ignore[attr-defined]
 
 
+def _is_this_users(path: str | Path) -> bool:
+    """The name itself, and not what it leads to: anyone may make a link in /tmp or /dev/shm."""
+    with contextlib.suppress(OSError):
+        return not hasattr(os, "geteuid") or os.lstat(path).st_uid == os.geteuid()
+    return False
+
+
 def _spools(pid: int | str) -> list[Path]:
-    found = []
-    for path in Path(_temporary_folder()).glob(f"leakwatch-spool-{pid}-*"):
-        with contextlib.suppress(OSError):
-            if not hasattr(os, "getuid") or path.stat().st_uid == os.getuid():
-                found.append(path)
-    return found
+    found = Path(_temporary_folder()).glob(f"leakwatch-spool-{pid}-*")
+    return [path for path in found if _is_this_users(path)]
+
+
+def _is_there(spool: str) -> bool:
+    """Once a run has removed its spool, another user may put something else under that name."""
+    with contextlib.suppress(OSError):
+        status = os.lstat(spool)
+        # Compared with the first owner, since on NFS even our own files may not have our id.
+        first_owner = _first_owners.setdefault(spool, status.st_uid)
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == first_owner
+    return False
 
 
 def owner_of(spool: str | Path) -> int:
@@ -74,7 +90,8 @@ def _apart_path(pid: int) -> str:
 
 def stands_apart(pid: int) -> bool:
     """Whether it reports for itself and its descendants, so that its ancestors leave them alone."""
-    return os.path.exists(_apart_path(pid))
+    link = _apart_path(pid)
+    return os.path.exists(link) and _is_this_users(link)
 
 
 class Spool:
@@ -150,7 +167,7 @@ def remove(spool: str | Path) -> None:
     knocks = Path(knock_path("*"))
     for knock in knocks.parent.glob(knocks.name):
         with contextlib.suppress(OSError):
-            if not knock.exists():  # its spool has gone
+            if _is_this_users(knock) and not knock.exists():  # its spool has gone
                 knock.unlink()
 
 
@@ -173,21 +190,23 @@ def _sweep() -> None:
 def claim_folder(spool: str) -> Path | None:
     """The run's folder, for the first worker that asks."""
     with contextlib.suppress(OSError):
-        os.rename(f"{spool}/folder", f"{spool}/claimed")
-        return Path(os.fsdecode(read_bytes(f"{spool}/claimed")))
+        if _is_there(spool):
+            os.rename(f"{spool}/folder", f"{spool}/claimed")
+            return Path(os.fsdecode(read_bytes(f"{spool}/claimed")))
     return None
 
 
 def read_clock(spool: str) -> Clock:
-    try:
-        return Clock(*_CLOCK.unpack(read_bytes(f"{spool}/clock")))
-    except (FileNotFoundError, struct.error):  # the run is over
-        return Clock(is_open=False)
+    with contextlib.suppress(FileNotFoundError, struct.error):
+        if _is_there(spool):
+            return Clock(*_CLOCK.unpack(read_bytes(f"{spool}/clock")))
+    return Clock(is_open=False)  # the run is over
 
 
 def post(spool: str, report: Report, suffix: str = "json") -> None:
     """A report that cannot be posted is dropped: the run is over, or the next one will do."""
     path = f"{spool}/{os.getpid()}.{suffix}"
     with contextlib.suppress(OSError):
-        write_bytes(f"{path}.new", report.to_json().encode())
-        os.replace(f"{path}.new", path)
+        if _is_there(spool):
+            write_bytes(f"{path}.new", report.to_json().encode())
+            os.replace(f"{path}.new", path)

@@ -1,0 +1,56 @@
+"""Keeps our folders out of commits and uploads, since a report has source lines and the host's name.
+
+That goes for the folders whose names we chose. A `log_dir` is the user's, and may hold their files too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from pathlib import Path
+
+from leakwatch.files import refuse_planted_links, write_bytes
+
+DEFAULT_FOLDER = "leakwatch_logs"
+SUBFOLDER = "leakwatch"  # of a framework's folder
+UNPUSHED_SUBFOLDER = "_leakwatch"  # Hugging Face's `Trainer` pushes all of its folder but for `_*`
+_OUR_FOLDERS = (DEFAULT_FOLDER, SUBFOLDER, UNPUSHED_SUBFOLDER)
+# The events, the lock and the flight folder all have ".leakwatch" in their names.
+_OUR_FILES = (
+    "report.json",
+    "report.html",
+    ".report.*.tmp",
+    "history.jsonl",
+    ".leakwatch*",
+    ".gitignore",
+)
+# As `fnmatch` reads them, where * matches a slash too.
+_HUB_PATTERNS = [
+    f"{above}{folder}/*{file}"
+    for above in ("", "*/")
+    for folder in _OUR_FOLDERS
+    for file in _OUR_FILES
+]
+
+
+def make_folder(path: Path) -> None:
+    """With those above it. One of ours that is new tells git to ignore it, as pytest's cache does."""
+    refuse_planted_links(path)
+    if path.is_dir():
+        return
+    if path.name.startswith(("rank-", "program-")):  # the first of a job's parts makes its folder
+        make_folder(path.parent)
+    if path.name in (SUBFOLDER, UNPUSHED_SUBFOLDER) or path.parent.name == DEFAULT_FOLDER:
+        with contextlib.suppress(FileExistsError):  # another rank was quicker
+            path.mkdir(parents=True)
+            write_bytes(path / ".gitignore", b"# Made by leakwatch.\n*\n")
+    path.mkdir(parents=True, exist_ok=True)
+
+
+def keep_from_the_hub() -> None:
+    """Adds to what huggingface_hub leaves out of any folder that it uploads, if the program has
+    imported it. The Hub pays no heed to a `.gitignore` in a subfolder."""
+    paths = sys.modules.get("huggingface_hub.utils._paths")
+    left_out = getattr(paths, "DEFAULT_IGNORE_PATTERNS", None)
+    if isinstance(left_out, list) and _HUB_PATTERNS[0] not in left_out:
+        left_out.extend(_HUB_PATTERNS)
