@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from leakwatch.runtime.workers import entry as _entry
+from leakwatch import startup as _startup
 
 if TYPE_CHECKING:
     from leakwatch.checks import check_callable, check_env
@@ -34,4 +35,10 @@ def __dir__() -> list[str]:
     return __all__
 
 
-_entry.prepare()
+try:
+    import_module("leakwatch.runtime.workers.entry").prepare()
+except Exception:
+    # `leakwatch run` must reach its command even with a broken extension. It meets the fault again
+    # as it starts the watch, and tells of it then.
+    if not (sys.argv[1:2] == ["run"] or _startup.is_under_run()):
+        raise

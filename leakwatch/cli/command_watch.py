@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 
 import psutil
@@ -33,18 +32,14 @@ class CommandWatch(Attachment):
             self.folder.claim()
         self.given_publisher = Publisher(self.folder, None, self.boundary)
 
-    @contextlib.contextmanager
-    def watching(self, pid: int, helper: int | None) -> Iterator[None]:
+    def begin(self, pid: int, helper: int | None) -> None:
         """`helper` is a child of ours that is no part of the run."""
         self.subject = Subject(watched_pid=pid, helper_pid=helper)
         self.start()
-        try:
-            yield
-        finally:
-            self.stop(for_good=True)
 
     def close(self, status: int) -> tuple[Report, bool]:
         """The last report, and whether the command was killed. A negative `status` is a signal."""
+        self.stop(for_good=True)
         last = self.report
         with contextlib.suppress(OSError, ValueError):
             last = read_report(self.folder.path)  # with the programs' findings

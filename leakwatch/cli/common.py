@@ -48,7 +48,7 @@ def settings_options(command: _Command) -> _Command:
 
 
 def read_settings(given: dict[str, Any]) -> Settings:
-    sys.path.insert(0, os.getcwd())  # as under `python -m`, for the user's own modules
+    sys.path.insert(0, "")  # as under `python -c`, for the user's own modules
     try:
         return Settings.read(cast(Options, {name: value or None for name, value in given.items()}))
     except ValueError as error:

@@ -7,22 +7,15 @@ its arguments, paths and streams are exactly what they would be.
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
-from pathlib import Path
+import sys
 from typing import Any
 
 import click
 
-from leakwatch import startup
-from leakwatch.cli.command import resolve
-from leakwatch.cli.command_watch import CommandWatch
-from leakwatch.cli.common import Failure, json_option, read_settings, settings_options, show
-from leakwatch.cli.supervisor import exit_like, supervise
-from leakwatch.outputs import text
-from leakwatch.report import Report
-from leakwatch.runtime.post_mortem import close_run
-from leakwatch.runtime.workers.spool import remove_abandoned
+from leakwatch.cli.common import Failure, json_option, read_settings, settings_options
+from leakwatch.cli.supervisor import exit_like
+from leakwatch.startup.command import CommandError, original_environment, resolve
+from leakwatch.startup.unwatched import become, say_why
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -45,29 +38,25 @@ def run(
 
     Options come before it.
     """
-    settings = read_settings(given)
-    command = resolve(program, arguments, is_module)
-    watch = CommandWatch(settings) if settings.enabled and not command.is_program else None
-    with tempfile.TemporaryDirectory(prefix="leakwatch-run-") as scratch:
-        note = Path(scratch, "folder")
-        environment = {**os.environ, **_variables(given)}
-        if settings.enabled:
-            environment |= startup.variables(
-                *((None, watch.folder.path) if watch else (note, None))
-            )
-        meanwhile = watch.watching if watch else lambda pid, helper: contextlib.nullcontext()
-        try:
-            pid, status = supervise(command.words, environment, meanwhile)
-        except OSError as error:
-            raise Failure(f"{program} cannot be started: {error.strerror}") from None
-        found, is_news = watch.close(status) if watch else _close_program(note, status)
-        remove_abandoned(pid)
-    if found and is_news:  # it never reached its own last words
-        with contextlib.suppress(OSError):  # a broken stream must not change the exit status
-            words = f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}"
-            show(words, err=True)
-    if as_json and found:
-        click.echo(found.to_json())
+    try:
+        command = resolve(program, arguments, is_module)
+    except CommandError as error:
+        raise Failure(str(error)) from None
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # the module of --on-finding may print
+            settings = read_settings(given)
+        if not settings.enabled:
+            become(command)
+        sys.path.append(sys.path.pop(sys.path.index("")))  # the user's modules must not hide ours
+        from leakwatch.cli.watched_run import WatchedRun  # a dependency may be broken
+
+        watched = WatchedRun(command, settings, original_environment() | _variables(given))
+    except (Failure, CommandError) as error:
+        raise Failure(str(error)) from None
+    except Exception as error:  # noqa: BLE001 - the command runs, whatever keeps us from starting
+        say_why(error)
+        become(command)
+    status, found = watched.finish(as_json)
     exit_like(1 if fail_on_leak and status == 0 and found and found.verdict == "leak" else status)
 
 
@@ -77,9 +66,3 @@ def _variables(given: dict[str, Any]) -> dict[str, str]:
         for name, value in given.items()
         if value
     }
-
-
-def _close_program(note: Path, status: int) -> tuple[Report | None, bool]:
-    if not note.exists():
-        return None, False
-    return close_run(Path(os.fsdecode(note.read_bytes())), status)

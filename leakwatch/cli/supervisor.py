@@ -9,10 +9,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
+
+from leakwatch.startup.command import Command
 
 if sys.platform != "win32":
     import resource
@@ -24,35 +25,64 @@ _PR_SET_PDEATHSIG = 1
 _WITNESS_SECONDS = 0.1
 
 
-def supervise(
-    command: Sequence[str],
-    environment: Mapping[str, str],
-    meanwhile: Callable[[int, int | None], AbstractContextManager[object]],
-) -> tuple[int, int]:
-    """The command's pid, and its status: negative for a signal.
+class Supervisor:
+    def __init__(self, command: Command, environment: Mapping[str, str]) -> None:
+        """Starts the command. No fork follows, so threads may be started afterwards.
 
-    `meanwhile` is given its pid and that of our helper. It may start threads, since no fork follows.
-    """
-    if sys.platform == "win32":
-        signal.signal(signal.SIGINT, lambda *_: None)
-        process = subprocess.Popen(command, env=environment)
-        with meanwhile(process.pid, None):
-            return process.pid, process.wait()
+        If this raises, the command has not been started, and our signals are as they were.
+        """
+        self.helper_pid: int | None = None
+        try:
+            self._process = self._start(command.words, environment)
+        except OSError as error:
+            if error.filename:  # it comes from the exec, and not from a fork or a pipe
+                raise command.cannot_start(error) from None
+            raise
+        self.pid = self._process.pid
 
-    numbers = signal.valid_signals() - {getattr(signal, name) for name in _NOT_FORWARDED}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # an ignored one may never come
-    with contextlib.closing(_Witness()) as witness:
-        prepare = partial(_as_if_started_directly, mask, on_child == signal.SIG_IGN)
-        process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
-        with meanwhile(process.pid, witness.pid):
-            while process.poll() is None:
-                number = signal.sigwait(numbers)
+    def _start(self, words: list[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        if sys.platform == "win32":
+            signal.signal(signal.SIGINT, lambda *_: None)
+            return subprocess.Popen(words, env=environment)
+
+        self._signals = signal.valid_signals() - {getattr(signal, it) for it in _NOT_FORWARDED}
+        with contextlib.ExitStack() as undo:
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, none may come
+            undo.callback(signal.signal, signal.SIGCHLD, on_child)
+            self._witness = undo.enter_context(contextlib.closing(_Witness()))
+            self.helper_pid = self._witness.pid
+            prepare = partial(_as_if_started_directly, mask, on_child == signal.SIG_IGN)
+            process = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
+            undo.pop_all()
+        return process
+
+    def wait(self) -> int:
+        """The command's status: negative for a signal."""
+        if sys.platform == "win32":
+            return self._process.wait()
+        with contextlib.closing(self._witness):
+            while self._process.poll() is None:
+                number = signal.sigwait(self._signals)
                 if number != signal.SIGCHLD:
-                    has_it = witness.has_had(number) and os.getpgid(process.pid) == os.getpgrp()
+                    has_it = self._witness.has_had(number) and os.getpgid(self.pid) == os.getpgrp()
                     if not has_it:
-                        process.send_signal(number)
-    return process.pid, process.returncode
+                        self._process.send_signal(number)
+        return self._process.returncode
+
+
+def close_inherited_descriptors(keeps_stdout: bool) -> None:
+    """All but standard error. If the command closes a pipe, the other end must see that at once."""
+    inherited = set()
+    with contextlib.suppress(FileNotFoundError):  # Windows, or a Linux with no /proc
+        for number in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # the listing's own
+                if os.get_inheritable(number):  # none that Python opens is
+                    inherited.add(number)
+    for number in inherited - {2, *[1] * keeps_stdout}:
+        with open(os.devnull, "r+b", buffering=0) as nothing:  # the number stays taken
+            os.dup2(nothing.fileno(), number)
 
 
 class _Witness:
@@ -65,6 +95,7 @@ class _Witness:
         if self.pid == 0:
             try:
                 os.close(self._ask)
+                close_inherited_descriptors(keeps_stdout=False)
                 while asked := os.read(questions, 1):
                     if asked[0] not in signal.sigpending():
                         time.sleep(_WITNESS_SECONDS)

@@ -1,24 +1,21 @@
-"""Starts a watch as the interpreter starts, in each Python process under `leakwatch run`.
-
-A *program* has a whole watch of its own. It is a Python process with nothing above it but shells
-and launchers. Every other one is a worker of the nearest program.
-"""
+"""How `leakwatch run` reaches each Python in its command: a few variables, and what they mean."""
 
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Sequence
+import site
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-_PATH = "_LEAKWATCH_STARTUP_PATH"  # leakwatch.pth reads it, for scripts that replace PYTHONPATH
-_PROGRAM = "_LEAKWATCH_PROGRAM"  # the pid of the nearest program
-_NONE = "none"  # on Windows, an empty variable is no variable
-_NOTE = "_LEAKWATCH_FOLDER_NOTE"
+_PATH = "_LEAKWATCH_STARTUP_PATH"  # the folder of our sitecustomize; leakwatch.pth reads it
+PROGRAM = "_LEAKWATCH_PROGRAM"  # the pid of the nearest program
+NO_PROGRAM = "none"  # on Windows, an empty variable is no variable
+NOTE = "_LEAKWATCH_FOLDER_NOTE"
 JOB_FOLDER, SPOOL = "_LEAKWATCH_JOB_FOLDER", "_LEAKWATCH_SPOOL"
+VARIABLES = (_PATH, PROGRAM, NOTE, JOB_FOLDER, SPOOL)
 
 # Commands and modules that only start other Python processes.
 _LAUNCHERS = (
@@ -34,18 +31,27 @@ _LAUNCHERS = (
 )
 
 
-def variables(note: os.PathLike[str] | None, job_folder: os.PathLike[str] | None) -> dict[str, str]:
+def with_variables(
+    environment: Mapping[str, str], note: Path | None = None, folder: Path | None = None
+) -> dict[str, str]:
     """The command's environment. Either the command is a program, which chooses the run's folder
-    and writes it into the file `note`, or `leakwatch run` has chosen it."""
-    ours = os.path.join(os.path.dirname(__file__), "path")
-    return {
-        "PYTHONPATH": os.pathsep.join(filter(None, [ours, os.environ.get("PYTHONPATH")])),
-        _PATH: ours,
-        _PROGRAM: _NONE,
-        SPOOL: "",
-        _NOTE: os.fspath(note or ""),
-        JOB_FOLDER: os.fspath(job_folder or ""),
-    }
+    and writes it into the file `note`, or `leakwatch run` has chosen that `folder`."""
+    path = os.path.join(os.path.dirname(__file__), "path")
+    ours = {_PATH: path, PROGRAM: NO_PROGRAM, NOTE: note, JOB_FOLDER: folder}
+    if not _has_pth_file():
+        ours["PYTHONPATH"] = os.pathsep.join(filter(None, [path, environment.get("PYTHONPATH")]))
+    given = {name: value for name, value in environment.items() if name not in VARIABLES}
+    return given | {name: str(value) for name, value in ours.items() if value}
+
+
+def _has_pth_file() -> bool:
+    """False where leakwatch is on the path without being installed in this Python."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return any(os.path.exists(f"{folder}/leakwatch.pth") for folder in folders)
+
+
+def is_under_run() -> bool:
+    return _PATH in os.environ
 
 
 def what_python_runs(arguments: Sequence[str]) -> str:
@@ -76,7 +82,7 @@ def is_launcher(arguments: Sequence[str]) -> bool:
 def is_supervised() -> bool:
     """Whether this is the very program that `leakwatch run` waits for. That need not be its child:
     on Windows, a virtual environment's python.exe starts the real one."""
-    return bool(os.environ.get(_NOTE)) and os.environ.get(_PROGRAM) == str(os.getpid())
+    return bool(os.environ.get(NOTE)) and os.environ.get(PROGRAM) == str(os.getpid())
 
 
 def job_folder_for(wanted: Path | None) -> Path | None:
@@ -85,22 +91,3 @@ def job_folder_for(wanted: Path | None) -> Path | None:
 
     folder = os.environ.get(JOB_FOLDER)
     return Path(folder) if folder and Path(folder).is_relative_to(wanted or folder) else wanted
-
-
-def begin() -> None:
-    from leakwatch.runtime.workers import entry
-    from leakwatch.startup.imports import hidden_by_the_program, privately
-
-    note, pid = os.environ.get(_NOTE), str(os.getpid())
-    if is_launcher(sys.orig_argv[1:]) and os.environ.get(JOB_FOLDER):
-        os.environ.update({_PROGRAM: _NONE, _NOTE: ""})
-    elif os.environ.get(_PROGRAM) in (_NONE, pid):  # the second if it has run itself again
-        os.environ[_PROGRAM] = pid
-        with privately():
-            from leakwatch.startup.program import watch_program
-        watch_program(note)
-        return
-    if hidden_by_the_program():  # otherwise these are imported only if the child is entered
-        with privately():
-            import leakwatch.runtime.workers.agent  # noqa: F401
-    entry.expect(os.environ.get(SPOOL) or None)

@@ -60,7 +60,9 @@ def watch_program(note: str | None) -> None:
             publisher = Publisher(folder, rank, watch.boundary, re.sub(r"[^\w.-]", "-", name))
             watch.given_publisher, watch.subject = publisher, Subject(None if rank else name)
     watch.start()
-    os.environ[startup.SPOOL] = entry.offered() or ""
+    os.environ.pop(startup.SPOOL, None)  # that of a launcher above it
+    if spool := entry.offered():
+        os.environ[startup.SPOOL] = spool
     if not watch.publisher:
         return
     os.environ[startup.JOB_FOLDER] = str(watch.publisher.job_path)

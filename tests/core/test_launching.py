@@ -1,7 +1,6 @@
 """Any command under `leakwatch run`, and ranks as real processes."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from click.testing import CliRunner
 from benchmarks.catalog import RUN
 from leakwatch import startup
 from leakwatch.cli import main
-from leakwatch.cli.command import resolve
+from leakwatch.startup.command import resolve
 from tests.programs import ROOT, run, start, write
 
 PYTHON = shlex.quote(sys.executable)
@@ -69,23 +68,36 @@ def executable(name, text):
         ("torchrun x.py", "torchrun x.py", False),
         ("sh job.sh", "sh job.sh", False),
         ("./job.sh", "./job.sh", False),
-        ("job.sh", "HERE/job.sh", False),
+        ("job.sh", "./job.sh", False),
+        ("./plain a", "/bin/sh ./plain a", False),
+        ("./plain.py", "PYTHON ./plain.py", True),
+        ("./ours.py", "./ours.py", True),
+        ("./by_env.py", "./by_env.py", True),
+        ("./isolated.py", "./isolated.py", False),
+        ("./other.py", "./other.py", False),
+        ("other.py", "PYTHON other.py", True),  # no command to a shell, so it is the short form
+        ("sh", "sh", False),  # though there is a script of that name
     ],
 )
 def test_what_a_command_is_taken_for(given, words, is_program, monkeypatch):
     for folder in "bin", "package", "yolo":
         Path(folder).mkdir()
-    for name in "train.py", "train", "package/__main__.py":
+    for name in "train.py", "train", "sh", "package/__main__.py":
         write("print()", name)
     for name in "bin/yolo", "bin/torchrun":
         executable(name, f"#!{sys.executable}\n")
     executable("job.sh", "#!/bin/sh\n")
-    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:/usr/bin:/bin")
+    for name in "plain", "plain.py":
+        executable(name, "exit()\n")
+    executable("ours.py", f"#!{sys.executable} -O\n")
+    executable("by_env.py", "#!/usr/bin/env -S python -u\n")
+    executable("isolated.py", f"#!{sys.executable} -I\n")
+    executable("other.py", "#!/other/bin/python\n")
+    folders = Path("bin").absolute(), Path(sys.executable).parent, "/usr/bin", "/bin"
+    monkeypatch.setenv("PATH", ":".join(map(str, folders)))
 
     def split(text):
-        return [
-            it.replace("PYTHON", sys.executable).replace("HERE", os.getcwd()) for it in text.split()
-        ]
+        return [it.replace("PYTHON", sys.executable) for it in text.split()]
 
     first, *arguments = split(given.removeprefix("-m "))
     assert resolve(first, arguments, given.startswith("-m ")) == (split(words), is_program)

@@ -1,22 +1,68 @@
-"""Found through PYTHONPATH under `leakwatch run`. Hands on to any module that it hides."""
+"""What Python imports as it starts under `leakwatch run`. It begins the watch, and leaves
+`sys.path` and the names of modules to the program.
 
-import importlib
+It imports only what Python has loaded already, since the program may have a module of any other name.
+"""
+
 import os
 import sys
 
-_here = os.path.dirname(os.path.abspath(__file__))
-sys.path[:] = [entry for entry in sys.path if entry != _here]
-_ours = sys.modules.pop("sitecustomize")
-try:
-    importlib.import_module("sitecustomize")
-except ImportError as error:
-    if error.name != "sitecustomize":
-        raise
-finally:
-    sys.modules.setdefault("sitecustomize", _ours)
-    try:
-        from leakwatch.startup import begin
 
-        begin()
-    except ImportError:  # a Python without leakwatch, or what it needs, is watched from outside
+def _before_the_standard_library() -> "list[str]":
+    standard = os.path.dirname(os.__file__)
+    return sys.path[: sys.path.index(standard)] if standard in sys.path else []
+
+
+def _script_folder() -> str:
+    script = sys.argv[0]
+    if script in ("", "-", "-c", "-m"):
+        return "."
+    return script if os.path.isdir(script) else os.path.dirname(os.path.realpath(script))
+
+
+def _hidden_by_the_program() -> "set[str]":
+    """The standard modules that the program's folder, or PYTHONPATH, has a module of its own for."""
+    return {
+        name
+        for place in (_script_folder(), *_before_the_standard_library())
+        if os.path.isdir(place) and os.access(place, os.R_OK)
+        for entry in os.listdir(place)
+        for name in [entry.partition(".")[0]]
+        if name in sys.stdlib_module_names
+        and (entry != name or os.path.exists(os.path.join(place, entry, "__init__.py")))
+    }
+
+
+def _begin_privately() -> None:
+    """We get the standard modules, whatever hides them. Afterwards the program still gets its own
+    in their place, and its own copy of any dependency of ours that can be loaded twice."""
+    hidden, loaded, path = _hidden_by_the_program(), set(sys.modules), sys.path[:]
+    # psutil finds itself through `sys.modules`.
+    shared = (sys.stdlib_module_names | {"leakwatch", "psutil"}) - hidden
+    first = len(_before_the_standard_library())
+    standard = first + 2  # its Python modules, and its extensions
+    sys.path[:] = path[first:standard] + path[:first] + path[standard:]
+    try:
+        from leakwatch.startup.begin import begin
+
+        begin(hides_modules=bool(hidden))
+    except ImportError:  # a Python without leakwatch is watched from outside
         pass
+    finally:
+        sys.path[:] = path
+        for name in sys.modules.keys() - loaded:
+            if name.partition(".")[0] not in shared and not name.startswith("_"):
+                del sys.modules[name]
+
+
+_here = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry != _here]
+sys.path_importer_cache.pop(_here, None)
+del sys.modules["sitecustomize"]
+try:
+    __import__(
+        "sitecustomize"
+    )  # the one that this hides; `site` expects the error if there is none
+finally:
+    if hasattr(sys, "stdlib_module_names"):  # a Python before 3.10 is watched from outside
+        _begin_privately()

@@ -1,0 +1,101 @@
+"""A command under `leakwatch run`, from its start to its last report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+from leakwatch import background, startup
+from leakwatch.boundary import Boundary
+from leakwatch.cli.common import show
+from leakwatch.cli.supervisor import Supervisor, close_inherited_descriptors
+from leakwatch.messages import wait_for_messages
+from leakwatch.outputs import text
+from leakwatch.outputs.report_file import read_report
+from leakwatch.report import Report
+from leakwatch.runtime.workers.spool import remove_abandoned
+from leakwatch.settings import Settings
+from leakwatch.startup.command import Command
+
+
+class WatchedRun:
+    def __init__(
+        self, command: Command, settings: Settings, environment: Mapping[str, str]
+    ) -> None:
+        """Starts the command. If this raises, it has not been started."""
+        _require_threads()
+        if not settings.log_dir:
+            _require_working_folder()
+        self._has_hook = settings.on_finding is not None
+        self._watch = None
+        with contextlib.ExitStack() as cleanup:
+            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leakwatch-run-"))
+            self._note = Path(scratch, "folder")
+            if command.is_program:
+                environment = startup.with_variables(environment, note=self._note)
+            else:
+                from leakwatch.cli.command_watch import CommandWatch  # a program's run needs none
+
+                self._watch = CommandWatch(settings)
+                environment = startup.with_variables(environment, folder=self._watch.folder.path)
+            self._supervisor = Supervisor(command, environment)
+            self._cleanup = cleanup.pop_all()
+
+    def finish(self, as_json: bool) -> tuple[int, Report | None]:
+        """Waits for the command. No fault of ours from here on changes its status, which is
+        negative for a signal."""
+        boundary, found = Boundary(), None
+        with boundary:
+            close_inherited_descriptors(keeps_stdout=as_json or self._has_hook)
+        with boundary:
+            if self._watch:
+                self._watch.begin(self._supervisor.pid, self._supervisor.helper_pid)
+        status = self._supervisor.wait()
+        with boundary, self._cleanup:
+            found, is_news = self._watch.close(status) if self._watch else self._close(status)
+            if found and is_news:  # it never reached its own last words
+                _show_last_words(found, status)
+            remove_abandoned(self._supervisor.pid)
+        with boundary:
+            if found and as_json:
+                click.echo(found.to_json())
+        wait_for_messages()
+        return status, found
+
+    def _close(self, status: int) -> tuple[Report | None, bool]:
+        try:
+            folder = Path(os.fsdecode(self._note.read_bytes()))
+            last = read_report(folder)
+        except (OSError, ValueError):  # the program could not write there
+            return None, False
+        if last.state != "running":
+            return last, False
+        from leakwatch.runtime.post_mortem import close_run  # slow to load, and rarely needed
+
+        return close_run(folder, status)
+
+
+def _require_threads() -> None:
+    """The command has the same limits. A watch with no thread would see only its start and its end."""
+    has_run = background.new_lock()
+    has_run.acquire()
+    if not background.start_thread(has_run.release):
+        raise RuntimeError("no thread can be started")
+    has_run.acquire()
+
+
+def _require_working_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:  # which does not say what is missing
+        raise FileNotFoundError("the working folder has been deleted") from None
+
+
+def _show_last_words(found: Report, status: int) -> None:
+    with contextlib.suppress(OSError):  # standard error may be broken
+        show(f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}", err=True)
