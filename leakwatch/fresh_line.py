@@ -32,6 +32,16 @@ def is_console(stream: Any) -> bool:
     return False
 
 
+def is_stdout(stream: Any) -> bool:
+    """Whether what it is given comes out on standard output, by any name or descriptor."""
+    if stream is None or stream is sys.stderr:
+        return False
+    with contextlib.suppress(*_NOT_A_FILE):
+        number = stream.fileno()
+        return number != 2 and (stream is sys.stdout or os.path.sameopenfile(number, 1))
+    return stream is sys.stdout
+
+
 def set_apart(text: str, stream: TextIO, is_warning: bool) -> str:
     """The text, with what it needs around it if it is written to the stream now."""
     if hasattr(type(stream), "rich_proxied_file"):  # rich prints what it is given above its bars
