@@ -94,14 +94,15 @@ bench-gpu: .venv-gpu/ready
 stress: setup
 	$(BIN)/python -m benchmarks.stress $(ARGS)
 
-harmless: setup
+# It needs gVisor's `runsc`. ARGS=--list shows its parts, and ARGS=gevent runs one.
+harmless: setup .venv/harmless-ready
 	$(ISOLATE) $(BIN)/python -m benchmarks.harmless $(ARGS)
 
 pythons: $(OTHERS:%=%/ready)
 	set -e; for each in $(OTHERS); do $$each/bin/python -m $(COMPILE); \
 		$$each/bin/python -m pytest -n 7 --dist worksteal tests/core -m 'not slow' $(ARGS); done
 
-harmless-pythons: $(OTHERS:%=%/ready)
+harmless-pythons: $(OTHERS:%=%/harmless-ready)
 	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done
 
 # The adapters and the dependencies, each on the oldest release that pyproject.toml allows.
@@ -150,6 +151,10 @@ setup: .venv/ready
 .venv-python-%/ready: $(SOURCES) requirements-core.txt
 	test -d $(@D) || micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=$* pip
 	$(@D)/bin/python -m pip install -q -e . -r requirements-core.txt
+	touch $@
+
+$(addsuffix /harmless-ready,.venv $(OTHERS)): %/harmless-ready: %/ready requirements-harmless.txt
+	$*/bin/python -m pip install -q -r requirements-harmless.txt
 	touch $@
 
 .venv-sample-factory/ready: $(SOURCES)

@@ -9,6 +9,7 @@ from unittest import mock
 
 from leakwatch import LeakWatch
 from leakwatch.boundary import Boundary
+from leakwatch.probes import _native as native
 from leakwatch.probes import recorder
 from leakwatch.probes.census import Census
 from leakwatch.probes.snapshots import Snapshots
@@ -17,7 +18,7 @@ from leakwatch.runtime.holder_search import HolderSearch
 from leakwatch.runtime.inspector import inspect
 from leakwatch.runtime.monitor import Monitor
 
-LEAST_REST_SECONDS = 0.02
+LEAST_REST_SECONDS, LONGEST_START_SECONDS = 0.02, 60.0
 # Rounds between two starts of tracemalloc, and between two starts of the sampler.
 SNAPSHOT_ROUNDS, TRACE_ROUNDS = 5, 23
 # So often the copy is the one that is made near a limit, with this much room.
@@ -25,10 +26,13 @@ SEARCH_ROUNDS, SEARCH_BYTES = 3, 2**28
 
 
 @contextlib.contextmanager
-def forced_watch():
-    """Gives an object whose `copies` counts the copies of the heap, each with its later look, and
-    whose `faults` are those of the watch itself."""
-    counts = SimpleNamespace(copies=0, faults=[])
+def forced_watch(is_running=False):
+    """Starts a watch, unless one `is_running` under `leakwatch run`, and waits for its first copy.
+
+    Gives an object whose `copies` counts the copies of the heap, each with its later look, whose
+    `faults` are those of the watch itself, and whose `extension` is the file of the C in use.
+    """
+    counts = SimpleNamespace(copies=0, faults=[], extension=native.__file__)
     snapshots, rounds = Snapshots(), itertools.count(1)
     tick, pause = Monitor.tick, Monitor.pause
 
@@ -65,6 +69,11 @@ def forced_watch():
     with (
         mock.patch.multiple(Monitor, tick=forced_tick, pause=last_pause),
         mock.patch.object(Boundary, "_warn", note_fault),
-        LeakWatch(),
+        contextlib.nullcontext() if is_running else LeakWatch(),
     ):
+        deadline = time.monotonic() + LONGEST_START_SECONDS
+        while not (counts.copies or counts.faults) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not counts.copies:
+            raise SystemExit("\n".join(["The watch has made no copy of the heap.", *counts.faults]))
         yield counts

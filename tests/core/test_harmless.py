@@ -7,9 +7,17 @@ import time
 
 import pytest
 
-from benchmarks.harmless import lifetimes
-from benchmarks.harmless.__main__ import check, compare
-from benchmarks.harmless.plan import Suite
+from benchmarks.harmless import forced, lifetimes
+from benchmarks.harmless.comparison import check, compare
+from benchmarks.harmless.plan import EVERY_WAY, Suite
+from benchmarks.harmless.runners import TOO_SLOW
+from benchmarks.harmless.settings import Settings
+
+
+@pytest.fixture
+def settings():
+    with Settings() as settings:
+        yield settings
 
 
 def test_a_made_up_program_logs_the_same_each_time_unless_its_locals_are_held():
@@ -38,12 +46,26 @@ def test_a_test_that_is_changed_or_never_reached_differs():
     assert [test for test, _ in compare(bare, watched)] == ["changed", "after a crash"]
 
 
-@pytest.mark.parametrize("kind", ["unittest", "pytest"])
-def test_a_suite_that_cannot_be_loaded_does_not_pass_for_unchanged(kind):
-    assert check(Suite(kind, "no_such_module")) == {"broken": 1}
+def test_a_test_that_fails_bare_or_only_runs_out_of_time_is_no_evidence():
+    bare = {"flaky": ("failed", ""), "slow bare": (TOO_SLOW, ""), "slow watched": ("passed", "")}
+    watched = {"flaky": ("passed", ""), "slow bare": ("passed", ""), "slow watched": (TOO_SLOW, "")}
+    assert list(compare(bare, watched)) == []
 
 
-def test_the_forced_watch_copies_the_heap_and_changes_no_lifetime():
-    counts = check(Suite("lifetimes", "1000-1010"))
-    assert (counts["tests"], counts["changed"]) == (10, 0)
+@pytest.mark.parametrize("kind", ["unittest", "pytest", "script"])
+def test_a_suite_that_cannot_be_loaded_does_not_pass_for_unchanged(kind, settings):
+    assert check(Suite(kind, "no_such_module"), settings) == {"broken": 1}
+
+
+def test_a_watch_that_never_runs_does_not_pass_for_harmless(monkeypatch):
+    monkeypatch.setenv("LEAKWATCH_ENABLED", "0")
+    monkeypatch.setattr(forced, "LONGEST_START_SECONDS", 0.1)
+    with pytest.raises(SystemExit, match="no copy of the heap"), forced.forced_watch():
+        pass
+
+
+@pytest.mark.parametrize("way", EVERY_WAY)
+def test_the_forced_watch_copies_the_heap_and_changes_no_lifetime(way, settings):
+    counts = check(Suite("lifetimes", "1000-1004", (way,)), settings)
+    assert (counts["tests"], counts["changed"]) == (4, 0)
     assert counts["copies"] > 0
