@@ -34,6 +34,8 @@ def extension(name, folder):
             "-Wno-unused-parameter",
             *(["-Werror"] if STRICT else []),
         ],
+        # Binding an import at its first call would take kilobytes of a hook's stack.
+        extra_link_args=["-Wl,-z,now"],
         optional=not STRICT,
     )
 

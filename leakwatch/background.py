@@ -57,13 +57,15 @@ def start_thread(function: Callable[[], object]) -> bool:
     It is no `threading.Thread`, which the program would count, join and trace. It has every signal
     blocked, so that one which the program has blocked stays pending.
     """
+    if AVAILABLE:
+        return native.start_thread(function)
     with contextlib.ExitStack() as restore, contextlib.suppress(RuntimeError):
         if hasattr(signal, "pthread_sigmask"):
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             faults = {getattr(signal, name) for name in _FAULTS}
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        _start_new_thread(*((native.run_as_ours, (function,)) if AVAILABLE else (function, ())))
+        _start_new_thread(function, ())
         return True
     return False
 

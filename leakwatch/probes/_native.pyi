@@ -14,8 +14,11 @@ def renew(interval_bytes: int, lease_seconds: float, /) -> bool:
 def disarm() -> None:
     """Drop the trace and take the hooks out."""
 
-def run_as_ours(function: Callable[[], object], /) -> None:
-    """Run a thread of leakwatch's: it is never sampled, and never sets off a collection."""
+def search_new_libraries() -> None:
+    """Look for the functions that a new library has brought, such as C++'s `new`, and hook them."""
+
+def start_thread(function: Callable[[], object], /) -> bool:
+    """Start a thread that is never sampled and never sets off a collection. False if it cannot."""
 
 def rest(wait: Callable[..., _Result], arguments: tuple[Any, ...], /) -> _Result:
     """Call something that waits, with Python's allocator left as it would be without this thread."""
@@ -55,8 +58,14 @@ def open_high(path: str | PathLike[str], flags: int, /) -> int:
 def counters() -> tuple[int, int, int, int]:
     """Samples taken, times the table was thinned, samples dropped, and the interval."""
 
-def reserved_bytes() -> int:
-    """The address space that the tables of samples take."""
+def own_footprint() -> tuple[int, int]:
+    """The address space that our tables, copies and stacks take, and how many threads we have."""
+
+def can_unwind() -> bool:
+    """False once the kernel has refused to read a native stack for us."""
+
+def symbol(address: int, /) -> tuple[bytes, int, bytes]:
+    """The path and start of the library that has this address, and the exported function. Empty if unknown."""
 
 def live_sites(of_devices: bool = False, /) -> bytes:
     """Three doubles for each site with live samples: its index, bytes and samples."""

@@ -44,6 +44,12 @@ def stop() -> None:
         native.follow_steps(None)
 
 
+def search_new_libraries() -> None:
+    """The recorder's own thread hooks them too, but may not allocate, as finding C++'s `new` does."""
+    if AVAILABLE:
+        native.search_new_libraries()
+
+
 def follow_steps(steps: native.Steps) -> None:
     if AVAILABLE:
         native.follow_steps(steps)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from leakwatch.files import opener
 from leakwatch.probes.demangling import readable
+from leakwatch.probes.extension import native
 from leakwatch.probes.packages import OURS
 
 # Enough for the distinct frames of a few hundred stacks.
@@ -96,26 +97,10 @@ class _Frame(NamedTuple):
 _known: dict[int, _Frame] = {}
 
 
-class _Info(ctypes.Structure):
-    _fields_ = (
-        ("path", ctypes.c_char_p),
-        ("base", ctypes.c_size_t),
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_size_t),
-    )
-
-
-@lru_cache(maxsize=1)
-def _process() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
-def _locate(address: int) -> tuple[str, int, bytes | None]:
-    info = _Info()
+def _locate(address: int) -> tuple[str, int, bytes]:
     # A return address can lie just past the end of its function.
-    if not _process().dladdr(ctypes.c_void_p(address - 1), ctypes.byref(info)):
-        return "", address, None
-    return os.fsdecode(info.path), info.base, info.name
+    path, base, name = native.symbol(max(address - 1, 0))
+    return os.fsdecode(path), base if path else address, name
 
 
 @lru_cache(maxsize=4096)

@@ -121,12 +121,12 @@ class OwnVitals:
         heap: int = status.anonymous_bytes
         free = mappings = None
         if data:
-            ours = native.reserved_bytes() if AVAILABLE else 0
+            ours, our_threads = native.own_footprint() if AVAILABLE else (0, 0)
             heaps = [each for each in (self._malloc.figures, small) if each]
             heap = sum(each.used_bytes for each in heaps)
             free = sum(each.held_bytes for each in heaps) - heap
             reserved = sum(each.reserved_bytes for each in heaps)
-            mappings = data - reserved - ours - status.threads * _stack_bytes()
+            mappings = data - reserved - ours - (status.threads - our_threads) * _stack_bytes()
             if USES_MIMALLOC:  # its address space says nothing, so the kernel's figure stands in
                 heap, mappings = status.anonymous_bytes - free, None
             elif len(heaps) < 2:  # the allocator without figures lies among the mappings

@@ -14,9 +14,9 @@ from leakwatch.analysis.judge import Judge
 from leakwatch.background import Sleeper
 from leakwatch.boundary import Boundary
 from leakwatch.budget import Budget
-from leakwatch.probes import procfs, vitals
+from leakwatch.probes import procfs, recorder, vitals
 from leakwatch.probes.abilities import LOST
-from leakwatch.probes.extension import AVAILABLE
+from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
@@ -43,6 +43,10 @@ ROOM_FOR_TRACE_BYTES, ROOM_FOR_SNAPSHOTS_BYTES = 32 * MIB, 128 * MIB
 TRACING, SNAPSHOTS = "the trace", "tracemalloc's snapshots"
 KERNEL, PEAK = "the kernel's figures", "the peak"
 THINNED = "The sampler's table filled up and was thinned, so sites' bytes are less exact."
+NO_UNWINDING = (
+    "This system does not allow process_vm_readv, by which native stacks are read safely, so each has "
+    "only the function that called the allocator."
+)
 
 
 class _Measured(NamedTuple):
@@ -148,6 +152,7 @@ class Monitor:
             self._next_reading = time.monotonic() + self._wait()
             self._boundary.attempt(TRACING, self._arm_as_wanted)
             self.devices.arm_as_wanted()
+            recorder.search_new_libraries()
             # Only now, or that reading would count the copy of the heap. And not among holes:
             # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
             if not self._own_vitals.has_many_holes:
@@ -209,6 +214,7 @@ class Monitor:
         notes = (
             *LOST,
             *[THINNED] * thinned,
+            *[NO_UNWINDING] * (AVAILABLE and not native.can_unwind()),
             *self._own_vitals.notes,
             *self.devices.notes,
             *self._boundary.notes,

@@ -3,34 +3,36 @@
 #include "cuda.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <sys/prctl.h>
 
 #define CUDA_DEVICE_TYPE 1 /* c10::DeviceType::CUDA */
 /* The allocator's smallest block. A table that is full is thinned from this interval up. */
 #define SMALLEST_BLOCK 512
-#define MOST_UNUSED_SITES 8192
+/* Unused sites are dropped once new ones have taken this share of the room. */
+#define NEW_SITES_SHARE 0.25
 #define RECENT_BITS 12
+#define MOST_CALLERS 16
 
 typedef struct {
     int8_t type, index;
 } Device;
 
-/* A thread that is waiting in `backward`. Its frames stand still for as long as it is listed. */
-typedef struct Caller {
-    Stack stack;
-    int device;
-    struct Caller *earlier;
+/* A thread that is waiting in `backward`. It is one word, since it is read and written with no lock. */
+typedef union {
+    struct {
+        uint32_t site;
+        uint16_t generation; /* its lowest bits */
+        int8_t device;
+        bool is_waiting;
+    };
+    uint64_t bits;
 } Caller;
 
-/* Finding a site is slow, so the answer is kept by fingerprint for a period, which each reading ends. */
-typedef struct {
-    uint64_t key;
-    uint32_t site, period;
-} RecentSite;
-
-static Caller *callers;
-static RecentSite recent_sites[1 << RECENT_BITS];
+static Caller callers[MOST_CALLERS];
+static uint32_t caller_count;
+/* Finding a site is slow, so the answer is kept by fingerprint for a period, which each reading ends.
+ * Each has its site in the lowest 16 bits, and above that its key. */
+static uint64_t recent_sites[1 << RECENT_BITS];
 static uint32_t period;
 static __thread struct {
     int device;         /* of its last allocation */
@@ -40,32 +42,25 @@ static __thread struct {
 static PyObject *waiting_function;
 static bool is_function_due, is_opening;
 
-static const Caller *caller_for(int device) {
-    const Caller *caller = callers;
-    while (caller && caller->device != device) caller = caller->earlier;
-    return caller ? caller : callers;
+static Caller caller_for(int device) {
+    Caller found = {.bits = 0};
+    for (int at = 0; at < MOST_CALLERS; at++) {
+        Caller each = {.bits = LOAD_IN_ORDER(callers[at].bits)};
+        if (each.is_waiting && (each.device == device || !found.is_waiting || found.device != device)) found = each;
+    }
+    return found;
 }
 
-/* A hook or a checkpointed layer has frames of its own on autograd's thread. The caller's go outside them. */
-static const Stack *with_callers_frames(Stack *own, const Stack *outer) {
-    if (!own->depth) return outer;
-    int count = Py_MIN(outer->depth, MAX_DEPTH - own->depth);
-    memcpy(own->frames + own->depth, outer->frames, (size_t)count * sizeof *own->frames);
-    own->depth += count;
-    own->key = spread(own->key) ^ outer->key;
-    return own;
-}
-
-/* A site has, in place of a native caller, its device and the module that was running. */
-static NOINLINE uint32_t look_up_site(const Caller *caller, int device, uint32_t turn) {
+/* A site has, in place of a native caller, its device and the module that was running. A hook or a
+ * checkpointed layer has frames of its own on autograd's thread, and the caller's go outside them. */
+static NOINLINE void look_up_site(Sites *sites, Caller caller, Change *change) {
     Stack own;
     stack_capture(&own);
-    if (own.marked_self || caller) books_note_model(device);
-    uintptr_t label = own.marked_self | (uintptr_t)device << 48 | (uintptr_t)!!caller << 56;
-    uint32_t index = sites_find(device_ledger.sites, caller ? with_callers_frames(&own, &caller->stack) : &own, MALLOC, (void *)label);
-    Site *site = index == NO_SITE ? NULL : site_at(device_ledger.sites, index);
-    if (site && !site->sampled_at) site->sampled_at = 1.0 + turn;
-    return index;
+    if (caller.is_waiting && caller.site != NO_SITE && caller.generation == (uint16_t)sites_generation(sites))
+        own.outer = site_at(sites, caller.site);
+    uintptr_t label = own.marked_self | (uintptr_t)change->device << 48 | (uintptr_t)caller.is_waiting << 56;
+    change->runs_model = own.marked_self || caller.is_waiting;
+    change->block.site = sites_find(sites, &own, MALLOC, (void *)label);
 }
 
 /* Such a thread has no frames, but in a hook or a compiled function. Newer releases also name it. */
@@ -76,31 +71,35 @@ static void recognise_autograd(bool has_frames) {
     this_user.runs_backward = !has_frames || !strncmp(name, "pt_autograd_", strlen("pt_autograd_"));
 }
 
-/* Needs the lock. */
-static uint32_t find_site(int device, uint32_t turn) {
+static void change_with_site(Change *change) {
+    Sites *sites = begin_visit(&device_ledger);
+    if (!sites) return;
     uint64_t fingerprint = stack_fingerprint();
-    if (callers && !this_user.runs_backward) recognise_autograd(fingerprint);
-    const Caller *caller = this_user.runs_backward ? caller_for(device) : NULL;
-    uint64_t key = spread(spread(fingerprint + (uint64_t)device) ^ (caller ? caller->stack.key : 0));
-    RecentSite *recent = &recent_sites[key >> (64 - RECENT_BITS)];
-    if (recent->key != key || recent->period != period) *recent = (RecentSite){key, look_up_site(caller, device, turn), period};
-    return recent->site;
+    if (LOAD(caller_count) && !this_user.runs_backward) recognise_autograd(fingerprint);
+    Caller caller = this_user.runs_backward ? caller_for(change->device) : (Caller){.bits = 0};
+    uint64_t epoch = (uint64_t)LOAD(period) << 32 | (change->block.generation = sites_generation(sites));
+    uint64_t key = spread(spread(spread(fingerprint + (uint64_t)change->device) ^ caller.bits) + epoch);
+    uint64_t *recent = &recent_sites[key >> (64 - RECENT_BITS)], known = LOAD_IN_ORDER(*recent);
+    if (known && known >> 16 == key >> 16 && (uint16_t)known < sites_count(sites)) {
+        change->block.site = (uint16_t)known;
+    } else {
+        look_up_site(sites, caller, change);
+        if (change->block.site != NO_SITE) STORE_IN_ORDER(*recent, key >> 16 << 16 | change->block.site);
+    }
+    change_now_or_later(change);
+    end_visit();
 }
 
 /* Most programs never use a device, so the table is made at the first call. */
 static bool is_followed(Device device) {
-    if (device.type != CUDA_DEVICE_TYPE || (unsigned)device.index >= MOST_DEVICES || this_thread.locked) return false;
-    if (UNLIKELY(!LOAD(device_ledger.slots)) && patch_serves_devices() &&
-        !__atomic_exchange_n(&is_opening, true, __ATOMIC_ACQUIRE)) {
-        if (!LOAD(device_ledger.slots)) {
-            table_lock();
+    if (device.type != CUDA_DEVICE_TYPE || (unsigned)device.index >= MOST_DEVICES) return false;
+    if (UNLIKELY(!LOAD(device_ledger.slots)) && patch_serves_devices() && !EXCHANGE(is_opening, true)) {
+        if (!LOAD_IN_ORDER(device_ledger.slots)) {
             books_clear();
-            period++;
             device_ledger.counters.interval = SMALLEST_BLOCK;
-            table_unlock();
             table_open(&device_ledger);
         }
-        __atomic_store_n(&is_opening, false, __ATOMIC_RELEASE);
+        STORE_IN_ORDER(is_opening, false);
     }
     return true;
 }
@@ -119,56 +118,81 @@ static int call_waiting_function(void *unused) {
     return result ? 0 : -1;
 }
 
-static void note_block(uintptr_t address, size_t size, size_t allocated, size_t reserved, int device) {
-    this_user.device = device;
-    table_lock();
-    if (device_ledger.slots) {
-        uint32_t turn = books_enter(device, allocated, reserved), site = find_site(device, turn);
-        if (site != NO_SITE) table_insert(&device_ledger, (Block){address, size, 1, site, 0, turn});
-    }
-    table_unlock();
-    if (UNLIKELY(LOAD(is_function_due)) && !is_finalizing() && __atomic_exchange_n(&is_function_due, false, __ATOMIC_RELAXED))
-        Py_AddPendingCall(call_waiting_function, NULL);
+/* Gives the block with its turn, and with a site of the present generation or NO_SITE. */
+static Block enter_in_books(const Change *change) {
+    Block block = change->block;
+    block.tag = books_enter(change->device, change->allocated, change->reserved);
+    if (change->runs_model) books_note_model(change->device);
+    if (!table_update_site(&device_ledger, &block)) block.site = NO_SITE;
+    Site *site = block.site == NO_SITE ? NULL : site_at(device_ledger.sites, block.site);
+    if (site && !site->sampled_at) site->sampled_at = 1.0 + block.tag;
+    return block;
 }
 
-static void note_free(uintptr_t address, size_t allocated, size_t reserved, int device) {
-    table_lock();
-    table_remove(&device_ledger, address);
-    if (device_ledger.slots) books_enter(device, allocated, reserved);
-    table_unlock();
+static void add_block(const Change *change) {
+    if (!device_ledger.sites) return;
+    Block block = enter_in_books(change);
+    if (block.site != NO_SITE) table_insert(&device_ledger, block);
+}
+
+static void remove_block(const Change *change) {
+    if (!device_ledger.sites) return;
+    table_remove(&device_ledger, change->block.address);
+    books_enter(change->device, change->allocated, change->reserved);
+}
+
+static void note_failure(const Change *change) {
+    if (device_ledger.sites) books_refuse(change->device, enter_in_books(change).site);
+}
+
+static void note_usage(Change change, int64_t size) {
+    change.apply = size > 0 ? add_block : remove_block;
+    if (size <= 0) return release_now_or_later(&change);
+    this_user.device = change.device;
+    change_with_site(&change);
+    if (UNLIKELY(LOAD(is_function_due)) && !is_finalizing() && EXCHANGE(is_function_due, false))
+        Py_AddPendingCall(call_waiting_function, NULL);
 }
 
 static void (*real_report_usage)(void *, int64_t, size_t, size_t, Device);
 static void hook_report_usage(void *block, int64_t size, size_t allocated, size_t reserved, Device device) {
     int saved_errno = errno;
-    if (is_followed(device)) {
-        if (size > 0) note_block((uintptr_t)block, (size_t)size, allocated, reserved, device.index);
-        else note_free((uintptr_t)block, allocated, reserved, device.index);
-    }
+    if (is_followed(device))
+        note_usage((Change){.block = {(uintptr_t)block, (size_t)size, 1, 0, 0, 0}, allocated, reserved, device.index}, size);
     errno = saved_errno;
     real_report_usage(block, size, allocated, reserved, device);
 }
 
 static void (*real_report_failure)(int64_t, size_t, size_t, Device);
 static void hook_report_failure(int64_t size, size_t allocated, size_t reserved, Device device) {
-    if (is_followed(device)) {
-        table_lock();
-        if (device_ledger.slots) {
-            uint32_t turn = books_enter(device.index, allocated, reserved);
-            books_refuse(device.index, find_site(device.index, turn));
-        }
-        table_unlock();
-    }
+    if (is_followed(device))
+        change_with_site(&(Change){note_failure, .allocated = allocated, .reserved = reserved, .device = device.index});
     real_report_failure(size, allocated, reserved, device);
 }
 
-static void stop_waiting(Caller *caller) {
-    table_lock();
-    Caller **link = &callers;
-    while (*link && *link != caller) link = &(*link)->earlier;
-    if (*link) *link = caller->earlier;
-    books_end_backward();
-    table_unlock();
+/* Its site is found now, since another thread could not be sure that its frames are still there.
+ * NULL if there is no room for it. */
+static Caller *start_waiting(void) {
+    Sites *sites = begin_visit(&device_ledger);
+    if (!sites) return NULL;
+    Stack stack;
+    stack_capture(&stack);
+    Caller caller = {{sites_find(sites, &stack, MALLOC, NULL), (uint16_t)sites_generation(sites), (int8_t)this_user.device, true}};
+    end_visit();
+    for (Caller *place = callers; place < callers + MOST_CALLERS; place++) {
+        uint64_t none = 0;
+        if (!REPLACE(place->bits, none, caller.bits)) continue;
+        FETCH_ADD(caller_count, 1);
+        return place;
+    }
+    return NULL;
+}
+
+static void end_backward(const Change *change) { books_end_backward(); }
+
+static void stop_waiting(Caller **place) {
+    if (*place && EXCHANGE((*place)->bits, 0)) FETCH_ADD(caller_count, -1);
+    change_now_or_later(&(Change){.apply = end_backward});
 }
 
 /* A std::vector, which is returned as any structure of three pointers is, and can be moved as one. */
@@ -186,13 +210,7 @@ typedef uintptr_t Word;
 static Vector (*real_execute)(PARAMETERS);
 static Vector hook_execute(PARAMETERS) {
     if (this_user.runs_backward || !LOAD(device_ledger.slots)) return real_execute(ARGUMENTS);
-    __attribute__((cleanup(stop_waiting))) Caller caller; /* also when it throws */
-    stack_capture(&caller.stack);
-    caller.device = this_user.device;
-    table_lock();
-    caller.earlier = callers;
-    callers = &caller;
-    table_unlock();
+    __attribute__((cleanup(stop_waiting))) Caller *place = start_waiting(); /* also when it throws */
     return real_execute(ARGUMENTS);
 }
 
@@ -222,13 +240,13 @@ PyObject *mark_module_call(PyObject *self, PyObject *code) {
 }
 
 PyObject *device_generation(PyObject *self, PyObject *may_renumber) {
-    static uint32_t used_sites;
+    static double used_share;
     table_lock();
-    period += may_renumber == Py_True;
-    if (may_renumber == Py_True && sites_count(device_ledger.sites) > used_sites + MOST_UNUSED_SITES) {
-        table_drop_unused_sites(&device_ledger, NULL);
+    STORE(period, period + (may_renumber == Py_True));
+    if (may_renumber == Py_True && sites_share_used(device_ledger.sites) > used_share + NEW_SITES_SHARE) {
+        table_retire_unused_sites(&device_ledger, NULL);
         books_forget_sites();
-        used_sites = sites_count(device_ledger.sites);
+        used_share = sites_share_used(device_ledger.sites);
     }
     if (device_ledger.least_interval && device_ledger.block_count < MAX_BLOCKS / 4) { /* it need be thin no longer */
         device_ledger.least_interval = 0;
@@ -236,11 +254,13 @@ PyObject *device_generation(PyObject *self, PyObject *may_renumber) {
     }
     uint32_t generation = device_ledger.generation;
     table_unlock();
+    table_free_retired_sites(&device_ledger);
     return PyLong_FromUnsignedLong(generation);
 }
 
 static void in_child(void) {
-    callers = NULL;
+    memset(callers, 0, sizeof callers);
+    caller_count = 0;
     is_opening = false;
 }
 

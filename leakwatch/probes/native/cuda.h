@@ -7,7 +7,7 @@
 #pragma GCC visibility push(hidden)
 
 /* cuda_books.c: each device's totals, turn by turn. A turn is a step or, until the first step has
- * been counted, a backward pass. Call with the tables locked. */
+ * been counted, a backward pass. Call with the tables locked, or theirs closed. */
 
 #define MOST_DEVICES 64
 

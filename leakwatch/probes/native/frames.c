@@ -30,9 +30,10 @@ typedef PyFrameObject RawFrame;
 #define HAS_ENDED(generator) (!(generator)->gi_frame || _PyFrameHasCompleted((generator)->gi_frame))
 #endif
 
+/* A frame that marks a call from C has no code object, so this makes none of the headers' assertions. */
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
-#define CODE(frame) _PyFrame_GetCode(frame)
+#define CODE(frame) ((PyCodeObject *)((frame)->f_executable.bits & ~(uintptr_t)3))
 #elif PY_VERSION_HEX >= 0x030D0000
 #define CODE(frame) ((PyCodeObject *)(frame)->f_executable)
 #else
@@ -48,6 +49,7 @@ typedef PyFrameObject RawFrame;
 #endif
 
 void *marked_code;
+static bool may_read_frames = true;
 
 bool is_finalizing(void) {
 #if PY_VERSION_HEX >= 0x030D0000
@@ -71,44 +73,51 @@ static uint64_t mix(uint64_t key, uint64_t value) {
 }
 
 /* A code object's address gets reused, so the key takes in its name, place and file's ending. */
-static uint64_t frame_key(PyCodeObject *code, int offset) {
+uint64_t frame_key(void *frame) {
+    PyCodeObject *code = CODE((RawFrame *)frame);
     Text file = text_of(code->co_filename);
     size_t size = (size_t)file.length * (size_t)file.kind;
     uint64_t ending = size;
     if (size >= sizeof ending) memcpy(&ending, (const char *)file.data + size - 8, 8);
     uint64_t key = mix((uintptr_t)code, (uint64_t)((PyASCIIObject *)code->co_name)->hash);
     key = mix(key, (uintptr_t)code->co_filename ^ spread(ending));
-    return mix(key, (uint64_t)code->co_firstlineno << 32 | (uint32_t)offset);
+    return mix(key, (uint64_t)code->co_firstlineno << 32 | (uint32_t)OFFSET((RawFrame *)frame));
 }
 
-uint64_t stack_frame_key(const Stack *stack, int index) { return frame_key(stack->frames[index].code, stack->frames[index].offset); }
+void stop_reading_frames(void) { STORE_IN_ORDER(may_read_frames, false); }
 
 /* A thread's own frames stand still while it is in a hook, whether or not it has the GIL. */
 static RawFrame *innermost_frame(void) {
     /* At shutdown the states of daemon threads are freed while those threads still run. */
-    PyThreadState *state = is_finalizing() ? NULL : PyGILState_GetThisThreadState();
+    PyThreadState *state = !LOAD_IN_ORDER(may_read_frames) || is_finalizing() ? NULL : PyGILState_GetThisThreadState();
     return state ? INNERMOST(state) : NULL;
 }
 
+void *next_frame(void **rest) {
+    RawFrame *frame = *rest;
+    while (frame && INCOMPLETE(frame)) frame = OUTER(frame);
+    *rest = frame ? OUTER(frame) : NULL;
+    return frame;
+}
+
 void stack_capture(Stack *stack) {
-    stack->depth = 0;
-    stack->key = stack->marked_self = 0;
-    for (RawFrame *frame = innermost_frame(); frame && stack->depth < MAX_DEPTH; frame = OUTER(frame)) {
-        if (INCOMPLETE(frame)) continue;
+    *stack = (Stack){.innermost = innermost_frame()};
+    void *rest = stack->innermost;
+    for (RawFrame *frame; stack->depth < MAX_DEPTH && (frame = next_frame(&rest)); stack->depth++) {
         const uintptr_t *slots = SLOTS(frame);
         if (CODE(frame) == marked_code && !stack->marked_self) stack->marked_self = (uintptr_t)object_in(*slots);
-        stack->frames[stack->depth].code = CODE(frame);
-        stack->frames[stack->depth].offset = OFFSET(frame);
-        stack->key = mix(stack->key, stack_frame_key(stack, stack->depth++));
+        stack->key = mix(stack->key, frame_key(frame));
     }
 }
 
-/* Quicker than a stack's key, as it reads no code object, and so to be trusted only until one may have
+/* Quicker than a stack's key, as it hashes no code object, and so to be trusted only until one may have
  * taken another's address. 0 for a thread with no frames. */
 uint64_t stack_fingerprint(void) {
     uint64_t key = 0;
     bool has_marked_call = false;
-    for (RawFrame *frame = innermost_frame(); frame; frame = OUTER(frame)) {
+    void *rest = innermost_frame();
+    RawFrame *frame;
+    for (int depth = 0; depth < MAX_DEPTH && (frame = next_frame(&rest)); depth++) {
         key = spread(key) + ((uintptr_t)CODE(frame) ^ (uint64_t)OFFSET(frame) << 44);
         if (CODE(frame) != marked_code || has_marked_call) continue;
         const uintptr_t *slots = SLOTS(frame);
@@ -118,10 +127,10 @@ uint64_t stack_fingerprint(void) {
     return key;
 }
 
-/* As `stack_frame_key` gives it; 0 for a thread with no frames. */
+/* As `frame_key` gives it; 0 for a thread with no frames. */
 uint64_t innermost_frame_key(void) {
     RawFrame *frame = innermost_frame();
-    return frame && !INCOMPLETE(frame) ? frame_key(CODE(frame), OFFSET(frame)) : 0;
+    return frame && !INCOMPLETE(frame) ? frame_key(frame) : 0;
 }
 
 /* Whether the innermost function has yet to do anything. */
@@ -134,12 +143,12 @@ bool is_entering_function(void) {
 #endif
 }
 
-void stack_describe(const Stack *stack, int index, Frame *frame) {
-    PyCodeObject *code = stack->frames[index].code;
-    frame->file = text_of(code->co_filename);
-    frame->function = text_of(code->co_name);
+void frame_describe(void *frame, Frame *description) {
+    PyCodeObject *code = CODE((RawFrame *)frame);
+    description->file = text_of(code->co_filename);
+    description->function = text_of(code->co_name);
     /* Offsets count two-byte instructions. */
-    frame->line = PyCode_Addr2Line(code, stack->frames[index].offset * 2);
+    description->line = PyCode_Addr2Line(code, OFFSET((RawFrame *)frame) * 2);
 }
 
 /* The rest needs the GIL, which keeps the frames of every thread still. */

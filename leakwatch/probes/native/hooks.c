@@ -1,9 +1,8 @@
 /* What patched libraries call in place of the allocator. A hook stays valid for ever: a thread
  * may be inside it after disarming, and a library may have saved its address. */
-#include "sampler.h"
+#include "loader.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -23,7 +22,7 @@ typedef uintptr_t Word;
 static inline void *allocated(void *block, size_t size, void *caller) {
     if (block && counting()) {
         /* Its last owner may have used a `free` that we cannot see. */
-        if (UNLIKELY(may_be_sampled((uintptr_t)block))) table_take_stale((uintptr_t)block);
+        if (UNLIKELY(may_be_sampled((uintptr_t)block))) note_freed_unseen((uintptr_t)block);
         note_allocation(block, size, MALLOC, caller);
         if (UNLIKELY(this_thread.is_stepped)) stepping_note_allocation(block, size, false, caller);
     }
@@ -43,19 +42,19 @@ static NOINLINE void *allocate(Word a, Word b, size_t size, void *(*real)(Word, 
 }
 
 #define ALLOCATOR(name, size)                                                                 \
-    static void *(*real_##name)(Word, Word);                                                  \
+    static HOT void *(*real_##name)(Word, Word);                                              \
     static void *hook_##name(Word a, Word b) {                                                \
         return passes(size) ? real_##name(a, b) : allocate(a, b, size, real_##name, CALLER); \
     }
 
 /* The release is recorded first: afterwards another thread may own the address. */
 static NOINLINE void release(PARAMETERS, void (*real)(PARAMETERS)) {
-    table_take(a, NULL);
+    note_freed(a, NULL);
     real(ARGUMENTS);
 }
 
 #define RELEASER(name)                                                     \
-    static void (*real_##name)(PARAMETERS);                                \
+    static HOT void (*real_##name)(PARAMETERS);                            \
     static void hook_##name(PARAMETERS) {                                  \
         if (UNLIKELY(may_be_sampled(a))) release(ARGUMENTS, real_##name);  \
         else real_##name(ARGUMENTS);                                       \
@@ -64,25 +63,28 @@ static NOINLINE void release(PARAMETERS, void (*real)(PARAMETERS)) {
 static void leave(bool *was_inside) { this_thread.inside = *was_inside; }
 
 /* `new` calls malloc, which must not count again, and may throw through this frame. */
-#define OPERATOR_NEW(name)                                                      \
-    static void *(*real_##name)(PARAMETERS);                                    \
-    static void *hook_##name(PARAMETERS) {                                      \
-        void *block;                                                            \
-        {                                                                       \
-            __attribute__((cleanup(leave))) bool was_inside = this_thread.inside; \
-            this_thread.inside = true;                                          \
-            block = real_##name(ARGUMENTS);                                     \
-        }                                                                       \
-        return allocated(block, a, CALLER);                                     \
+static NOINLINE void *allocate_by_new(PARAMETERS, void *(*real)(PARAMETERS), void *caller) {
+    void *block;
+    {
+        __attribute__((cleanup(leave))) bool was_inside = this_thread.inside;
+        this_thread.inside = true;
+        block = real(ARGUMENTS);
     }
+    return allocated(block, a, caller);
+}
 
-#define EVERY_NEW(X)                                                                          \
-    X(_Znwm) X(_Znam) X(_ZnwmRKSt9nothrow_t) X(_ZnamRKSt9nothrow_t) X(_ZnwmSt11align_val_t)   \
+#define OPERATOR_NEW(name)                   \
+    static void *(*real_##name)(PARAMETERS); \
+    static void *hook_##name(PARAMETERS) { return allocate_by_new(ARGUMENTS, real_##name, CALLER); }
+
+#define EVERY_PLAIN_NEW(X) X(_Znwm) X(_Znam)
+#define EVERY_OTHER_NEW(X)                                                                    \
+    X(_ZnwmRKSt9nothrow_t) X(_ZnamRKSt9nothrow_t) X(_ZnwmSt11align_val_t)                     \
     X(_ZnamSt11align_val_t) X(_ZnwmSt11align_val_tRKSt9nothrow_t)                             \
     X(_ZnamSt11align_val_tRKSt9nothrow_t)
 #define EVERY_FREE(X) X(free) X(free_sized) X(free_aligned_sized)
-#define EVERY_DELETE(X)                                                                       \
-    X(_ZdlPv) X(_ZdaPv) X(_ZdlPvm) X(_ZdaPvm)                                                 \
+#define EVERY_PLAIN_DELETE(X) X(_ZdlPv) X(_ZdaPv) X(_ZdlPvm) X(_ZdaPvm)
+#define EVERY_OTHER_DELETE(X)                                                                 \
     X(_ZdlPvRKSt9nothrow_t) X(_ZdaPvRKSt9nothrow_t) X(_ZdlPvSt11align_val_t)                  \
     X(_ZdaPvSt11align_val_t) X(_ZdlPvmSt11align_val_t) X(_ZdaPvmSt11align_val_t)
 
@@ -92,11 +94,51 @@ ALLOCATOR(valloc, a)
 ALLOCATOR(pvalloc, a)
 ALLOCATOR(memalign, b)
 ALLOCATOR(aligned_alloc, b)
-EVERY_NEW(OPERATOR_NEW)
+EVERY_OTHER_NEW(OPERATOR_NEW)
 EVERY_FREE(RELEASER)
-EVERY_DELETE(RELEASER)
+EVERY_OTHER_DELETE(RELEASER)
 
-static int (*real_posix_memalign)(void **, size_t, size_t);
+/* libstdc++'s plain `new` and `delete` only call malloc and free, by way of two or three imports. Most of
+ * a torch program's calls are these, so the hooks go straight there, which saves about what they cost.
+ * They do so while libstdc++'s own import leads to us, and so not while a profiler has taken it. */
+static void *no_slot;
+static HOT void **runtimes_malloc = &no_slot, **runtimes_free = &no_slot;
+
+#define PLAIN_NEW(name)                                                                             \
+    static void *(*real_##name)(PARAMETERS);                                                        \
+    static void *hook_##name(size_t size) {                                                         \
+        bool is_direct = LOAD(*LOAD(runtimes_malloc)) == (void *)hook_malloc && passes(size);       \
+        void *block = UNLIKELY(!is_direct) ? NULL : real_malloc(size, 0);                           \
+        return UNLIKELY(!block) ? allocate_by_new(size, 0, 0, 0, real_##name, CALLER) : block;      \
+    }
+
+#define PLAIN_DELETE(name)                                                                          \
+    static void (*real_##name)(PARAMETERS);                                                         \
+    static void hook_##name(PARAMETERS) {                                                           \
+        if (UNLIKELY(may_be_sampled(a))) release(ARGUMENTS, real_##name);                           \
+        else if (UNLIKELY(LOAD(*LOAD(runtimes_free)) != (void *)hook_free)) real_##name(ARGUMENTS); \
+        else real_free(ARGUMENTS);                                                                  \
+    }
+
+EVERY_PLAIN_NEW(PLAIN_NEW)
+EVERY_PLAIN_DELETE(PLAIN_DELETE)
+
+/* Told of each of libstdc++'s imports that leads to a hook. Its array and sized forms call the plain ones
+ * through imports too, so those must be its own, and no replacement of the program's. */
+void hooks_note_runtimes_import(void **slot, const Library *runtime) {
+    static void **to_malloc, **to_free, **to_new, **to_delete;
+#define IS_RUNTIMES(name) contains(runtime, (void *)real_##name) &&
+    if (!(EVERY_PLAIN_NEW(IS_RUNTIMES) EVERY_PLAIN_DELETE(IS_RUNTIMES) true)) return;
+    if (*slot == (void *)hook_malloc) to_malloc = slot;
+    if (*slot == (void *)hook_free) to_free = slot;
+    if (*slot == (void *)hook__Znwm) to_new = slot;
+    if (*slot == (void *)hook__ZdlPv) to_delete = slot;
+    if (!(to_malloc && to_free && to_new && to_delete)) return;
+    STORE(runtimes_malloc, to_malloc);
+    STORE(runtimes_free, to_free);
+}
+
+static HOT int (*real_posix_memalign)(void **, size_t, size_t);
 static NOINLINE int allocate_aligned(void **block, size_t alignment, size_t size, void *caller) {
     int error = real_posix_memalign(block, alignment, size);
     if (error != EINVAL) allocated(recorded(error ? NULL : *block, size, MALLOC, caller), size, caller);
@@ -112,7 +154,7 @@ static void *hook_realloc(void *old, size_t size) {
     Taken taken;
     bool was_sampled = note_release(old, &taken);
     void *block = real_realloc(old, size);
-    if (!block && size && was_sampled) table_put_back(&taken); /* it failed, and `old` lives */
+    if (!block && size && was_sampled) put_back(&taken); /* it failed, and `old` lives */
     return allocated(size ? recorded(block, size, MALLOC, CALLER) : block, size, CALLER);
 }
 
@@ -124,7 +166,7 @@ static void *hook_mmap(void *hint, size_t size, int protection, int flags, int f
         if (is_memory && errno == ENOMEM && !(flags & MAP_HUGETLB)) recorded(NULL, size, MAPPING, CALLER);
         return block;
     }
-    if (flags & MAP_FIXED) table_unmap((uintptr_t)block, size);
+    if (flags & MAP_FIXED) note_unmapped((uintptr_t)block, size);
     if (is_memory) recorded(block, size, MAPPING, CALLER);
     if (counting() && protection != PROT_NONE && (shared || flags & MAP_ANONYMOUS))
         note_allocation(block, size, shared ? SHARED : MAPPING, CALLER);
@@ -133,7 +175,7 @@ static void *hook_mmap(void *hint, size_t size, int protection, int flags, int f
 
 static int (*real_munmap)(void *, size_t);
 static int hook_munmap(void *block, size_t size) {
-    table_unmap((uintptr_t)block, size);
+    note_unmapped((uintptr_t)block, size);
     return real_munmap(block, size);
 }
 
@@ -141,7 +183,7 @@ static void *(*real_mremap)(void *, size_t, size_t, int, ...);
 static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, void *target) {
     void *block = real_mremap(old, old_size, size, flags, target);
     if (block == MAP_FAILED) return block;
-    table_unmap((uintptr_t)old, old_size);
+    note_unmapped((uintptr_t)old, old_size);
     recorded(block, size, MAPPING, CALLER);
     if (counting()) note_allocation(block, size, MAPPING, CALLER);
     return block;
@@ -153,7 +195,7 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, voi
 static int (*real_pthread_create)(pthread_t *, Word, Word, Word);
 static int hook_pthread_create(pthread_t *thread, Word b, Word c, Word d) {
     int error = real_pthread_create(thread, b, c, d);
-    if (!error && counting()) table_count((uintptr_t)*thread | 1, THREAD, CALLER);
+    if (!error && counting()) trace_count((uintptr_t)*thread | 1, THREAD, CALLER);
     return error;
 }
 
@@ -165,14 +207,14 @@ static uintptr_t descriptor_key(int descriptor) { return (uintptr_t)descriptor <
 
 static int opened(int descriptor, void *caller) {
     if (descriptor >= 0 && counting() && getpid() == armed_pid)
-        table_count(descriptor_key(descriptor), DESCRIPTOR, caller);
+        trace_count(descriptor_key(descriptor), DESCRIPTOR, caller);
     return descriptor;
 }
 
 static uintptr_t process_key(pid_t pid) { return (uintptr_t)pid << 3 | 4; }
 
 static pid_t started(pid_t pid, void *caller) {
-    if (pid > 0 && counting() && getpid() == armed_pid) table_count(process_key(pid), PROCESS, caller);
+    if (pid > 0 && counting() && getpid() == armed_pid) trace_count(process_key(pid), PROCESS, caller);
     return pid;
 }
 
@@ -203,13 +245,13 @@ EXECUTOR(execve)
 static pid_t (*real_waitpid)(pid_t, int *, int);
 static pid_t hook_waitpid(pid_t sought, int *status, int options) {
     pid_t pid = real_waitpid(sought, status, options);
-    if (pid > 0 && may_be_sampled(process_key(pid))) table_take(process_key(pid), NULL);
+    if (pid > 0 && may_be_sampled(process_key(pid))) note_freed(process_key(pid), NULL);
     return pid;
 }
 
 static void closing(int descriptor) {
     uintptr_t key = descriptor_key(descriptor);
-    if (may_be_sampled(key) && getpid() == armed_pid) table_take(key, NULL);
+    if (may_be_sampled(key) && getpid() == armed_pid) note_freed(key, NULL);
 }
 
 #define OPENER(name)                       \
@@ -256,15 +298,17 @@ static int hook_fclose(FILE *file) {
 #define ALIAS(symbol, name) {#symbol, (void *)hook_##name, (void **)&real_##name},
 #define ENTRY(name) ALIAS(name, name)
 
-/* malloc comes first: patch.c takes its library for the allocator. `new` and `delete` lead to these. */
+/* malloc comes first: patch.c takes its library for the allocator. The other forms of `new` and `delete`
+ * lead to these. */
 #define FOR_THE_LEDGER                                                                        \
     ENTRY(malloc) ENTRY(calloc) ENTRY(realloc) ENTRY(valloc) ENTRY(pvalloc) ENTRY(memalign)   \
     ENTRY(aligned_alloc) ENTRY(posix_memalign) EVERY_FREE(ENTRY)                              \
-    ENTRY(mmap) ALIAS(mmap64, mmap) ENTRY(munmap) ENTRY(mremap)
+    ENTRY(mmap) ALIAS(mmap64, mmap) ENTRY(munmap) ENTRY(mremap)                               \
+    EVERY_PLAIN_NEW(ENTRY) EVERY_PLAIN_DELETE(ENTRY)
 
 const size_t ledger_redirect_count = sizeof(Redirect[]){FOR_THE_LEDGER} / sizeof(Redirect);
 const Redirect redirects[] = {
-    FOR_THE_LEDGER EVERY_NEW(ENTRY) EVERY_DELETE(ENTRY) ENTRY(pthread_create)
+    FOR_THE_LEDGER EVERY_OTHER_NEW(ENTRY) EVERY_OTHER_DELETE(ENTRY) ENTRY(pthread_create)
     EVERY_OPENER(ENTRY) ALIAS(open64, open) ALIAS(openat64, openat) ENTRY(pipe) ENTRY(pipe2)
     ENTRY(socketpair) ENTRY(close) ENTRY(fopen) ALIAS(fopen64, fopen) ENTRY(fclose)
     ENTRY(fork) ENTRY(posix_spawn) ENTRY(execv) ENTRY(execve) ENTRY(waitpid)

@@ -98,8 +98,8 @@ static Birth enter(uintptr_t address, size_t size, bool is_blamed) {
 }
 
 void keepers_note_birth(void *address, size_t size, bool is_blamed) {
+    if (!table_try_lock()) return; /* this is a hook, and one object more or less does not matter */
     Birth *birth = &keepers->newborn[keepers->births++ % MOST_NEWBORN];
-    table_lock();
     forget(birth);
     *birth = enter((uintptr_t)address, size, is_blamed);
     table_unlock();

@@ -6,18 +6,31 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
+
+extern __attribute__((visibility("hidden"))) size_t own_mapped_bytes; /* by the next three functions */
+
+static inline void *counted(void *pages, size_t gain) {
+    if (pages != MAP_FAILED) __atomic_add_fetch(&own_mapped_bytes, gain, __ATOMIC_RELAXED);
+    return pages;
+}
 
 /* MAP_FAILED if there is no room. */
 static inline void *map_pages(size_t size) {
-    return (void *)syscall(SYS_mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1L, 0L);
+    return counted((void *)syscall(SYS_mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1L, 0L), size);
 }
 
 static inline void *resize_pages(void *pages, size_t old_size, size_t size) {
-    return (void *)syscall(SYS_mremap, pages, old_size, size, (long)MREMAP_MAYMOVE);
+    return counted((void *)syscall(SYS_mremap, pages, old_size, size, (long)MREMAP_MAYMOVE), size - old_size);
 }
 
-static inline void unmap_pages(void *pages, size_t size) { syscall(SYS_munmap, pages, size); }
+static inline void unmap_pages(void *pages, size_t size) { counted((void *)syscall(SYS_munmap, pages, size), -size); }
+
+/* False where nothing can be read. `pid` is this process's. */
+static inline bool copy_own_memory(pid_t pid, void *into, uintptr_t address, size_t size) {
+    return syscall(SYS_process_vm_readv, (long)pid, &(struct iovec){into, size}, 1L, &(struct iovec){(void *)address, size}, 1L, 0L) == (long)size;
+}
 
 /* Gives how many bytes were read, or -1. */
 static inline long read_file(const char *path, void *into, size_t most) {
@@ -28,13 +41,16 @@ static inline long read_file(const char *path, void *into, size_t most) {
     return count;
 }
 
-/* Whole or not at all, by way of `draft`. */
-static inline void replace_file(const char *path, const char *draft, const void *data, size_t size) {
-    long file = syscall(SYS_openat, AT_FDCWD, draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (file < 0) return;
-    long count = syscall(SYS_write, file, data, size);
-    if (syscall(SYS_close, file) || count != (long)size || syscall(SYS_renameat, AT_FDCWD, draft, AT_FDCWD, path))
-        syscall(SYS_unlinkat, AT_FDCWD, draft, 0);
+/* Whole or not at all, by way of `draft`. It follows no link, which another user could have put in the
+ * place of the folder or of either file. */
+static inline void replace_file(const char *folder, const char *name, const char *draft, const void *data, size_t size) {
+    long place = syscall(SYS_openat, AT_FDCWD, folder, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (place < 0) return;
+    long file = syscall(SYS_openat, place, draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    long count = file < 0 ? -1 : syscall(SYS_write, file, data, size);
+    if (file < 0 || syscall(SYS_close, file) || count != (long)size || syscall(SYS_renameat, place, draft, place, name))
+        syscall(SYS_unlinkat, place, draft, 0);
+    syscall(SYS_close, place);
 }
 
 #endif

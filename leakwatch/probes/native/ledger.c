@@ -6,27 +6,40 @@
 
 Refusal refusal;
 
-static void enter(Block block, Pool pool, void *caller) {
-    Stack stack;
-    stack_capture(&stack);
-    double time = seconds_on(CLOCK_REALTIME);
-    table_lock();
-    block.site = ledger.slots ? sites_find(ledger.sites, &stack, pool, caller) : NO_SITE;
-    if (block.site != NO_SITE && block.address) {
-        site_at(ledger.sites, block.site)->sampled_at = time;
-        table_insert(&ledger, block);
-    } else if (block.site != NO_SITE) {
-        refusal = (Refusal){block.size, time, block.site};
-    }
+static void add_block(const Change *change) {
+    Block block = change->block;
+    if (!table_update_site(&ledger, &block)) return;
+    site_at(ledger.sites, block.site)->sampled_at = seconds_on(CLOCK_REALTIME);
+    table_insert(&ledger, block);
     /* A table that was thinned for a peak becomes fine again once that has passed. */
     if (ledger.least_interval && ledger.bytes < 256.0 * ledger.counters.interval) {
         ledger.counters.interval /= 2;
         if (ledger.counters.interval == LEDGER_INTERVAL) ledger.least_interval = 0;
     }
-    double bytes = ledger.bytes;
-    table_unlock();
-    if (block.address) recorder_notice_rise(bytes);
-    else recorder_notice_refusal();
+}
+
+static void note_refusal(const Change *change) {
+    Block block = change->block;
+    if (table_update_site(&ledger, &block)) refusal = (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site};
+}
+
+static void enter(Block block, Pool pool, void *caller) {
+    Sites *sites = begin_visit(&ledger);
+    if (!sites) return;
+    Stack stack;
+    stack_capture(&stack);
+    block.generation = sites_generation(sites);
+    block.site = sites_find(sites, &stack, pool, caller);
+    if (block.site == NO_SITE) {
+        recorder_wake(); /* it drops the sites that are no longer used */
+    } else if (block.address) {
+        bool is_in = change_now_or_later(&(Change){add_block, block, .adds_block = true});
+        recorder_notice_rise(ledger.bytes + (is_in ? 0 : (double)block.size * block.weight));
+    } else {
+        change_now_or_later(&(Change){note_refusal, .block = block});
+        recorder_notice_refusal(sites, (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site});
+    }
+    end_visit();
 }
 
 /* For a block that did not pass. It is null if the allocation failed. */
@@ -37,7 +50,7 @@ void ledger_sample(void *address, size_t size, Pool pool, void *caller) {
         this_thread.until_record = (size_t)(-log(uniform()) * LEDGER_INTERVAL) + 1;
         this_thread.has_drawn = true;
     }
-    if (is_sample && LOAD(ledger.slots) && !this_thread.is_ours && !this_thread.locked)
+    if (is_sample && !this_thread.is_ours)
         enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, LEDGER_INTERVAL), 0, 0, 0}, pool, caller);
     errno = saved_errno;
 }

@@ -4,12 +4,18 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include "loader.h"
+#include "threads.h"
+
 PyObject *run_fork_hook(PyObject *self, PyObject *hook);
 PyObject *start_listening(PyObject *self, PyObject *arguments);
 PyObject *stop_listening(PyObject *self, PyObject *unused);
 
-/* More than the watch's own calls ever nest. */
-#define OWN_CALL_DEPTH 200
+static void close_trace(void) {
+    STORE(armed, false);
+    table_close(&trace);
+    STORE(orphan, 0);
+}
 
 static PyObject *arm(PyObject *self, PyObject *arguments) {
     unsigned int interval;
@@ -17,8 +23,9 @@ static PyObject *arm(PyObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "Id", &interval, &lease)) return NULL;
     if (!interval) return PyErr_Format(PyExc_ValueError, "the interval must be positive");
     WITHOUT_GIL(patch_for(&trace, true));
+    close_trace();
     if (!table_open(&trace)) return PyErr_NoMemory();
-    table_renew(interval, lease);
+    trace_renew(interval, lease);
     hooks_claim_process();
     pymem_wrap();
     STORE(armed, true);
@@ -30,13 +37,13 @@ static PyObject *renew(PyObject *self, PyObject *arguments) {
     double lease;
     if (!PyArg_ParseTuple(arguments, "Id", &interval, &lease)) return NULL;
     if (!interval || !LOAD(armed) || !pymem_is_wrapped()) Py_RETURN_FALSE;
-    table_renew(interval, lease);
+    trace_renew(interval, lease);
     WITHOUT_GIL(patch_new_libraries(true));
     Py_RETURN_TRUE;
 }
 
 static PyObject *disarm(PyObject *self, PyObject *unused) {
-    table_close(&trace);
+    close_trace();
     stepping_end();
     pymem_unwrap();
     WITHOUT_GIL(patch_for(&trace, false));
@@ -44,46 +51,29 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static void add_room_for_calls(PyThreadState *state, int calls) {
-#if PY_VERSION_HEX >= 0x030C0000
-    state->py_recursion_remaining += calls;
-#elif PY_VERSION_HEX >= 0x030B0000
-    state->recursion_remaining += calls;
-#else
-    state->recursion_depth -= calls;
-#endif
-}
-
-/* The program's profiler, debugger and recursion limit apply to every thread, but not to this call. */
-PyObject *run_as_ours(PyObject *self, PyObject *function) {
-    PyThreadState *state = PyThreadState_Get();
-    state->tracing++; /* as within a trace function, for which no event is sent */
-    add_room_for_calls(state, OWN_CALL_DEPTH);
-    pymem_set_working(true);
-    PyObject *result = PyObject_CallNoArgs(function);
-    pymem_set_working(false);
-    add_room_for_calls(state, -OWN_CALL_DEPTH);
-    state->tracing--;
-    return result;
-}
-
-static PyObject *rest(PyObject *self, PyObject *arguments) {
-    PyObject *wait, *given;
-    if (!PyArg_ParseTuple(arguments, "OO!", &wait, &PyTuple_Type, &given)) return NULL;
-    bool is_ours = this_thread.is_ours;
-    if (is_ours) pymem_set_working(false);
-    PyObject *result = PyObject_Call(wait, given, NULL);
-    if (is_ours) pymem_set_working(true);
-    return result;
+static PyObject *search_new_libraries(PyObject *self, PyObject *unused) {
+    if (patch_has_unsearched_libraries()) WITHOUT_GIL(patch_new_libraries(true));
+    Py_RETURN_NONE;
 }
 
 static PyObject *counters(PyObject *self, PyObject *unused) {
-    Counters now = table_counters();
+    table_lock();
+    Counters now = trace.counters;
+    table_unlock();
     return Py_BuildValue("KKKI", now.samples, now.thinnings, now.dropped, now.interval);
 }
 
-static PyObject *reserved_bytes(PyObject *self, PyObject *unused) {
-    return PyLong_FromSize_t(table_reserved_bytes());
+static PyObject *can_unwind(PyObject *self, PyObject *unused) { return PyBool_FromLong(!LOAD(is_unwinding_refused)); }
+
+static PyObject *symbol(PyObject *self, PyObject *argument) {
+    void *address = PyLong_AsVoidPtr(argument);
+    if (PyErr_Occurred()) return NULL;
+    Symbol *found = PyMem_Malloc(sizeof *found);
+    if (!found) return PyErr_NoMemory();
+    WITHOUT_GIL(symbol_at(address, found));
+    PyObject *row = Py_BuildValue("yKy", found->path, (unsigned long long)found->base, found->function);
+    PyMem_Free(found);
+    return row;
 }
 
 /* Python objects are built after unlocking: building one can run a collection, and so any code. */
@@ -145,7 +135,7 @@ static PyObject *site(PyObject *self, PyObject *arguments) {
     bool known = index < sites_count(sites);
     if (known) {
         copy = *site_at(sites, (uint32_t)index);
-        memcpy(frames, site_frames(sites, &copy), copy.depth * sizeof *frames);
+        for (int at = 0; at < copy.depth; at++) frames[at] = site_frames(sites, &copy)[at];
     }
     table_unlock();
     if (!known) return PyErr_Format(PyExc_IndexError, "no site %lu", index);
@@ -164,7 +154,7 @@ static PyObject *native_stack(PyObject *self, PyObject *arguments) {
     if (found) copy = *found;
     else if (site < sites_count(trace.sites)) copy.addresses[0] = site_at(trace.sites, site)->caller;
     table_unlock();
-    return PyBytes_FromStringAndSize((char *)&copy, sizeof copy);
+    return PyBytes_FromStringAndSize((char *)copy.addresses, sizeof copy.addresses);
 }
 
 static PyObject *string_of(Text text) {
@@ -213,7 +203,8 @@ static PyMethodDef methods[] = {
     {"arm", arm, METH_VARARGS, NULL},
     {"renew", renew, METH_VARARGS, NULL},
     {"disarm", disarm, METH_NOARGS, NULL},
-    {"run_as_ours", run_as_ours, METH_O, NULL},
+    {"search_new_libraries", search_new_libraries, METH_NOARGS, NULL},
+    {"start_thread", start_thread, METH_O, NULL},
     {"rest", rest, METH_VARARGS, NULL},
     {"run_fork_hook", run_fork_hook, METH_O, NULL},
     {"start_listening", start_listening, METH_VARARGS, NULL},
@@ -226,7 +217,9 @@ static PyMethodDef methods[] = {
     {"record_of_peak", record_of_peak, METH_O, NULL},
     {"open_high", open_high, METH_VARARGS, NULL},
     {"counters", counters, METH_NOARGS, NULL},
-    {"reserved_bytes", reserved_bytes, METH_NOARGS, NULL},
+    {"own_footprint", own_footprint, METH_NOARGS, NULL},
+    {"can_unwind", can_unwind, METH_NOARGS, NULL},
+    {"symbol", symbol, METH_O, NULL},
     {"live_sites", live_sites, METH_VARARGS, NULL},
     {"live_blocks", live_blocks, METH_VARARGS, NULL},
     {"site", site, METH_VARARGS, NULL},
@@ -255,15 +248,16 @@ static struct PyModuleDef module = {
     .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static bool initialised; /* fork handlers registered twice would lock twice */
+    static bool initialised; /* fork handlers registered twice would run twice */
     if (!initialised) {
         if (!collector_init() || !column_init()) return NULL;
         doorbell_init();
-        table_init();
+        changes_init();
+        loader_init();
         patch_init();
         cuda_init();
         pymem_init();
-        if (!recorder_init()) return NULL;
+        if (!recorder_init() || !threads_init()) return NULL;
     }
     initialised = true;
     PyObject *created = PyModule_Create(&module);

@@ -2,17 +2,14 @@
  * this waits for the loader, and a library's constructor may be waiting for the GIL.
  * Nothing may call malloc under the loader's locks: a profiler that sits in malloc, as memray does,
  * takes its own lock first and the loader's second. */
-#include "sampler.h"
+#include "loader.h"
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <link.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
 #define WANTED_BITS 12
@@ -23,87 +20,17 @@
 #define IS_IMPORT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
 #endif
 
-typedef struct {
-    const char *name;
-    uintptr_t base, start, end, read_only_start, read_only_end;
-    const ElfW(Dyn) *dynamic;
-    const ElfW(Phdr) *headers;
-    int header_count;
-} Library;
-
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static bool for_trace, for_ledger;
 static struct {
     unsigned long long loads, unloads;
     size_t libraries;
 } patched;
-static __thread bool locked_for_fork __attribute__((tls_model("initial-exec")));
-
-/* Valid within a callback of dl_iterate_phdr, during which the loader unmaps nothing. */
-static Library library_of(const struct dl_phdr_info *info) {
-    uintptr_t page_mask = ~((uintptr_t)getpagesize() - 1);
-    Library library = {.name = info->dlpi_name, .base = info->dlpi_addr, .start = ~0ul,
-                       .headers = info->dlpi_phdr, .header_count = info->dlpi_phnum};
-    for (int index = 0; index < info->dlpi_phnum; index++) {
-        const ElfW(Phdr) *header = &info->dlpi_phdr[index];
-        uintptr_t start = library.base + header->p_vaddr, end = start + header->p_memsz;
-        if (header->p_type == PT_DYNAMIC) library.dynamic = (const ElfW(Dyn) *)start;
-        if (header->p_type == PT_LOAD && start < library.start) library.start = start;
-        if (header->p_type == PT_LOAD && end > library.end) library.end = end;
-        if (header->p_type == PT_GNU_RELRO) { /* the loader rounds both ends down */
-            library.read_only_start = start & page_mask;
-            library.read_only_end = end & page_mask;
-        }
-    }
-    return library;
-}
-
-/* An entry of the dynamic section, or 0. */
-static uintptr_t dynamic_value(const Library *library, ElfW(Sxword) tag) {
-    for (const ElfW(Dyn) *entry = library->dynamic; entry && entry->d_tag != DT_NULL; entry++)
-        if (entry->d_tag == tag) return entry->d_un.d_val;
-    return 0;
-}
-
-/* The loader relocates these in place, unless the section is read-only. */
-static const void *dynamic_address(const Library *library, ElfW(Sxword) tag) {
-    uintptr_t value = dynamic_value(library, tag);
-    return (void *)(value && value < library->base ? library->base + value : value);
-}
-
-static bool contains(const Library *library, const void *address) {
-    return (uintptr_t)address >= library->start && (uintptr_t)address < library->end;
-}
-
-static bool is_named(const Library *library, const char *prefix) {
-    const char *slash = strrchr(library->name, '/');
-    return !strncmp(slash ? slash + 1 : library->name, prefix, strlen(prefix));
-}
+static unsigned long long searched_loads; /* when the real functions were last looked for */
 
 static bool is_runtime(const Library *library) {
     return is_named(library, "libc.so") || is_named(library, "libstdc++.so") ||
            is_named(library, "libpthread.so") || is_named(library, "librt.so");
-}
-
-/* dlsym would take the loader's two locks in the wrong order, so this reads the library's own table. */
-static void *definition_in(const Library *library, const char *name) {
-    const ElfW(Sym) *symbols = dynamic_address(library, DT_SYMTAB);
-    const char *names = dynamic_address(library, DT_STRTAB);
-    const uint32_t *table = dynamic_address(library, DT_GNU_HASH), *old = dynamic_address(library, DT_HASH);
-    uint32_t index = 1, hash = 5381;
-    const uint32_t *chain = NULL;
-    if (table) { /* buckets, first symbol, filter words, shift; then the filter, buckets and chains */
-        const uint32_t *buckets = table + 4 + 2 * table[2];
-        for (const char *letter = name; *letter; letter++) hash = hash * 33 + (uint8_t)*letter;
-        chain = buckets + table[0] - table[1];
-        index = buckets[hash % table[0]];
-    }
-    for (; index && (chain || (old && index < old[1])); index++) {
-        if (symbols[index].st_shndx != SHN_UNDEF && !strcmp(names + symbols[index].st_name, name))
-            return (void *)(library->base + symbols[index].st_value);
-        if (chain && chain[index] & 1) break;
-    }
-    return NULL;
 }
 
 #define MOST_PROVIDERS 64
@@ -120,6 +47,7 @@ static int add_provider(struct dl_phdr_info *info, size_t size, void *argument) 
     static char names[MOST_PROVIDERS][PATH_MAX];
     Providers *providers = argument;
     Library library = library_of(info);
+    searched_loads = info->dlpi_adds;
     if (*library.name && (is_runtime(&library) || !providers->has_seen_runtime)) {
         snprintf(names[providers->count], PATH_MAX, "%s", library.name);
         library.name = names[providers->count];
@@ -138,6 +66,7 @@ static int add_provider(struct dl_phdr_info *info, size_t size, void *argument) 
 static bool find_real_functions(void) {
     bool has_found = false;
     Providers providers = {0};
+    loader_enter();
     dl_iterate_phdr(add_provider, &providers);
     for (size_t index = 0; index < providers.count; index++) {
         const Library *library = &providers.items[index];
@@ -155,12 +84,12 @@ static bool find_real_functions(void) {
         }
     }
     dlerror(); /* a failed look-up of ours is not the next caller's error */
+    loader_leave();
     return has_found;
 }
 
 static bool must_stay_unpatched(const Library *library) {
     return library->base == getauxval(AT_BASE) || contains(library, (void *)patch_for) ||
-           is_named(library, "libgcc_s") || /* the unwinder allocates while holding its lock */
            (contains(library, *redirects[0].real) && !is_runtime(library));
 }
 
@@ -240,6 +169,7 @@ static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *en
             if (value == (install ? *to->real : to->hook) ||
                 (install && unbound && !strcmp(unbound, to->name) && would_bind_to_real(library, pass, to))) {
                 write_slot(library, pass, slot, install ? to->hook : *to->real);
+                if (install && is_named(library, "libstdc++.so")) hooks_note_runtimes_import(slot, library);
                 break;
             }
         }
@@ -295,6 +225,7 @@ static int patch_if_complete(struct dl_phdr_info *info, size_t size, void *argum
     if (pass->left-- <= info->dlpi_adds - pass->loads) return 1;
     Library library = library_of(info);
     bool is_new = ++pass->done > patched.libraries || info->dlpi_subs != patched.unloads;
+    if (is_new) list_library(pass->done - 1, &library, info->dlpi_subs);
     if (is_new && !must_stay_unpatched(&library)) patch_library(&library, pass);
     return 0;
 }
@@ -310,12 +241,16 @@ static int read_loads(struct dl_phdr_info *info, size_t size, void *argument) {
  * next `dlopen` would give the old code. */
 static void patch_libraries(void) {
     Pass pass = {.end = redirects + (for_trace ? redirect_count : for_ledger ? ledger_redirect_count : 0)};
+    loader_enter();
     dl_iterate_phdr(read_loads, &pass);
+    loader_leave();
     if (patched.libraries && pass.loads == patched.loads) return;
     dladdr((void *)patch_libraries, &(Dl_info){0}); /* waits for any `dlopen` that is under way */
     for (const Redirect *to = redirects; to < redirects + redirect_count; to++)
         pass.wanted[wanted_cell(to < pass.end ? *to->real : to->hook)] = 1;
+    loader_enter();
     dl_iterate_phdr(patch_if_complete, &pass);
+    loader_leave();
     patched.loads = pass.loads;
     patched.unloads = pass.unloads;
     patched.libraries = pass.done;
@@ -342,20 +277,12 @@ void patch_new_libraries(bool may_allocate) {
 bool patch_serves_ledger(void) { return for_ledger; }
 bool patch_serves_devices(void) { return for_ledger || for_trace; }
 
-/* A child must not inherit the loader's locks from us. The wait is limited because the forking
- * thread may itself hold what we are waiting for. */
-static void before_fork(void) {
-    struct timespec limit;
-    clock_gettime(CLOCK_REALTIME, &limit);
-    limit.tv_sec += 2;
-    locked_for_fork = !pthread_mutex_timedlock(&mutex, &limit);
+bool patch_has_unsearched_libraries(void) { return patch_serves_devices() && LOAD(searched_loads) < LOAD(patched.loads); }
+
+/* The thread that had the lock, if any, may not have got as far as the libraries. */
+static void in_child(void) {
+    if (pthread_mutex_trylock(&mutex)) patched.libraries = 0;
+    pthread_mutex_init(&mutex, NULL);
 }
 
-static void in_parent(void) {
-    if (locked_for_fork) pthread_mutex_unlock(&mutex);
-}
-
-static void in_child(void) { pthread_mutex_init(&mutex, NULL); }
-
-/* After table_init: the later handler runs first, and patching may need the table's lock. */
-void patch_init(void) { pthread_atfork(before_fork, in_parent, in_child); }
+void patch_init(void) { pthread_atfork(NULL, NULL, in_child); }

@@ -4,8 +4,6 @@
 
 #include "sampler.h"
 
-#include <pthread.h>
-
 /* Exported by every supported version, but declared in an internal header since 3.13. */
 PyAPI_FUNC(int) _PyObject_DebugMallocStats(FILE *out);
 PyAPI_FUNC(const char *) _PyMem_GetCurrentAllocatorName(void);
@@ -50,7 +48,7 @@ static void before_uncounted(size_t size) {
 
 static inline void *finish(const PyMemAllocatorEx *below, void *block, size_t size, void *caller) {
     this_thread.inside = false;
-    if (UNLIKELY(LOAD(orphan))) table_adopt();
+    if (UNLIKELY(LOAD(orphan))) trace_adopt_orphan();
     if (block) note_allocation(block, size, PYTHON, caller);
     if (UNLIKELY(this_thread.is_stepped) && block) stepping_note_allocation(block, size, below == &below_objects, caller);
     return block;
@@ -62,7 +60,7 @@ static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size
     if (!counted) before_uncounted(size);
     this_thread.inside |= counted;
     void *block = below->realloc(below->ctx, old, size);
-    if (!block && was_sampled) table_put_back(&taken);
+    if (!block && was_sampled) put_back(&taken);
     return counted ? finish(below, block, size, caller) : block;
 }
 
@@ -77,7 +75,7 @@ static NOINLINE void *allocate(const PyMemAllocatorEx *below, size_t size, void 
 }
 
 static NOINLINE void release(const PyMemAllocatorEx *below, void *block) {
-    table_take((uintptr_t)block, NULL);
+    note_freed((uintptr_t)block, NULL);
     below->free(below->ctx, block);
 }
 
@@ -165,14 +163,14 @@ void pymem_init(void) {
     pthread_atfork(NULL, NULL, in_child);
 }
 
-/* CPython gives its small-object figures only while its allocator is unwrapped. Nothing else
- * allocates an object during the swap, as we hold the GIL. */
+/* CPython gives its small-object figures only while its own `malloc` is in place. Only that is put back,
+ * since a subinterpreter's thread may free a sampled object meanwhile. */
 bool pymem_print_stats(char *text, size_t size) {
     FILE *stream = fmemopen(text, size, "w");
     if (!stream) return false;
     PyMemAllocatorEx top;
     PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
-    PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &pristine);
+    PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &(PyMemAllocatorEx){top.ctx, pristine.malloc, top.calloc, top.realloc, top.free});
     bool printed = _PyObject_DebugMallocStats(stream);
     PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &top);
     fclose(stream);

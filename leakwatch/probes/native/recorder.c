@@ -3,11 +3,11 @@
 #include "recorder.h"
 
 #include <linux/futex.h>
-#include <pthread.h>
-#include <signal.h>
 #include <structmember.h>
 
 #include "kernel.h"
+#include "loader.h"
+#include "threads.h"
 
 #define MIB (1024 * 1024)
 /* Between two looks at the process's size: while it reaches new heights, and otherwise. */
@@ -23,9 +23,12 @@
 #define REST_BELOW 1000
 /* A rise of the ledger by this much wakes the thread. A worker has none until its first. */
 #define WAKING_BYTES (8 * MIB)
-#define MOST_UNUSED_SITES 4096
-/* A failed allocation may be followed by `abort`, so it waits this long at most for its record. */
-#define REFUSAL_WAIT_SECONDS 0.1
+/* Unused sites are dropped once new ones have taken this share of the room. */
+#define NEW_SITES_SHARE 0.125
+/* After saving a refusal, hooks save none for so many times what that took: a program may try sizes until one fits. */
+#define REST_AFTER_A_REFUSAL 20
+/* Enough for the text of most records. */
+#define READY_TEXT_BYTES (128 * 1024)
 #define UNSHARE_DESCRIPTORS 2 /* CLOSE_RANGE_UNSHARE, which older headers lack */
 
 typedef struct {
@@ -44,8 +47,10 @@ PyTypeObject steps_type = {
     .tp_new = PyType_GenericNew,
 };
 
-/* Held while the ledger's sites are read or dropped, and never while a file is written. */
+/* Held while the ledger's sites are read or dropped, and never while a file is written. No hook takes it. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Draft threads_draft, hooks_draft;
+static bool is_hook_saving;
 static Column peak;
 static size_t peak_bytes;
 /* These are changed with the tables locked. */
@@ -58,7 +63,8 @@ static Steps *steps;
 static pthread_t thread;
 static bool has_thread, was_forked;
 static size_t inherited, waking_level;
-static uint32_t recording, alarms, refusals, refusals_saved; /* counts: a thread serves one recording */
+static long long last_step; /* of the last record */
+static uint32_t recording, alarms, refusals; /* counts: a thread serves one recording */
 
 static void wait_for_change(uint32_t *word, uint32_t seen, double seconds) {
     syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &(struct timespec){.tv_nsec = (long)(seconds * 1e9)});
@@ -78,13 +84,29 @@ static long long read_step(void) {
     long long step = followed_step();
     snprintf(path, sizeof path, "%s/clock", places.spool);
     table_unlock();
-    return step >= 0 || read_file(path, &step, sizeof step) == sizeof step ? step : -1;
+    if (step < 0 && read_file(path, &step, sizeof step) != sizeof step) step = -1;
+    STORE(last_step, step);
+    return step;
 }
 
-static void take_record(Column *text, Sizes sizes) {
-    Situation situation = {sizes, inherited, read_step()};
+/* Needs the mutex. */
+static bool compose_into(Column *text, Situation situation) {
+    Draft *draft = &threads_draft;
+    if (!ledger.sites) return false;
+    draft->block_count = table_copy_blocks(&ledger, draft->blocks, LEDGER_BLOCKS);
+    table_lock();
+    situation.refusal = refusal;
+    table_unlock();
+    draft->text = *text;
+    bool is_whole = record_compose(draft, ledger.sites, &situation);
+    *text = draft->text;
+    return is_whole;
+}
+
+static void take_record(Column *text, Sizes sizes, uint32_t refusals_heard) {
+    Situation situation = {.sizes = sizes, .inherited = inherited, .step = read_step()};
     pthread_mutex_lock(&mutex);
-    bool is_whole = record_compose(text, &situation);
+    bool is_whole = compose_into(text, situation);
     bool is_peak = is_whole && sizes.resident > peak_bytes && column_reserve(&peak, text->size);
     if (is_peak) {
         memcpy(peak.data, text->data, peak.size = text->size);
@@ -94,28 +116,32 @@ static void take_record(Column *text, Sizes sizes) {
     table_lock();
     __typeof__(places) to = places;
     table_unlock();
-    if (is_whole) record_save(text, to.spool, "record");
+    /* Not over one that a hook has just saved, and that the process may not outlive. */
+    if (is_whole && LOAD(refusals) == refusals_heard) record_save(text, to.spool, "record");
     if (is_whole && sizes.resident >= to.keep_from_bytes) record_save(text, to.folder, "record");
     if (!is_peak || *to.folder || !*to.spool) return;
     /* A worker may never be entered, so the main process reads its peak. */
     record_save(text, to.spool, "peak");
     char link[PATH_MAX + 8]; /* to the run's folder, while a limit is in sight */
     snprintf(link, sizeof link, "%s/kept", to.spool);
-    record_save(text, link, "record");
+    ssize_t length = readlink(link, to.folder, sizeof to.folder - 1);
+    to.folder[Py_MAX(length, 0)] = 0;
+    record_save(text, to.folder, "record");
 }
 
-/* Gives how many sites were in use when the others were last dropped. */
-static uint32_t tend_ledger(uint32_t used_sites) {
+/* Gives the share of the room for sites that was in use when the others were last dropped. */
+static double tend_ledger(double used_share) {
     pthread_mutex_lock(&mutex);
     table_lock();
-    if (sites_count(ledger.sites) > used_sites + MOST_UNUSED_SITES) {
-        table_drop_unused_sites(&ledger, refusal.size ? &refusal.site : NULL);
-        used_sites = sites_count(ledger.sites);
+    if (sites_share_used(ledger.sites) > used_share + NEW_SITES_SHARE) {
+        table_retire_unused_sites(&ledger, refusal.size ? &refusal.site : NULL);
+        used_share = sites_share_used(ledger.sites);
     }
     STORE(waking_level, Py_MAX(waking_level, (size_t)Py_MAX(ledger.bytes, 0) + WAKING_BYTES));
     table_unlock();
+    table_free_retired_sites(&ledger);
     pthread_mutex_unlock(&mutex);
-    return used_sites;
+    return used_share;
 }
 
 static bool differs(size_t now, size_t before) {
@@ -123,7 +149,8 @@ static bool differs(size_t now, size_t before) {
 }
 
 static void *watch(void *number) {
-    this_thread.inside = this_thread.is_ours = true;
+    thread_begin();
+    this_thread.is_ours = true;
 #ifdef SYS_close_range
     /* With descriptors of its own, it neither takes one of the program's numbers nor runs out with it. */
     syscall(SYS_close_range, 0, ~0u, UNSHARE_DESCRIPTORS);
@@ -131,8 +158,8 @@ static void *watch(void *number) {
     Column text = {0};
     Sizes recorded = {0};
     size_t highest = 0;
-    double recorded_at = 0, cost = 0;
-    uint32_t heard = 0, used_sites = 0;
+    double recorded_at = 0, cost = 0, used_share = 0;
+    uint32_t heard = 0, refusals_saved = 0;
     for (int hurry = 0; LOAD(recording) == (uintptr_t)number; hurry -= hurry > 0) {
         uint32_t alarm = LOAD(alarms), refused = LOAD(refusals);
         Sizes sizes = read_sizes();
@@ -142,46 +169,61 @@ static void *watch(void *number) {
         bool is_peak = sizes.resident > LOAD(peak_bytes);
         bool has_changed = differs(sizes.resident, is_peak ? LOAD(peak_bytes) : recorded.resident);
         double rest = cost * (is_peak ? REST_AT_A_PEAK : REST_BELOW), began = seconds_on(CLOCK_THREAD_CPUTIME_ID);
-        if (refused != LOAD(refusals_saved) || (has_changed && seconds_on(CLOCK_MONOTONIC) >= recorded_at + rest)) {
-            take_record(&text, recorded = sizes);
+        if (refused != refusals_saved || (has_changed && seconds_on(CLOCK_MONOTONIC) >= recorded_at + rest)) {
+            take_record(&text, recorded = sizes, refused);
             cost = seconds_on(CLOCK_THREAD_CPUTIME_ID) - began;
             recorded_at = seconds_on(CLOCK_MONOTONIC);
-            announce(&refusals_saved, refused);
+            refusals_saved = refused;
         }
-        used_sites = tend_ledger(used_sites);
+        used_share = tend_ledger(used_share);
         patch_new_libraries(false);
         wait_for_change(&alarms, heard, hurry ? HURRIED_SECONDS : CALM_SECONDS);
     }
     column_free(&text);
+    thread_end();
     return NULL;
 }
 
-static void wake(void) {
-    if (!__atomic_exchange_n(&has_thread, true, __ATOMIC_ACQ_REL)) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        if (pthread_create(&thread, NULL, watch, (void *)(uintptr_t)LOAD(recording))) STORE(has_thread, false);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-    }
+/* No thread is started during a fork: this may be the child, in another library's fork handler. */
+void recorder_wake(void) {
+    if (!is_forking() && !EXCHANGE(has_thread, true) && !thread_start(&thread, watch, (void *)(uintptr_t)LOAD(recording)))
+        STORE(has_thread, false);
     announce(&alarms, LOAD(alarms) + 1);
 }
 
 void recorder_notice_rise(double ledger_bytes) {
     if (ledger_bytes < (double)LOAD(waking_level)) return;
     STORE(waking_level, (size_t)ledger_bytes + WAKING_BYTES);
-    wake();
+    recorder_wake();
 }
 
-/* A program that tries sizes until one fits waits only once in a second. */
-void recorder_notice_refusal(void) {
-    static long long last_second;
-    long long second = (long long)seconds_on(CLOCK_MONOTONIC);
-    uint32_t saved = LOAD(refusals_saved);
-    STORE(refusals, saved + 1);
-    if (__atomic_exchange_n(&last_second, second, __ATOMIC_RELAXED) == second) return;
-    wake();
-    if (LOAD(has_thread)) wait_for_change(&refusals_saved, saved, REFUSAL_WAIT_SECONDS);
+/* Without the tables' lock, a block that is being moved may be missed. */
+static void save_from_hook(const Sites *sites, Refusal refused) {
+    const Block *slots = LOAD_IN_ORDER(ledger.slots);
+    size_t count = slots ? (1u << LEDGER_SLOT_BITS) + LOAD(ledger.range_count) : 0;
+    hooks_draft.block_count = 0;
+    for (const Block *block = slots; count--; block++)
+        if (block->address) hooks_draft.blocks[hooks_draft.block_count++] = *block;
+    Situation situation = {read_sizes(), inherited, LOAD(last_step), refused};
+    if (table_try_lock()) {
+        situation.step = Py_MAX(situation.step, followed_step());
+        table_unlock();
+    }
+    if (record_compose(&hooks_draft, sites, &situation)) record_save(&hooks_draft.text, places.spool, "record");
+}
+
+/* A failed allocation may be followed by `abort`, and a hook cannot wait for the thread, so it saves a record itself. */
+void recorder_notice_refusal(const Sites *sites, Refusal refused) {
+    static double rests_until;
+    FETCH_ADD(refusals, 1);
+    if (EXCHANGE(is_hook_saving, true)) return;
+    double began = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+    if (seconds_on(CLOCK_MONOTONIC) >= rests_until) {
+        save_from_hook(sites, refused);
+        recorder_wake();
+        rests_until = seconds_on(CLOCK_MONOTONIC) + REST_AFTER_A_REFUSAL * (seconds_on(CLOCK_THREAD_CPUTIME_ID) - began);
+    }
+    STORE_IN_ORDER(is_hook_saving, false);
 }
 
 static void start(const char *spool, bool at_once) {
@@ -190,6 +232,8 @@ static void start(const char *spool, bool at_once) {
         inherited = was_forked ? read_sizes().anonymous : 0;
         ledger.counters.interval = LEDGER_INTERVAL;
         refusal.size = 0;
+        last_step = -1;
+        if (!hooks_draft.text.data) column_reserve(&hooks_draft.text, READY_TEXT_BYTES);
         STORE(waking_level, WAKING_BYTES);
         table_open(&ledger);
     }
@@ -198,7 +242,7 @@ static void start(const char *spool, bool at_once) {
     snprintf(places.spool, sizeof places.spool, "%s", spool);
     table_unlock();
     if (!patch_serves_ledger()) patch_for(&ledger, true); /* a forked child has its parent's hooks */
-    if (at_once) wake();
+    if (at_once) recorder_wake();
 }
 
 static void stop(void) {
@@ -258,9 +302,9 @@ static PyObject *bytes_of(Column *text) {
 }
 
 static void compose_now(Column *text) {
-    Situation situation = {read_sizes(), inherited, read_step()};
+    Situation situation = {.sizes = read_sizes(), .inherited = inherited, .step = read_step()};
     pthread_mutex_lock(&mutex);
-    if (!record_compose(text, &situation)) text->size = 0;
+    if (!compose_into(text, situation)) text->size = 0;
     pthread_mutex_unlock(&mutex);
 }
 
@@ -284,12 +328,13 @@ PyObject *record_of_peak(PyObject *self, PyObject *above) {
     return bytes_of(&text);
 }
 
-/* `peak` is forgotten and not freed: the parent's thread may have been moving it. */
+/* Text is forgotten and not freed if a thread of the parent's may have been moving it. */
 static void in_child(void) {
     pthread_mutex_init(&mutex, NULL);
     peak = (Column){0};
-    peak_bytes = refusals = refusals_saved = 0;
-    has_thread = false;
+    if (is_hook_saving) hooks_draft.text = (Column){0};
+    peak_bytes = refusals = 0;
+    has_thread = is_hook_saving = false;
     was_forked = true;
     steps = NULL;
     *places.folder = 0;

@@ -16,11 +16,29 @@ typedef struct {
     Sizes sizes;
     size_t inherited; /* the anonymous bytes that it was forked with */
     long long step;   /* negative if it is not known */
+    Refusal refusal;
 } Situation;
+
+typedef struct {
+    double resident, allocated;
+    size_t largest;
+} Total;
+
+#define LEDGER_BLOCKS ((1 << LEDGER_SLOT_BITS) + LEDGER_RANGES)
+
+/* What composing a record needs. It is kept ready, since there may be no memory to be had by then. */
+typedef struct {
+    Column text;
+    bool has_failed;
+    size_t block_count;
+    Block blocks[LEDGER_BLOCKS];
+    Total totals[LEDGER_SITES];
+    uint8_t is_frame_used[LEDGER_SITES / SITES_PER_FRAME / 8];
+} Draft;
 
 Sizes read_sizes(void);
 double resident_share(uintptr_t address, size_t size);
-bool record_compose(Column *text, const Situation *situation);
+bool record_compose(Draft *draft, const Sites *sites, const Situation *situation);
 void record_save(const Column *text, const char *folder, const char *kind);
 
 /* recorder.c: the thread that decides when to take a record */
@@ -28,8 +46,9 @@ void record_save(const Column *text, const char *folder, const char *kind);
 extern PyTypeObject steps_type;
 bool recorder_init(void);
 long long followed_step(void); /* negative if none is followed; call with the tables locked */
+void recorder_wake(void);
 void recorder_notice_rise(double ledger_bytes);
-void recorder_notice_refusal(void);
+void recorder_notice_refusal(const Sites *sites, Refusal refused);
 PyObject *start_recording(PyObject *self, PyObject *arguments);
 PyObject *stop_recording(PyObject *self, PyObject *unused);
 PyObject *keep_records(PyObject *self, PyObject *arguments);

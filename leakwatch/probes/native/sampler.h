@@ -1,11 +1,13 @@
-/* What the sampler's files share. Nothing reached from a hook may take the GIL,
- * allocate a Python object, drop a reference or call malloc. */
+/* What the sampler's files share. A hook's caller may hold any lock and have a small stack. So nothing
+ * reached from a hook may wait for another thread, take the GIL, allocate a Python object, drop a
+ * reference, call malloc, or keep a large array on the stack. */
 #ifndef LEAKWATCH_SAMPLER_H
 #define LEAKWATCH_SAMPLER_H
 
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE 1
 #endif
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -16,6 +18,15 @@
 #define NOINLINE __attribute__((noinline)) /* keeps a rare path's set-up out of a common one */
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
 #define STORE(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELAXED)
+/* These also order the reads and writes around them. */
+#define LOAD_IN_ORDER(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
+#define STORE_IN_ORDER(x, value) __atomic_store_n(&(x), (value), __ATOMIC_SEQ_CST)
+#define FETCH_ADD(x, amount) __atomic_fetch_add(&(x), (amount), __ATOMIC_SEQ_CST)
+#define EXCHANGE(x, value) __atomic_exchange_n(&(x), (value), __ATOMIC_SEQ_CST)
+#define REPLACE(x, expected, value) \
+    __atomic_compare_exchange_n(&(x), &(expected), (value), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
+/* For what every call to malloc or free reads, so that it shares a cache line or two. */
+#define HOT __attribute__((section(".data.hot")))
 
 /* Where a block came from. The order is that of `Pool` in readings.py. */
 typedef enum { PYTHON, MALLOC, MAPPING, SHARED, THREAD, DESCRIPTOR, DEVICE, PROCESS, FOLLOWED } Pool;
@@ -28,7 +39,6 @@ typedef struct {
     bool has_drawn;    /* a gap for the ledger */
     bool inside;       /* in an allocator that is counted already, or in our own thread */
     bool is_ours;      /* one of leakwatch's own threads */
-    bool locked;       /* holds the table's lock: a signal handler must not wait for it */
     bool is_stepped;   /* the main thread, once stepping.c has run on it */
     int started_pid;   /* left here by a child of `vfork`, which shares this thread's memory */
 } ThreadState;
@@ -44,6 +54,8 @@ extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")
 #define MAX_BLOCKS (1 << 15)
 /* The ledger has one sample for this many bytes, and every block of this size or more. */
 #define LEDGER_INTERVAL (512 * 1024)
+#define LEDGER_SLOT_BITS 13
+#define LEDGER_RANGES 2048
 
 typedef struct {
     uintptr_t address;
@@ -62,12 +74,13 @@ typedef struct {
 typedef struct Sites Sites;
 
 typedef struct {
-    const uint32_t first_slot_bits, most_slot_bits, most_ranges;
+    const uint32_t first_slot_bits, most_slot_bits, most_ranges, most_sites;
     uint32_t slot_bits; /* it doubles as it fills: a table that is used at every block must stay in the cache */
     Block *slots;      /* NULL while it is closed */
     Block *ranges;     /* mappings, which can be released in part */
     uint16_t *in_cell; /* how many blocks each bit of the filter stands for */
     Sites *sites;
+    Sites *retired; /* the last generation's, while a hook may still be using them */
     uint32_t block_count, range_count, least_interval, generation;
     double bytes; /* that all its samples stand for */
     Counters counters;
@@ -79,48 +92,84 @@ typedef struct {
 } Taken;
 
 extern Table trace, ledger, device_ledger;
-extern bool armed;
-extern uint32_t orphan; /* 1 + a site with no frames that was sampled just now, or 0 */
 /* A bit is set where a sampled address may be. At 16 KiB it stays in the nearest cache. */
 extern uint64_t filter[(1 << FILTER_BITS) / 64];
 
 static inline uint64_t spread(uint64_t value) { return value * 0x9E3779B97F4A7C15ull; }
 /* Not hashed, so that neighbouring blocks share a cache line of the filter. */
 static inline size_t filter_cell(uintptr_t address) { return (address >> 4) % (1 << FILTER_BITS); }
-static inline bool may_be_sampled(uintptr_t address) {
-    size_t cell = filter_cell(address);
-    return LOAD(filter[cell / 64]) >> cell % 64 & 1;
-}
 
-void table_init(void);
-void table_lock(void);
-void table_unlock(void);
 bool table_open(Table *table);
 void table_close(Table *table);
-void table_renew(uint32_t interval, double lease_seconds);
-void table_sample(uintptr_t address, size_t size, Pool pool, void *caller);
-void table_count(uintptr_t key, Pool pool, void *caller);
-void table_adopt(void);
-bool table_take(uintptr_t address, Taken *taken);
-void table_take_stale(uintptr_t address);
-void table_put_back(const Taken *taken);
-void table_unmap(uintptr_t start, size_t size);
-Counters table_counters(void);
-size_t table_reserved_bytes(void);
+void table_free_retired_sites(Table *table);
 size_t table_copy_blocks(const Table *table, Block *out, size_t most);
-/* Call these four with the tables locked. */
+void tables_forget_in_child(void);
+/* Call these with the tables locked. */
 Block *table_find(Table *table, uintptr_t address);
 Block table_remove(Table *table, uintptr_t address);
+void table_remove_if(Table *table, bool (*is_gone)(uintptr_t address));
+void table_unmap(Table *table, uintptr_t start, uintptr_t end);
 void table_insert(Table *table, Block block);
-void table_drop_unused_sites(Table *table, uint32_t *also_used);
+bool table_update_site(Table *table, Block *block);
+void table_retire_unused_sites(Table *table, uint32_t *also_used);
 double seconds_on(int clock);
 double uniform(void);
 double weight_of(size_t size, uint32_t interval);
 
-/* sites.c: the stacks that blocks came from. Call with the table locked. */
+/* changes.c: how hooks change the tables without ever waiting for their lock */
 
-#define MAX_SITES (1 << 16)
-#define MAX_FRAMES (1 << 15)
+typedef struct Change {
+    void (*apply)(const struct Change *); /* is called with the tables locked */
+    Block block;
+    size_t allocated, reserved; /* these four are a device's */
+    int8_t device;
+    bool runs_model;
+    bool adds_block; /* whose release a hook on `free` or `munmap` must notice */
+} Change;
+
+#define ARRIVING_CELLS 4096
+/* The blocks that wait to be added, and so are not in the filter yet: in all, and by address. */
+extern uint32_t arriving_count;
+extern uint16_t arriving_in_cell[ARRIVING_CELLS];
+
+static inline bool may_be_sampled(uintptr_t address) {
+    size_t cell = filter_cell(address);
+    /* In this order, since a block enters the filter before it stops being counted as arriving. */
+    if (UNLIKELY(LOAD_IN_ORDER(arriving_count)) && LOAD_IN_ORDER(arriving_in_cell[cell % ARRIVING_CELLS])) return true;
+    return LOAD(filter[cell / 64]) >> cell % 64 & 1;
+}
+
+void changes_init(void);
+void table_lock(void); /* waits, so never from a hook */
+bool table_try_lock(void);
+void table_unlock(void);
+bool change_now_or_later(const Change *change); /* true if it was made now */
+void release_now_or_later(const Change *change);
+bool note_freed(uintptr_t address, Taken *taken);
+void note_freed_unseen(uintptr_t address);
+void note_unmapped(uintptr_t start, size_t size);
+void put_back(const Taken *taken);
+/* Between these two calls, a table's memory stays mapped. The first gives NULL if it is closed, and
+ * the second is then left out. */
+Sites *begin_visit(const Table *table);
+void end_visit(void);
+bool wait_for_visits(void);
+bool wait_until_zero(const uint32_t *count); /* false if that takes a second */
+
+/* trace.c: the trace's choice of blocks */
+
+extern bool armed;
+extern uint32_t orphan; /* 1 + a site with no frames that was sampled just now, or 0 */
+void trace_renew(uint32_t interval, double lease_seconds);
+void trace_sample(uintptr_t address, size_t size, Pool pool, void *caller);
+void trace_count(uintptr_t key, Pool pool, void *caller);
+void trace_adopt_orphan(void);
+
+/* sites.c: the stacks that blocks came from. Call during a visit, or with the tables locked. */
+
+#define TRACE_SITES (1 << 16)
+#define LEDGER_SITES (1 << 15) /* and the devices' ledger's */
+#define SITES_PER_FRAME 2
 #define MAX_DEPTH 256
 #define NATIVE_DEPTH 48
 #define NATIVE_STACK_BITS 11
@@ -141,7 +190,7 @@ typedef struct {
 typedef struct {
     uint64_t key;
     double bytes, sampled_at; /* the latest time or, on a device, one more than the first turn */
-    uint32_t samples, first_frame;
+    uint32_t samples, frames_at;
     uint32_t waiter, votes; /* with no frames of its own: where Python mostly went on from */
     float unwound_at_bytes;
     uint16_t depth;
@@ -150,40 +199,39 @@ typedef struct {
 } Site;
 
 typedef struct {
+    uint64_t key;
     void *addresses[NATIVE_DEPTH]; /* innermost first, and then nulls */
 } NativeStack;
 
 typedef struct {
+    void *innermost; /* a frame of the calling thread's */
     int depth;
     uint64_t key;
     uintptr_t marked_self; /* the first argument of the innermost call of `marked_code`; never read */
-    struct {
-        void *code;
-        int offset;
-    } frames[MAX_DEPTH];
+    const Site *outer;     /* whose frames go outside these, or NULL */
 } Stack;
 
-Sites *sites_open(void);
+Sites *sites_open(const Table *table, uint32_t generation);
 void sites_close(Sites *store);
-size_t sites_reserved_bytes(void);
+uint32_t sites_generation(const Sites *store);
+double sites_share_used(const Sites *store);
 uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller);
 uint32_t sites_copy(Sites *store, const Sites *from, uint32_t index);
 uint32_t sites_count(const Sites *store);
 uint32_t frames_count(const Sites *store);
-Site *site_at(Sites *store, uint32_t index);
-const uint32_t *site_frames(const Sites *store, const Site *site);
+Site *site_at(const Sites *store, uint32_t index);
+const uint16_t *site_frames(const Sites *store, const Site *site);
 const Frame *frame_at(const Sites *store, uint32_t index);
 /* Native stacks are numbered from 1. It gives 0 if there is no room. */
-uint32_t native_stack_find(Sites *store, const NativeStack *stack);
+uint32_t native_stack_find(Sites *store, NativeStack *stack);
 const NativeStack *native_stack_at(const Sites *store, uint32_t number);
 
 /* unwind.c: native stacks */
 
+extern bool is_unwinding_refused; /* by the kernel */
 bool is_worth_unwinding(Site *site, double bytes);
-uint32_t unwind_from(void *caller);
+uint32_t unwind_from(Sites *store, void *caller);
 uint32_t commonest_native_stack(uint32_t site);
-void unwind_wait_for_others(void);
-void unwind_forget_others(void);
 
 /* stepping.c: what the main thread does between two calls */
 
@@ -209,8 +257,10 @@ void stack_capture(Stack *stack);
 uint64_t stack_fingerprint(void);
 uint64_t innermost_frame_key(void);
 bool is_entering_function(void);
-uint64_t stack_frame_key(const Stack *stack, int index);
-void stack_describe(const Stack *stack, int index, Frame *frame);
+void *next_frame(void **rest); /* the first complete one from `*rest` outwards, which then moves past it */
+uint64_t frame_key(void *frame);
+void frame_describe(void *frame, Frame *description);
+void stop_reading_frames(void);
 
 /* hooks.c and patch.c: the redirected calls */
 
@@ -236,8 +286,14 @@ void hooks_claim_process(void);
 void patch_init(void);
 void patch_for(const Table *table, bool is_wanted);
 void patch_new_libraries(bool may_allocate);
+bool patch_has_unsearched_libraries(void);
 bool patch_serves_ledger(void);
 bool patch_serves_devices(void);
+
+/* malloc_arena.c: where our own threads allocate */
+
+void malloc_arena_find(void);
+void malloc_arena_share(void);
 
 /* pymem.c: Python's own allocators. Call with the GIL. */
 
@@ -261,7 +317,7 @@ void doorbell_look(void);
 
 static inline void note_allocation(void *address, size_t size, Pool pool, void *caller) {
     if (UNLIKELY((this_thread.until_sample -= (int64_t)size) < 0))
-        table_sample((uintptr_t)address, size, pool, caller);
+        trace_sample((uintptr_t)address, size, pool, caller);
 }
 
 /* Nearly every call to malloc ends here, and is passed straight on. */
@@ -272,8 +328,7 @@ static inline bool passes_ledger(size_t size) {
 }
 
 static inline bool note_release(void *address, Taken *taken) {
-    return UNLIKELY(may_be_sampled((uintptr_t)address)) &&
-           table_take((uintptr_t)address, taken);
+    return UNLIKELY(may_be_sampled((uintptr_t)address)) && note_freed((uintptr_t)address, taken);
 }
 
 static inline bool counting(void) { return LOAD(armed) && !this_thread.inside; }

@@ -1,129 +1,166 @@
 /* Allocation sites: each distinct stack, with its frames' text copied out of the interpreter,
- * since a code object may be gone, and its address reused, by the time a site is read. */
+ * since a code object may be gone, and its address reused, by the time a site is read.
+ * Threads add to a store at once, with no lock: nothing in it is ever moved or removed. */
 #include "sampler.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "kernel.h"
 
-#define MAX_LINKS (1 << 21)
-#define MAX_TEXT (1 << 22)
+#define NO_ITEM NO_SITE
+/* For the frames' text and each site's list of frames. */
+#define BYTES_PER_SITE 96
+
+/* Items that begin with a key. One is written first, and only then entered in the index. */
+typedef struct {
+    char *items;
+    uint32_t *index; /* twice as long, of positions + 1 */
+    uint32_t item_size, count, most;
+} Set;
 
 /* Mapped as a whole, but the arrays fill from the front, so only the used pages are resident. */
 struct Sites {
-    uint32_t site_count, frame_count, link_count, text_size, native_count;
-    uint16_t native_index[2 * MAX_NATIVE_STACKS];
-    uint32_t site_index[2 * MAX_SITES], frame_index[2 * MAX_FRAMES]; /* position + 1 */
-    Site sites[MAX_SITES];
-    Frame frames[MAX_FRAMES];
-    uint32_t links[MAX_LINKS];
-    char text[MAX_TEXT];
-    NativeStack native_stacks[MAX_NATIVE_STACKS];
+    size_t mapped_bytes;
+    uint32_t generation;
+    Set sites, frames, native_stacks;
+    char *bytes;
+    uint32_t bytes_used, most_bytes;
 };
 
-Sites *sites_open(void) {
-    void *memory = map_pages(sizeof(Sites));
-    if (memory == MAP_FAILED) return NULL;
-    madvise(memory, sizeof(Sites), MADV_NOHUGEPAGE);
-    return memory;
+static void *item_at(const Set *set, uint32_t position) { return set->items + (size_t)position * set->item_size; }
+
+/* Gives the first of so many places, or NO_ITEM. */
+static uint32_t claim(uint32_t *used, size_t amount, uint32_t most) {
+    uint32_t first = LOAD(*used);
+    do {
+        if (amount > most - first) return NO_ITEM;
+    } while (!REPLACE(*used, first, first + (uint32_t)amount));
+    return first;
+}
+
+/* The position of the item with this key. If there is none, `added` becomes it, unless that is NO_ITEM. */
+static uint32_t look_up(Set *set, uint64_t key, uint32_t added) {
+    for (uint32_t slot = (uint32_t)(key >> 32);; slot++) {
+        uint32_t *entry = &set->index[slot % (2 * set->most)], found = LOAD_IN_ORDER(*entry);
+        if (!found && (added == NO_ITEM || REPLACE(*entry, found, added + 1))) return added;
+        if (*(uint64_t *)item_at(set, found - 1) == key) return found - 1;
+    }
+}
+
+static uint32_t add(Set *set, const void *item) {
+    uint32_t position = claim(&set->count, 1, set->most);
+    if (position == NO_ITEM) return NO_ITEM;
+    memcpy(item_at(set, position), item, set->item_size);
+    return look_up(set, *(const uint64_t *)item, position);
+}
+
+static size_t bytes_of(const Set *set) { return ((size_t)set->item_size + 2 * sizeof *set->index) * set->most; }
+
+static char *lay_out(Set *set, char *place) {
+    set->index = (uint32_t *)place;
+    set->items = (char *)(set->index + 2 * set->most);
+    return place + bytes_of(set);
+}
+
+Sites *sites_open(const Table *table, uint32_t generation) {
+    Sites layout = {
+        .generation = generation,
+        .sites = {.item_size = sizeof(Site), .most = table->most_sites},
+        .frames = {.item_size = sizeof(Frame), .most = table->most_sites / SITES_PER_FRAME},
+        .native_stacks = {.item_size = sizeof(NativeStack), .most = table == &trace ? MAX_NATIVE_STACKS : 0},
+        .most_bytes = table->most_sites * BYTES_PER_SITE,
+    };
+    layout.mapped_bytes = sizeof layout + bytes_of(&layout.sites) + bytes_of(&layout.frames) +
+                          bytes_of(&layout.native_stacks) + layout.most_bytes;
+    Sites *store = map_pages(layout.mapped_bytes);
+    if (store == MAP_FAILED) return NULL;
+    madvise(store, layout.mapped_bytes, MADV_NOHUGEPAGE);
+    *store = layout;
+    store->bytes = lay_out(&store->native_stacks, lay_out(&store->frames, lay_out(&store->sites, (char *)(store + 1))));
+    return store;
 }
 
 void sites_close(Sites *store) {
-    if (store) unmap_pages(store, sizeof *store);
+    if (store) unmap_pages(store, store->mapped_bytes);
 }
 
-size_t sites_reserved_bytes(void) { return sizeof(Sites); }
-uint32_t sites_count(const Sites *store) { return store ? store->site_count : 0; }
-uint32_t frames_count(const Sites *store) { return store ? store->frame_count : 0; }
-Site *site_at(Sites *store, uint32_t index) { return &store->sites[index]; }
-const uint32_t *site_frames(const Sites *store, const Site *site) { return &store->links[site->first_frame]; }
-const Frame *frame_at(const Sites *store, uint32_t index) { return &store->frames[index]; }
+uint32_t sites_generation(const Sites *store) { return store->generation; }
+/* The last few of these may still be being written. No block has one of those yet. */
+uint32_t sites_count(const Sites *store) { return store ? LOAD(store->sites.count) : 0; }
+uint32_t frames_count(const Sites *store) { return store ? LOAD(store->frames.count) : 0; }
+Site *site_at(const Sites *store, uint32_t index) { return item_at(&store->sites, index); }
+const uint16_t *site_frames(const Sites *store, const Site *site) { return (const uint16_t *)(store->bytes + site->frames_at); }
+const Frame *frame_at(const Sites *store, uint32_t index) { return item_at(&store->frames, index); }
+
+/* Of whichever part is fullest. */
+double sites_share_used(const Sites *store) {
+    if (!store) return 0;
+    double of_items = fmax((double)sites_count(store) / store->sites.most, (double)frames_count(store) / store->frames.most);
+    return fmax(of_items, (double)LOAD(store->bytes_used) / store->most_bytes);
+}
+
+static uint32_t claim_bytes(Sites *store, size_t size) { return claim(&store->bytes_used, (size + 3) / 4 * 4, store->most_bytes); }
 
 static bool keep_text(Sites *store, Text *text) {
-    size_t size = (size_t)text->length * (size_t)text->kind, padded = (size + 3) / 4 * 4;
-    if (padded > MAX_TEXT - store->text_size) return false;
-    text->data = memcpy(store->text + store->text_size, text->data, size);
-    store->text_size += (uint32_t)padded;
-    return true;
+    size_t size = (size_t)text->length * (size_t)text->kind;
+    uint32_t place = claim_bytes(store, size);
+    if (place != NO_ITEM) text->data = memcpy(store->bytes + place, text->data, size);
+    return place != NO_ITEM;
 }
 
-/* The entry of the index that has this key, or the empty one where it belongs. */
-static uint32_t *frame_entry(Sites *store, uint64_t key) {
-    uint32_t slot = (uint32_t)(key >> 32) % (2 * MAX_FRAMES);
-    while (store->frame_index[slot] && store->frames[store->frame_index[slot] - 1].key != key)
-        slot = (slot + 1) % (2 * MAX_FRAMES);
-    return &store->frame_index[slot];
-}
-
-static uint32_t *site_entry(Sites *store, uint64_t key) {
-    uint32_t slot = (uint32_t)(key >> 32) % (2 * MAX_SITES);
-    while (store->site_index[slot] && store->sites[store->site_index[slot] - 1].key != key)
-        slot = (slot + 1) % (2 * MAX_SITES);
-    return &store->site_index[slot];
-}
-
-static bool add_frame(Sites *store, uint32_t *entry, Frame frame) {
-    if (store->frame_count == MAX_FRAMES || !keep_text(store, &frame.file) || !keep_text(store, &frame.function))
-        return false;
-    store->frames[store->frame_count] = frame;
-    *entry = ++store->frame_count;
-    return true;
-}
-
-/* Its frames must be in the links that come next. */
-static void add_site(Sites *store, uint32_t *entry, Site site) {
-    site.first_frame = store->link_count;
-    store->link_count += site.depth;
-    store->sites[store->site_count] = site;
-    *entry = ++store->site_count;
+static uint32_t add_frame(Sites *store, Frame frame) {
+    return keep_text(store, &frame.file) && keep_text(store, &frame.function) ? add(&store->frames, &frame) : NO_ITEM;
 }
 
 uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller) {
-    uint64_t key = spread(stack->key ^ spread(spread((uintptr_t)caller) + pool));
-    uint32_t *entry = site_entry(store, key);
-    if (*entry) return *entry - 1;
-    if (store->site_count == MAX_SITES || store->link_count + MAX_DEPTH > MAX_LINKS) return NO_SITE;
-    for (int index = 0; index < stack->depth; index++) {
-        Frame frame = {.key = stack_frame_key(stack, index)};
-        uint32_t *known = frame_entry(store, frame.key);
-        if (!*known) {
-            stack_describe(stack, index, &frame);
-            if (!add_frame(store, known, frame)) return NO_SITE;
+    const Site *outer = stack->outer;
+    uint64_t key = spread(stack->key ^ (outer ? spread(outer->key) : 0) ^ spread(spread((uintptr_t)caller) + pool));
+    uint32_t known = look_up(&store->sites, key, NO_ITEM);
+    if (known != NO_ITEM) return known;
+    int depth = stack->depth + (outer ? outer->depth : 0);
+    Site site = {.key = key, .depth = (uint16_t)(depth < MAX_DEPTH ? depth : MAX_DEPTH), .pool = (uint8_t)pool, .caller = caller};
+    if ((site.frames_at = claim_bytes(store, site.depth * sizeof(uint16_t))) == NO_ITEM) return NO_SITE;
+    uint16_t *numbers = (uint16_t *)(store->bytes + site.frames_at);
+    void *rest = stack->innermost;
+    for (int at = 0; at < stack->depth; at++) {
+        void *running = next_frame(&rest);
+        Frame frame = {.key = frame_key(running)};
+        uint32_t number = look_up(&store->frames, frame.key, NO_ITEM);
+        if (number == NO_ITEM) {
+            frame_describe(running, &frame);
+            if ((number = add_frame(store, frame)) == NO_ITEM) return NO_SITE;
         }
-        store->links[store->link_count + (uint32_t)index] = *known - 1;
+        numbers[at] = (uint16_t)number;
     }
-    add_site(store, entry, (Site){.key = key, .depth = (uint16_t)stack->depth, .pool = (uint8_t)pool, .caller = caller});
-    return *entry - 1;
+    if (outer) memcpy(numbers + stack->depth, site_frames(store, outer), (size_t)(site.depth - stack->depth) * sizeof *numbers);
+    return add(&store->sites, &site);
+}
+
+uint32_t sites_copy(Sites *store, const Sites *from, uint32_t index) {
+    const Site *original = site_at(from, index);
+    uint32_t known = look_up(&store->sites, original->key, NO_ITEM);
+    if (known != NO_ITEM) return known;
+    Site site = *original;
+    if ((site.frames_at = claim_bytes(store, site.depth * sizeof(uint16_t))) == NO_ITEM) return NO_SITE;
+    for (uint32_t at = 0; at < site.depth; at++) {
+        const Frame *frame = frame_at(from, site_frames(from, original)[at]);
+        uint32_t number = look_up(&store->frames, frame->key, NO_ITEM);
+        if (number == NO_ITEM && (number = add_frame(store, *frame)) == NO_ITEM) return NO_SITE;
+        ((uint16_t *)(store->bytes + site.frames_at))[at] = (uint16_t)number;
+    }
+    return add(&store->sites, &site);
 }
 
 const NativeStack *native_stack_at(const Sites *store, uint32_t number) {
-    return store && number && number <= store->native_count ? &store->native_stacks[number - 1] : NULL;
+    return store && number && number <= LOAD(store->native_stacks.count) ? item_at(&store->native_stacks, number - 1) : NULL;
 }
 
-uint32_t native_stack_find(Sites *store, const NativeStack *stack) {
+uint32_t native_stack_find(Sites *store, NativeStack *stack) {
     uint64_t key = 0;
     for (int at = 0; at < NATIVE_DEPTH; at++) key = spread(key ^ key >> 32 ^ (uintptr_t)stack->addresses[at]);
-    uint32_t slot = (uint32_t)(key >> 32) % (2 * MAX_NATIVE_STACKS);
-    while (store->native_index[slot] && memcmp(native_stack_at(store, store->native_index[slot]), stack, sizeof *stack))
-        slot = (slot + 1) % (2 * MAX_NATIVE_STACKS);
-    if (!store->native_index[slot] && store->native_count < MAX_NATIVE_STACKS) {
-        store->native_stacks[store->native_count] = *stack;
-        store->native_index[slot] = (uint16_t)++store->native_count;
-    }
-    return store->native_index[slot];
-}
-
-/* Into a store that has only copies from the other, and so has room. */
-uint32_t sites_copy(Sites *store, const Sites *from, uint32_t index) {
-    const Site *site = &from->sites[index];
-    uint32_t *entry = site_entry(store, site->key);
-    if (*entry) return *entry - 1;
-    for (uint32_t at = 0; at < site->depth; at++) {
-        const Frame *frame = frame_at(from, site_frames(from, site)[at]);
-        uint32_t *known = frame_entry(store, frame->key);
-        if (!*known) add_frame(store, known, *frame);
-        store->links[store->link_count + at] = *known - 1;
-    }
-    add_site(store, entry, *site);
-    return *entry - 1;
+    stack->key = key;
+    uint32_t position = look_up(&store->native_stacks, key, NO_ITEM);
+    if (position == NO_ITEM) position = add(&store->native_stacks, stack);
+    return position == NO_ITEM ? 0 : position + 1;
 }

@@ -55,31 +55,33 @@ static bool is_stepping(void) {
 static bool is_taking_births(void) { return state.looks_left > LOOKS_PER_WAKING - LOOKS_FOR_BIRTHS; }
 
 uint16_t this_call(void) {
+    Sites *sites = begin_visit(&trace);
+    if (!sites) return 0;
     Stack stack;
     stack_capture(&stack);
-    table_lock();
-    uint32_t site = is_stepping() && stack.depth ? sites_find(trace.sites, &stack, FOLLOWED, NULL) : NO_SITE;
+    uint32_t site = is_stepping() && stack.depth ? sites_find(sites, &stack, FOLLOWED, NULL) : NO_SITE;
     size_t at = 0;
     while (at < state.call_count && state.calls[at].site != site) at++;
     if (site != NO_SITE && at == state.call_count && at < MOST_CALLS)
         state.calls[state.call_count++] = (Call){site, stack_fingerprint(), 0, UNWINDS_PER_CALL, {0}};
     uint16_t number = at < state.call_count ? (uint16_t)(at + 1) : 0;
-    table_unlock();
+    end_visit();
     return number;
 }
 
 static void note_native_stack(void *caller) {
+    Sites *sites = begin_visit(&trace);
+    if (!sites) return;
     uint64_t fingerprint = stack_fingerprint();
-    table_lock();
     Call *call = state.calls, *end = call + state.call_count;
     while (call < end && call->fingerprint != fingerprint) call++;
     if (call < end && call->unwinds_left) {
         call->unwinds_left--;
-        uint16_t number = (uint16_t)unwind_from(caller), *kept = call->native_stacks;
+        uint16_t number = (uint16_t)unwind_from(sites, caller), *kept = call->native_stacks;
         while (*kept && *kept != number && kept < call->native_stacks + STACKS_PER_CALL - 1) kept++;
         if (is_stepping() && call->fingerprint == fingerprint) *kept = number;
     }
-    table_unlock();
+    end_visit();
 }
 
 /* What malloc has just handed out is known to the sampler, and so is no pool's. */
@@ -148,7 +150,7 @@ static bool is_at_a_maker(void) {
 
 /* On the main thread, which has the GIL if the block may be an object. */
 void stepping_note_allocation(void *block, size_t size, bool may_be_object, void *caller) {
-    if (!is_stepping() || this_thread.locked) return;
+    if (!is_stepping()) return;
     int saved_errno = errno;
     double began = seconds_on(CLOCK_MONOTONIC);
     bool is_blamed = state.maker_count && is_at_a_maker();

@@ -1,9 +1,7 @@
-/* The side tables of sampled blocks, and the trace's choice of which blocks to sample. */
+/* The side tables of sampled blocks. */
 #include "sampler.h"
 
-#include <errno.h>
 #include <math.h>
-#include <pthread.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -14,25 +12,14 @@
 #define MAX_INTERVAL (1u << 30)
 
 __thread ThreadState this_thread;
-bool armed;
-uint32_t orphan;
 uint64_t filter[(1 << FILTER_BITS) / 64];
 
-Table trace = {.first_slot_bits = 16, .most_slot_bits = 16, .most_ranges = 8192};
-Table ledger = {.first_slot_bits = 13, .most_slot_bits = 13, .most_ranges = 2048};
-Table device_ledger = {.first_slot_bits = 10, .most_slot_bits = 16};
-static double lease_end;
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+size_t own_mapped_bytes;
 
-void table_lock(void) {
-    this_thread.locked = true;
-    pthread_mutex_lock(&mutex);
-}
-
-void table_unlock(void) {
-    pthread_mutex_unlock(&mutex);
-    this_thread.locked = false;
-}
+Table trace = {.first_slot_bits = 16, .most_slot_bits = 16, .most_ranges = 8192, .most_sites = TRACE_SITES};
+Table ledger = {.first_slot_bits = LEDGER_SLOT_BITS, .most_slot_bits = LEDGER_SLOT_BITS,
+                .most_ranges = LEDGER_RANGES, .most_sites = LEDGER_SITES};
+Table device_ledger = {.first_slot_bits = 10, .most_slot_bits = 16, .most_sites = LEDGER_SITES};
 
 double seconds_on(int clock) {
     struct timespec time;
@@ -40,12 +27,10 @@ double seconds_on(int clock) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-static double now(void) { return seconds_on(CLOCK_MONOTONIC); }
-
 /* Uniform in (0, 1], from this thread's own generator. */
 double uniform(void) {
     uint64_t x = this_thread.random;
-    if (!x) x = spread((uintptr_t)&this_thread ^ (uint64_t)(now() * 1e9)) | 1;
+    if (!x) x = spread((uintptr_t)&this_thread ^ (uint64_t)(seconds_on(CLOCK_MONOTONIC) * 1e9)) | 1;
     x ^= x << 13;
     x ^= x >> 7;
     x ^= x << 17;
@@ -179,74 +164,6 @@ void table_insert(Table *table, Block block) {
     book(table, &block, +1);
 }
 
-static void record(Block block, Pool pool, void *caller) {
-    Stack stack;
-    stack_capture(&stack);
-    table_lock();
-    uint32_t as_of = trace.generation;
-    if (trace.slots) {
-        if (++trace.counters.samples % 64 == 0 && now() > lease_end) STORE(armed, false);
-        block.site = sites_find(trace.sites, &stack, pool, caller);
-        if (block.site == NO_SITE) {
-            trace.counters.dropped++;
-        } else {
-            if (!stack.depth && pool < THREAD) STORE(orphan, block.site + 1);
-            if (is_worth_unwinding(site_at(trace.sites, block.site), (double)block.size * block.weight))
-                block.tag = unwind_from(caller);
-            if (trace.generation == as_of) table_insert(&trace, block);
-        }
-    }
-    table_unlock();
-}
-
-static void record_quietly(Block block, Pool pool, void *caller) {
-    if (this_thread.locked) return;
-    int saved_errno = errno;
-    this_thread.inside = true;
-    record(block, pool, caller);
-    this_thread.inside = false;
-    errno = saved_errno;
-}
-
-/* Both allocators hand out multiples of 16 bytes, and malloc adds a header. That counts for small blocks. */
-static size_t taken_for(size_t size, Pool pool) {
-    return pool > MALLOC || size >= 1024 ? size : (size + (pool == MALLOC ? 8 : 0) + 15) / 16 * 16;
-}
-
-void table_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
-    uint32_t drawn_at = this_thread.interval;
-    this_thread.interval = LOAD(trace.counters.interval);
-    this_thread.until_sample = (int64_t)(-log(uniform()) * this_thread.interval);
-    if (!drawn_at) { /* the thread's first allocation: no gap had been drawn yet */
-        note_allocation((void *)address, size, pool, caller);
-        return;
-    }
-    record_quietly((Block){address, taken_for(size, pool), weight_of(size, drawn_at), 0, 0, 0}, pool, caller);
-}
-
-void table_count(uintptr_t key, Pool pool, void *caller) {
-    record_quietly((Block){key, 1, 1, 0, 0, 0}, pool, caller);
-}
-
-/* A pool's thread has no frames, but the first Python code to run after it is often the call
- * that was waiting for it. That call's stack is elected by majority. */
-void table_adopt(void) {
-    Stack stack;
-    if (this_thread.locked) return;
-    int saved_errno = errno;
-    stack_capture(&stack);
-    table_lock();
-    uint32_t waiter = trace.slots && orphan ? sites_find(trace.sites, &stack, PYTHON, NULL) : NO_SITE;
-    if (waiter != NO_SITE) {
-        Site *site = site_at(trace.sites, orphan - 1);
-        if (!site->votes) site->waiter = waiter;
-        site->votes += site->waiter == waiter ? 1 : (uint32_t)-1;
-    }
-    STORE(orphan, 0);
-    table_unlock();
-    errno = saved_errno;
-}
-
 Block *table_find(Table *table, uintptr_t address) {
     Block *block = table->slots ? &table->slots[slot_of(table, address)] : NULL;
     return block && block->address ? block : NULL;
@@ -260,35 +177,12 @@ Block table_remove(Table *table, uintptr_t address) {
     return block;
 }
 
-bool table_take(uintptr_t address, Taken *taken) {
-    if (!address || this_thread.locked) return false;
-    table_lock();
-    Taken found = {table_remove(&trace, address), table_remove(&ledger, address)};
-    table_unlock();
-    if (taken) *taken = found;
-    return found.traced.address || found.recorded.address;
+void table_remove_if(Table *table, bool (*is_gone)(uintptr_t address)) {
+    for (uint32_t slot = 0; table->slots && slot < SLOTS(table); slot++)
+        while (table->slots[slot].address && is_gone(table->slots[slot].address)) remove_slot(table, slot);
 }
 
-/* From the trace alone: the ledger may have been given this very block by a hook further down. */
-void table_take_stale(uintptr_t address) {
-    if (this_thread.locked) return;
-    table_lock();
-    table_remove(&trace, address);
-    table_unlock();
-}
-
-static void put_back(Table *table, const Block *block) {
-    if (table->slots && block->address && block->generation == table->generation) table_insert(table, *block);
-}
-
-void table_put_back(const Taken *taken) {
-    table_lock();
-    put_back(&trace, &taken->traced);
-    put_back(&ledger, &taken->recorded);
-    table_unlock();
-}
-
-static void unmap(Table *table, uintptr_t start, uintptr_t end) {
+void table_unmap(Table *table, uintptr_t start, uintptr_t end) {
     for (uint32_t index = table->range_count; index-- > 0;) {
         if (index >= table->range_count) continue; /* thinned by an insert below */
         Block head = table->ranges[index], tail = head;
@@ -307,119 +201,114 @@ static void unmap(Table *table, uintptr_t start, uintptr_t end) {
     }
 }
 
-void table_unmap(uintptr_t start, size_t size) {
-    if (!(LOAD(trace.range_count) || LOAD(ledger.range_count)) || this_thread.locked) return;
-    uintptr_t page = (uintptr_t)getpagesize(), end = start + (size + page - 1) / page * page;
-    table_lock();
-    unmap(&trace, start, end);
-    unmap(&ledger, start, end);
-    table_unlock();
-}
-
 static size_t mapped_bytes(const Table *table) {
     return ((1u << table->most_slot_bits) + table->most_ranges) * sizeof(Block) + (sizeof(uint16_t) << FILTER_BITS);
 }
 
-static void release(Table *table) {
-    if (table == &trace) {
-        STORE(armed, false);
-        STORE(orphan, 0);
+/* The table must be closed. This takes no lock, since nothing looks at a closed table but its two
+ * pointers, so a hook may call it. */
+bool table_open(Table *table) {
+    Block *slots = map_pages(mapped_bytes(table));
+    if (slots == MAP_FAILED) return false;
+    Sites *sites = sites_open(table, table->generation);
+    if (!sites) {
+        unmap_pages(slots, mapped_bytes(table));
+        return false;
     }
-    if (!table->slots) return;
-    for (size_t word = 0; table != &device_ledger && word < sizeof filter / sizeof *filter; word++)
-        for (uint64_t bits = filter[word]; bits; bits &= bits - 1) {
-            size_t cell = 64 * word + (size_t)__builtin_ctzll(bits);
-            const Table *other = table == &trace ? &ledger : &trace;
-            if (!(other->slots && other->in_cell[cell])) STORE(filter[word], filter[word] & ~(1ull << cell % 64));
-        }
-    unmap_pages(table->slots, mapped_bytes(table));
-    sites_close(table->sites);
-    STORE(table->slots, NULL);
-    STORE(table->range_count, 0);
-    table->sites = NULL;
-    table->bytes = table->block_count = table->least_interval = 0;
-    table->generation++;
+    table->counters.samples = table->counters.thinnings = table->counters.dropped = 0;
+    table->slot_bits = table->first_slot_bits;
+    table->ranges = slots + (1u << table->most_slot_bits);
+    table->in_cell = (uint16_t *)(table->ranges + table->most_ranges);
+    STORE_IN_ORDER(table->slots, slots);
+    STORE_IN_ORDER(table->sites, sites);
+    return true;
 }
 
-bool table_open(Table *table) {
-    table_lock();
-    release(table);
-    table->counters.samples = table->counters.thinnings = table->counters.dropped = 0;
-    Block *memory = map_pages(mapped_bytes(table));
-    if (memory != MAP_FAILED) {
-        table->slot_bits = table->first_slot_bits;
-        table->ranges = memory + (1u << table->most_slot_bits);
-        table->in_cell = (uint16_t *)(table->ranges + table->most_ranges);
-        STORE(table->slots, memory);
-        if (!(table->sites = sites_open())) release(table);
-    }
-    bool opened = table->slots;
-    table_unlock();
-    return opened;
+static void mark_closed(Table *table) {
+    table->generation++;
+    STORE(table->range_count, 0);
+    table->bytes = table->block_count = table->least_interval = 0;
+    STORE_IN_ORDER(table->sites, NULL);
+    STORE_IN_ORDER(table->slots, NULL);
+}
+
+static void keep_in_filter_only(const Table *table) {
+    for (size_t word = 0; word < sizeof filter / sizeof *filter; word++)
+        for (uint64_t bits = filter[word]; bits; bits &= bits - 1) {
+            size_t cell = 64 * word + (size_t)__builtin_ctzll(bits);
+            if (!(table->slots && table->in_cell[cell])) STORE(filter[word], filter[word] & ~(1ull << cell % 64));
+        }
 }
 
 void table_close(Table *table) {
     table_lock();
-    release(table);
+    Sites *sites = LOAD_IN_ORDER(table->sites);
+    Block *slots = table->slots;
+    if (sites) mark_closed(table);
+    if (sites && table != &device_ledger) keep_in_filter_only(table == &trace ? &ledger : &trace);
     table_unlock();
+    if (!sites || !wait_for_visits()) return; /* beneath a thread that is stopped in a hook, it stays mapped */
+    unmap_pages(slots, mapped_bytes(table));
+    sites_close(sites);
 }
 
-/* A table that is never closed would gather every stack that the program has ever had. */
-void table_drop_unused_sites(Table *table, uint32_t *also_used) {
-    Sites *kept = sites_open();
+/* For a block that a hook has made. False if its site is gone, or it never had one. */
+bool table_update_site(Table *table, Block *block) {
+    if (!table->sites || block->site == NO_SITE) return false;
+    if (block->generation == table->generation) return true;
+    if (!table->retired || block->generation != sites_generation(table->retired)) return false;
+    block->site = sites_copy(table->sites, table->retired, block->site);
+    return block->site != NO_SITE;
+}
+
+/* A table that is never closed would gather every stack that the program has ever had. Call
+ * `table_free_retired_sites` once the tables are unlocked. */
+void table_retire_unused_sites(Table *table, uint32_t *also_used) {
+    Sites *kept = sites_open(table, table->generation + 1);
     if (!kept) return;
     table->generation++;
     for (uint32_t at = 0; at < SLOTS(table) + table->range_count; at++) { /* the ranges follow the slots */
         Block *block = &table->slots[at];
         if (!block->address) continue;
-        block->site = sites_copy(kept, table->sites, block->site);
         block->generation = table->generation;
+        block->site = sites_copy(kept, table->sites, block->site); /* a part of the others, so they fit */
     }
     if (also_used) *also_used = sites_copy(kept, table->sites, *also_used);
-    sites_close(table->sites);
-    table->sites = kept;
+    table->retired = table->sites;
+    STORE_IN_ORDER(table->sites, kept);
 }
 
-/* Sampling stops by itself when the lease ends, so an abandoned trace costs next to nothing. */
-void table_renew(uint32_t interval, double lease_seconds) {
-    table_lock();
-    STORE(trace.counters.interval, interval > trace.least_interval ? interval : trace.least_interval);
-    lease_end = now() + lease_seconds;
+void table_free_retired_sites(Table *table) {
+    Sites *retired = table->retired;
+    if (!retired) return;
+    bool is_unused = wait_for_visits();
+    table_lock(); /* which makes the changes that those visits had to leave */
+    table->retired = NULL;
     table_unlock();
+    if (is_unused) sites_close(retired);
 }
-
-Counters table_counters(void) {
-    table_lock();
-    Counters copy = trace.counters;
-    table_unlock();
-    return copy;
-}
-
-static size_t reserved_by(const Table *table) { return table->slots ? mapped_bytes(table) + sites_reserved_bytes() : 0; }
-
-size_t table_reserved_bytes(void) { return reserved_by(&trace) + reserved_by(&ledger) + reserved_by(&device_ledger); }
 
 size_t table_copy_blocks(const Table *table, Block *out, size_t most) {
     size_t count = 0;
     table_lock();
-    for (uint32_t at = 0; table->slots && at < SLOTS(table) + table->range_count && count < most; at++)
+    for (uint32_t at = 0; table->sites && at < SLOTS(table) + table->range_count && count < most; at++)
         if (table->slots[at].address) out[count++] = table->slots[at];
     table_unlock();
     return count;
 }
 
-static void before_fork(void) {
-    table_lock();
-    unwind_wait_for_others();
-}
-
-static void in_child(void) {
-    release(&trace);
-    release(&ledger);
-    release(&device_ledger);
-    unwind_forget_others();
+/* Another of the parent's threads may have been in the middle of any change, so nothing in them is read. */
+void tables_forget_in_child(void) {
+    for (Table **each = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *each; each++) {
+        Table *table = *each;
+        if (table->slots) unmap_pages(table->slots, mapped_bytes(table));
+        if (table->retired != table->sites) sites_close(table->retired);
+        sites_close(table->sites);
+        table->retired = NULL;
+        mark_closed(table);
+    }
+    keep_in_filter_only(&ledger);
+    armed = false;
+    orphan = 0;
     this_thread.random = 0;
-    table_unlock();
 }
-
-void table_init(void) { pthread_atfork(before_fork, table_unlock, in_child); }

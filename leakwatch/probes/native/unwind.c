@@ -1,9 +1,16 @@
 /* Native stacks. One line's blocks may all come through the same wrapper, and most may be freed
- * again, so a stack is kept with its block, and only those of live blocks are given. */
-#include "sampler.h"
+ * again, so a stack is kept with its block, and only those of live blocks are given.
+ *
+ * The compiler's own unwinder will not do. It waits for the loader's lock, and it trusts what it finds,
+ * though above a greenlet's or a coroutine's first frame lies something else. This one takes no
+ * lock, and has the kernel make every read. */
+#include "unwind.h"
 
-#include <unistd.h>
-#include <unwind.h>
+#include <errno.h>
+#include <string.h>
+
+#include "kernel.h"
+#include "loader.h"
 
 /* Unwinding is slow. So it begins once a site holds this many samples' worth, and is done for a few
  * blocks each time that the site has grown by this factor, which only a leak goes on doing. */
@@ -11,42 +18,86 @@
 #define RISE 1.2
 #define MOST_PER_RISE 8
 
-static uint32_t unwinding; /* how many threads are */
+#define MOST_OWN_FRAMES 16
+#define KNOWN_RULE_BITS 12
+/* AArch64 keeps a return address's signature in the bits above these. */
+#define ADDRESS_MASK ((1ull << 48) - 1)
 
-/* Needs the lock. `bytes` is what the new block stands for. */
+bool is_unwinding_refused;
+
+/* Threads write these at once. One that is torn fails its check. */
+static struct {
+    uint64_t check, rule;
+} known_rules[1 << KNOWN_RULE_BITS];
+
+/* `bytes` is what the new block stands for. Threads that race here only unwind once more or less. */
 bool is_worth_unwinding(Site *site, double bytes) {
     bool is_large = site->pool == THREAD || site->bytes + bytes >= FIRST_AT_SAMPLES * (double)trace.counters.interval;
     if (is_large && site->bytes + bytes >= RISE * site->unwound_at_bytes) {
         site->unwound_at_bytes = (float)(site->bytes + bytes);
         site->unwinds_left = site->rises += site->rises < MOST_PER_RISE;
     }
-    return site->unwinds_left && site->unwinds_left--;
+    uint8_t left = LOAD(site->unwinds_left);
+    if (left) STORE(site->unwinds_left, left - 1);
+    return left;
 }
 
-typedef struct {
-    NativeStack stack;
-    int depth;
-} Unwound;
-
-static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argument) {
-    Unwound *unwound = argument;
-    void *address = (void *)_Unwind_GetIP(context);
-    if (unwound->depth || address == unwound->stack.addresses[0]) /* skip our own frames */
-        unwound->stack.addresses[unwound->depth++] = address;
-    return unwound->depth < NATIVE_DEPTH ? _URC_NO_REASON : _URC_END_OF_STACK;
+/* The window is aligned, so that it lies within one page. */
+static bool fill_window(Reader *reader) {
+    reader->window_start = reader->position / sizeof reader->window * sizeof reader->window;
+    reader->window_end = reader->window_start + sizeof reader->window;
+    if (copy_own_memory(reader->pid, reader->window, reader->window_start, sizeof reader->window)) return true;
+    if (errno == EPERM || errno == ENOSYS) STORE(is_unwinding_refused, true);
+    return false;
 }
 
-/* The number of this thread's native stack in the trace, or 0. Needs the lock, and lets go of it
- * meanwhile: the unwinder may wait for the loader, whose holder may be waiting in a hook. So the
- * trace may have ended by the time that this returns. */
-uint32_t unwind_from(void *caller) {
-    Unwound unwound = {.stack.addresses = {caller}};
-    __atomic_add_fetch(&unwinding, 1, __ATOMIC_RELAXED);
-    table_unlock();
-    _Unwind_Backtrace(add_frame, &unwound);
-    __atomic_sub_fetch(&unwinding, 1, __ATOMIC_RELEASE);
-    table_lock();
-    return trace.slots ? native_stack_find(trace.sites, &unwound.stack) : 0;
+uint64_t read_unsigned(Reader *reader, size_t size) {
+    uint64_t value = 0;
+    for (size_t at = 0; at < size && !reader->has_failed; at++, reader->position++) {
+        if (reader->position < reader->window_start || reader->position >= reader->window_end)
+            reader->has_failed = !fill_window(reader);
+        value |= (uint64_t)reader->window[reader->position - reader->window_start] << 8 * at;
+    }
+    return reader->has_failed ? 0 : value;
+}
+
+static uintptr_t word_at(Reader *reader, uintptr_t address) {
+    reader->position = address;
+    return read_unsigned(reader, sizeof(uintptr_t));
+}
+
+static UnwindRule rule_for_return_to(Reader *reader, uintptr_t address) {
+    uint64_t key = spread(address + (loader_unloads() << 48));
+    __auto_type known = &known_rules[key >> (64 - KNOWN_RULE_BITS)];
+    UnwindRule rule = {.bits = LOAD(known->rule)};
+    if ((LOAD(known->check) ^ rule.bits) == key) return rule;
+    const ListedLibrary *library = listed_library_at(address);
+    if (!library) return (UnwindRule){.bits = 0};
+    /* A return address can lie just past the end of its function. */
+    rule = unwind_rule_at(reader, library->eh_frame_header, address - 1);
+    STORE(known->rule, rule.bits);
+    STORE(known->check, key ^ rule.bits);
+    return rule;
+}
+
+/* The number of this thread's native stack, from `caller` outwards, or 0. */
+NOINLINE uint32_t unwind_from(Sites *store, void *caller) {
+    if (LOAD(is_unwinding_refused)) return 0;
+    Reader reader = {.pid = getpid()};
+    NativeStack stack = {.addresses = {caller}};
+    uintptr_t address = (uintptr_t)__builtin_return_address(0) & ADDRESS_MASK, stack_pointer = (uintptr_t)__builtin_dwarf_cfa();
+    uintptr_t frame_pointer = *(uintptr_t *)__builtin_frame_address(0);
+    for (int depth = 0, own_frames = 0; address && depth < NATIVE_DEPTH && own_frames < MOST_OWN_FRAMES;) {
+        if (depth || address == (uintptr_t)caller) stack.addresses[depth++] = (void *)address;
+        else own_frames++;
+        UnwindRule rule = rule_for_return_to(&reader, address);
+        uintptr_t callers = (rule.is_from_frame_pointer ? frame_pointer : stack_pointer) + (uintptr_t)rule.offset;
+        if (!rule.return_address_at || callers <= stack_pointer) break;
+        stack_pointer = callers;
+        if (rule.frame_pointer_at) frame_pointer = word_at(&reader, callers + (uintptr_t)rule.frame_pointer_at);
+        address = word_at(&reader, callers + (uintptr_t)rule.return_address_at) & ADDRESS_MASK;
+    }
+    return native_stack_find(store, &stack);
 }
 
 /* Among a site's live blocks; 0 if none of them has one. Needs the lock. */
@@ -60,10 +111,3 @@ uint32_t commonest_native_stack(uint32_t site) {
     }
     return commonest;
 }
-
-/* Before a fork: a thread in the unwinder holds locks that the child could never release. */
-void unwind_wait_for_others(void) {
-    for (int waited = 0; waited < 1000 && LOAD(unwinding); waited++) usleep(100);
-}
-
-void unwind_forget_others(void) { unwinding = 0; }

@@ -1,0 +1,200 @@
+/* The tables' lock, for which no hook waits: its holder may need a lock that the hook's caller has, or
+ * be a thread that a fork has left behind. A hook that finds it taken leaves its change in a queue,
+ * and whoever takes the lock next makes those changes first, in order. */
+#include "sampler.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#define QUEUE_LENGTH 8192
+/* The rest of the queue is kept for large blocks, each of which may be the one that ends the run. */
+#define QUEUE_LENGTH_FOR_ANY 7168
+#define LOST_WORDS 4096
+#define POLL_MICROSECONDS 50
+
+static bool is_locked;
+static uint32_t visits;
+
+/* `apply` is written last, and is NULL until then. */
+static Change queue[QUEUE_LENGTH];
+static uint64_t queue_head, queue_tail;
+HOT uint32_t arriving_count;
+uint16_t arriving_in_cell[ARRIVING_CELLS];
+
+/* A release that was dropped would look like a leak. So when the queue is full, its address goes into
+ * this Bloom filter instead, and every block that may have that address is removed. */
+static uint64_t lost_addresses[LOST_WORDS], lost_now[LOST_WORDS];
+static bool has_lost_addresses, has_lost_unmapping;
+
+/* An address has four bits in one word, so that they are set, and taken, all at once. */
+static size_t lost_word(uintptr_t address) { return (spread(address) >> 40) % LOST_WORDS; }
+
+static uint64_t lost_bits(uintptr_t address) {
+    uint64_t hash = spread(spread(address) >> 16) >> 40;
+    return 1ull << hash % 64 | 1ull << (hash >> 6) % 64 | 1ull << (hash >> 12) % 64 | 1ull << (hash >> 18);
+}
+
+static bool is_lost(uintptr_t address) { return !(lost_bits(address) & ~lost_now[lost_word(address)]); }
+
+static void count_arriving(const Change *change, int by) {
+    if (!change->adds_block) return;
+    FETCH_ADD(arriving_in_cell[filter_cell(change->block.address) % ARRIVING_CELLS], by);
+    FETCH_ADD(arriving_count, by);
+}
+
+static bool enqueue(const Change *change) {
+    int64_t room = change->block.size >= LEDGER_INTERVAL ? QUEUE_LENGTH : QUEUE_LENGTH_FOR_ANY;
+    uint64_t position = LOAD_IN_ORDER(queue_tail);
+    do {
+        if ((int64_t)(position - LOAD_IN_ORDER(queue_head)) >= room) return false;
+    } while (!REPLACE(queue_tail, position, position + 1));
+    count_arriving(change, +1);
+    Change *place = &queue[position % QUEUE_LENGTH];
+    memcpy(&place->block, &change->block, sizeof *change - offsetof(Change, block));
+    STORE_IN_ORDER(place->apply, change->apply);
+    return true;
+}
+
+static void is_made(const Change *change) {}
+
+/* A change that is still being written is passed over. Its hook has not returned, so none of those
+ * that were queued before `tail` was read can depend on it. */
+static void make_queued_changes(void) {
+    uint64_t tail = LOAD_IN_ORDER(queue_tail), head = queue_head;
+    for (uint64_t position = head; position < tail; position++) {
+        Change *change = &queue[position % QUEUE_LENGTH];
+        void (*apply)(const Change *) = LOAD_IN_ORDER(change->apply);
+        if (!apply) continue;
+        apply(change);
+        if (apply != is_made) count_arriving(change, -1);
+        STORE(change->apply, position == head ? NULL : is_made);
+        head += position == head;
+    }
+    STORE_IN_ORDER(queue_head, head);
+}
+
+/* What is lost is taken first and removed last, since the block itself may still be in the queue. */
+static NOINLINE void catch_up(void) {
+    bool of_addresses = EXCHANGE(has_lost_addresses, false), of_mappings = EXCHANGE(has_lost_unmapping, false);
+    for (size_t word = 0; of_addresses && word < LOST_WORDS; word++)
+        lost_now[word] = EXCHANGE(lost_addresses[word], 0);
+    make_queued_changes();
+    for (Table **table = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *table; table++) {
+        if (of_addresses) table_remove_if(*table, is_lost);
+        if (of_mappings) table_unmap(*table, 0, UINTPTR_MAX);
+    }
+}
+
+bool table_try_lock(void) {
+    if (EXCHANGE(is_locked, true)) return false;
+    if (UNLIKELY(LOAD_IN_ORDER(queue_tail) != queue_head || LOAD(has_lost_addresses) || LOAD(has_lost_unmapping))) catch_up();
+    return true;
+}
+
+void table_lock(void) {
+    while (!table_try_lock()) usleep(POLL_MICROSECONDS);
+}
+
+void table_unlock(void) { __atomic_store_n(&is_locked, false, __ATOMIC_RELEASE); }
+
+static bool change_now(const Change *change) {
+    if (!table_try_lock()) return false;
+    change->apply(change);
+    table_unlock();
+    return true;
+}
+
+/* For a change that may be dropped, as a new block may: that can only make a leak look smaller. */
+bool change_now_or_later(const Change *change) {
+    if (change_now(change)) return true;
+    enqueue(change);
+    return false;
+}
+
+void release_now_or_later(const Change *change) {
+    if (change_now(change) || enqueue(change)) return;
+    __atomic_fetch_or(&lost_addresses[lost_word(change->block.address)], lost_bits(change->block.address), __ATOMIC_SEQ_CST);
+    STORE_IN_ORDER(has_lost_addresses, true);
+}
+
+static void remove_from_trace(const Change *change) { table_remove(&trace, change->block.address); }
+
+static void remove_from_both(const Change *change) {
+    table_remove(&trace, change->block.address);
+    table_remove(&ledger, change->block.address);
+}
+
+/* True if `taken` has what to put back, should the block turn out to live on. */
+bool note_freed(uintptr_t address, Taken *taken) {
+    if (!address) return false;
+    if (taken && table_try_lock()) {
+        *taken = (Taken){table_remove(&trace, address), table_remove(&ledger, address)};
+        table_unlock();
+        return taken->traced.address || taken->recorded.address;
+    }
+    release_now_or_later(&(Change){remove_from_both, .block.address = address});
+    return false;
+}
+
+/* From the trace alone: the ledger may have been given a new block at this address by a hook further down. */
+void note_freed_unseen(uintptr_t address) { release_now_or_later(&(Change){remove_from_trace, .block.address = address}); }
+
+static void insert_again(Table *table, Block block) {
+    if (table_update_site(table, &block)) table_insert(table, block);
+}
+
+static void put_back_traced(const Change *change) { insert_again(&trace, change->block); }
+static void put_back_recorded(const Change *change) { insert_again(&ledger, change->block); }
+
+void put_back(const Taken *taken) {
+    if (taken->traced.address) change_now_or_later(&(Change){put_back_traced, taken->traced, .adds_block = true});
+    if (taken->recorded.address) change_now_or_later(&(Change){put_back_recorded, taken->recorded, .adds_block = true});
+}
+
+static void unmap_from_both(const Change *change) {
+    table_unmap(&trace, change->block.address, change->block.address + change->block.size);
+    table_unmap(&ledger, change->block.address, change->block.address + change->block.size);
+}
+
+void note_unmapped(uintptr_t start, size_t size) {
+    /* While the lock is held, a count can be 0 between the removal of a range and the return of its rest. */
+    if (!(LOAD_IN_ORDER(arriving_count) || LOAD_IN_ORDER(trace.range_count) || LOAD_IN_ORDER(ledger.range_count) ||
+          LOAD_IN_ORDER(is_locked)))
+        return;
+    size_t page = (size_t)getpagesize();
+    Change change = {unmap_from_both, .block = {.address = start, .size = (size + page - 1) / page * page}};
+    if (!change_now(&change) && !enqueue(&change)) STORE_IN_ORDER(has_lost_unmapping, true);
+}
+
+Sites *begin_visit(const Table *table) {
+    if (!LOAD(table->sites)) return NULL;
+    FETCH_ADD(visits, 1);
+    Sites *sites = LOAD_IN_ORDER(table->sites);
+    if (!sites) end_visit();
+    return sites;
+}
+
+void end_visit(void) { FETCH_ADD(visits, -1); }
+
+bool wait_until_zero(const uint32_t *count) {
+    double deadline = seconds_on(CLOCK_MONOTONIC) + 1;
+    while (LOAD_IN_ORDER(*count)) {
+        if (seconds_on(CLOCK_MONOTONIC) > deadline) return false;
+        usleep(POLL_MICROSECONDS);
+    }
+    return true;
+}
+
+bool wait_for_visits(void) { return wait_until_zero(&visits); }
+
+/* Only what is not 0 is written, so that the child goes on sharing those pages. */
+static void in_child(void) {
+    tables_forget_in_child();
+    for (uint64_t position = queue_head; position < queue_tail; position++) queue[position % QUEUE_LENGTH].apply = NULL;
+    if (queue_head != queue_tail) memset(arriving_in_cell, 0, sizeof arriving_in_cell);
+    queue_head = queue_tail;
+    arriving_count = visits = 0;
+    is_locked = false;
+}
+
+void changes_init(void) { pthread_atfork(NULL, NULL, in_child); }

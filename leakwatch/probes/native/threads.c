@@ -1,0 +1,135 @@
+/* Our own threads. They have a small stack, whatever size the program has chosen for its own, and take
+ * no signal, so that one which the program has blocked stays pending. */
+#include "threads.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+
+#include "kernel.h"
+
+/* Enough for Python's own limit on recursion, since `on_finding` runs on such a thread. */
+#define STACK_BYTES (2 * 1024 * 1024)
+/* More than the watch's own calls ever nest. */
+#define OWN_CALL_DEPTH 200
+
+#if PY_VERSION_HEX < 0x030D0000
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#endif
+
+static uint32_t thread_count, most_threads, waiting_for_gil;
+static bool is_exiting;
+
+/* A hook calls this too. It is no more than a call to malloc: it takes only glibc's own locks, which
+ * are held for a moment and wait for nothing. */
+bool thread_start(pthread_t *thread, void *(*function)(void *), void *argument) {
+    pthread_attr_t attributes;
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    /* These come from the thread's own instructions, and the program's crash handler should see them. */
+    for (const int *fault = (int[]){SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS, 0}; *fault; fault++)
+        sigdelset(&blocked, *fault);
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    int error = pthread_create(thread, &attributes, function, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return !error;
+}
+
+void thread_begin(void) {
+    malloc_arena_share();
+    this_thread.inside = true; /* what it allocates is not the program's */
+    prctl(PR_SET_NAME, "leakwatch");
+    uint32_t count = FETCH_ADD(thread_count, 1) + 1;
+    if (count > LOAD(most_threads)) STORE(most_threads, count);
+}
+
+void thread_end(void) { FETCH_ADD(thread_count, -1); }
+
+static void add_room_for_calls(PyThreadState *state, int calls) {
+#if PY_VERSION_HEX >= 0x030C0000
+    state->py_recursion_remaining += calls;
+#elif PY_VERSION_HEX >= 0x030B0000
+    state->recursion_remaining += calls;
+#else
+    state->recursion_depth -= calls;
+#endif
+}
+
+static void *run_function(void *function) {
+    thread_begin();
+    PyGILState_STATE gil = PyGILState_Ensure();
+    FETCH_ADD(waiting_for_gil, -1);
+    /* The program's profiler, debugger and recursion limit apply to every thread, but not to this call. */
+    PyThreadState *state = PyThreadState_Get();
+    state->tracing++; /* as within a trace function, for which no event is sent */
+    add_room_for_calls(state, OWN_CALL_DEPTH);
+    pymem_set_working(true);
+    PyObject *result = PyObject_CallNoArgs(function);
+    if (!result) PyErr_WriteUnraisable(function);
+    Py_XDECREF(result);
+    Py_DECREF(function);
+    pymem_set_working(false);
+    add_room_for_calls(state, -OWN_CALL_DEPTH);
+    state->tracing--;
+    PyGILState_Release(gil);
+    thread_end();
+    return NULL;
+}
+
+/* Such a thread belongs to the main interpreter, and so must the function. */
+bool start_python_thread(PyObject *function) {
+    pthread_t thread;
+    PyThreadState *state = PyThreadState_GetUnchecked();
+    if (!state || state->interp != PyInterpreterState_Main() || is_exiting || is_finalizing()) return false;
+    if (!thread_start(&thread, run_function, function)) return false;
+    Py_INCREF(function); /* in time, since the thread waits for the GIL */
+    FETCH_ADD(waiting_for_gil, 1);
+    pthread_detach(thread);
+    return true;
+}
+
+PyObject *start_thread(PyObject *self, PyObject *function) { return PyBool_FromLong(start_python_thread(function)); }
+
+PyObject *rest(PyObject *self, PyObject *arguments) {
+    PyObject *wait, *given;
+    if (!PyArg_ParseTuple(arguments, "OO!", &wait, &PyTuple_Type, &given)) return NULL;
+    bool is_ours = this_thread.is_ours;
+    if (is_ours) pymem_set_working(false);
+    PyObject *result = PyObject_Call(wait, given, NULL);
+    if (is_ours) pymem_set_working(true);
+    return result;
+}
+
+/* glibc keeps the stack of a thread that has ended, for the next. */
+size_t own_address_space(void) { return LOAD(own_mapped_bytes) + (size_t)LOAD(most_threads) * STACK_BYTES; }
+
+PyObject *own_footprint(PyObject *self, PyObject *unused) {
+    return Py_BuildValue("nI", own_address_space(), LOAD(thread_count));
+}
+
+/* Once the interpreter has gone, a thread that first asked for the GIL would crash, and so would a hook
+ * on a daemon thread that was still reading its frames. */
+static PyObject *prepare_for_exit(PyObject *self, PyObject *unused) {
+    is_exiting = true;
+    stop_reading_frames();
+    WITHOUT_GIL(wait_until_zero(&waiting_for_gil); wait_for_visits());
+    Py_RETURN_NONE;
+}
+
+static void in_child(void) {
+    waiting_for_gil = 0;
+    thread_count = this_thread.is_ours;
+}
+
+bool threads_init(void) {
+    static PyMethodDef definition = {"prepare_for_exit", prepare_for_exit, METH_NOARGS, NULL};
+    malloc_arena_find();
+    pthread_atfork(NULL, NULL, in_child);
+    PyObject *atexit = PyImport_ImportModule("atexit");
+    PyObject *result = atexit ? PyObject_CallMethod(atexit, "register", "N", PyCFunction_New(&definition, NULL)) : NULL;
+    Py_XDECREF(atexit);
+    Py_XDECREF(result);
+    return result;
+}

@@ -1,0 +1,21 @@
+/* Our own threads, and the address space that we take. */
+#ifndef LEAKWATCH_THREADS_H
+#define LEAKWATCH_THREADS_H
+
+#include "heap.h"
+
+#pragma GCC visibility push(hidden)
+
+bool threads_init(void);
+/* The function calls `thread_begin` before all else, and `thread_end` last. */
+bool thread_start(pthread_t *thread, void *(*function)(void *), void *argument);
+void thread_begin(void);
+void thread_end(void);
+bool start_python_thread(PyObject *function); /* needs the GIL */
+size_t own_address_space(void);
+PyObject *start_thread(PyObject *self, PyObject *function);
+PyObject *rest(PyObject *self, PyObject *arguments);
+PyObject *own_footprint(PyObject *self, PyObject *unused);
+
+#pragma GCC visibility pop
+#endif

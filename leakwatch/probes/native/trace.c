@@ -1,0 +1,85 @@
+/* The trace's choice of which blocks to sample. */
+#include "sampler.h"
+
+#include <errno.h>
+#include <math.h>
+#include <time.h>
+
+HOT bool armed;
+HOT uint32_t orphan;
+static int64_t lease_end_milliseconds;
+
+static int64_t now_milliseconds(void) { return (int64_t)(1000 * seconds_on(CLOCK_MONOTONIC)); }
+
+/* Sampling stops by itself when the lease ends, so an abandoned trace costs next to nothing. */
+void trace_renew(uint32_t interval, double lease_seconds) {
+    table_lock();
+    STORE(trace.counters.interval, interval > trace.least_interval ? interval : trace.least_interval);
+    table_unlock();
+    STORE(lease_end_milliseconds, now_milliseconds() + (int64_t)(1000 * lease_seconds));
+}
+
+static void add_block(const Change *change) {
+    Block block = change->block;
+    if (block.generation != trace.generation) return;
+    if (++trace.counters.samples % 64 == 0 && now_milliseconds() >= LOAD(lease_end_milliseconds)) STORE(armed, false);
+    if (block.site == NO_SITE) {
+        trace.counters.dropped++;
+        return;
+    }
+    const Site *site = site_at(trace.sites, block.site);
+    if (!site->depth && site->pool < THREAD) STORE(orphan, block.site + 1);
+    table_insert(&trace, block);
+}
+
+static void record(Block block, Pool pool, void *caller) {
+    Sites *sites = begin_visit(&trace);
+    if (!sites) return;
+    int saved_errno = errno;
+    this_thread.inside = true;
+    Stack stack;
+    stack_capture(&stack);
+    block.generation = sites_generation(sites);
+    block.site = sites_find(sites, &stack, pool, caller);
+    if (block.site != NO_SITE && is_worth_unwinding(site_at(sites, block.site), (double)block.size * block.weight))
+        block.tag = unwind_from(sites, caller);
+    change_now_or_later(&(Change){add_block, block, .adds_block = true});
+    this_thread.inside = false;
+    errno = saved_errno;
+    end_visit();
+}
+
+/* Both allocators hand out multiples of 16 bytes, and malloc adds a header. That counts for small blocks. */
+static size_t taken_for(size_t size, Pool pool) {
+    return pool > MALLOC || size >= 1024 ? size : (size + (pool == MALLOC ? 8 : 0) + 15) / 16 * 16;
+}
+
+void trace_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
+    uint32_t drawn_at = this_thread.interval;
+    this_thread.interval = LOAD(trace.counters.interval);
+    this_thread.until_sample = (int64_t)(-log(uniform()) * this_thread.interval);
+    if (!drawn_at) { /* the thread's first allocation: no gap had been drawn yet */
+        note_allocation((void *)address, size, pool, caller);
+        return;
+    }
+    record((Block){address, taken_for(size, pool), weight_of(size, drawn_at), 0, 0, 0}, pool, caller);
+}
+
+void trace_count(uintptr_t key, Pool pool, void *caller) { record((Block){key, 1, 1, 0, 0, 0}, pool, caller); }
+
+/* A pool's thread has no frames, but the first Python code to run after it is often the call
+ * that was waiting for it. That call's stack is elected by majority. */
+void trace_adopt_orphan(void) {
+    Sites *sites = begin_visit(&trace);
+    uint32_t adopted = EXCHANGE(orphan, 0);
+    if (!sites) return;
+    Stack stack;
+    stack_capture(&stack);
+    uint32_t waiter = adopted && adopted <= sites_count(sites) ? sites_find(sites, &stack, PYTHON, NULL) : NO_SITE;
+    if (waiter != NO_SITE) { /* the GIL keeps the votes in order */
+        Site *site = site_at(sites, adopted - 1);
+        if (!site->votes) site->waiter = waiter;
+        site->votes += site->waiter == waiter ? 1 : (uint32_t)-1;
+    }
+    end_visit();
+}
