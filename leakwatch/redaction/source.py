@@ -24,10 +24,13 @@ LINES_BEFORE = 12
 # No more than this is read for one excerpt: a generated file may have one line of many megabytes.
 MOST_CHARACTERS = 100_000
 
+# The closing quote is optional, so that a match never fails and is never tried again.
 _STRING_OR_COMMENT = r"""
       (?P<comment> \# [^\n]* )
-    | (?P<long> "{3} | '{3} ) (?P<lines> (?: [^\\] | \\[\s\S]? )*? ) (?: (?P=long) | \Z )
-    | (?P<quote> ["'] ) (?P<line> (?: [^\\\n] | \\[\s\S]? )*? ) (?: (?P=quote) | (?=\n) | \Z )
+    | (?P<long> "{3} | '{3} )
+      (?P<lines> (?: [^\\"']+ | \\[\s\S]? | (?!(?P=long)) ["'] )* ) (?P=long)?
+    | (?P<quote> ["'] )
+      (?P<line> (?: [^\\"'\n]+ | \\[\s\S]? | (?!(?P=quote)) ["'] )* ) (?P=quote)?
 """
 _STRINGS_AND_COMMENTS = re.compile(_STRING_OR_COMMENT, re.VERBOSE)
 _TOKEN = re.compile(
