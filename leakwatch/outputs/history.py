@@ -160,6 +160,8 @@ def read_history(
         return
     columns: list[str] | None = None
     with open(folder / HISTORY, "rb") as file:
+        if not file.peek(1):  # not even its header is left
+            on_unreadable(1)
         for line, value in _values(file):
             if (named := _columns(value)) is not None:
                 columns = named
