@@ -154,3 +154,12 @@ def test_a_worker_does_not_post_through_a_link_that_has_replaced_its_spool(thesi
     Path("shared/spool").symlink_to(thesis.parent)
     spool.post("shared/spool", Report())
     assert not spool.read_clock("shared/spool").is_open
+
+
+@as_root
+def test_another_user_cannot_hide_a_process_from_the_watch(thesis, monkeypatch):
+    monkeypatch.setattr(spool, "knock_path", lambda name: f"shared/{name}")
+    others_link(link := f"shared/{os.getpid()}-apart", thesis.parent)
+    assert not spool.stands_apart(os.getpid())
+    os.lchown(link, os.geteuid(), -1)
+    assert spool.stands_apart(os.getpid())

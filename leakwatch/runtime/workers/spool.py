@@ -90,8 +90,10 @@ def _apart_path(pid: int) -> str:
 
 def stands_apart(pid: int) -> bool:
     """Whether it reports for itself and its descendants, so that its ancestors leave them alone."""
-    link = _apart_path(pid)
-    return os.path.exists(link) and _is_this_users(link)
+    if os.path.exists(link := _apart_path(pid)):
+        with contextlib.suppress(OSError, psutil.Error):  # only that process's user may say so
+            return bool(os.lstat(link).st_uid == psutil.Process(pid).uids().effective)
+    return False
 
 
 class Spool:
