@@ -88,7 +88,7 @@ def _gevent(is_short):
         if is_short and name not in QUICK_GEVENT:
             continue
         source = Path(importlib.util.find_spec(module).origin).read_text()
-        if "main()" in source and "def main()" not in source:  # so it calls that of unittest
+        if re.search(r"^class ", source, re.MULTILINE) and "main()" in source:
             yield Suite("forking-unittest-once", module, EVERY_WAY)
         else:  # importing a script runs it
             yield Suite("script", module, (WATCH_FIRST, COMMAND))

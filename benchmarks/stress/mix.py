@@ -61,7 +61,7 @@ def run(seed, forks, signals, ingredients, hang_seconds=HANG_SECONDS, **environm
         command = ["-m", "benchmarks.stress.mixed_program", folder, seed, forks, signals]
         with trial.running([*command, *ingredients], folder / "logs", name, **environment) as it:
             end = hangs.wait_for_end(it, folder / events.FILE_NAME, hang_seconds)
-        output = (folder / "logs" / "output").read_text(errors="replace")[-6000:]
+        output = (folder / "logs" / "output").read_text(errors="replace")[-12_000:]
         return _count(events.read(folder), end, output)
 
 
