@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from leakwatch.probes import packages
 from leakwatch.probes.devices.jax_arrays import JaxTracer
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.heap.one_hold import HAS_GIL
-from leakwatch.probes.limits import read_limit
+from leakwatch.probes.spare_memory import ROOM_SHARE as ROOM_SHARE
 from leakwatch.probes.tracer import Tracer
 from leakwatch.readings import KIB, Cycle, Inspection, Line, Moment, Sample
 
@@ -27,8 +28,6 @@ if AVAILABLE:
 else:
     from leakwatch.probes.heap.from_modules import ModuleSearch
 
-# The copy may take this share of the memory that is left, so that it is not what ends the run.
-ROOM_SHARE = 0.25
 # Smaller buffers are not checked for pages that are still to be taken.
 LEAST_RESERVE_BYTES = 256 * KIB
 # The CPU time for counting autograd graphs at one look, in pauses of up to 30 ms.
@@ -65,10 +64,8 @@ def inspect(
 ) -> Inspector:
     """Searches for the samples of `lines`. With `also_others`, it notes any other it meets."""
     if AVAILABLE:
-        if room_bytes is None:
-            limit = read_limit()
-            room_bytes = limit.bytes - limit.used_bytes
-        return _CopyInspector(tracer, lines, also_others, int(ROOM_SHARE * room_bytes))
+        most_bytes = sys.maxsize if room_bytes is None else int(ROOM_SHARE * room_bytes)
+        return _CopyInspector(tracer, lines, also_others, most_bytes)
     return _ModuleInspector() if HAS_GIL else Inspector()
 
 

@@ -17,6 +17,8 @@ SEVERAL = 5
 MOST_REFERENTS = 1000
 # The cycles above this many objects are found, and each search meets this many objects at most.
 MOST_STARTS, MOST_MET = 24, 3000
+# A longer cycle has no name that helps, and the paths' trees are walked by recursion.
+LONGEST_CYCLE = 60
 
 
 def describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], frozenset[str]]:
@@ -84,7 +86,8 @@ def _shortest_cycle(tracing: Tracing, head: int, garbage: range) -> list[int]:
         for child in tracing.referents(way[-1], MOST_REFERENTS):
             if child == head:
                 return [*way, head]
-            if child in garbage and child not in met and len(met) < MOST_MET:
+            has_room = len(met) < MOST_MET and len(way) < LONGEST_CYCLE
+            if has_room and child in garbage and child not in met:
                 met.add(child)
                 ways.append([*way, child])
     return []

@@ -13,23 +13,41 @@ from leakwatch.probes import code, symbols
 from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.heap.object_types import Base, describe, owner_of, users_modules
+from leakwatch.probes.spare_memory import spare_bytes
+from leakwatch.readings import MIB
 
 # Every thread of the program waits for the copy, which is cut short after this much CPU time.
-LONGEST_PAUSE_SECONDS = 1.3
+# That leaves a margin below the 1.3 s that no pause may pass.
+LONGEST_PAUSE_SECONDS = 1.2
+# What a copy takes before it has any object. With less to spare there is none.
+LEAST_BYTES = 4 * MIB
 
 _FRAME = ObjectType("frame")
+_NOTHING = memoryview(b"").cast("I")
+_EMPTY = HeapCopy(
+    *(_NOTHING, _NOTHING, _NOTHING, _NOTHING, _NOTHING, memoryview(b"").cast("f")),
+    *(memoryview(bytes(4)).cast("I"), _NOTHING, _NOTHING),
+    object_types=[_FRAME, _FRAME],
+    roots=[],
+    is_whole=False,
+)
 
 
 def copy_heap(
-    most_bytes: int,
+    most_bytes: int = sys.maxsize,
     seconds: float = LONGEST_PAUSE_SECONDS,
     of_ledger: bool = False,
     with_gradients: bool = False,
 ) -> tuple[HeapCopy, bytes]:
-    """The copy, and the trace's or the ledger's live blocks. `most_bytes` covers its analysis too."""
+    """The copy, and the trace's or the ledger's live blocks.
+
+    With its analysis it takes no more than `most_bytes`, nor than the process can spare just now.
+    """
+    if (spare := spare_bytes()) < LEAST_BYTES:
+        return _EMPTY, b""
     users = users_modules(dict(native.list_modules(sys.modules)))
     nodes, edges, blocks, hits, tensors, (types, roots), is_whole = native.copy_heap(
-        sys.modules, users, layouts(with_gradients), seconds, most_bytes, of_ledger
+        sys.modules, users, layouts(with_gradients), seconds, min(most_bytes, spare), of_ledger
     )
     # `Node`, `Edge`, `Block` and `Hit` in the C. The last node only ends the edges.
     words, pairs = memoryview(nodes).cast("I"), memoryview(edges).cast("I")

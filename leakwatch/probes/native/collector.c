@@ -2,8 +2,6 @@
  * long, keeps every object alive, and makes a process copy the pages that it shares with workers. */
 #include "heap.h"
 
-#include <time.h>
-
 #define TYPE_BITS 15
 #define TYPE_SLOTS (1u << TYPE_BITS)
 #define GENERATIONS 3
@@ -26,6 +24,10 @@ static inline Link *link_at(uintptr_t word) { return (Link *)(word & ~(uintptr_t
 /* The lists' place in the interpreter's state differs between patch releases, so it is found: a new
  * object is the last of the youngest generation, and the link after it is that one's head. */
 bool collector_init(void) {
+    if (PyInterpreterState_Get() != PyInterpreterState_Main()) { /* its lists would be freed with it */
+        PyErr_SetString(PyExc_ImportError, "only the main interpreter's heap is read");
+        return false;
+    }
     int young, middle, old;
     PyObject *gc = PyImport_ImportModule("gc");
     PyObject *thresholds = gc ? PyObject_CallMethod(gc, "get_threshold", NULL) : NULL;
@@ -87,19 +89,13 @@ int each_tracked(int (*visit)(PyObject *, void *), void *context) {
     return each_in(frozen, visit, context);
 }
 
-double thread_seconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 typedef struct {
     struct {
         PyTypeObject *type;
         Py_ssize_t count;
     } slots[TYPE_SLOTS];
-    size_t types, objects;
-    double deadline;
+    size_t types;
+    Deadline deadline;
 } Census;
 
 static int tally(PyObject *object, void *context) {
@@ -112,7 +108,7 @@ static int tally(PyObject *object, void *context) {
         census->slots[slot].type = type;
         census->slots[slot].count++;
     }
-    return ++census->objects % 16384 == 0 && thread_seconds() > census->deadline;
+    return is_late(&census->deadline);
 }
 
 static PyObject *rows_of(const Census *census) {
@@ -131,7 +127,7 @@ PyObject *count_objects(PyObject *self, PyObject *argument) {
     if (PyErr_Occurred()) return NULL;
     Census *census = column_add(&memory, sizeof *census);
     if (!census) return PyErr_NoMemory();
-    census->deadline = thread_seconds() + seconds;
+    census->deadline = deadline_in(seconds);
     PyObject *rows;
     WITHOUT_COLLECTIONS(rows = each_tracked(tally, census) ? Py_NewRef(Py_None) : rows_of(census));
     column_free(&memory);
@@ -141,23 +137,26 @@ PyObject *count_objects(PyObject *self, PyObject *argument) {
 typedef struct {
     PyObject *file;
     Column found;
+    Deadline deadline;
 } Search;
 
 static int note_function(PyObject *object, void *context) {
     Search *search = context;
-    if (!PyFunction_Check(object)) return 0;
-    PyCodeObject *code = (PyCodeObject *)PyFunction_GET_CODE(object);
-    if (PyUnicode_Compare(code->co_filename, search->file)) return 0;
+    /* Python 3.10's collector takes the code from a function some time before it frees it. */
+    PyCodeObject *code = PyFunction_Check(object) ? (PyCodeObject *)PyFunction_GET_CODE(object) : NULL;
+    if (!code || PyUnicode_Compare(code->co_filename, search->file)) return is_late(&search->deadline);
     PyObject **item = column_add(&search->found, sizeof *item);
     if (item) *item = object;
-    return !item;
+    return !item || is_late(&search->deadline);
 }
 
 /* The rows are made afterwards, since making them changes the list that is being followed. */
 static PyObject *functions_from(Search *search) {
+    search->deadline = deadline_in(LONGEST_SEARCH_SECONDS / 2);
     each_tracked(note_function, search);
+    Deadline deadline = deadline_in(LONGEST_SEARCH_SECONDS / 2);
     PyObject *rows = PyList_New(0);
-    for (size_t at = 0; rows && at < COUNT(search->found, PyObject *); at++) {
+    for (size_t at = 0; rows && at < COUNT(search->found, PyObject *) && !is_late(&deadline); at++) {
         PyObject *function = ITEMS(search->found, PyObject *)[at];
         PyObject *file = string_entry(PyFunction_GET_GLOBALS(function), "__file__");
         if (file && !append_new(rows, Py_BuildValue("ON", PyFunction_GET_CODE(function), text_copy(file))))

@@ -13,32 +13,61 @@ PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
 #define LONG_CONTAINER 100000
 #define LARGE_BUFFER_BYTES (256 * 1024)
 #define MOST_POINTER_WORDS 16
+/* A block's owner is among the first that point to it, and millions may. */
+#define MOST_POINTERS_TO_BLOCK 16
+/* Beyond this many frames of one function, in a deep stack or in many threads, the rest are repeats. */
+#define MOST_FRAMES_OF_CODE 64
 
 static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
 
+/* The tables are freed before the analysis begins. */
+static size_t bytes_at_peak(const Copy *copy) {
+    size_t tables = copy->tables.capacity + copy->leaves.capacity, analysis = COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
+    return copy->nodes.size + copy->edges.size + copy->blocks.size + copy->rows * ROW_BYTES + Py_MAX(tables, analysis);
+}
+
 static bool must_stop(Copy *copy) {
-    size_t bytes = copy->nodes.size + copy->edges.size + copy->leaves.size + copy->device_tensors.size +
-                   COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
-    if (bytes > copy->most_bytes || thread_seconds() > copy->deadline) give_up(copy);
+    if (bytes_at_peak(copy) > copy->most_bytes || thread_seconds() + (double)copy->rows * ROW_SECONDS > copy->deadline)
+        give_up(copy);
     return copy->is_cut_short;
 }
 
-static inline bool is_over(Copy *copy) { return ++copy->visits % 16384 ? copy->is_cut_short : must_stop(copy); }
+static inline bool is_over(Copy *copy) { return ++copy->visits % TURNS_BETWEEN_CLOCKS ? copy->is_cut_short : must_stop(copy); }
+
+static void *add_row(Copy *copy, Column *column, size_t size) {
+    copy->rows++;
+    return column_add(column, size);
+}
+
+static inline size_t directory_slot(const Copy *copy, uint32_t number) {
+    size_t slot = spread(number) >> (64 - DIRECTORY_BITS);
+    while (copy->table->directory[slot].leaf && copy->table->directory[slot].number != number)
+        slot = (slot + 1) % (1 << DIRECTORY_BITS);
+    return slot;
+}
+
+static inline char *leaf_at(const Copy *copy, size_t slot) {
+    return copy->leaves.data + (size_t)(copy->table->directory[slot].leaf - 1) * LEAF_BYTES;
+}
+
+static inline size_t bit_of(uintptr_t address) { return address % (1 << LEAF_SHIFT) >> 4; }
+
+static bool was_met(const Copy *copy, uintptr_t address) {
+    size_t slot = directory_slot(copy, (uint32_t)(address >> LEAF_SHIFT)), bit = bit_of(address);
+    return copy->table->directory[slot].leaf && leaf_at(copy, slot)[bit / 8] >> bit % 8 & 1;
+}
 
 /* True the first time that an address is given. */
 static bool meet(Copy *copy, uintptr_t address) {
     uint32_t number = (uint32_t)(address >> LEAF_SHIFT);
-    size_t slot = spread(number) >> (64 - DIRECTORY_BITS);
-    while (copy->table->directory[slot].leaf && copy->table->directory[slot].number != number)
-        slot = (slot + 1) % (1 << DIRECTORY_BITS);
+    size_t slot = directory_slot(copy, number), bit = bit_of(address);
     if (UNLIKELY(!copy->table->directory[slot].leaf)) {
         bool is_full = copy->leaves.size / LEAF_BYTES > (1 << DIRECTORY_BITS) / 2;
         if (is_full || !column_add(&copy->leaves, LEAF_BYTES)) return !give_up(copy);
         copy->table->directory[slot].number = number;
         copy->table->directory[slot].leaf = (uint32_t)(copy->leaves.size / LEAF_BYTES);
     }
-    size_t bit = address % (1 << LEAF_SHIFT) >> 4;
-    char *byte = copy->leaves.data + (size_t)(copy->table->directory[slot].leaf - 1) * LEAF_BYTES + bit / 8;
+    char *byte = leaf_at(copy, slot) + bit / 8;
     bool is_new = !(*byte >> bit % 8 & 1);
     *byte |= (char)(1 << bit % 8);
     return is_new;
@@ -58,8 +87,9 @@ static inline uint32_t number_of(Copy *copy, PyTypeObject *type) {
     for (; copy->table->types[slot]; slot = (slot + 1) % (1 << TYPE_BITS))
         if (ITEMS(copy->types, Type)[copy->table->types[slot] - 1].type == type)
             return copy->table->types[slot] - 1;
-    Type *added = COUNT(copy->types, Type) < MOST_TYPES ? column_add(&copy->types, sizeof *added) : NULL;
+    Type *added = COUNT(copy->types, Type) < MOST_TYPES ? add_row(copy, &copy->types, sizeof *added) : NULL;
     if (!added) return !give_up(copy);
+    copy->rows += type->tp_mro ? (size_t)PyTuple_GET_SIZE(type->tp_mro) : 0;
     *added = describe(copy, type);
     copy->table->types[slot] = (uint32_t)COUNT(copy->types, Type);
     return copy->table->types[slot] - 1;
@@ -83,9 +113,12 @@ static inline const Block *sample_at(const Copy *copy, uintptr_t address) {
 
 static inline void note_sample(Copy *copy, size_t node, uintptr_t address, bool is_the_object) {
     const Block *block = sample_at(copy, address);
-    Hit *hit = block ? column_add(&copy->hits, sizeof *hit) : NULL;
-    if (hit)
-        *hit = (Hit){(uint32_t)(block - ITEMS(copy->blocks, Block)), (uint32_t)node, is_the_object};
+    if (!block) return;
+    uint32_t number = (uint32_t)(block - ITEMS(copy->blocks, Block));
+    if (!is_the_object && copy->table->pointers_to_block[number] == MOST_POINTERS_TO_BLOCK) return;
+    copy->table->pointers_to_block[number] += !is_the_object;
+    Hit *hit = add_row(copy, &copy->hits, sizeof *hit);
+    if (hit) *hit = (Hit){number, (uint32_t)node, is_the_object};
 }
 
 /* The object itself, and a container's table of entries. */
@@ -104,14 +137,19 @@ static Node *add_bare_node(Copy *copy, void *address, uint32_t type) {
     return node;
 }
 
+typedef struct {
+    PyObject *container;
+    Py_ssize_t length;
+} Postponed;
+
 static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
     uint32_t number = number_of(copy, Py_TYPE(object));
     if (!number) return;
     const Type *type = &ITEMS(copy->types, Type)[number];
     Figures figures = figures_of(object, type->layout);
     if (may_postpone && figures.length > LONG_CONTAINER) {
-        PyObject **later = column_add(&copy->postponed, sizeof *later);
-        if (later) *later = object;
+        Postponed *later = column_add(&copy->postponed, sizeof *later);
+        if (later) *later = (Postponed){object, figures.length};
         else give_up(copy);
         return;
     }
@@ -126,24 +164,27 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
                             (figures.buffer_bytes >= LARGE_BUFFER_BYTES) * LARGE_BUFFER);
     note_sample(copy, COUNT(copy->nodes, Node) - 1, (uintptr_t)object - type->header_bytes, true);
     if (figures.data) note_sample(copy, COUNT(copy->nodes, Node) - 1, figures.data, false);
-    DeviceTensor *tensor = figures.on_device ? column_add(&copy->device_tensors, sizeof *tensor) : NULL;
+    DeviceTensor *tensor = figures.on_device ? add_row(copy, &copy->device_tensors, sizeof *tensor) : NULL;
     if (tensor) *tensor = device_tensor_of(object, type->layout, (uint32_t)COUNT(copy->nodes, Node) - 1);
 }
 
-/* Whether it needs no edge, in which case its bytes go to its parent. */
-static inline bool absorb(Copy *copy, const Reference *reference) {
-    PyObject *child = reference->child;
-    uint32_t number = number_of(copy, Py_TYPE(child));
+/* What is added to those that refer to an object which has no node, or -1 if it must have one. */
+static inline Py_ssize_t bytes_to_share(Copy *copy, PyObject *object) {
+    uint32_t number = number_of(copy, Py_TYPE(object));
     const Type *type = &ITEMS(copy->types, Type)[number];
     /* A class that is written in C is never freed, and gains nothing. */
     if (type->type && PyType_FastSubclass(type->type, Py_TPFLAGS_TYPE_SUBCLASS))
-        return !(((PyTypeObject *)child)->tp_flags & Py_TPFLAGS_HEAPTYPE);
-    if (!type->is_plain) return false;
-    Py_ssize_t bytes = Py_MAX(figures_of(child, type->layout).buffer_bytes, 0);
-    if (bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)child)) return false;
-    /* Each of those that refer to it is charged an equal share. */
-    ITEMS(copy->nodes, Node)[reference->parent].bytes += (float)(bytes + type->type->tp_basicsize) / (float)Py_REFCNT(child);
-    return true;
+        return ((PyTypeObject *)object)->tp_flags & Py_TPFLAGS_HEAPTYPE ? -1 : 0;
+    if (!type->is_plain) return -1;
+    Py_ssize_t bytes = Py_MAX(figures_of(object, type->layout).buffer_bytes, 0);
+    return bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)object) ? -1 : bytes + type->type->tp_basicsize;
+}
+
+/* Whether it needs no edge, in which case each of those that refer to it is charged an equal share. */
+static inline bool absorb(Copy *copy, const Reference *reference) {
+    Py_ssize_t bytes = bytes_to_share(copy, reference->child);
+    if (bytes > 0) ITEMS(copy->nodes, Node)[reference->parent].bytes += (float)bytes / (float)Py_REFCNT(reference->child);
+    return bytes >= 0;
 }
 
 static void start_edges_up_to(Copy *copy, size_t count) {
@@ -154,8 +195,8 @@ static void start_edges_up_to(Copy *copy, size_t count) {
 static void write_batch(Copy *copy) {
     for (const Reference *each = copy->batch; each < copy->batch + copy->batched; each++) {
         /* From the collector's header to the end of a string's. */
-        __builtin_prefetch((char *)each[AHEAD].child - 16);
-        __builtin_prefetch((char *)each[AHEAD].child + 32);
+        __builtin_prefetch((void *)((uintptr_t)each[AHEAD].child - 16));
+        __builtin_prefetch((void *)((uintptr_t)each[AHEAD].child + 32));
         start_edges_up_to(copy, each->parent + 1);
         if (ITEMS(copy->nodes, Node)[each->parent].type != TEMPORARIES_TYPE) {
             if (absorb(copy, each)) continue;
@@ -171,6 +212,7 @@ static void write_batch(Copy *copy) {
 
 static int add_reference(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
     Copy *copy = context;
+    if (copy->is_cut_short) return 1; /* an extension's `tp_traverse` may go on when it is told to stop */
     if (key == copy->self_name) ITEMS(copy->nodes, Node)[copy->expanded].flags |= LIKE_LOCALS;
     if (position == NAME_POSITION && !sample_at(copy, (uintptr_t)child)) return 0;
     position = position < 0 ? NO_POSITION : Py_MIN(position, NO_POSITION);
@@ -200,6 +242,7 @@ static void expand_one(Copy *copy) {
         note_sample(copy, copy->expanded, ((uintptr_t *)object)[word], false);
     if (node->type == LOCALS_TYPE) frame_each_local(object, add_reference, copy);
     else if (node->type == TEMPORARIES_TYPE) frame_each_temporary(object, add_reference, copy);
+    else if (node->flags & FROM_LISTS) each_child_of_tracked(object, type->layout, add_reference, copy);
     else each_child(object, type->layout, add_reference, copy);
 }
 
@@ -214,7 +257,7 @@ static void expand(Copy *copy) {
 }
 
 static Root *add_root(Copy *copy, RootKind kind) {
-    Root *root = column_add(&copy->roots, sizeof *root);
+    Root *root = add_row(copy, &copy->roots, sizeof *root);
     if (root) *root = (Root){.kind = kind, .node = UINT32_MAX};
     else give_up(copy);
     return root;
@@ -231,30 +274,59 @@ static void add_namespace(Copy *copy, Root *root, PyObject *namespace) {
 /* Code that is run by exec, or was sent by cloudpickle, has globals that no module has. They are
  * reached through the outermost frame that has them, which will last longest. */
 static void add_frames_globals(Copy *copy, const FramePlace *place) {
-    bool is_new = meet(copy, (uintptr_t)place->globals);
-    Root *root = is_new ? add_root(copy, GLOBALS_ROOT) : NULL;
+    uint32_t *number = &copy->table->root_of_globals[spread((uintptr_t)place->globals) >> (64 - GLOBALS_BITS)];
+    Root *root = meet(copy, (uintptr_t)place->globals) ? add_root(copy, GLOBALS_ROOT) : NULL;
     if (root) {
+        *number = (uint32_t)COUNT(copy->roots, Root);
         root->place = *place;
         add_namespace(copy, root, place->globals);
-    }
-    for (size_t at = COUNT(copy->roots, Root); !is_new && at--;) {
-        root = &ITEMS(copy->roots, Root)[at];
-        if (root->place.thread != place->thread) break;
-        if (root->kind == GLOBALS_ROOT && root->place.globals == place->globals) root->place = *place;
+    } else if (*number) {
+        root = &ITEMS(copy->roots, Root)[*number - 1];
+        if (root->place.globals == place->globals && root->place.thread == place->thread) root->place = *place;
     }
 }
 
-static int add_frame(const FramePlace *place, void *context) {
-    Copy *copy = context;
+static void add_frames_roots(Copy *copy, const FramePlace *place) {
     for (RootKind kind = LOCALS_ROOT; kind <= TEMPORARIES_ROOT; kind++) {
         Root *root = add_root(copy, kind);
-        if (!root) return 1;
+        if (!root) return;
+        copy->rows++; /* it has three names, and so costs as much as two */
         root->place = *place;
         if (add_bare_node(copy, place->frame, kind == LOCALS_ROOT ? LOCALS_TYPE : TEMPORARIES_TYPE))
             root->node = (uint32_t)COUNT(copy->nodes, Node) - 1;
     }
+}
+
+/* Counts the frame. True if it is a repeat. */
+static bool count_frame(Copy *copy, const FramePlace *place) {
+    uint8_t *count = &copy->table->frames_of_code[spread((uintptr_t)place->code) >> (64 - CODE_BITS)];
+    if (*count == MOST_FRAMES_OF_CODE) return true;
+    ++*count;
+    return false;
+}
+
+static int add_frame(const FramePlace *place, void *context) {
+    Copy *copy = context;
+    copy->has_own_frames |= place->thread == PyThread_get_thread_ident();
+    if (count_frame(copy, place)) copy->has_repeats = true;
+    else add_frames_roots(copy, place);
     add_frames_globals(copy, place);
-    return 0;
+    return is_over(copy);
+}
+
+static int is_new_node(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
+    Copy *copy = context;
+    return is_over(copy) || (!was_met(copy, (uintptr_t)child) && bytes_to_share(copy, child) < 0);
+}
+
+/* Repeats wait until all other names have been followed, and count only if they hold something more. */
+static int add_repeat(const FramePlace *place, void *context) {
+    Copy *copy = context;
+    if (count_frame(copy, place) && frame_each_local(place->frame, is_new_node, copy)) {
+        add_frames_roots(copy, place);
+        expand(copy);
+    }
+    return is_over(copy);
 }
 
 static void claim_module(Copy *copy, PyObject *modules, PyObject *name) {
@@ -264,38 +336,40 @@ static void claim_module(Copy *copy, PyObject *modules, PyObject *name) {
 }
 
 static void add_modules(Copy *copy, PyObject *modules, size_t first, size_t end) {
-    for (Root *root = ITEMS(copy->roots, Root) + first; first < end; first++, root++)
+    for (size_t at = first; at < end && !is_over(copy); at++) {
+        Root *root = &ITEMS(copy->roots, Root)[at];
         add_namespace(copy, root, module_namespace(modules, root->module_name));
+    }
+}
+
+static int longest_first(const void *first, const void *second) {
+    Py_ssize_t a = ((const Postponed *)first)->length, b = ((const Postponed *)second)->length;
+    return (a < b) - (a > b);
 }
 
 /* The shortest first. Those that there is no time for still get a node, with their length. */
 static void add_postponed(Copy *copy) {
-    for (size_t count; (count = COUNT(copy->postponed, PyObject *));) {
-        PyObject **waiting = ITEMS(copy->postponed, PyObject *), **shortest = waiting;
-        Py_ssize_t least = PY_SSIZE_T_MAX;
-        for (size_t at = 0; at < count && !copy->is_cut_short; at++) {
-            const Layout *layout = layout_of(&copy->layouts, Py_TYPE(waiting[at]));
-            Py_ssize_t length = figures_of(waiting[at], layout).length;
-            if (length < least) least = length, shortest = &waiting[at];
-        }
-        PyObject *container = *shortest;
-        *shortest = waiting[count - 1];
-        copy->postponed.size -= sizeof *waiting;
-        add_node(copy, container, false);
+    for (size_t sorted = 0, count; (count = COUNT(copy->postponed, Postponed)); sorted = count - 1) {
+        if (count != sorted && !must_stop(copy)) qsort(copy->postponed.data, count, sizeof(Postponed), longest_first);
+        copy->postponed.size -= sizeof(Postponed);
+        add_node(copy, ITEMS(copy->postponed, Postponed)[count - 1].container, false);
         expand(copy);
     }
 }
 
 static int add_unreached(PyObject *object, void *context) {
     Copy *copy = context;
+    size_t count = COUNT(copy->nodes, Node);
     if (meet(copy, (uintptr_t)object)) add_node(copy, object, false);
+    if (COUNT(copy->nodes, Node) > count) ITEMS(copy->nodes, Node)[count].flags |= FROM_LISTS;
     if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH / 8) expand(copy); /* while they are cached */
-    return copy->is_cut_short;
+    return is_over(copy);
 }
 
 void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
     size_t count = table_copy_blocks(copy->samples, ITEMS(copy->blocks, Block), 2 * MAX_BLOCKS);
     copy->blocks.size = count * sizeof(Block);
+    column_reserve(&copy->blocks, copy->blocks.size); /* gives back the rest */
     qsort(copy->blocks.data, count, sizeof(Block), by_address);
     for (size_t at = 0; at < count; at++) {
         size_t cell = sample_cell(ITEMS(copy->blocks, Block)[at].address);
@@ -314,14 +388,17 @@ void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
     each_frame(add_frame, copy);
     expand(copy);
     add_modules(copy, modules, user_count, module_count);
-    if (copy->postponed.size) {
-        expand(copy);
-        add_postponed(copy);
-    }
+    if (copy->has_repeats || copy->postponed.size) expand(copy);
+    memset(copy->table->frames_of_code, 0, sizeof copy->table->frames_of_code);
+    if (copy->has_repeats && !copy->is_cut_short) each_frame(add_repeat, copy);
+    add_postponed(copy);
     /* The rest goes in the collector's order, which is close to that in memory, and so much faster. */
     copy->follows_lists = true;
     if (!copy->is_cut_short) each_tracked(add_unreached, copy);
     expand(copy);
     add_postponed(copy);
     start_edges_up_to(copy, COUNT(copy->nodes, Node));
+    /* A thread that native code starts joins the list without the GIL, and for a moment hides the
+     * others. What their frames hold must not be taken for lost. */
+    if (!copy->has_own_frames) give_up(copy);
 }

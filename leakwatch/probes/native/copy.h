@@ -11,6 +11,12 @@
 #define SAMPLE_FILTER_BITS 20
 /* What the analysis needs for each node, besides the node itself. */
 #define ANALYSIS_BYTES 20
+/* A root, a hit, a device's tensor, a type and each of a type's bases become a row of Python objects.
+ * What that will take is set aside as each is met, so that the limits cover the result too. */
+#define ROW_BYTES 400
+#define ROW_SECONDS 2e-6
+#define CODE_BITS 12
+#define GLOBALS_BITS 8
 /* Nearly all the time goes in waiting for memory. So references are gathered in batches, and what
  * each leads to is asked for this many turns before it is read. */
 #define BATCH 512
@@ -24,7 +30,7 @@ typedef struct {
     uint32_t references : 24, flags : 8;
 } Node;
 
-enum { CAPPED = 1, LIKE_LOCALS = 2, LARGE_BUFFER = 4, HAS_GRAPH = 8, ON_DEVICE = 16, MODULE_GLOBALS = 32 };
+enum { CAPPED = 1, LIKE_LOCALS = 2, LARGE_BUFFER = 4, HAS_GRAPH = 8, ON_DEVICE = 16, MODULE_GLOBALS = 32, FROM_LISTS = 64 };
 /* The first two types stand for a frame's locals and its temporaries, which are no objects. */
 enum { LOCALS_TYPE, TEMPORARIES_TYPE, FIRST_REAL_TYPE };
 
@@ -70,13 +76,17 @@ typedef struct {
             uint32_t number, leaf; /* position + 1 */
         } directory[1 << DIRECTORY_BITS];
         uint8_t sampled[(1 << SAMPLE_FILTER_BITS) / 8];
+        uint8_t pointers_to_block[2 * MAX_BLOCKS];
+        /* These two are by a hash of the address, and a collision does no harm. */
+        uint8_t frames_of_code[1 << CODE_BITS];
+        uint32_t root_of_globals[1 << GLOBALS_BITS];
     } *table;
     size_t expanded;   /* the node whose references are being gathered */
     size_t with_edges; /* how many nodes have had their first edge set */
-    size_t visits, most_bytes;
+    size_t visits, rows, most_bytes;
     const Table *samples;
     double deadline;
-    bool is_cut_short, follows_lists;
+    bool is_cut_short, follows_lists, has_repeats, has_own_frames;
     PyObject *self_name;
 } Copy;
 

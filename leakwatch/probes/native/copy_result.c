@@ -79,16 +79,16 @@ static bool resolve(Copy *copy) {
 
 static int count_down(PyObject *object, void *left) { return !--*(size_t *)left; }
 
-/* A quarter of the pause would go in taking pages. A framework's heap has about one and a third
- * nodes and three edges for each tracked object. */
+/* A quarter of the pause would go in taking pages. Only those that are sure to be used are taken: a
+ * framework's heap has about one and a third nodes and three edges for each tracked object. */
 static void prepare(Copy *copy) {
     size_t most = Py_MIN(copy->most_bytes / (sizeof(Node) + 3 * sizeof(Edge) + ANALYSIS_BYTES) + 1, MOST_PREPARED);
     size_t left = most;
     each_tracked(count_down, &left);
     Py_BEGIN_ALLOW_THREADS
     column_prepare(&copy->tables, sizeof *copy->table);
-    column_prepare(&copy->nodes, (most - left) * sizeof(Node) * 7 / 5);
-    column_prepare(&copy->edges, (most - left) * sizeof(Edge) * 3);
+    column_prepare(&copy->nodes, (most - left) * sizeof(Node));
+    column_prepare(&copy->edges, (most - left) * sizeof(Edge) * 2);
     Py_END_ALLOW_THREADS
 }
 
@@ -106,6 +106,7 @@ static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users,
     Py_BEGIN_ALLOW_THREADS
     column_free(&copy->leaves);
     column_free(&copy->tables);
+    column_free(&copy->roots);
     resolved = resolve(copy);
     Py_END_ALLOW_THREADS
     if (!resolved) return Py_DECREF(named), PyErr_NoMemory();
@@ -130,7 +131,9 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
     this_thread.inside = true;
     PyObject *result = take_and_export(&copy, modules, users, seconds);
     this_thread.inside = was_inside;
-    for (Column *column = &copy.nodes; column <= &copy.tables; column++) column_free(column);
+    Column *columns[] = {&copy.nodes, &copy.edges,  &copy.types,          &copy.leaves,    &copy.roots,
+                         &copy.hits,  &copy.blocks, &copy.device_tensors, &copy.postponed, &copy.tables};
+    for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);
     Py_DECREF(copy.self_name);
     return result;
 }

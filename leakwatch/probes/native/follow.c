@@ -19,13 +19,27 @@ typedef struct {
     PyObject *object;
     PyObject *parent;
     RunningFrame *frame;
-    bool is_temporaries;
+    bool is_temporaries, is_from_lists;
 } Place;
 
 typedef struct {
+    FramePlace frame; /* its thread, depth and code are known beforehand */
+    RootKind kind;
+    Py_ssize_t root;
+} SoughtFrame;
+
+/* An address that may be stale, and so counts only if the collector tracks an object there. */
+typedef struct {
+    PyObject *address;
+    bool is_confirmed;
+} Guess;
+
+typedef struct {
     Layouts layouts;
-    Column places, children, temporaries;
+    Column places, children, frames, guesses;
+    size_t unconfirmed;
     Py_ssize_t listed; /* the place whose children these are */
+    Deadline deadline;
 } Follower;
 
 static int add_child(PyObject *object, Py_ssize_t position, PyObject *key, void *context) {
@@ -35,20 +49,44 @@ static int add_child(PyObject *object, Py_ssize_t position, PyObject *key, void 
     return !child || COUNT(*children, Child) >= MOST_CHILDREN;
 }
 
-/* A temporary's address may be stale, so it counts only if the collector tracks an object there. */
-static int confirm_temporary(PyObject *object, void *context) {
-    Column *temporaries = context;
-    for (size_t at = 0; at < COUNT(*temporaries, Child); at++)
-        if (ITEMS(*temporaries, Child)[at].object == object) ITEMS(*temporaries, Child)[at].key = object;
-    return 0;
+static int add_guess(PyObject *address, Py_ssize_t position, PyObject *key, void *context) {
+    Guess *guess = column_add(&((Follower *)context)->guesses, sizeof *guess);
+    if (guess) guess->address = address;
+    return !guess;
+}
+
+static int by_address(const void *first, const void *second) {
+    uintptr_t a = (uintptr_t)((const Guess *)first)->address, b = (uintptr_t)((const Guess *)second)->address;
+    return (a > b) - (a < b);
+}
+
+/* Where an address is there twice, it gives the same one each time. */
+static Guess *guess_at(const Follower *follower, PyObject *address) {
+    size_t count = COUNT(follower->guesses, Guess);
+    return count ? bsearch(&(Guess){.address = address}, follower->guesses.data, count, sizeof(Guess), by_address) : NULL;
+}
+
+static bool is_confirmed(const Follower *follower, PyObject *address) {
+    const Guess *guess = guess_at(follower, address);
+    return guess && guess->is_confirmed;
+}
+
+static int confirm(PyObject *object, void *context) {
+    Follower *follower = context;
+    Guess *guess = guess_at(follower, object);
+    if (guess) guess->is_confirmed = true, follower->unconfirmed--;
+    return !follower->unconfirmed || is_late(&follower->deadline);
+}
+
+static void confirm_guesses(Follower *follower) {
+    if (!(follower->unconfirmed = COUNT(follower->guesses, Guess))) return;
+    qsort(follower->guesses.data, follower->unconfirmed, sizeof(Guess), by_address);
+    each_tracked(confirm, follower);
 }
 
 static int add_if_confirmed(PyObject *object, Py_ssize_t position, PyObject *key, void *context) {
     Follower *follower = context;
-    for (size_t at = 0; at < COUNT(follower->temporaries, Child); at++)
-        if (ITEMS(follower->temporaries, Child)[at].key == object)
-            return add_child(object, position, NULL, &follower->children);
-    return 0;
+    return is_confirmed(follower, object) && add_child(object, position, NULL, &follower->children);
 }
 
 static void list_children(Follower *follower, Py_ssize_t parent) {
@@ -59,8 +97,8 @@ static void list_children(Follower *follower, Py_ssize_t parent) {
     if (place->is_temporaries) frame_each_temporary(place->frame, add_if_confirmed, follower);
     else if (place->frame) frame_each_local(place->frame, add_child, &follower->children);
     else if (place->object)
-        each_child(place->object, layout_of(&follower->layouts, Py_TYPE(place->object)), add_child,
-                   &follower->children);
+        (place->is_from_lists ? each_child_of_tracked : each_child)(
+            place->object, layout_of(&follower->layouts, Py_TYPE(place->object)), add_child, &follower->children);
 }
 
 /* A variable or attribute is the same one when it has a new value. An entry is the same one when it
@@ -106,6 +144,9 @@ static int is_sought(const char *name, PyObject *value, void *context) {
     return value == search->value;
 }
 
+/* Python 3.10's collector takes the code from a function some time before it frees it. */
+static bool has_code(PyObject *object) { return PyFunction_Check(object) && PyFunction_GET_CODE(object); }
+
 static PyObject *link_to(const Place *place, const Child *child) {
     PyObject *parent = place->object, *key = child->key, *value;
     RunningFrame *frame = parent && is_generator(parent) ? generator_frame(parent) : place->frame;
@@ -115,7 +156,7 @@ static PyObject *link_to(const Place *place, const Child *child) {
     }
     if (key) return Py_BuildValue("iN", KEY, plain_key(key, false));
     PyObject *function = place->parent;
-    if (function && PyFunction_Check(function) && PyFunction_GET_CLOSURE(function) == parent) {
+    if (function && has_code(function) && PyFunction_GET_CLOSURE(function) == parent) {
         PyObject *names = PyObject_GetAttrString(PyFunction_GET_CODE(function), "co_freevars");
         PyObject *name = names ? PyTuple_GetItem(names, child->position) : NULL;
         PyObject *link = name ? Py_BuildValue("iO", CLOSURE_CELL, name) : NULL;
@@ -143,7 +184,7 @@ static int note_member(const char *name, PyObject *value, void *context) {
     Members *members = context;
     if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyBool_Check(value))
         return PyDict_SetItemString(members->numbers, name, value);
-    if (PyFunction_Check(value) && strcmp(name, "__init__")) {
+    if (has_code(value) && strcmp(name, "__init__")) {
         PyObject *names = ((PyCodeObject *)PyFunction_GET_CODE(value))->co_names;
         for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(names); at++)
             if (!PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, at), "len"))
@@ -195,40 +236,78 @@ static PyObject *step_row(const Follower *follower, const Place *parent, const C
         wants_members ? members_of(object, &follower->layouts) : Py_NewRef(Py_None));
 }
 
-static int is_frame(const FramePlace *place, void *context) {
-    FramePlace *sought = context;
-    if (place->thread != sought->thread || place->depth != sought->depth || place->code != sought->code)
-        return 0;
-    *sought = *place;
-    return 1;
+static int by_frame(const void *first, const void *second) {
+    const FramePlace *a = &((const SoughtFrame *)first)->frame, *b = &((const SoughtFrame *)second)->frame;
+    if (a->thread != b->thread) return a->thread > b->thread ? 1 : -1;
+    return (a->depth > b->depth) - (a->depth < b->depth);
 }
 
-static int is_at(PyObject *object, void *address) { return object == address; }
+static int match_frame(const FramePlace *frame, void *context) {
+    Follower *follower = context;
+    const SoughtFrame key = {.frame = *frame}, *first = ITEMS(follower->frames, SoughtFrame);
+    const SoughtFrame *end = first + COUNT(follower->frames, SoughtFrame);
+    const SoughtFrame *sought = bsearch(&key, first, (size_t)(end - first), sizeof key, by_frame);
+    while (sought && sought > first && !by_frame(sought - 1, &key)) sought--; /* a frame can be three roots */
+    for (; sought && sought < end && !by_frame(sought, &key); sought++) {
+        Place *place = &ITEMS(follower->places, Place)[sought->root];
+        if (sought->frame.code != frame->code) continue;
+        if (sought->kind == GLOBALS_ROOT) place->object = frame->globals;
+        else *place = (Place){.frame = frame->frame, .is_temporaries = sought->kind == TEMPORARIES_ROOT};
+        if (place->is_temporaries) frame_each_temporary(frame->frame, add_guess, follower);
+    }
+    return is_late(&follower->deadline);
+}
 
-static bool find_root(Follower *follower, PyObject *modules, PyObject *root, Place *place) {
-    RootKind kind;
+static bool note_root(Follower *follower, PyObject *modules, PyObject *root, Py_ssize_t number) {
     PyObject *name;
-    FramePlace frame = {0};
-    if (!PyArg_ParseTuple(root, "iUklK", &kind, &name, &frame.thread, &frame.depth, &frame.code)) return false;
-    if (kind == MODULE_ROOT) {
+    SoughtFrame given = {.root = number};
+    Place *place = &ITEMS(follower->places, Place)[number];
+    if (!PyArg_ParseTuple(root, "iUklK", &given.kind, &name, &given.frame.thread, &given.frame.depth, &given.frame.code))
+        return false;
+    if (given.kind == MODULE_ROOT) {
         place->object = module_namespace(modules, name);
-    } else if (kind == GARBAGE_ROOT) { /* its address is in place of a code's */
-        if (each_tracked(is_at, frame.code)) place->object = (PyObject *)frame.code;
-    } else if (each_frame(is_frame, &frame)) {
-        if (kind == GLOBALS_ROOT) place->object = frame.globals;
-        else *place = (Place){.frame = frame.frame, .is_temporaries = kind == TEMPORARIES_ROOT};
-        if (place->is_temporaries) frame_each_temporary(frame.frame, add_child, &follower->temporaries);
+    } else if (given.kind == GARBAGE_ROOT) { /* its address is in place of a code's */
+        *place = (Place){.object = (PyObject *)given.frame.code, .is_from_lists = true};
+        add_guess(place->object, 0, NULL, follower);
+    } else {
+        SoughtFrame *sought = column_add(&follower->frames, sizeof *sought);
+        if (sought) *sought = given;
     }
     return true;
 }
 
+/* One pass over the frames and one along the collector's lists serve all the roots. */
+static bool find_roots(Follower *follower, PyObject *modules, PyObject *roots) {
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(roots); at++)
+        if (!note_root(follower, modules, PyList_GET_ITEM(roots, at), at)) return false;
+    if (follower->frames.size) {
+        qsort(follower->frames.data, COUNT(follower->frames, SoughtFrame), sizeof(SoughtFrame), by_frame);
+        each_frame(match_frame, follower);
+    }
+    confirm_guesses(follower);
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(roots); at++) {
+        Place *place = &ITEMS(follower->places, Place)[at];
+        if (place->is_from_lists && !is_confirmed(follower, place->object)) place->object = NULL;
+    }
+    return true;
+}
+
+static const Child *take_step(Follower *follower, Py_ssize_t parent, Py_ssize_t position, PyObject *address, PyTypeObject *type) {
+    list_children(follower, parent);
+    PyObject *owner = ITEMS(follower->places, Place)[parent].object;
+    bool are_entries = owner && !PyDict_CheckExact(owner) &&
+                       figures_of(owner, layout_of(&follower->layouts, Py_TYPE(owner))).length >= 0;
+    return find_child(follower, are_entries, position, address, type);
+}
+
+/* What there is no time for leads nowhere. The steps always have some, for the roots that were found. */
 static PyObject *follow_all(Follower *follower, PyObject *modules, PyObject *roots, PyObject *steps) {
     Py_ssize_t root_count = PyList_GET_SIZE(roots), count = root_count + PyList_GET_SIZE(steps);
     Place *places = column_add(&follower->places, (size_t)(count + 1) * sizeof *places);
     if (!places) return PyErr_NoMemory();
-    for (Py_ssize_t at = 0; at < root_count; at++)
-        if (!find_root(follower, modules, PyList_GET_ITEM(roots, at), &places[at])) return NULL;
-    if (follower->temporaries.size) each_tracked(confirm_temporary, &follower->temporaries);
+    double end = thread_seconds() + LONGEST_SEARCH_SECONDS;
+    follower->deadline = deadline_in(LONGEST_SEARCH_SECONDS / 2);
+    if (!find_roots(follower, modules, roots)) return NULL;
 
     PyObject *rows = PyList_New(0);
     for (Py_ssize_t at = root_count; rows && at < count; at++) {
@@ -241,12 +320,8 @@ static PyObject *follow_all(Follower *follower, PyObject *modules, PyObject *roo
             return Py_DECREF(rows), NULL;
         if (parent < 0 || parent >= at)
             return Py_DECREF(rows), PyErr_Format(PyExc_ValueError, "a step must come after its parent");
-        list_children(follower, parent);
-        PyObject *owner = places[parent].object;
-        bool are_entries = owner && !PyDict_CheckExact(owner) &&
-                           figures_of(owner, layout_of(&follower->layouts, Py_TYPE(owner))).length >= 0;
-        const Child *child = find_child(follower, are_entries, position, address, type);
-        if (child) places[at] = (Place){.object = child->object, .parent = owner};
+        const Child *child = thread_seconds() < end ? take_step(follower, parent, position, address, type) : NULL;
+        if (child) places[at] = (Place){.object = child->object, .parent = places[parent].object, .is_from_lists = places[parent].is_temporaries};
         if (!append_new(rows, child ? step_row(follower, &places[parent], child, wants_members) : Py_NewRef(Py_None)))
             Py_CLEAR(rows);
     }
@@ -268,6 +343,7 @@ PyObject *follow(PyObject *self, PyObject *arguments) {
     }
     column_free(&follower.places);
     column_free(&follower.children);
-    column_free(&follower.temporaries);
+    column_free(&follower.frames);
+    column_free(&follower.guesses);
     return result;
 }

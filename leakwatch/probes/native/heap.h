@@ -11,6 +11,15 @@
 
 #define WITHOUT_GIL(statement) do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
 
+/* NULL if this thread has no GIL or, before 3.12, the state of whichever thread has it. */
+static inline PyThreadState *running_thread(void) {
+#if PY_VERSION_HEX >= 0x030D0000
+    return PyThreadState_GetUnchecked();
+#else
+    return _PyThreadState_UncheckedGet();
+#endif
+}
+
 /* Told of one reference: where it lies in its parent and, in a dict, its key. Nonzero stops. */
 typedef int (*Visit)(PyObject *child, Py_ssize_t position, PyObject *key, void *context);
 #define NO_POSITION 0xFFFF
@@ -35,7 +44,7 @@ PyObject *column_export(Column *column);
 /* Room for one more item, zeroed; NULL if there is no memory. Earlier items may move. */
 static inline void *column_add(Column *column, size_t size) {
     size_t end = column->size + size;
-    if (UNLIKELY(end > column->capacity) && !column_reserve(column, end + end / 4)) return NULL;
+    if (UNLIKELY(end > column->capacity) && !column_reserve(column, end + end / 16)) return NULL;
     column->size = end;
     return column->data + end - size;
 }
@@ -44,11 +53,31 @@ static inline void *column_add(Column *column, size_t size) {
 #define ITEMS(column, Item) ((Item *)(column).data)
 #define COUNT(column, Item) ((column).size / sizeof(Item))
 
+/* A deadline is in this thread's CPU time. Every loop whose length the program decides has one. */
+
+typedef struct {
+    double seconds;
+    size_t turns;
+    bool has_passed;
+} Deadline;
+
+/* For a call that is given no limit. With the turns that it overruns, it stays within 1.3 s. */
+#define LONGEST_SEARCH_SECONDS 1.0
+/* Reading that clock is a system call, which takes as long as a few dozen turns. */
+#define TURNS_BETWEEN_CLOCKS 4096
+
+static inline double thread_seconds(void) { return seconds_on(CLOCK_THREAD_CPUTIME_ID); }
+static inline Deadline deadline_in(double seconds) { return (Deadline){.seconds = thread_seconds() + seconds}; }
+
+static inline bool is_late(Deadline *deadline) {
+    if (UNLIKELY(++deadline->turns % TURNS_BETWEEN_CLOCKS == 0)) deadline->has_passed = thread_seconds() > deadline->seconds;
+    return deadline->has_passed;
+}
+
 /* collector.c: the collector's lists */
 
 bool collector_init(void);
 int each_tracked(int (*visit)(PyObject *, void *), void *context);
-double thread_seconds(void);
 
 /* frames.c: running frames, and those of generators and coroutines */
 
@@ -119,6 +148,7 @@ DeviceTensor device_tensor_of(PyObject *object, const Layout *layout, uint32_t n
 int layouts_parse(PyObject *rows, void *layouts);
 const Layout *layout_of(const Layouts *layouts, PyTypeObject *type);
 int each_child(PyObject *object, const Layout *layout, Visit visit, void *context);
+int each_child_of_tracked(PyObject *object, const Layout *layout, Visit visit, void *context);
 uint8_t header_bytes_of(PyTypeObject *type);
 Figures figures_of(PyObject *object, const Layout *layout);
 PyObject *text_copy(PyObject *text);
@@ -139,6 +169,7 @@ PyObject *count_objects(PyObject *self, PyObject *seconds);
 PyObject *list_functions(PyObject *self, PyObject *file);
 PyObject *list_modules(PyObject *self, PyObject *modules);
 PyObject *list_frames(PyObject *self, PyObject *unused);
+PyObject *start_tracemalloc(PyObject *self, PyObject *arguments);
 PyObject *start_stepping(PyObject *self, PyObject *arguments);
 PyObject *stepping_progress(PyObject *self, PyObject *unused);
 PyObject *finish_stepping(PyObject *self, PyObject *unused);

@@ -83,6 +83,16 @@ uint8_t header_bytes_of(PyTypeObject *type) {
     return bytes;
 }
 
+/* Before 3.12 an extension can make a string that has no characters until it is first used. Asking
+ * for its length fails an assertion. */
+static bool is_ready(PyObject *text) {
+#if PY_VERSION_HEX < 0x030C0000
+    return PyUnicode_IS_READY(text);
+#else
+    return true;
+#endif
+}
+
 Figures figures_of(PyObject *object, const Layout *layout) {
     Figures figures = {.length = -1, .capacity = -1, .buffer_bytes = -1};
     if (PyList_Check(object) || PyTuple_Check(object)) {
@@ -90,7 +100,7 @@ Figures figures_of(PyObject *object, const Layout *layout) {
     } else if (PyDict_Check(object)) {
         figures.length = PyDict_GET_SIZE(object);
     } else if (PyUnicode_Check(object)) {
-        figures.buffer_bytes = PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object);
+        figures.buffer_bytes = is_ready(object) ? PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object) : 0;
     } else if (PyBytes_Check(object)) {
         figures.buffer_bytes = Py_SIZE(object);
     } else if (!layout) {
@@ -176,22 +186,33 @@ static int function_each_child(const PyFunctionObject *function, Visit visit, vo
     return each_item(others, sizeof others / sizeof *others, visit, context);
 }
 
-int each_child(PyObject *object, const Layout *layout, Visit visit, void *context) {
+static int each_child_of(PyObject *object, bool is_known_tracked, const Layout *layout, Visit visit, void *context) {
     if (PyList_CheckExact(object) || PyTuple_CheckExact(object))
         return each_item(PySequence_Fast_ITEMS(object), Py_SIZE(object), visit, context);
     if (PyDict_CheckExact(object)) return each_entry(object, visit, context);
     if (layout && layout->kind == NUMPY_ARRAY && array_each_child((Array *)object, visit, context))
         return 1;
     /* Any other object that the collector does not track may be half made, or half destroyed. */
-    if (!PyObject_GC_IsTracked(object)) return 0;
+    if (!is_known_tracked && !PyObject_GC_IsTracked(object)) return 0;
     if (PyFunction_Check(object)) return function_each_child((PyFunctionObject *)object, visit, context);
     if (is_generator(object)) return generator_each_child(object, visit, context);
     Traversal traversal = {visit, context, (PyObject *)Py_TYPE(object), 0};
     return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
 }
 
+int each_child(PyObject *object, const Layout *layout, Visit visit, void *context) {
+    return each_child_of(object, false, layout, visit, context);
+}
+
+/* For one that was found in the collector's lists, and may be half made. Asking whether it is tracked
+ * runs its type's `tp_is_gc`, which the collector would not do yet, and which crashes for a greenlet. */
+int each_child_of_tracked(PyObject *object, const Layout *layout, Visit visit, void *context) {
+    return each_child_of(object, true, layout, visit, context);
+}
+
 /* A string of our own: a reference to the program's would write to its page. */
 PyObject *text_copy(PyObject *text) {
+    if (!is_ready(text)) return PyUnicode_New(0, 0);
     return PyUnicode_FromKindAndData(PyUnicode_KIND(text), PyUnicode_DATA(text),
                                      Py_MIN(PyUnicode_GET_LENGTH(text), 4096));
 }
