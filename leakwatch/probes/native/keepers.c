@@ -194,12 +194,12 @@ static int note_temporary(PyObject *address, Py_ssize_t position, PyObject *key,
 static void allow_visits(void) { keepers->visits_end = Py_MIN(keepers->visits + MOST_VISITS_EACH, MOST_VISITS); }
 
 static int count_in_frame(const FramePlace *place, void *unused) {
-    if (place->thread != PyThread_get_thread_ident() || keepers->frames++ >= MOST_FRAMES) return 0;
-    if (keepers->frames == 1) frame_each_temporary(place->frame, note_temporary, NULL);
+    if (place->thread != PyThread_get_thread_ident()) return 0;
+    if (++keepers->frames == 1) frame_each_temporary(place->frame, note_temporary, NULL);
     allow_visits();
     frame_each_local(place->frame, count_reference, place->frame);
     enqueue(place->globals);
-    return 0;
+    return keepers->frames == MOST_FRAMES;
 }
 
 static void count_references(void) {
@@ -239,8 +239,7 @@ static void note_gain(Followed *each) {
     if (each->gain_count < MOST_GAINS) each->gains[each->gain_count++] = this_call();
 }
 
-static void compare(Followed *each, bool has_gap, bool is_close) {
-    int32_t depth = stack_depth();
+static void compare(Followed *each, int32_t depth, bool has_gap, bool is_close) {
     int32_t references = (int32_t)Py_MIN(Py_REFCNT(each->object), INT32_MAX), found = met(each->object)->found;
     int32_t now = unexplained(references, found), change = now - unexplained(each->references, each->found);
     if (has_gap && !each->is_new) {
@@ -265,8 +264,7 @@ static void compare(Followed *each, bool has_gap, bool is_close) {
     each->references = references, each->found = found, each->is_new = false;
 }
 
-static bool has_news(void) {
-    int32_t depth = stack_depth();
+static bool has_news(int32_t depth) {
     for (const Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
         if (is_in_use(each) && (Py_REFCNT(each->object) != each->references || (each->passing && depth < each->passing_depth)))
             return true;
@@ -275,11 +273,13 @@ static bool has_news(void) {
 
 void keepers_look(bool has_gap, bool is_close) {
     update_followed(is_close);
-    if (!keepers->count || !(is_close || has_news())) return;
+    if (!keepers->count) return;
+    int32_t depth = stack_depth();
+    if (!is_close && !has_news(depth)) return;
     count_references();
     adopt_holders();
     for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
-        is_in_use(each) ? compare(each, has_gap, is_close) : begin_anew(each);
+        is_in_use(each) ? compare(each, depth, has_gap, is_close) : begin_anew(each);
 }
 
 PyObject *keepers_rows(void) {

@@ -21,7 +21,7 @@
 #define LEAST_FRESH_BYTES (64 * 1024)
 /* Taking a few pages lasts longer than this, and counting the faults a tenth as long. */
 #define SECONDS_BETWEEN_COUNTS 5e-6
-/* What it costs to be queued and run, which happens up to 32 times at each point. */
+/* What it costs to be queued and called, which happens up to 32 times at each point. */
 #define SECONDS_PER_RUN 1e-7
 
 typedef struct {
@@ -117,12 +117,12 @@ static int run(void *unused) {
     STORE(is_queued, false);
     this_thread.is_stepped = true;
     if (!is_stepping() || !(state.is_for_pages || state.looks_left)) return 0;
+    double began = seconds_on(CLOCK_MONOTONIC); /* on a deep stack, even the fingerprint is slow */
     uint64_t here = stack_fingerprint();
-    state.seconds_left -= SECONDS_PER_RUN;
+    if (!here) return 0; /* at exit, the interpreter runs pending calls until none is left */
     if (state.is_for_pages || here != state.here || ++state.runs_here >= MOST_RUNS_AT_ONCE) {
         int saved_errno = errno;
         bool was_inside = this_thread.inside;
-        double began = seconds_on(CLOCK_MONOTONIC);
         state.here = here, state.runs_here = 0;
         this_thread.inside = true;
         if (state.is_for_pages) {
@@ -134,11 +134,19 @@ static int run(void *unused) {
             state.seconds_left = 0;
         }
         this_thread.inside = was_inside;
-        state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
         errno = saved_errno;
     }
+    state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began + SECONDS_PER_RUN;
     if (!state.is_for_pages || state.seconds_left > state.thrifty_below) queue();
     return 0;
+}
+
+/* Without it, `Py_AddPendingCall` reads the state of whichever thread has the GIL, which may be ending,
+ * and holds a lock that a fork would copy. In a subinterpreter, our thread could end the stepping and
+ * unmap its tables in the middle of a look. */
+static bool has_main_interpreters_gil(void) {
+    PyThreadState *running = running_thread();
+    return running && running == PyGILState_GetThisThreadState() && running->interp == PyInterpreterState_Main();
 }
 
 static bool is_at_a_maker(void) {
@@ -148,23 +156,25 @@ static bool is_at_a_maker(void) {
     return false;
 }
 
-/* On the main thread, which has the GIL if the block may be an object. */
+/* On the main thread, with or without a GIL. */
 void stepping_note_allocation(void *block, size_t size, bool may_be_object, void *caller) {
     if (!is_stepping()) return;
     int saved_errno = errno;
     double began = seconds_on(CLOCK_MONOTONIC);
-    bool is_blamed = state.maker_count && is_at_a_maker();
+    bool has_gil = has_main_interpreters_gil(), is_blamed = state.maker_count && is_at_a_maker();
     this_thread.inside = true;
     if (state.is_for_pages) {
         look_at_pages(began); /* an operator or a loop's next item is followed by no pending call */
         if (size >= LEAST_FRESH_BYTES) state.fresh_bytes += (double)size * (1 - resident_share((uintptr_t)block, size));
-        queue(); /* far cheaper than after every call, and misses only one that allocates nothing else */
     } else if (is_blamed) {
         state.looks_left = LOOKS_PER_WAKING;
-        queue();
     }
-    if (may_be_object && is_taking_births()) keepers_note_birth(block, size, is_blamed);
-    if (state.is_for_pages || state.looks_left) note_native_stack(caller);
+    if (has_gil && may_be_object && is_taking_births()) keepers_note_birth(block, size, is_blamed);
+    if (state.is_for_pages || state.looks_left) {
+        note_native_stack(caller);
+        /* For pages this is far cheaper than after every call, and misses only one that allocates nothing else. */
+        if (has_gil) queue();
+    }
     this_thread.inside = false;
     state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
     errno = saved_errno;
