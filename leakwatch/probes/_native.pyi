@@ -122,6 +122,13 @@ def call_at_next_device_allocation(function: Callable[[], object], /) -> None:
 def small_object_stats() -> bytes | None:
     """The text of `sys._debugmallocstats()`, or None if pymalloc is not in use."""
 
+def start_tracemalloc(
+    start: Callable[[int], object], frames: int, most_blocks: int, seconds: float, /
+) -> None:
+    """Calls tracemalloc's `start`, unless there is a subinterpreter. The session leaves out the raw
+    allocator and any later subinterpreter, has about `most_blocks` traces at most, and takes no more
+    once it has cost so many seconds. With 0 for `most_blocks` it has neither limit."""
+
 def count_objects(seconds: float, /) -> list[tuple[str, int]] | None:
     """How many objects the collector tracks of each type, by name. None if it takes longer."""
 

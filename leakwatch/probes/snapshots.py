@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from leakwatch.probes import code, tracemalloc_session
+from leakwatch.probes.extension import AVAILABLE
+from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.probes.tracer import Origin, origin_of
 from leakwatch.readings import IMPORTING, KIB, MIB, Line, LineStat, Pool, Sample, Source
 from leakwatch.report import Frame
@@ -16,6 +18,11 @@ FRAMES = 12
 TOP_LINES = 10
 # Tables larger than this would pause training for too long at each snapshot.
 MOST_TABLE_BYTES = 32 * MIB
+# A snapshot copies the tables, and then makes a tuple of each trace.
+SNAPSHOT_BYTES_PER_TABLE_BYTE = 5
+BESIDE_SUBINTERPRETERS = (
+    "Going without tracemalloc's snapshots, since Python can crash if it traces a subinterpreter."
+)
 
 _Frames = tuple[tuple[str, int], ...]  # innermost first
 
@@ -28,6 +35,7 @@ class Snapshots:
     def __init__(self, always: bool = False) -> None:
         """With `always`, the user has asked for tracemalloc, whatever it costs."""
         self.armed, self._always = False, always
+        self.notes: tuple[str, ...] = ()  # for the report
         self._totals: dict[Line, tuple[int, int]] = {}
         self._logged: dict[Line, tuple[int, int]] = {}
         self._stacks: dict[Line, tuple[Frame, ...]] = {}
@@ -35,17 +43,24 @@ class Snapshots:
 
     @property
     def is_affordable(self) -> bool:
-        return self._always or tracemalloc.get_tracemalloc_memory() < MOST_TABLE_BYTES
+        size = tracemalloc.get_tracemalloc_memory()
+        is_quick = self._always or size < MOST_TABLE_BYTES
+        return is_quick and size * SNAPSHOT_BYTES_PER_TABLE_BYTE < spare_bytes()
 
     def arm(self) -> None:
         self.armed, self._totals, self._logged = True, {}, {}
-        tracemalloc_session.begin(self, FRAMES, is_hidden=not self._always)
+        if tracemalloc_session.is_tracing() or not tracemalloc_session.may_meet_subinterpreter():
+            tracemalloc_session.begin(self, FRAMES, is_brief=not self._always)
+        else:
+            self.notes = (BESIDE_SUBINTERPRETERS,)
 
     def disarm(self) -> None:
         self.armed, self._stacks, self._known = False, {}, {}
         tracemalloc_session.end(self)
 
     def renew(self) -> bool:
+        if not AVAILABLE and tracemalloc_session.may_meet_subinterpreter():
+            tracemalloc_session.end(self)
         return tracemalloc_session.is_tracing() and self.is_affordable
 
     def capture(self) -> object:

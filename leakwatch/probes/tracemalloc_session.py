@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import _thread
 import ctypes
-import os
+import functools
 import struct
 import sys
 import sysconfig
 import tracemalloc
+
+from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.probes.forks import register_at_fork
 
 start, stop, is_tracing = tracemalloc.start, tracemalloc.stop, tracemalloc.is_tracing
 
@@ -19,16 +22,35 @@ _IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A debug build asserts that the buffer was freed before it starts again.
 CAN_RUN = _CAN_STOP or not (_IS_FREE_THREADED or hasattr(sys, "gettotalrefcount"))
 _RAW_DOMAIN, _PYTHONS_DOMAINS = 0, (1, 2)
+_GetInterpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)
 _Allocator = ctypes.c_void_p * 5  # PyMemAllocatorEx: a context, and four functions
+# A brief session has this many traces at most. With a snapshot of them, each takes about 300 bytes.
+MOST_BLOCKS = 2**16
+# It takes no more traces once they have cost this long, which may all be within one hold of the GIL.
+MOST_SECONDS = 0.8
+# Without the extension, a subinterpreter cannot be kept out of a session that has begun.
+_MAKERS_OF_INTERPRETERS = ("_xxsubinterpreters", "_interpqueues", "_interpchannels")
 
 _changing = _thread.RLock()  # the program may start its session as ours begins or ends
 _owner: object = None
 _frames = 0
-_replaced: list[int | None] = []  # where tracemalloc keeps the allocators that it has wrapped
 
 
-def begin(owner: object, frames: int, is_hidden: bool) -> None:
-    """Does nothing if there is a session already. A hidden one is none as far as the program sees."""
+def may_meet_subinterpreter() -> bool:
+    """tracemalloc keeps each frame's file name, and later frees it in the wrong interpreter
+    (CPython gh-110029 and gh-134604)."""
+    if sys.implementation.name != "cpython":
+        return False
+    newest, main = (
+        _GetInterpreter((name, ctypes.pythonapi))()
+        for name in ("PyInterpreterState_Head", "PyInterpreterState_Main")
+    )
+    is_expected = not AVAILABLE and any(name in sys.modules for name in _MAKERS_OF_INTERPRETERS)
+    return newest != main or is_expected
+
+
+def begin(owner: object, frames: int, is_brief: bool) -> None:
+    """Does nothing if there is a session already. A brief one is none as far as the program sees."""
     global _owner, _frames
     if is_tracing() or not CAN_RUN:
         return
@@ -38,12 +60,19 @@ def begin(owner: object, frames: int, is_hidden: bool) -> None:
         if is_tracing():  # the program was quicker
             tracemalloc.start = start
             return
-        tracemalloc.stop, tracemalloc.is_tracing = _end, bool if is_hidden else is_tracing
         _owner, _frames = owner, frames
-        if _CAN_STOP:
+        tracemalloc.stop, tracemalloc.is_tracing = _end, bool if is_brief else is_tracing
+        if AVAILABLE:
+            native.start_tracemalloc(start, frames, MOST_BLOCKS * is_brief, MOST_SECONDS)
+        elif _CAN_STOP:
             start(frames)
         else:
             _start_without_raw_hooks(frames)
+        if not is_tracing():  # a subinterpreter was quicker
+            _end()
+        elif not _CAN_STOP:
+            _replaced_allocators()
+            tracemalloc.clear_traces()  # those that arrived as the last session was switched off
 
 
 def end(owner: object) -> None:
@@ -52,16 +81,15 @@ def end(owner: object) -> None:
 
 
 def _end() -> None:
+    """A fork may come between any two lines, and the child then calls this again."""
     global _owner
     with _changing:
-        if _owner is None:
-            return
+        was_ours = _owner is not None
+        if was_ours and is_tracing():
+            stop() if _CAN_STOP else _switch_off()
         _owner = None
-        if _CAN_STOP:
-            stop()
-        elif is_tracing():
-            _switch_off()
-        tracemalloc.start, tracemalloc.stop, tracemalloc.is_tracing = start, stop, is_tracing
+        if was_ours or tracemalloc.start is _start_for_the_program:
+            tracemalloc.stop, tracemalloc.is_tracing, tracemalloc.start = stop, is_tracing, start
 
 
 def _start_for_the_program(frames: int = 1, /) -> None:
@@ -83,8 +111,12 @@ def _start_without_raw_hooks(frames: int) -> None:
     # The default functions ignore their context, and a hook in mid-call still needs its own.
     plain[0] = plain[0] or _allocator(_RAW_DOMAIN)[0]
     ctypes.pythonapi.PyMem_SetAllocator(_RAW_DOMAIN, plain)
-    _replaced[:] = [_allocator(domain)[0] for domain in _PYTHONS_DOMAINS]
-    tracemalloc.clear_traces()  # those that arrived as the last session was switched off
+
+
+@functools.cache
+def _replaced_allocators() -> list[int | None]:
+    """Where tracemalloc keeps those that it has wrapped, which is the same for every session."""
+    return [_allocator(domain)[0] for domain in _PYTHONS_DOMAINS]
 
 
 def _switch_off() -> None:
@@ -96,7 +128,7 @@ def _switch_off() -> None:
     )
     address = ctypes.addressof(ctypes.c_char.in_dll(api, symbol))
     offset = ctypes.string_at(address, span).index(struct.pack("iii", 1, 1, _frames))
-    for domain, replaced in zip(_PYTHONS_DOMAINS, _replaced, strict=True):
+    for domain, replaced in zip(_PYTHONS_DOMAINS, _replaced_allocators(), strict=True):
         api.PyMem_SetAllocator(domain, ctypes.c_void_p(replaced))
     if sys.version_info >= (3, 13):
         api.PyRefTracer_SetTracer(None, None)
@@ -105,11 +137,9 @@ def _switch_off() -> None:
 
 
 def _end_in_child() -> None:
+    global _changing
+    _changing = _thread.RLock()  # a thread that the child does not have may have held it
     _end()
-    _changing.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_end_in_child
-    )
+register_at_fork(after_in_child=_end_in_child)

@@ -1,6 +1,9 @@
 """Our tracemalloc sessions, beside the program's own and beside NumPy's reports."""
 
+import textwrap
+
 from benchmarks.boards import board
+from tests.core.exploring import with_and_without_extension
 from tests.core.test_watch import LEAKS, LINE
 from tests.programs import run
 
@@ -79,3 +82,81 @@ def test_the_programs_session_is_never_lost_to_the_start_or_end_of_ours():
         print(set(limits))
     """)
     assert program.output == "{2}\n"
+
+
+SUBINTERPRETER = """
+        import sys, tracemalloc
+        from leakwatch.probes.snapshots import Snapshots
+        interpreters = __import__("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")
+        WORK = "exec(compile('rows = [[n] for n in range(20_000)]', 'else' + str(id(0)), 'exec'))"
+        snapshots = Snapshots()
+"""
+
+
+@with_and_without_extension
+def test_there_is_no_session_beside_a_subinterpreter_and_a_note_says_so(preamble):
+    program = run(textwrap.dedent(preamble) + textwrap.dedent(SUBINTERPRETER + """
+        other = interpreters.create()
+        snapshots.arm()
+        interpreters.run_string(other, WORK)
+        print(snapshots.by_source(None) == {}, "subinterpreter" in snapshots.notes[0])
+        snapshots.disarm()
+        interpreters.destroy(other)
+    """))  # fmt: skip
+    assert program.output == "True True\n"
+
+
+def test_a_subinterpreter_that_is_made_during_a_session_is_left_out_of_it():
+    program = run(SUBINTERPRETER + """
+        import faulthandler
+        faulthandler.dump_traceback_later(60, exit=True)  # before 3.12 it would wait for its own GIL
+        snapshots.arm()
+        other = interpreters.create()
+        interpreters.run_string(other, WORK)
+        kept = bytes(10**6)
+        print({file for trace in tracemalloc._get_traces() for file, _ in trace[2] if file.startswith("else")})
+        interpreters.destroy(other)
+        print(sum(snapshots.by_source(None).values()) >= 10**6)
+        snapshots.disarm()
+    """)  # fmt: skip
+    assert program.output == "set()\nTrue\n"
+
+
+def test_a_brief_session_has_few_traces_whatever_one_call_makes_and_goes_on_afterwards():
+    program = run("""
+        import tracemalloc
+        from leakwatch.probes.snapshots import Snapshots
+        snapshots = Snapshots()
+        snapshots.arm()
+        numbers = list(range(300_000))
+        print(50_000 < len(tracemalloc._get_traces()) < 80_000)
+        del numbers
+        kept = bytes(10**6)
+        print(tracemalloc.get_object_traceback(kept) is not None)
+    """)
+    assert program.output == "True\nTrue\n"
+
+
+def test_a_fork_does_not_wait_for_a_session_that_is_ending():
+    program = run("""
+        import os, threading, tracemalloc, warnings
+        from leakwatch.probes import tracemalloc_session as session
+        warnings.simplefilter("ignore")
+        is_ending, has_forked = threading.Event(), threading.Event()
+        def end_slowly():
+            with session._changing:
+                is_ending.set()
+                print(has_forked.wait(30))
+                session.end("ours")
+        session.begin("ours", 1, True)
+        threading.Thread(target=end_slowly).start()
+        is_ending.wait()
+        if not os.fork():
+            was_tracing = session.is_tracing()
+            tracemalloc.start(2)
+            print(was_tracing, tracemalloc.is_tracing(), flush=True)
+            os._exit(0)
+        os.wait()
+        has_forked.set()
+    """)
+    assert program.output == "False True\nTrue\n"

@@ -234,6 +234,7 @@ static PyMethodDef methods[] = {
     {"mark_module_call", mark_module_call, METH_O, NULL},
     {"call_at_next_device_allocation", call_at_next_device_allocation, METH_O, NULL},
     {"small_object_stats", small_object_stats, METH_NOARGS, NULL},
+    {"start_tracemalloc", start_tracemalloc, METH_VARARGS, NULL},
     {"count_objects", count_objects, METH_O, NULL},
     {"list_functions", list_functions, METH_O, NULL},
     {"list_modules", list_modules, METH_O, NULL},
