@@ -15,6 +15,8 @@ import timeit
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.heap_shapes import SHAPES
+
 MIB = 1024**2
 
 
@@ -130,6 +132,78 @@ def copy(what):
     )
 
 
+def _longest_hold(job):
+    """What a job on a thread of ours gives, and the most CPU time for which it kept this one waiting."""
+    from leakwatch.background import start_thread
+
+    def others():
+        return time.process_time() - time.thread_time()
+
+    done, longest, last = [], 0.0, others()
+    start_thread(lambda: done.append(job()))
+    while not done:
+        time.sleep(0.001)
+        used = others()
+        longest, last = max(longest, used - last), used
+    return done[0], longest
+
+
+def hold(shape):
+    """All that looks at the heap, on a heap or a stack of an awkward shape."""
+    from leakwatch.probes.by_value import with_files
+    from leakwatch.probes.census import Census
+    from leakwatch.probes.code import BY_VALUE
+    from leakwatch.probes.sampler import Sampler
+    from leakwatch.readings import Moment
+    from leakwatch.report import Frame
+    from leakwatch.runtime.inspector import inspect
+
+    def measure():
+        sampler = Sampler()
+        sampler.arm()
+        leaked = [os.urandom(50_000) for _ in range(200)]
+        lines = {source.line for source in sampler.by_source(sampler.capture())}
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident_mib()
+        inspector, copying = _longest_hold(lambda: inspect(sampler, lines))
+        leaked.append(None)
+        found, looking = _longest_hold(lambda: inspector.look(Moment(0), Moment(1), True))
+        _, counting = _longest_hold(
+            lambda: (Census().take(), with_files((Frame(BY_VALUE, 1, ""),)))
+        )
+        return (
+            f"longest hold of the GIL, {shape}: {copying:.2f} s to copy, {looking:.2f} s to look again, "
+            f"{counting:.2f} s to count and search; {_peak_mib() - before:.0f} MiB at the peak; "
+            f"whole: {inspector._survey.is_whole}; found {[each.name for each in found.holders if each.grew]}"
+        )
+
+    gc.disable()  # or making the shape would take minutes
+    return SHAPES[shape](measure)
+
+
+def traced_call(depth, objects):
+    """One call that makes many objects and keeps the GIL, during the brief tracemalloc session."""
+    from benchmarks.heap_shapes import at_depth
+    from leakwatch.probes.snapshots import Snapshots
+
+    def call():
+        began = time.thread_time()
+        return list(range(int(objects))), time.thread_time() - began
+
+    def measure():
+        snapshots, bare = Snapshots(), call()[1]
+        bare_mib = _peak_mib()
+        snapshots.arm()
+        kept, seconds = call()
+        _, longest = _longest_hold(lambda: (snapshots.by_source(None), snapshots.disarm()))
+        return (
+            f"a call that makes {len(kept):,} objects, {int(depth):,} frames deep: {seconds - bare:.2f} s longer under "
+            f"tracemalloc, then a hold of {longest:.2f} s; {_peak_mib() - bare_mib:.0f} MiB more at the peak"
+        )
+
+    return at_depth(int(depth), measure)
+
+
 def forked_worker():
     """The private memory that a diagnosis costs a worker whose parent has 1 GiB of small objects."""
     import multiprocessing
@@ -235,6 +309,7 @@ def merge(runners):
 PLAN = [
     "start", "step", "healthy_pause", "explaining_pause 300000", "explaining_pause 5000000",
     "copy frameworks", "copy 5000000", "copy 20000000", "forked_worker", "holes",
+    *(f"hold {shape}" for shape in SHAPES), "traced_call 1 10000000", "traced_call 100000 20000",
     "month", "history", "merge 100", "merge 1000",
 ]  # fmt: skip
 
