@@ -134,8 +134,8 @@ static bool adopt(const Birth *birth) {
     return true;
 }
 
-static void update_followed(bool is_close) {
-    table_lock();
+static bool update_followed(bool is_close) {
+    if (!table_try_lock()) return false;
     for (size_t at = keepers->count; at--;) {
         Followed *each = &keepers->followed[at];
         if (block_of(&each->birth) && (each->gain_count || (each->idle_looks += is_close) < PATIENCE_LOOKS)) continue;
@@ -146,6 +146,7 @@ static void update_followed(bool is_close) {
         if (!adopt(&keepers->newborn[at])) forget(&keepers->newborn[at]);
     keepers->births = 0;
     table_unlock();
+    return true;
 }
 
 /* One that is dead may wait on its type's list of free objects. From Python 3.14, the word that was
@@ -218,7 +219,7 @@ static void count_references(void) {
 /* Python reuses dead lists, dicts and tuples without the allocator, so those that hold a blamed
  * object are taken up as they come into sight. A module's globals are found as no one's. */
 static void adopt_holders(void) {
-    table_lock();
+    if (!table_try_lock()) return;
     for (size_t at = 0; at < keepers->count; at++) met(keepers->followed[at].object)->is_followed = true;
     for (size_t at = 0; at < keepers->count; at++) { /* it grows meanwhile */
         PyObject *holder = keepers->followed[at].birth.is_blamed ? met(keepers->followed[at].object)->holder : NULL;
@@ -271,15 +272,16 @@ static bool has_news(int32_t depth) {
     return false;
 }
 
-void keepers_look(bool has_gap, bool is_close) {
-    update_followed(is_close);
-    if (!keepers->count) return;
+bool keepers_look(bool has_gap, bool is_close) {
+    if (!update_followed(is_close)) return false; /* any of those that are followed may have been freed */
+    if (!keepers->count) return true;
     int32_t depth = stack_depth();
-    if (!is_close && !has_news(depth)) return;
+    if (!is_close && !has_news(depth)) return true;
     count_references();
     adopt_holders();
     for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
         is_in_use(each) ? compare(each, depth, has_gap, is_close) : begin_anew(each);
+    return true;
 }
 
 PyObject *keepers_rows(void) {

@@ -117,7 +117,7 @@ static int run(void *unused) {
     STORE(is_queued, false);
     this_thread.is_stepped = true;
     if (!is_stepping() || !(state.is_for_pages || state.looks_left)) return 0;
-    double began = seconds_on(CLOCK_MONOTONIC); /* on a deep stack, even the fingerprint is slow */
+    double began = seconds_on(CLOCK_MONOTONIC);
     uint64_t here = stack_fingerprint();
     if (!here) return 0; /* at exit, the interpreter runs pending calls until none is left */
     if (state.is_for_pages || here != state.here || ++state.runs_here >= MOST_RUNS_AT_ONCE) {
@@ -128,8 +128,8 @@ static int run(void *unused) {
         if (state.is_for_pages) {
             look_at_pages(began);
         } else if (pymem_is_wrapped()) { /* or an object might have been freed unseen */
-            keepers_look(state.has_gap, is_taking_births());
-            state.has_gap = !--state.looks_left;
+            bool has_looked = keepers_look(state.has_gap, is_taking_births());
+            state.has_gap = !--state.looks_left || !has_looked;
         } else {
             state.seconds_left = 0;
         }

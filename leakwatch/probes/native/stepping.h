@@ -14,8 +14,9 @@ uint16_t this_call(void);
 bool keepers_start(const Py_buffer *types, const Layouts *layouts);
 void keepers_note_birth(void *block, size_t size, bool is_blamed);
 /* `has_gap` says that calls were made since the last look. Unless it `is_close`, references are
- * searched for only if an object's count of them has changed. */
-void keepers_look(bool has_gap, bool is_close);
+ * searched for only if an object's count of them has changed. It runs on the program's thread, so
+ * it gives false rather than wait for the tables. */
+bool keepers_look(bool has_gap, bool is_close);
 PyObject *keepers_rows(void);
 void keepers_end(void);
 
