@@ -56,6 +56,9 @@ class Record:
     recorded_bytes: int = 0  # resident, of these lines and of those too small to list
     refusal: Refusal | None = None
     generation: int = 0  # of the ledger's sites
+    # What leakwatch's tables, copies and stacks take, if the record says so.
+    leakwatch_resident_bytes: int | None = None
+    leakwatch_address_space_bytes: int | None = None
 
 
 class Holding(NamedTuple):

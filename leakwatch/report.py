@@ -257,6 +257,7 @@ class OutOfMemory:
     cause: str | None = None
     fix: str | None = None
     frees: int | None = None  # about how much the fix would
+    used_by_leakwatch: int | None = None  # about how much of `used` is its own
 
 
 @dataclass(frozen=True)

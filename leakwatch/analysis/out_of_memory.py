@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 from leakwatch.analysis import why
 from leakwatch.analysis.descriptors import out_of_descriptors
-from leakwatch.analysis.uses import BUSY_SECONDS, LEAST_SHARE, uses_under, with_others
+from leakwatch.analysis.uses import (
+    BUSY_SECONDS,
+    LEAST_SHARE,
+    leakwatch_bytes_under,
+    uses_under,
+    with_others,
+)
 from leakwatch.flight import Ending, Flight, Gauge, Measured, RecordedLine, Recordings, Refusal
 from leakwatch.report import Finding, OutOfMemory, Report, Resource, Site
 
@@ -71,6 +77,7 @@ def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> Ou
         evidence=proof.evidence,
         cause=reason.cause,
         fix=reason.fix,
+        used_by_leakwatch=leakwatch_bytes_under(gauge, recordings),
     )
     return why.with_leftovers(found)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from leakwatch.analysis.ownership import is_named_in
 from leakwatch.flight import Gauge, Holding, Holdings, Measured, Record, RecordedLine, Recordings
+from leakwatch.readings import MIB
 from leakwatch.report import COUNTED_KINDS, Finding, Site, Use
 
 MOST_USES = 8
@@ -19,6 +20,9 @@ LEAST_SHARE = 0.02
 BUSY_SECONDS = 1.0
 # Blocks with more than this share of their pages still to come have yet to fill.
 UNWRITTEN_SHARE = 0.1
+# leakwatch's modules, with about half of the standard ones that they import, since the program will
+# have the rest. And its extension's arrays, most of which are never written to.
+MODULES_BYTES, STATIC_BYTES = 10 * MIB, 4 * MIB
 NOT_MEMORY = (*COUNTED_KINDS, "gpu", "mapped")
 SHARED_MEMORY = "shared memory"
 OTHERS = "processes outside the run"
@@ -42,6 +46,23 @@ def uses_under(
         own = [each for each in findings if each.pid == process.pid]
         uses += uses_of_process(process, record, holdings, own, counts_unwritten, last_step_at)
     return listed(uses, gauge.used_bytes, [each.name for each in processes])
+
+
+def leakwatch_bytes_under(gauge: Gauge, recordings: Recordings) -> int | None:
+    """About how much of what is in use under a limit is leakwatch's own. None if no record says."""
+    if gauge.kind == "shared_memory":
+        return None
+    amounts = []
+    for process in recordings.flight.processes:
+        record = recordings.records.get(process.pid)
+        if record and gauge.pid in (None, process.pid):
+            resident, mapped = record.leakwatch_resident_bytes, record.leakwatch_address_space_bytes
+            # A forked worker shares the pages of its parent's modules, but not its address space.
+            if gauge.kind == "address_space" and mapped is not None:
+                amounts.append(mapped + MODULES_BYTES + STATIC_BYTES)
+            elif resident is not None:
+                amounts.append(resident + MODULES_BYTES * (not record.inherited_bytes))
+    return sum(amounts) or None
 
 
 def with_others(uses: Sequence[Use], gauge: Gauge) -> tuple[Use, ...]:

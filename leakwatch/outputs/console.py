@@ -19,10 +19,13 @@ SOON_SECONDS = 300.0
 
 class Console:
     def __init__(
-        self, say: Callable[[int, str], object], uses: Callable[[], Sequence[Use]] = tuple
+        self,
+        say: Callable[[int, str], object],
+        uses: Callable[[], Sequence[Use]] = tuple,
+        leakwatch_bytes: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """`uses` finds what takes the run's memory now."""
-        self._say, self._uses = say, uses
+        """`uses` finds what takes the run's memory now, and `leakwatch_bytes` how much is ours."""
+        self._say, self._uses, self._leakwatch_bytes = say, uses, leakwatch_bytes
         self._near: set[str] = set()  # the resources that were said to be near their limits
         self._out_of_memory: OutOfMemory | None = None
         self._first_seen: dict[object, float] = {}
@@ -85,8 +88,8 @@ class Console:
         """Once, since a run may live close to its limit."""
         if (resource := "shared_memory" if is_shared else "memory") not in self._near:
             self._near.add(resource)
-            uses = () if is_shared else self._uses()
-            self._say(logging.WARNING, usage_text.near_the_limit(limit, per_second, uses))
+            uses, ours = ((), None) if is_shared else (self._uses(), self._leakwatch_bytes())
+            self._say(logging.WARNING, usage_text.near_the_limit(limit, per_second, uses, ours))
 
     def _note_warning(self, forecast: Forecast | None) -> None:
         self._warned_of = forecast and forecast.resource

@@ -89,13 +89,18 @@ def ran_out(found: OutOfMemory) -> str:
     return plain(f"out of {resource} in {process} (pid {found.pid}{node}){step}: {_WHY[found.why]}")
 
 
+def _our_part(size: int | None) -> str:
+    return f", about {units.size(size)} of it by leakwatch itself" if size else ""
+
+
 def post_mortem(found: OutOfMemory) -> str:
     amount = "{:,}".format if found.resource == "descriptors" else units.size
     rows = []
     if found.used is not None and found.limit is not None:
         limit = f"{amount(found.limit)} ({found.limit_source})"
         seen = "with" if found.device else "last seen with"
-        rows.append(("limit", f"{limit}, {seen} {amount(found.used)} in use"))
+        ours = _our_part(found.used_by_leakwatch)
+        rows.append(("limit", f"{limit}, {seen} {amount(found.used)} in use{ours}"))
     if found.requested:
         rows.append(("asked", f"for {amount(found.requested)}"))
     if found.at:
@@ -106,10 +111,12 @@ def post_mortem(found: OutOfMemory) -> str:
     return "\n".join([f"leakwatch: {ran_out(found)}", *indented(rows)])
 
 
-def near_the_limit(limit: Limit, per_second: float | None, uses: Sequence[Use]) -> str:
+def near_the_limit(
+    limit: Limit, per_second: float | None, uses: Sequence[Use], leakwatch_bytes: int | None
+) -> str:
     text = (
         f"leakwatch: near the limit: {units.size(limit.used_bytes)} of {units.size(limit.bytes)} "
-        f"({limit.source}) is in use"
+        f"({limit.source}) is in use{_our_part(leakwatch_bytes)}"
     )
     if per_second:
         seconds = max((limit.bytes - limit.used_bytes) / per_second, 1)

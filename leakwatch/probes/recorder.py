@@ -94,6 +94,8 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
         recorded_bytes=_total(stored["sites"], "resident"),
         refusal=refusal,
         generation=stored["generation"],
+        leakwatch_resident_bytes=stored.get("own_resident"),
+        leakwatch_address_space_bytes=stored.get("own_address_space"),
     )
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from leakwatch.analysis.timeline import Pressure, Timeline
-from leakwatch.analysis.uses import uses_under, with_others
+from leakwatch.analysis.uses import leakwatch_bytes_under, uses_under, with_others
 from leakwatch.flight import Flight, Gauge, Measured
 from leakwatch.probes import limits, recorder
 from leakwatch.probes.code import blamed
@@ -139,6 +139,10 @@ class LimitWatch:
             return ()
         uses = uses_under(gauge, recordings_at(self.flight), (*last.findings, *last.ignored))
         return with_others(uses, gauge) if gauge.used_bytes > 2 * gauge.own_bytes else uses
+
+    def leakwatch_bytes(self) -> int | None:
+        gauge = self.tightest
+        return gauge and self.flight and leakwatch_bytes_under(gauge, recordings_at(self.flight))
 
     def _wait(self, cost_seconds: float) -> float:
         if self.is_changing:

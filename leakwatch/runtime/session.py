@@ -117,7 +117,9 @@ class Session:
         self._imported_steps = ImportedSteps()
         self._limits = LimitWatch(self.children)
         self._last = Report()
-        self._console = Console(say, lambda: self._limits.uses(self._last))
+        self._console = Console(
+            say, lambda: self._limits.uses(self._last), self._limits.leakwatch_bytes
+        )
         self._cluster = Cluster()
         self._response = LimitResponse(
             self._limits, self._monitor, self._console, self._cluster, boundary

@@ -3,6 +3,7 @@
 
 #include "kernel.h"
 #include "loader.h"
+#include "threads.h"
 
 /* A site with less than this share of the ledger is left out, which also bounds their number. */
 #define LEAST_SHARE 0.001
@@ -115,6 +116,18 @@ static void put_frames(Draft *draft, const Sites *sites) {
     put(draft, "}");
 }
 
+/* Our other mappings, such as a copy of the heap, are filled as they are made. */
+static size_t own_resident_bytes(void) {
+    double resident = (double)LOAD(own_mapped_bytes);
+    for (Table **table = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *table; table++) {
+        const Sites *sites = begin_visit(*table);
+        if (!sites) continue;
+        resident -= (double)sites_mapped_bytes(sites) * (1 - resident_share((uintptr_t)sites, sites_mapped_bytes(sites)));
+        end_visit();
+    }
+    return (size_t)Py_MAX(resident, 0);
+}
+
 /* From the draft's blocks. The sites are read with no lock, so the caller keeps them from being freed. */
 bool record_compose(Draft *draft, const Sites *sites, const Situation *situation) {
     Refusal refused = situation->refusal;
@@ -124,6 +137,7 @@ bool record_compose(Draft *draft, const Sites *sites, const Situation *situation
         milliseconds(seconds_on(CLOCK_REALTIME)), situation->step, sites_generation(sites));
     put(draft, "\"address_space\":%zu,\"rss\":%zu,\"anonymous\":%zu,\"inherited\":%zu,", situation->sizes.address_space,
         situation->sizes.resident, situation->sizes.anonymous, situation->inherited);
+    put(draft, "\"own_address_space\":%zu,\"own_resident\":%zu,", own_address_space(), own_resident_bytes());
     if (refused.size) {
         put(draft, "\"refusal\":{\"bytes\":%zu,\"time\":%lld,", refused.size, milliseconds(refused.time));
         put_origin(draft, sites, refused.site);

@@ -213,6 +213,7 @@ typedef struct {
 
 Sites *sites_open(const Table *table, uint32_t generation);
 void sites_close(Sites *store);
+size_t sites_mapped_bytes(const Sites *store);
 uint32_t sites_generation(const Sites *store);
 double sites_share_used(const Sites *store);
 uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller);

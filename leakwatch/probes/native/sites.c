@@ -85,6 +85,7 @@ void sites_close(Sites *store) {
     if (store) unmap_pages(store, store->mapped_bytes);
 }
 
+size_t sites_mapped_bytes(const Sites *store) { return store->mapped_bytes; }
 uint32_t sites_generation(const Sites *store) { return store->generation; }
 /* The last few of these may still be being written. No block has one of those yet. */
 uint32_t sites_count(const Sites *store) { return store ? LOAD(store->sites.count) : 0; }

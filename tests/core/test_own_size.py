@@ -1,0 +1,86 @@
+"""What the watch itself takes of a process, and that it says so."""
+
+import re
+
+import pytest
+
+from tests.programs import run
+
+MIB = 2**20
+# Each of the watch's threads comes to run, and each of its probes.
+LEAK = """
+    import contextlib, os, sys, threading, time
+    def address_space():
+        return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    def train():
+        before, most, kept, found = address_space(), 0, [], []
+        import leakwatch
+        with leakwatch.LeakWatch(on_finding=found.append) as watch:
+            while not found:
+                kept.append(os.urandom(50_000))
+                watch.step(), time.sleep(0.01)
+                most = max(most, address_space() - before - 50_100 * len(kept))
+        print(found[0].holder, most)
+    threading.stack_size(int(sys.argv[2]))
+    train() if sys.argv[1] == "main" else threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.parametrize(
+    "thread, stack_bytes", [("main", 64 * 1024), ("other", 256 * MIB)], ids=["small", "large"]
+)
+def test_a_diagnosis_takes_little_address_space_whatever_stacks_the_program_has(
+    thread, stack_bytes
+):
+    holder, most = run(LEAK, thread, str(stack_bytes)).output.splitlines()[-1].rsplit(" ", 1)
+    assert holder.startswith("kept")
+    assert 16 * MIB < int(most) < 64 * MIB
+
+
+LIMITED = """
+    import os, resource, sys, time
+    def address_space():
+        return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    before = address_space()
+    resource.setrlimit(resource.RLIMIT_AS, (before + 400 * 2**20, -1))
+    import leakwatch
+    with leakwatch.LeakWatch() as watch:
+        print("ours", address_space() - before)
+        kept = []
+        for _ in range(int(sys.argv[1])):
+            kept.append(bytearray(2**20))
+"""
+
+
+def test_a_run_that_fits_under_its_limit_still_does():
+    assert run(LIMITED, "330").report["out_of_memory"] is None
+
+
+def test_a_run_that_does_not_fit_is_told_how_much_was_ours():
+    program = run(LIMITED, "390", status=1)
+    ours = int(re.search(r"ours (\d+)", program.output)[1])
+    said = program.report["out_of_memory"]["used_by_leakwatch"]
+    assert said == pytest.approx(ours, rel=0.3)
+    assert f"in use, about {round(said / MIB)} MiB of it by leakwatch itself" in program.output
+
+
+def test_the_programs_threads_get_their_arenas_after_ours_have_come_and_gone():
+    """glibc counts the threads of each arena, and aborts if a failed allocation takes that below 0."""
+    source = """
+        import ctypes, threading, time
+        from leakwatch.background import start_thread
+        libc, ended = ctypes.CDLL(None), []
+        libc.malloc.restype, libc.malloc.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+        def arena(): return libc.malloc(5000) >> 26
+        def work(): ended.append((arena(), libc.malloc(2**60), libc.malloc(2**60)))
+        main = arena()
+        for count in range(1, 6):
+            assert start_thread(work)
+            while len(ended) < count:
+                time.sleep(0.01)
+        work()
+        thread = threading.Thread(target=work)
+        thread.start(), thread.join()
+        print([abs(each[0] - main) <= 1 for each in ended])
+    """
+    assert run(source).output == f"{[True] * 6 + [False]}\n"
