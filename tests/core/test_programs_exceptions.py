@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.programs import run
+from leakwatch.boundary import RAISE_VARIABLE
+from tests import programs
 
 # Python runs a signal's handler as a function begins, and after a call to C. A profile function is
 # called at just those points, so it can raise at each of them in turn.
@@ -29,6 +30,13 @@ AT_EACH_POINT = """
                     assert not raised, f"swallowed in {raised}"
                     return
 """
+
+
+def run(source, **environment):
+    """With the boundary catching as it does for users, or it would let everything through."""
+    program = programs.run(source, **environment, **{RAISE_VARIABLE: ""})
+    assert "Training goes on" not in program.output
+    return program
 
 
 def test_at_any_point_of_a_start_or_an_end_it_arrives_and_the_watch_is_over():
@@ -75,7 +83,7 @@ def test_at_any_point_of_our_fork_hooks_it_arrives_once_the_fork_has_returned(si
     program = run(f"""
         import itertools, os, sys, leakwatch
         os.register_at_fork(after_in_parent=lambda: len(""), after_in_child=lambda: len(""))
-        parent, ours = os.getpid(), os.path.dirname(leakwatch.runtime.__file__)
+        parent, ours = os.getpid(), os.path.dirname(leakwatch.__file__)
         with leakwatch.LeakWatch():
             for number in itertools.count():
                 points, raised, caught = itertools.count(), [], False
