@@ -89,7 +89,7 @@ def _gevent(is_short):
             continue
         source = Path(importlib.util.find_spec(module).origin).read_text()
         if re.search(r"^class ", source, re.MULTILINE) and "main()" in source:
-            yield Suite("forking-unittest-once", module, EVERY_WAY)
+            yield Suite("forking-unittest-once", module, (IMPORT_FIRST,) if is_short else EVERY_WAY)
         else:  # importing a script runs it
             yield Suite("script", module, (WATCH_FIRST, COMMAND))
 
