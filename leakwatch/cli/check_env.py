@@ -15,6 +15,8 @@ from leakwatch.checks.envs import check_calls
 from leakwatch.cli.common import Failure, json_option, read_settings, settings_options, show
 from leakwatch.outputs import text
 from leakwatch.outputs.folder import default_path
+from leakwatch.redaction import masked
+from leakwatch.settings import count_of_seconds
 
 
 @click.command("check-env")
@@ -23,7 +25,8 @@ from leakwatch.outputs.folder import default_path
 @click.option("--kwargs", metavar="JSON", default="{}", help="Keyword arguments, as one object.")
 @click.option(
     "--seconds",
-    type=click.FloatRange(min=0, min_open=True),
+    type=count_of_seconds,
+    metavar="SECONDS",
     default=Checker.SECONDS,
     show_default=True,
     help="How long each kind of call is repeated.",
@@ -46,7 +49,7 @@ def check_env(
         with contextlib.redirect_stdout(sys.stderr):  # an env's prints are no part of the answer
             found = check_calls(env, arguments, checker)
     except Exception as error:  # noqa: BLE001 - whatever the user's env raises
-        reason = " ".join(str(error).split())
+        reason = " ".join(masked(str(error)).split())
         raise Failure(f"could not run {env}: {type(error).__name__}: {reason}") from None
     if as_json:
         click.echo(found.to_json())
@@ -58,11 +61,11 @@ def check_env(
 def _arguments(kwargs: str, pairs: tuple[str, ...]) -> dict[str, Any]:
     arguments = _value(kwargs)
     if not isinstance(arguments, dict):
-        raise Failure(f"--kwargs must be a JSON object, not {kwargs!r}")
+        raise Failure(f"--kwargs must be a JSON object, not {masked(kwargs)!r}")
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not (equals and key.isidentifier()):
-            raise Failure(f"an env's argument is written KEY=VALUE, not {pair!r}")
+            raise Failure(f"an env's argument is written KEY=VALUE, not {masked(pair)!r}")
         arguments[key] = _value(value)
     return arguments
 

@@ -10,12 +10,13 @@ import click
 import psutil
 
 from leakwatch.cli.common import Failure, json_option, show
-from leakwatch.files import read_bytes
+from leakwatch.files import read_plain, refuse_planted_links, write_bytes
 from leakwatch.outputs import text
 from leakwatch.outputs.folder import SILENT_SECONDS, is_held
 from leakwatch.outputs.html.page import render
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
+from leakwatch.outputs.unpublished import SUBFOLDER, make_folder
 from leakwatch.report import Report
 from leakwatch.runtime.post_mortem import as_it_stands
 
@@ -41,7 +42,10 @@ def report(folder: Path, html: str | None, as_json: bool) -> None:
         found = _with_true_state(folder, read_report(folder))
         if html is not None:
             page = Path(html) if html else _default_page(folder)
-            page.write_bytes(render(found, folder).encode(errors="backslashreplace"))
+            refuse_planted_links(page)
+            # A file that the user names may be a link of their own, or /dev/stdout.
+            write = Path.write_bytes if html else write_bytes
+            write(page, render(found, folder).encode(errors="backslashreplace"))
             click.echo(f"leakwatch: wrote {plain(str(page))}", err=True)
     except (OSError, ValueError) as error:
         raise Failure(str(error)) from None
@@ -69,10 +73,15 @@ def _find_run(folder: Path) -> Path:
 
 def _default_page(folder: Path) -> Path:
     page = folder / "report.html"
-    if page.exists() and not (page.is_file() and b"<title>leakwatch: " in read_bytes(page, 1000)):
-        (folder / "leakwatch").mkdir(exist_ok=True)
-        return _default_page(folder / "leakwatch")
-    return page
+    try:
+        if b"<title>leakwatch: " in read_plain(page, 1000):
+            return page
+    except FileNotFoundError:
+        return page
+    except PermissionError:  # a link, or another user's
+        pass
+    make_folder(folder / SUBFOLDER)
+    return _default_page(folder / SUBFOLDER)
 
 
 def _with_true_state(folder: Path, found: Report) -> Report:

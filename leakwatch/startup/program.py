@@ -17,6 +17,7 @@ from leakwatch.runtime.interruption import StopSignal, interrupt_main_thread
 from leakwatch.runtime.member import Subject
 from leakwatch.runtime.publisher import Publisher
 from leakwatch.runtime.workers import entry, ranks
+from leakwatch.settings import read_variable
 
 
 class ProgramWatch(Attachment):
@@ -49,7 +50,7 @@ def _call_by_name(name: str, folder: str, finding: Finding) -> None:
 
 def watch_program(note: str | None) -> None:
     """With a `note`, it keeps the run's folder in that file. Otherwise it is one part of a job."""
-    hook = os.environ.get("LEAKWATCH_ON_FINDING", "").strip()
+    hook = read_variable("LEAKWATCH_ON_FINDING")
     on_finding = partial(_call_by_name, hook, os.getcwd()) if hook else None
     watch = ProgramWatch({"on_finding": on_finding}, counts_steps=False, is_inferred=True)
     rank = ranks.current()

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from leakwatch import LeakWatch
 from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.cli import main
 from leakwatch.files import append
 from leakwatch.flight import Flight
 from leakwatch.outputs.folder import Folder
@@ -104,6 +106,13 @@ def test_a_link_to_a_file_that_is_yet_to_be_makes_none(thesis):
         Path("shared", name).symlink_to(thesis.with_name(name))
     with LeakWatch(log_dir="shared"), pytest.raises(PermissionError, match="events is a link"):
         append("shared/events", b"record", b"header")
+
+
+def test_the_page_is_not_written_through_a_link(thesis):
+    with LeakWatch(log_dir="shared"):
+        Path("shared/report.html").symlink_to(thesis.with_name("page"))
+    assert CliRunner().invoke(main, ["report", "shared", "--html"]).exit_code == 0
+    assert Path("shared/leakwatch/report.html").is_file()
 
 
 def test_the_stop_file_takes_the_place_of_a_link(thesis):
