@@ -28,6 +28,7 @@ def extension(name, folder):
             "-std=gnu11",
             "-O2",
             "-fexceptions",  # std::bad_alloc is thrown through the hooks
+            "-fplt",  # otherwise our own call to malloc may go by the interpreter's import, and so a hook
             "-fvisibility=hidden",
             "-Wall",
             "-Wextra",

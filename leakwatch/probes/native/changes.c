@@ -38,7 +38,7 @@ static bool is_lost(uintptr_t address) { return !(lost_bits(address) & ~lost_now
 
 static void count_arriving(const Change *change, int by) {
     if (!change->adds_block) return;
-    FETCH_ADD(arriving_in_cell[filter_cell(change->block.address) % ARRIVING_CELLS], by);
+    FETCH_ADD(arriving_in_cell[filter_cell(change->block.address, ARRIVING_CELLS)], by);
     FETCH_ADD(arriving_count, by);
 }
 

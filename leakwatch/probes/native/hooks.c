@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -100,24 +101,22 @@ EVERY_OTHER_DELETE(RELEASER)
 
 /* libstdc++'s plain `new` and `delete` only call malloc and free, by way of two or three imports. Most of
  * a torch program's calls are these, so the hooks go straight there, which saves about what they cost.
- * They do so while libstdc++'s own import leads to us, and so not while a profiler has taken it. */
-static void *no_slot;
-static HOT void **runtimes_malloc = &no_slot, **runtimes_free = &no_slot;
+ * They go by our own imports, so that a profiler which redirects those still sees the calls. */
+static HOT bool is_new_plain;
 
-#define PLAIN_NEW(name)                                                                             \
-    static void *(*real_##name)(PARAMETERS);                                                        \
-    static void *hook_##name(size_t size) {                                                         \
-        bool is_direct = LOAD(*LOAD(runtimes_malloc)) == (void *)hook_malloc && passes(size);       \
-        void *block = UNLIKELY(!is_direct) ? NULL : real_malloc(size, 0);                           \
-        return UNLIKELY(!block) ? allocate_by_new(size, 0, 0, 0, real_##name, CALLER) : block;      \
+#define PLAIN_NEW(name)                                                                        \
+    static void *(*real_##name)(PARAMETERS);                                                   \
+    static void *hook_##name(size_t size) {                                                    \
+        void *block = UNLIKELY(!LOAD(is_new_plain) || !passes(size)) ? NULL : malloc(size);    \
+        return UNLIKELY(!block) ? allocate_by_new(size, 0, 0, 0, real_##name, CALLER) : block; \
     }
 
-#define PLAIN_DELETE(name)                                                                          \
-    static void (*real_##name)(PARAMETERS);                                                         \
-    static void hook_##name(PARAMETERS) {                                                           \
-        if (UNLIKELY(may_be_sampled(a))) release(ARGUMENTS, real_##name);                           \
-        else if (UNLIKELY(LOAD(*LOAD(runtimes_free)) != (void *)hook_free)) real_##name(ARGUMENTS); \
-        else real_free(ARGUMENTS);                                                                  \
+#define PLAIN_DELETE(name)                                              \
+    static void (*real_##name)(PARAMETERS);                             \
+    static void hook_##name(PARAMETERS) {                               \
+        if (may_be_sampled(a)) release(ARGUMENTS, real_##name);         \
+        else if (UNLIKELY(!LOAD(is_new_plain))) real_##name(ARGUMENTS); \
+        else free((void *)a);                                           \
     }
 
 EVERY_PLAIN_NEW(PLAIN_NEW)
@@ -125,17 +124,13 @@ EVERY_PLAIN_DELETE(PLAIN_DELETE)
 
 /* Told of each of libstdc++'s imports that leads to a hook. Its array and sized forms call the plain ones
  * through imports too, so those must be its own, and no replacement of the program's. */
-void hooks_note_runtimes_import(void **slot, const Library *runtime) {
-    static void **to_malloc, **to_free, **to_new, **to_delete;
+void hooks_note_runtimes_import(const void *hook, const Library *runtime) {
+    static unsigned seen;
+    const void *needed[] = {hook_malloc, hook_free, hook__Znwm, hook__ZdlPv};
 #define IS_RUNTIMES(name) contains(runtime, (void *)real_##name) &&
     if (!(EVERY_PLAIN_NEW(IS_RUNTIMES) EVERY_PLAIN_DELETE(IS_RUNTIMES) true)) return;
-    if (*slot == (void *)hook_malloc) to_malloc = slot;
-    if (*slot == (void *)hook_free) to_free = slot;
-    if (*slot == (void *)hook__Znwm) to_new = slot;
-    if (*slot == (void *)hook__ZdlPv) to_delete = slot;
-    if (!(to_malloc && to_free && to_new && to_delete)) return;
-    STORE(runtimes_malloc, to_malloc);
-    STORE(runtimes_free, to_free);
+    for (size_t at = 0; at < 4; at++) seen |= (unsigned)(hook == needed[at]) << at;
+    STORE(is_new_plain, seen == 0xF);
 }
 
 static HOT int (*real_posix_memalign)(void **, size_t, size_t);

@@ -24,7 +24,7 @@ uintptr_t dynamic_value(const Library *library, ElfW(Sxword) tag);
 const void *dynamic_address(const Library *library, ElfW(Sxword) tag);
 void *definition_in(const Library *library, const char *name);
 
-void hooks_note_runtimes_import(void **slot, const Library *runtime);
+void hooks_note_runtimes_import(const void *hook, const Library *runtime);
 
 /* Around every call to dl_iterate_phdr or dlopen. Call without the GIL. */
 void loader_enter(void);

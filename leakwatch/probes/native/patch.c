@@ -169,7 +169,7 @@ static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *en
             if (value == (install ? *to->real : to->hook) ||
                 (install && unbound && !strcmp(unbound, to->name) && would_bind_to_real(library, pass, to))) {
                 write_slot(library, pass, slot, install ? to->hook : *to->real);
-                if (install && is_named(library, "libstdc++.so")) hooks_note_runtimes_import(slot, library);
+                if (install && is_named(library, "libstdc++.so")) hooks_note_runtimes_import(to->hook, library);
                 break;
             }
         }

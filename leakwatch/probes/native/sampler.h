@@ -25,8 +25,8 @@
 #define EXCHANGE(x, value) __atomic_exchange_n(&(x), (value), __ATOMIC_SEQ_CST)
 #define REPLACE(x, expected, value) \
     __atomic_compare_exchange_n(&(x), &(expected), (value), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
-/* For what every call to malloc or free reads, so that it shares a cache line or two. */
-#define HOT __attribute__((section(".data.hot")))
+/* For what every call to malloc or free reads, so that it shares a page. */
+#define HOT __attribute__((section("hot_data")))
 
 /* Where a block came from. The order is that of `Pool` in readings.py. */
 typedef enum { PYTHON, MALLOC, MAPPING, SHARED, THREAD, DESCRIPTOR, DEVICE, PROCESS, FOLLOWED } Pool;
@@ -50,7 +50,6 @@ extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")
  * a leak. The ledger is coarse, and is kept for as long as the watch runs. So is the devices'
  * ledger, which has every block of theirs until it is full. */
 
-#define FILTER_BITS 17
 #define MAX_BLOCKS (1 << 15)
 /* The ledger has one sample for this many bytes, and every block of this size or more. */
 #define LEDGER_INTERVAL (512 * 1024)
@@ -78,7 +77,6 @@ typedef struct {
     uint32_t slot_bits; /* it doubles as it fills: a table that is used at every block must stay in the cache */
     Block *slots;      /* NULL while it is closed */
     Block *ranges;     /* mappings, which can be released in part */
-    uint16_t *in_cell; /* how many blocks each bit of the filter stands for */
     Sites *sites;
     Sites *retired; /* the last generation's, while a hook may still be using them */
     uint32_t block_count, range_count, least_interval, generation;
@@ -92,12 +90,8 @@ typedef struct {
 } Taken;
 
 extern Table trace, ledger, device_ledger;
-/* A bit is set where a sampled address may be. At 16 KiB it stays in the nearest cache. */
-extern uint64_t filter[(1 << FILTER_BITS) / 64];
 
 static inline uint64_t spread(uint64_t value) { return value * 0x9E3779B97F4A7C15ull; }
-/* Not hashed, so that neighbouring blocks share a cache line of the filter. */
-static inline size_t filter_cell(uintptr_t address) { return (address >> 4) % (1 << FILTER_BITS); }
 
 bool table_open(Table *table);
 void table_close(Table *table);
@@ -116,6 +110,20 @@ double seconds_on(int clock);
 double uniform(void);
 double weight_of(size_t size, uint32_t interval);
 
+/* filter.c: which addresses the trace or the ledger may have. Change it with the tables locked. */
+
+#define FILTER_CELLS (1 << 17)
+/* A filter of each size, in which a bit is set where a sampled address may be. That of N bits begins at bit N. */
+extern uint64_t filters[2 * FILTER_CELLS / 64];
+extern size_t filter_size; /* the smallest that is sparse enough */
+
+/* Not hashed, so that neighbouring blocks share a cache line. */
+static inline size_t filter_cell(uintptr_t address, size_t size) { return address >> 4 & (size - 1); }
+static inline bool filter_has(size_t bit) { return LOAD(filters[bit / 64]) >> bit % 64 & 1; }
+void filter_add(uintptr_t address);
+void filter_remove(uintptr_t address);
+void filter_clear(void);
+
 /* changes.c: how hooks change the tables without ever waiting for their lock */
 
 typedef struct Change {
@@ -133,10 +141,10 @@ extern uint32_t arriving_count;
 extern uint16_t arriving_in_cell[ARRIVING_CELLS];
 
 static inline bool may_be_sampled(uintptr_t address) {
-    size_t cell = filter_cell(address);
     /* In this order, since a block enters the filter before it stops being counted as arriving. */
-    if (UNLIKELY(LOAD_IN_ORDER(arriving_count)) && LOAD_IN_ORDER(arriving_in_cell[cell % ARRIVING_CELLS])) return true;
-    return LOAD(filter[cell / 64]) >> cell % 64 & 1;
+    if (UNLIKELY(LOAD_IN_ORDER(arriving_count)) && LOAD_IN_ORDER(arriving_in_cell[filter_cell(address, ARRIVING_CELLS)])) return true;
+    size_t size = LOAD(filter_size);
+    return UNLIKELY(filter_has(size + filter_cell(address, size))) && filter_has(FILTER_CELLS + filter_cell(address, FILTER_CELLS));
 }
 
 void changes_init(void);

@@ -12,7 +12,6 @@
 #define MAX_INTERVAL (1u << 30)
 
 __thread ThreadState this_thread;
-uint64_t filter[(1 << FILTER_BITS) / 64];
 
 size_t own_mapped_bytes;
 
@@ -62,20 +61,14 @@ static uint32_t slot_of(const Table *table, uintptr_t address) {
     return slot;
 }
 
-static void step_filter(Table *table, uintptr_t address, int by) {
-    if (table == &device_ledger) return; /* no call to `free` is about its addresses */
-    size_t cell = filter_cell(address);
-    uint64_t bit = 1ull << cell % 64, others = filter[cell / 64] & ~bit;
-    table->in_cell[cell] = (uint16_t)(table->in_cell[cell] + by);
-    bool is_set = (trace.slots && trace.in_cell[cell]) || (ledger.slots && ledger.in_cell[cell]);
-    STORE(filter[cell / 64], is_set ? others | bit : others);
-}
+/* No call to `free` is about a device's addresses. */
+static bool is_filtered(const Table *table) { return table != &device_ledger; }
 
 static void remove_slot(Table *table, uint32_t hole) {
     Block *slots = table->slots;
     uint32_t last = SLOTS(table) - 1;
     book(table, &slots[hole], -1);
-    step_filter(table, slots[hole].address, -1);
+    if (is_filtered(table)) filter_remove(slots[hole].address);
     table->block_count--;
     for (uint32_t next = (hole + 1) & last; slots[next].address; next = (next + 1) & last) {
         if (((next - home_of(table, slots[next].address)) & last) >= ((next - hole) & last)) {
@@ -158,7 +151,7 @@ void table_insert(Table *table, Block block) {
             slot = slot_of(table, block.address);
         }
         table->slots[slot] = block;
-        step_filter(table, block.address, +1);
+        if (is_filtered(table)) filter_add(block.address);
         table->block_count++;
     }
     book(table, &block, +1);
@@ -202,7 +195,7 @@ void table_unmap(Table *table, uintptr_t start, uintptr_t end) {
 }
 
 static size_t mapped_bytes(const Table *table) {
-    return ((1u << table->most_slot_bits) + table->most_ranges) * sizeof(Block) + (sizeof(uint16_t) << FILTER_BITS);
+    return ((1u << table->most_slot_bits) + table->most_ranges) * sizeof(Block);
 }
 
 /* The table must be closed. This takes no lock, since nothing looks at a closed table but its two
@@ -218,7 +211,6 @@ bool table_open(Table *table) {
     table->counters.samples = table->counters.thinnings = table->counters.dropped = 0;
     table->slot_bits = table->first_slot_bits;
     table->ranges = slots + (1u << table->most_slot_bits);
-    table->in_cell = (uint16_t *)(table->ranges + table->most_ranges);
     STORE_IN_ORDER(table->slots, slots);
     STORE_IN_ORDER(table->sites, sites);
     return true;
@@ -232,20 +224,13 @@ static void mark_closed(Table *table) {
     STORE_IN_ORDER(table->slots, NULL);
 }
 
-static void keep_in_filter_only(const Table *table) {
-    for (size_t word = 0; word < sizeof filter / sizeof *filter; word++)
-        for (uint64_t bits = filter[word]; bits; bits &= bits - 1) {
-            size_t cell = 64 * word + (size_t)__builtin_ctzll(bits);
-            if (!(table->slots && table->in_cell[cell])) STORE(filter[word], filter[word] & ~(1ull << cell % 64));
-        }
-}
-
 void table_close(Table *table) {
     table_lock();
     Sites *sites = LOAD_IN_ORDER(table->sites);
     Block *slots = table->slots;
+    for (uint32_t slot = 0; sites && is_filtered(table) && slot < SLOTS(table); slot++)
+        if (slots[slot].address) filter_remove(slots[slot].address);
     if (sites) mark_closed(table);
-    if (sites && table != &device_ledger) keep_in_filter_only(table == &trace ? &ledger : &trace);
     table_unlock();
     if (!sites || !wait_for_visits()) return; /* beneath a thread that is stopped in a hook, it stays mapped */
     unmap_pages(slots, mapped_bytes(table));
@@ -299,6 +284,7 @@ size_t table_copy_blocks(const Table *table, Block *out, size_t most) {
 
 /* Another of the parent's threads may have been in the middle of any change, so nothing in them is read. */
 void tables_forget_in_child(void) {
+    if (trace.slots || ledger.slots) filter_clear();
     for (Table **each = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *each; each++) {
         Table *table = *each;
         if (table->slots) unmap_pages(table->slots, mapped_bytes(table));
@@ -307,7 +293,6 @@ void tables_forget_in_child(void) {
         table->retired = NULL;
         mark_closed(table);
     }
-    keep_in_filter_only(&ledger);
     armed = false;
     orphan = 0;
     this_thread.random = 0;

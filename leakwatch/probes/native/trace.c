@@ -6,7 +6,7 @@
 #include <time.h>
 
 HOT bool armed;
-HOT uint32_t orphan;
+uint32_t orphan;
 static int64_t lease_end_milliseconds;
 
 static int64_t now_milliseconds(void) { return (int64_t)(1000 * seconds_on(CLOCK_MONOTONIC)); }
