@@ -19,10 +19,11 @@ import psutil
 
 from benchmarks.trial import end, on_this_host
 
+# These do a fixed amount of work, in several pairs. The others run for a fixed time, in one.
+WHOLE_RUNS = ("ppo-whole", "allocate-whole")
 WORKLOADS = ("ppo-cartpole", "ppo-images", "keras-fit", "rllib-ppo", "allocate")
 SECONDS = {
     "bare": 80,
-    "idle-thread": 80,
     "watched": 240,
     "armed": 40,
     "tracemalloc": 30,
@@ -30,10 +31,11 @@ SECONDS = {
     "rllib-tracking": 120,
 }
 PLAN = [
-    "ppo-whole watched",
+    *(f"{name} {mode}" for name in WHOLE_RUNS for mode in ("watched against-idle-thread", "watched")),
+    *(f"{name} {mode} short" for name in WHOLE_RUNS for mode in ("memray", "tracemalloc")),
+    "ppo-whole bare",
     "ppo-whole watched spiky",
     *(f"{name} {mode}" for name in WORKLOADS for mode in ("bare", "watched", "armed", "tracemalloc", "memray")),
-    "ppo-cartpole idle-thread",
     "rllib-ppo rllib-tracking old-stack",  # the new stack's episodes lack what it writes to
     "32-workers watched 32",
     "32-workers watched 8",
@@ -87,17 +89,18 @@ def start_together(sides):
     return True
 
 
-def whole_runs(name, rest, core):
+def whole_runs(name, mode, rest, core):
     ratios, own = [], []
+    baseline = "idle-thread" if "against-idle-thread" in rest else "bare"
     for _ in range(PAIRS):
         with (
-            side([name, "bare", *rest], core) as bare,
-            side([name, "watched", *rest], core) as watched,
+            side([name, baseline, *rest], core) as bare,
+            side([name, mode, *rest], core) as watched,
         ):
             if not start_together((bare, watched)) or bare[0].wait() or watched[0].wait():
                 return f"did not run: {watched[1].read_text().strip().splitlines()[-1]}"
-            (whole,) = pieces(bare[1])
-            ratios.append(pieces(watched[1])[0] / whole)
+            whole = pieces(bare[1])[-1]
+            ratios.append(pieces(watched[1])[-1] / whole)
             own += pieces(watched[1], "own ")
     each = " ".join(f"{ratio:.3f}" for ratio in ratios)
     return f"{median(ratios):.3f}  (by pair: {each}; own {median(own):.2f} s of {whole:.0f} s)"
@@ -105,8 +108,8 @@ def whole_runs(name, rest, core):
 
 def compare(entry, core, seconds):
     name, mode, *rest = entry.split()
-    if name == "ppo-whole":
-        return whole_runs(name, rest, core)
+    if name in WHOLE_RUNS:
+        return whole_runs(name, mode, rest, core)
     seconds = seconds or (LEAKY_SECONDS if "leaky" in rest else SECONDS[mode])
     with side([name, "bare", *rest], core) as bare, side([name, mode, *rest], core) as other:
         sides = bare, other
@@ -141,7 +144,7 @@ def main():
     options = parser.parse_args()
     for entry in PLAN:
         if not options.only or any(part in f"{entry}." for part in options.only):
-            print(f"{entry:30} {compare(entry, options.core, options.seconds)}", flush=True)
+            print(f"{entry:45} {compare(entry, options.core, options.seconds)}", flush=True)
 
 
 if __name__ == "__main__":

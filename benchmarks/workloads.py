@@ -1,4 +1,4 @@
-"""One side of a cost comparison: `python -m benchmarks.workloads WORKLOAD MODE [leaky | spiky | old-stack]`.
+"""One side of a cost comparison: `python -m benchmarks.workloads WORKLOAD MODE [leaky | spiky | short | old-stack]`.
 
 It prints "ready", waits for a line, and then prints the CPU time of its whole process tree at
 the end of each piece of work. Both sides are seeded, so their pieces are the same.
@@ -85,22 +85,31 @@ def spikes():
     return callback
 
 
+@contextlib.contextmanager
+def counting_own_time():
+    """That of the watch's threads, and of the block, which imports it. Printed at the end of the work."""
+    elsewhere, began = time.process_time() - time.thread_time(), time.thread_time()
+    yield
+    importing = time.thread_time() - began
+    _stack.callback(
+        lambda: print("own", importing + time.process_time() - time.thread_time() - elsewhere)
+    )
+
+
 def ppo_whole():
-    """One whole run at SB3's defaults. The watch's own time is that of its import and its threads."""
+    """One whole run at SB3's defaults."""
     from stable_baselines3 import PPO
 
     model = PPO("MlpPolicy", "CartPole-v1", seed=0)
     begin()
-    elsewhere, began = time.process_time() - time.thread_time(), time.thread_time()
     callback = [spikes()] if "spiky" in rest else []
-    if IS_WATCHED:
-        from leakwatch.sb3 import LeakWatchCallback
+    with counting_own_time():
+        if IS_WATCHED:
+            from leakwatch.sb3 import LeakWatchCallback
 
-        callback.append(LeakWatchCallback(memory_limit="3GiB" if "spiky" in rest else None))
-    importing = time.thread_time() - began
-    model.learn(60_000, callback=callback)
+            callback.append(LeakWatchCallback(memory_limit="3GiB" if "spiky" in rest else None))
+    model.learn(8_000 if "short" in rest else 60_000, callback=callback)
     piece_done()
-    print("own", importing + time.process_time() - time.thread_time() - elsewhere, flush=True)
 
 
 def ppo_images():
@@ -170,16 +179,17 @@ def rllib_ppo():
         piece_done()
 
 
-def allocate():
+def allocate(pieces=10**9):
     # Freeing a large block stops glibc from trimming so eagerly, which any watcher would do too.
     bytes(16 * 2**20)
     begin()
     watch = None
-    if IS_WATCHED:
-        from leakwatch import LeakWatch
+    with counting_own_time():
+        if IS_WATCHED:
+            from leakwatch import LeakWatch
 
-        watch = _stack.enter_context(LeakWatch())
-    while True:
+            watch = _stack.enter_context(LeakWatch())
+    for _ in range(pieces):
         for _ in range(2000):
             rows = [{"number": str(number), "block": bytes(1000)} for number in range(1000)]
             if watch:
@@ -194,5 +204,7 @@ def allocate():
     "keras-fit": keras_fit,
     "rllib-ppo": rllib_ppo,
     "allocate": allocate,
+    "allocate-whole": lambda: allocate(2 if "short" in rest else 20),
     "32-workers": thirty_two_workers,
 }[name]()
+_stack.close()
