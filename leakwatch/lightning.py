@@ -55,9 +55,9 @@ class LeakWatchCallback(Adapter, Callback):
         self._vote_on_stopping(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.loggers and trainer.is_global_zero and self._watch.headline:
-            with self._watch.boundary:
-                _log(trainer, self._watch.headline)
+        is_due = getattr(getattr(trainer, "_logger_connector", None), "should_update_logs", False)
+        if is_due and trainer.loggers and trainer.is_global_zero and self._watch.headline:
+            self._watch.boundary.run_aside(_log, trainer, self._watch.headline)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         """A stop that waited for the next batch would bring another validation with it."""
@@ -104,7 +104,7 @@ class LeakWatchCallback(Adapter, Callback):
 def _log(trainer: Trainer, headline: dict[str, float]) -> None:
     """When Lightning logs, and at its step. `LightningModule.log` would also put the figures
     among the metrics that other callbacks read."""
-    if not trainer._logger_connector.should_update_logs or trainer.fit_loop._should_accumulate():
+    if trainer.fit_loop._should_accumulate():
         return
     for logger in trainer.loggers:
         figures = {f"leakwatch/{name}": value for name, value in headline.items()}

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.extras import needs
@@ -40,10 +41,9 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         self._start(args, state, state.max_steps - state.global_step, ("train",))
         self._watch.can_stop = True
         self._is_training = True
-        with self._watch.boundary:
-            self._leave_reporters()
-            if self._watch.is_running and state.is_world_process_zero:
-                self._join_reporters()
+        self._leave_reporters()
+        if self._watch.is_running and state.is_world_process_zero:
+            self._watch.boundary.run_aside(self._join_reporters, sys._getframe())
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -98,10 +98,10 @@ class LeakWatchCallback(Adapter, TrainerCallback):
             control.should_training_stop = True
             control.should_save |= args.save_strategy == "steps"  # as after the last step
 
-    def _join_reporters(self) -> None:
+    def _join_reporters(self, frame: FrameType) -> None:
         """The callbacks of `report_to` hear of a log before this one does, and the console after
         it. A log of our own would move W&B's step, so the figures go into theirs."""
-        for callback in _siblings():
+        for callback in _siblings(frame):
             modules = [kind.__module__ for kind in type(callback).__mro__]
             is_reporter = any(each.startswith("transformers.integrations") for each in modules)
             if is_reporter and "on_log" not in vars(callback):
@@ -131,9 +131,8 @@ def _output_dir(args: TrainingArguments) -> str | None:
     return args.output_dir
 
 
-def _siblings() -> list[Any]:
+def _siblings(frame: Any) -> list[Any]:
     """A callback is not told of the others, but its caller knows."""
-    frame: Any = sys._getframe()
     while frame := frame.f_back:
         if frame.f_code is CallbackHandler.call_event.__code__:
             return list(frame.f_locals["self"].callbacks)
