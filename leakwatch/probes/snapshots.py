@@ -23,6 +23,9 @@ SNAPSHOT_BYTES_PER_TABLE_BYTE = 5
 BESIDE_SUBINTERPRETERS = (
     "Going without tracemalloc's snapshots, since Python can crash if it traces a subinterpreter."
 )
+OUT_OF_ROOM = (
+    "Some of tracemalloc's snapshots were left out, since too little memory was left for them."
+)
 
 _Frames = tuple[tuple[str, int], ...]  # innermost first
 
@@ -33,9 +36,9 @@ class Snapshots:
     sample_bytes = 4 * KIB
 
     def __init__(self, always: bool = False) -> None:
-        """With `always`, the user has asked for tracemalloc, whatever it costs."""
+        """With `always`, the user has asked for tracemalloc, however long it takes."""
         self.armed, self._always = False, always
-        self.notes: tuple[str, ...] = ()  # for the report
+        self.notes: list[str] = []  # for the report
         self._totals: dict[Line, tuple[int, int]] = {}
         self._logged: dict[Line, tuple[int, int]] = {}
         self._stacks: dict[Line, tuple[Frame, ...]] = {}
@@ -52,7 +55,11 @@ class Snapshots:
         if tracemalloc_session.is_tracing() or not tracemalloc_session.may_meet_subinterpreter():
             tracemalloc_session.begin(self, FRAMES, is_brief=not self._always)
         else:
-            self.notes = (BESIDE_SUBINTERPRETERS,)
+            self._note(BESIDE_SUBINTERPRETERS)
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def disarm(self) -> None:
         self.armed, self._stacks, self._known = False, {}, {}
@@ -69,7 +76,10 @@ class Snapshots:
     def by_source(self, captured: object) -> Mapping[Source, float]:
         # What `take_snapshot` wraps. Its wrappers are slow to group, since they are traced too.
         sizes: dict[_Frames, list[int]] = defaultdict(list)
-        traces = tracemalloc._get_traces() if self.is_affordable else ()  # type: ignore[attr-defined]
+        is_affordable = self.is_affordable
+        if self._always and not is_affordable:
+            self._note(OUT_OF_ROOM)
+        traces = tracemalloc._get_traces() if is_affordable else ()  # type: ignore[attr-defined]
         for _, size, frames, _ in traces:
             sizes[frames].append(size)
         by_source: dict[Source, float] = defaultdict(float)

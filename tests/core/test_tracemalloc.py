@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from benchmarks.boards import board
 from tests.core.exploring import with_and_without_extension
 from tests.core.test_watch import LEAKS, LINE
@@ -160,3 +162,17 @@ def test_a_fork_does_not_wait_for_a_session_that_is_ending():
         has_forked.set()
     """)
     assert program.output == "False True\nTrue\n"
+
+
+@pytest.mark.parametrize(("room_mib", "is_taken"), [(10, False), (1000, True)])
+def test_a_snapshot_that_would_not_fit_is_left_out_with_a_note(room_mib, is_taken):
+    program = run(f"""
+        import resource, psutil
+        from leakwatch.probes.snapshots import Snapshots
+        snapshots = Snapshots(always=True)
+        snapshots.arm()
+        numbers = list(range(100_000))
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + {room_mib} * 2**20, -1))
+        print(bool(snapshots.by_source(None)), not snapshots.notes)
+    """)
+    assert program.output == f"{is_taken} {is_taken}\n"
