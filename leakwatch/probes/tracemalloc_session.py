@@ -9,6 +9,7 @@ import struct
 import sys
 import sysconfig
 import tracemalloc
+from collections.abc import Callable
 
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.forks import register_at_fork
@@ -22,7 +23,6 @@ _IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A debug build asserts that the buffer was freed before it starts again.
 CAN_RUN = _CAN_STOP or not (_IS_FREE_THREADED or hasattr(sys, "gettotalrefcount"))
 _RAW_DOMAIN, _PYTHONS_DOMAINS = 0, (1, 2)
-_GetInterpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)
 _Allocator = ctypes.c_void_p * 5  # PyMemAllocatorEx: a context, and four functions
 # A brief session has this many traces at most. With a snapshot of them, each takes about 300 bytes.
 MOST_BLOCKS = 2**16
@@ -36,15 +36,18 @@ _owner: object = None
 _frames = 0
 
 
+@functools.cache
+def _getter(name: str) -> Callable[[], int]:
+    """Made once, since each is garbage for the program's collector when it is dropped."""
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p)((name, ctypes.pythonapi))
+
+
 def may_meet_subinterpreter() -> bool:
     """tracemalloc keeps each frame's file name, and later frees it in the wrong interpreter
     (CPython gh-110029 and gh-134604)."""
     if sys.implementation.name != "cpython":
         return False
-    newest, main = (
-        _GetInterpreter((name, ctypes.pythonapi))()
-        for name in ("PyInterpreterState_Head", "PyInterpreterState_Main")
-    )
+    newest, main = (_getter(f"PyInterpreterState_{which}")() for which in ("Head", "Main"))
     is_expected = not AVAILABLE and any(name in sys.modules for name in _MAKERS_OF_INTERPRETERS)
     return newest != main or is_expected
 
