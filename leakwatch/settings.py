@@ -79,7 +79,9 @@ def unknown_variables() -> list[str]:
 
 def read_variable(name: str) -> str:
     """Without the quotes and the carriage return that Docker keeps from an env file."""
-    value = os.environ.get(name, "").strip()
+    value = (
+        os.environ.copy().get(name, "").strip()
+    )  # its own `get` swallows a signal handler's KeyError
     quoted = re.fullmatch(r"""'[^']*'|"[^"]*\"""", value)
     return value[1:-1].strip() if quoted else value
 

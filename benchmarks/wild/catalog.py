@@ -109,7 +109,7 @@ DESIGN = [
         "4.24.4",
         "4.25.0",
         "Upgrade: each look-up in a map took memory from the message's arena.",
-        beside=("tensorboard==2.15.2",),  # leakwatch needs one that runs on this protobuf
+        beside=("tensorboard==2.15.2",),  # later ones require a newer protobuf
     ),
 ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import socket
 import time
@@ -10,13 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from leakwatch.analysis.judge import Judge
 from leakwatch.analysis.merge import merge
 from leakwatch.analysis.metrics import ANONYMOUS, GPU, JUDGED, UNTRACED_GPU, Metric
 from leakwatch.analysis.trace import Suspect
 from leakwatch.analysis.verdict import confirmed
+from leakwatch.background import Errands
 from leakwatch.boundary import Boundary
 from leakwatch.messages import wait_for_messages
 from leakwatch.outputs import text
@@ -57,6 +59,8 @@ METRICS = tuple(
 
 # A device's counters are exact, so a few of its smallest blocks will do.
 LEAST_DEVICE_BYTES = 4 * KIB
+
+_Result = TypeVar("_Result")
 
 
 class _Memory(NamedTuple):
@@ -99,6 +103,9 @@ class Checker:
         self._findings: list[Finding] = []
         self._notes = list(LOST)
         self._started = time.time()
+        # It stays for the whole of a check, or the count of threads would flicker.
+        self._is_checking = False
+        self._thread = Errands(lambda: 60.0 if self._is_checking else None, math.inf)
 
     def check(
         self,
@@ -111,16 +118,18 @@ class Checker:
         each call that was checked before go with one of these."""
         if not self._settings.enabled:
             return
-        self._publish("running")
-        self._say(f"checking {name} ...")
-        first, began, calls = self._progress.step, time.monotonic(), self._warm_up(call)
-        if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
-            gc.collect()
-        self._tracer.arm()
         try:
+            self._is_checking = True
+            self._aside(lambda: self._publish("running"))
+            self._say(f"checking {name} ...")
+            first, began, calls = self._progress.step, time.monotonic(), self._warm_up(call)
+            if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
+                gc.collect()
+            self._aside(self._tracer.arm)
             found = self._repeat(call, calls, settle)
         finally:
-            self._tracer.disarm()
+            self._is_checking = False
+            self._aside(self._tracer.disarm)
         found = [each for each in found if not self._is_known(each, includes())]
         for finding in found:
             number = len(self._findings) + 1
@@ -140,10 +149,17 @@ class Checker:
         self._notes.append(f"{name} was not checked: {reason}")
 
     def finish(self) -> Report:
-        report = self._publish("finished")
+        report = self._aside(lambda: self._publish("finished"))
         for finding in report.findings if self._settings.on_finding else ():
             self._settings.on_finding(finding)  # type: ignore[misc]
         return ShownReport.of(report, self._publisher.path if self._publisher else None)
+
+    def _aside(self, measure: Callable[[], _Result]) -> _Result:
+        """Probes catch errors, so they run on a thread of ours, where none can be the program's."""
+        results: list[_Result] = []
+        self._thread.submit(lambda: results.append(measure()))
+        self._thread.wait()
+        return results[0]
 
     def _read(self) -> tuple[Vitals, list[Counted]]:
         vitals, devices = self._host_vitals(), self._counters.read()
@@ -168,26 +184,26 @@ class Checker:
     def _warm_up(self, call: Callable[[], object]) -> int:
         """Returns how many calls make a round that is within the time and the caps."""
         self._run(call, 1)
-        before, began, done = self._vitals(), time.monotonic(), 0
+        before, began, done = self._aside(self._vitals), time.monotonic(), 0
         while True:
             self._run(call, done + 1)
             done = 2 * done + 1
-            load = max(_load(before, self._vitals()), (time.monotonic() - began) / self._seconds)
+            after = self._aside(self._vitals)
+            load = max(_load(before, after), (time.monotonic() - began) / self._seconds)
             if load > 1 / 16:
                 return max(1, int(done / load / ROUNDS))
 
     def _repeat(
         self, call: Callable[[], object], calls: int, settle: Callable[[], object]
     ) -> list[Finding]:
-        memories, first = self._memories(), self._progress.step
+        memories, first = self._aside(self._memories), self._progress.step
         seen: list[Vitals] = []
 
         def now() -> Moment:
             rounds = (self._progress.step - first) // calls
             return Moment(rounds * SECONDS_PER_ROUND, self._progress.step, rounds)
 
-        while len(seen) <= LEAST_ROUNDS or (len(seen) <= ROUNDS and _load(seen[0], seen[-1]) < 1):
-            self._run(call, calls if seen else 0)
+        def take_reading() -> None:
             self._tracer.renew()
             traces = [
                 it.tracer.by_source(it.tracer.capture()) if it.tracer else None for it in memories
@@ -199,24 +215,44 @@ class Checker:
                 memory.judge.add(
                     Reading(now(), memory.part_of(vitals, devices), traced, sample_bytes)
                 )
-        suspects = [(memory, suspect) for memory in memories for suspect in memory.judge.review()]
+
+        while len(seen) <= LEAST_ROUNDS or (len(seen) <= ROUNDS and _load(seen[0], seen[-1]) < 1):
+            self._run(call, calls if seen else 0)
+            self._aside(take_reading)
+        suspects = self._aside(
+            lambda: [(it, each) for it in memories for each in it.judge.review()]
+        )
         if suspects:
             settle()
         if suspects and gc.isenabled():
             gc.collect()
-        settled = self._read()
+        settled = self._aside(self._read)
         for memory, suspect in suspects:
             values = memory.judge.history.series[suspect.metric].values
             if (suspect.metric.read(memory.part_of(*settled)) or 0) > (values[0] + values[-1]) / 2:
                 tracer = memory.tracer or self._tracer
-                memory.judge.conclude(
-                    suspect, _inspect(suspect, tracer, lambda: self._run(call, calls), now)
-                )
+                found = self._inspect(suspect, tracer, lambda: self._run(call, calls), now)
+                self._aside(partial(memory.judge.conclude, suspect, found))
         return [
             replace(it, device=memory.first.device.name if memory.first else None)
             for memory in memories
             for it in memory.judge.findings
         ]
+
+    def _inspect(
+        self,
+        suspect: Suspect,
+        tracer: Tracer,
+        run_round: Callable[[], None],
+        now: Callable[[], Moment],
+    ) -> Inspection:
+        described = self._aside(lambda: describe_lines([suspect], tracer))
+        if not suspect.lines and suspect.metric.kind != "gpu":
+            return described
+        inspector, copied = self._aside(lambda: inspect(tracer, set(suspect.lines))), now()
+        run_round()
+        found = self._aside(lambda: inspector.look(copied, now(), conclusive=True))
+        return with_lines(found, described)
 
     def _is_known(self, finding: Finding, includes: dict[str, float]) -> bool:
         known = sum(
@@ -248,17 +284,6 @@ class Checker:
             self._publisher.wait()
         wait_for_messages()
         return report
-
-
-def _inspect(
-    suspect: Suspect, tracer: Tracer, run_round: Callable[[], None], now: Callable[[], Moment]
-) -> Inspection:
-    described = describe_lines([suspect], tracer)
-    if not suspect.lines and suspect.metric.kind != "gpu":
-        return described
-    inspector, copied = inspect(tracer, set(suspect.lines)), now()
-    run_round()
-    return with_lines(inspector.look(copied, now(), conclusive=True), described)
 
 
 def _place(finding: Finding) -> object:

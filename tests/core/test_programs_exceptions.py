@@ -184,3 +184,21 @@ def test_a_watch_opens_no_file_on_the_programs_thread():
         print("touched", touched)
     """)
     assert "touched []" in program.output
+
+
+def test_none_is_swallowed_during_a_check():
+    program = run("""
+        import os, sys, leakwatch
+        from leakwatch import check_callable
+        ours, kept, places = os.path.dirname(leakwatch.__file__), [], set()
+        def note(frame, event, _):
+            if frame.f_code.co_filename.startswith(ours):
+                places.add(os.path.relpath(frame.f_code.co_filename, ours))
+        sys.setprofile(note)
+        report = check_callable(lambda: kept.append(bytes(10_000)), seconds=1, raise_on_leak=False)
+        sys.setprofile(None)
+        # These are where errors are caught.
+        probes = {"probes/procfs.py", "probes/vitals.py", "probes/symbols.py", "files.py"}
+        print(report.verdict, sorted(places & probes), "checks/checker.py" in places)
+    """)
+    assert program.output == "leak [] True\n"

@@ -125,3 +125,29 @@ def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock()
             os._exit(0)
         assert os.waitpid(pid, 0)[1] == 0
     """)
+
+
+def test_a_worker_that_patches_with_gevent_as_it_is_being_entered():
+    pytest.importorskip("gevent")
+    program = run("""
+        import os, sys, threading, time
+        import gevent.monkey, gevent.thread, gevent.threading, gevent.local, gevent.events
+        from leakwatch.background import new_lock
+        from leakwatch.runtime.workers import entry
+        is_importing, is_patched = new_lock(), new_lock()
+        is_importing.acquire(), is_patched.acquire()
+        class Pause:
+            def find_spec(name, *_):
+                if name == "leakwatch.runtime.monitor" and is_importing.locked():
+                    is_importing.release(), is_patched.acquire()
+        sys.meta_path.insert(0, Pause)
+        os.mkdir("spool"), entry.enter(os.path.abspath("spool"))
+        while is_importing.locked():
+            time.sleep(0.01)
+        gevent.monkey.patch_thread()
+        is_patched.release()
+        while entry._agent is not None and not entry.reports_upwards():
+            time.sleep(0.01)
+        print("entered", entry.reports_upwards(), "leakwatch.runtime.monitor" in sys.modules)
+    """)
+    assert program.output == "entered True True\n"

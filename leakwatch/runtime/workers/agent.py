@@ -145,7 +145,7 @@ class _SpoolLink:
         """Only one worker does."""
         if not (folder := spool.claim_folder(self._path)):
             return
-        from leakwatch.runtime.post_mortem import close_run  # which loads protobuf
+        from leakwatch.runtime.post_mortem import close_run  # which few workers need
 
         last, is_news = close_run(folder, procfs.read_exit_status(self._owner))
         spool.remove(self._path)

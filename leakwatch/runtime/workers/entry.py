@@ -15,6 +15,7 @@ import contextlib
 import os
 import sys
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from leakwatch import background
@@ -139,6 +140,9 @@ def _serve(spool: str | None, agent: object, after_seconds: float = 0.0) -> None
     global _agent, _offered, _upwards
     _importing_threads.add(background.get_ident())
     background.sleep(after_seconds)
+    # An import that is under way as gevent patches `get_ident` fails to release its locks, which then go.
+    with contextlib.suppress(RuntimeError):
+        import_module("leakwatch.runtime.workers.agent")
     from leakwatch.boundary import Boundary
 
     with Boundary():
