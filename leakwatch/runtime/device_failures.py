@@ -25,9 +25,7 @@ from leakwatch.flight import Raised
 from leakwatch.probes import recorder
 from leakwatch.probes.devices import counters, cuda_failure
 from leakwatch.probes.extension import AVAILABLE, native
-from leakwatch.probes.limits import read_limit
 from leakwatch.report import Finding, OutOfMemory, Report
-from leakwatch.runtime.inspector import ROOM_SHARE
 from leakwatch.runtime.workers import entry, spool
 
 if AVAILABLE:
@@ -106,8 +104,7 @@ def _completed(failure: Failure) -> Failure:
 
 
 def _find_owners(failure: Failure, number: int) -> Owners:
-    limit = read_limit()
-    copy, _ = copy_heap(int(ROOM_SHARE * (limit.bytes - limit.used_bytes)), with_gradients=True)
+    copy, _ = copy_heap(with_gradients=True)
     survey = DeviceSurvey(
         copy, number, {block.maker.module_address for block in failure.blocks.values()}
     )

@@ -17,7 +17,7 @@ from leakwatch.probes import packages
 from leakwatch.probes.devices.jax_arrays import JaxTracer
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.heap.one_hold import HAS_GIL
-from leakwatch.probes.spare_memory import ROOM_SHARE as ROOM_SHARE
+from leakwatch.probes.spare_memory import ROOM_SHARE
 from leakwatch.probes.tracer import Tracer
 from leakwatch.readings import KIB, Cycle, Inspection, Line, Moment, Sample
 

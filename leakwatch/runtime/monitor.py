@@ -213,6 +213,7 @@ class Monitor:
         thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
         notes = (
             *LOST,
+            *self._snapshots.notes,
             *[THINNED] * thinned,
             *[NO_UNWINDING] * (AVAILABLE and not native.can_unwind()),
             *self._own_vitals.notes,

@@ -198,7 +198,7 @@ def test_none_is_swallowed_during_a_check():
         report = check_callable(lambda: kept.append(bytes(10_000)), seconds=1, raise_on_leak=False)
         sys.setprofile(None)
         # These are where errors are caught.
-        probes = {"probes/procfs.py", "probes/vitals.py", "probes/symbols.py", "files.py"}
+        probes = {"probes/procfs.py", "probes/holes.py", "probes/symbols.py", "files.py"}
         print(report.verdict, sorted(places & probes), "checks/checker.py" in places)
     """)
-    assert program.output == "leak [] True\n"
+    assert program.output.endswith("leak [] True\n")

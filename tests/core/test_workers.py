@@ -108,6 +108,7 @@ def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock()
     run("""
         import os, signal, sys, threading, time
         from leakwatch.runtime.workers import entry
+        from leakwatch.runtime.workers.spool import Spool
 
         is_importing = threading.Event()
 
@@ -130,18 +131,18 @@ def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock()
 def test_a_worker_that_patches_with_gevent_as_it_is_being_entered():
     pytest.importorskip("gevent")
     program = run("""
-        import os, sys, threading, time
+        import os, sys, time
         import gevent.monkey, gevent.thread, gevent.threading, gevent.local, gevent.events
         from leakwatch.background import new_lock
         from leakwatch.runtime.workers import entry
+        from leakwatch.runtime.workers.spool import Spool
         is_importing, is_patched = new_lock(), new_lock()
         is_importing.acquire(), is_patched.acquire()
-        class Pause:
-            def find_spec(name, *_):
-                if name == "leakwatch.runtime.monitor" and is_importing.locked():
-                    is_importing.release(), is_patched.acquire()
-        sys.meta_path.insert(0, Pause)
-        os.mkdir("spool"), entry.enter(os.path.abspath("spool"))
+        def pause(event, given):
+            if event == "exec" and given[0].co_filename.endswith("monitor.py") and is_importing.locked():
+                is_importing.release(), is_patched.acquire()
+        sys.addaudithook(pause)
+        entry.enter(Spool().path)
         while is_importing.locked():
             time.sleep(0.01)
         gevent.monkey.patch_thread()

@@ -248,18 +248,25 @@ int generator_each_child(PyObject *object, Visit visit, void *context) {
     return Py_TYPE(object)->tp_traverse(object, visit_unless_local, &suspended);
 }
 
-static int add_frame_row(const FramePlace *place, void *rows) {
+typedef struct {
+    PyObject *rows;
+    Deadline deadline;
+} FrameList;
+
+static int add_frame_row(const FramePlace *place, void *argument) {
+    FrameList *list = argument;
+    if (is_late(&list->deadline)) return 1;
 #if PY_VERSION_HEX >= 0x030B0000
     PyObject *name = place->code->co_qualname;
 #else
     PyObject *name = place->code->co_name;
 #endif
-    return !append_new(rows, Py_BuildValue("kNNi", place->thread, text_copy(place->code->co_filename), text_copy(name),
-                                           PyCode_Addr2Line(place->code, OFFSET((RawFrame *)place->frame) * 2)));
+    return !append_new(list->rows, Py_BuildValue("kNNi", place->thread, text_copy(place->code->co_filename), text_copy(name),
+                                                 PyCode_Addr2Line(place->code, OFFSET((RawFrame *)place->frame) * 2)));
 }
 
 PyObject *list_frames(PyObject *self, PyObject *unused) {
-    PyObject *rows = PyList_New(0);
-    WITHOUT_COLLECTIONS(if (rows && each_frame(add_frame_row, rows)) Py_CLEAR(rows));
-    return rows;
+    FrameList list = {PyList_New(0), deadline_in(LONGEST_SEARCH_SECONDS)};
+    WITHOUT_COLLECTIONS(if (list.rows && each_frame(add_frame_row, &list) && PyErr_Occurred()) Py_CLEAR(list.rows));
+    return list.rows;
 }
