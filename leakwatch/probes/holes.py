@@ -27,9 +27,11 @@ _ARENA = re.compile(
 )
 # A free block has its size, with the flag that the block before it is in use, and then links to the
 # next and the last in its bin ("malloc_chunk details" in glibc's malloc.c).
-_FREE_BLOCK = re.compile(rb"(?s)(?=[%b]...\0{4}(.{5}[^\0]\0\0|.{4}\0{4}).{6}\0\0)" % re.escape(
-    bytes(size + flags for size in range(0, 256, 16) for flags in (1, 5))
-))  # fmt: skip
+# Blocks start at multiples of 16 bytes, so it goes along in such steps, and then takes what is left.
+_FREE_BLOCK = re.compile(
+    rb"(?s)(?:.{16})*?.{8}(?=[%b]...\0{4}(.{5}[^\0]\0\0|.{4}\0{4}).{6}\0\0).{8}|.+"
+    % re.escape(bytes(size + flags for size in range(0, 256, 16) for flags in (1, 5)))
+)
 # Kept, since a type that ctypes makes for one use is garbage for the program's collector.
 _Window = ctypes.c_char * (WINDOW_BYTES + 16)
 _random = random.Random()  # never the global one
@@ -65,9 +67,9 @@ def _count_in_window(memory: int, start: int) -> int:
     """A block is free if the next in its bin links back to it."""
     return sum(
         _read(memory, int.from_bytes(match[1], "little") + 24, 8)
-        == (start + match.start() - 8).to_bytes(8, "little")
+        == (start + match.end() - 16).to_bytes(8, "little")
         for match in _FREE_BLOCK.finditer(_read(memory, start, WINDOW_BYTES + 16))
-        if match.start() % 16 == 8
+        if match[1]
     )
 
 
