@@ -18,6 +18,11 @@ from leakwatch.runtime.workers.entry import OFF_WORDS
 
 # No count or time that a run can reach is this large, and more would not fit a 64-bit integer.
 _ENDLESS = 2**62
+_DIGITS = r"\d+(?:_\d+)*"
+_NUMBER = re.compile(
+    rf"(?i)[+-]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf(?:inity)?)",
+    re.ASCII,
+)
 _WITH_COMMAS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")  # "1,5" is not guessed at
 # `Path("s3://bucket")` has lost one of its slashes. A single letter is a drive.
 _URL = re.compile(r"://|^[A-Za-z][A-Za-z\d+]+:[/\\]")
@@ -100,43 +105,45 @@ def is_on(name: str, value: object) -> bool:
     return _parsed(name, _switch, value)
 
 
+class _Invalid(Exception):
+    """A parser's complaint. Any other error may be the program's, from a signal handler."""
+
+
 def _parsed(name: str, parse: Callable[[object], _Value], value: object) -> _Value:
     try:
         return parse(value)
-    except ValueError as error:
+    except _Invalid as error:
         raise ValueError(f"leakwatch: {name} {error}, not {masked(repr(value))}") from None
 
 
 def _number(value: object) -> float:
     """NaN for what is no number, so that it fails every comparison."""
-    if isinstance(value, str) and _WITH_COMMAS.fullmatch(value.strip()):
-        value = value.replace(",", "")
-    try:
-        return float(value)  # type: ignore[arg-type]
-    except OverflowError:
-        return math.inf if value > 0 else -math.inf  # type: ignore[operator]
-    except (TypeError, ValueError):
-        return math.nan
+    if isinstance(value, str):
+        text = value.replace(",", "") if _WITH_COMMAS.fullmatch(value.strip()) else value
+        return float(text) if _NUMBER.fullmatch(text.strip()) else math.nan
+    if isinstance(value, int):  # which may be too large for a float
+        return float(max(min(value, 2**64), -(2**64)))
+    return float(value) if hasattr(value, "__float__") else math.nan
 
 
 def _positive(value: object) -> float:
     if (number := _number(value)) > 0:
         return number
-    raise ValueError("must be a positive number")
+    raise _Invalid("must be a positive number")
 
 
 def _seconds(value: object) -> float:
     if 0 < (number := _number(value)) < _ENDLESS:
         return number
-    raise ValueError("must be a positive number, and a time that ends")
+    raise _Invalid("must be a positive number, and a time that ends")
 
 
 def _folder(value: object) -> Path:
     path = os.fsdecode(value).strip("\r\n") if isinstance(value, (str, os.PathLike)) else ""
     if not path.strip() or "\0" in path:
-        raise ValueError("must be the path of a folder")
+        raise _Invalid("must be the path of a folder")
     if _URL.search(path):
-        raise ValueError("must be a local folder")
+        raise _Invalid("must be a local folder")
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -146,13 +153,13 @@ def _switch(value: object) -> bool:
         return True
     if word in OFF_WORDS or _number(value) == 0:
         return False
-    raise ValueError("must be true or false")
+    raise _Invalid("must be true or false")
 
 
 def _snapshots(value: object) -> str:
     word = str(value).strip().lower()
     if word not in ("auto", "always"):
-        raise ValueError("must be 'auto' or 'always'")
+        raise _Invalid("must be 'auto' or 'always'")
     return word
 
 
@@ -161,7 +168,7 @@ def _patterns(value: object) -> tuple[str, ...]:
         value = re.split(r"\n|,(?![^\[]*\])", value)  # a comma inside a key is part of the key
     patterns: list[Any] = list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ValueError("must be a pattern or a list of patterns")
+        raise _Invalid("must be a pattern or a list of patterns")
     return tuple(pattern.strip() for pattern in patterns if pattern.strip())
 
 
@@ -178,7 +185,7 @@ def _size(value: object) -> int:
         size = _number(number) * base ** (1 + "kmgt".index(prefix) if prefix else 0)
         if _LEAST_LIMIT_BYTES <= size < 2**63:
             return int(size)
-    raise ValueError("must be a size such as '16GiB', or a number of bytes from 1 MiB up")
+    raise _Invalid("must be a size such as '16GiB', or a number of bytes from 1 MiB up")
 
 
 def _function(value: object) -> object:
@@ -186,9 +193,9 @@ def _function(value: object) -> object:
         try:
             value = pkgutil.resolve_name(value.strip())
         except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(f"must name a function as 'module:function' ({error})") from None
+            raise _Invalid(f"must name a function as 'module:function' ({error})") from None
     if not callable(value):
-        raise ValueError("must be a function that takes a finding")
+        raise _Invalid("must be a function that takes a finding")
     return value
 
 

@@ -202,3 +202,23 @@ def test_none_is_swallowed_during_a_check():
         print(report.verdict, sorted(places & probes), "checks/checker.py" in places)
     """)
     assert program.output.endswith("leak [] True\n")
+
+
+@pytest.mark.parametrize("kind", ["ValueError", "TypeError", "KeyError", "OSError"])
+def test_at_any_point_of_reading_the_settings_it_arrives(kind):
+    source = (
+        AT_EACH_POINT.replace("TimeoutError", kind)
+        + """
+        from leakwatch import LeakWatch
+        def make():
+            LeakWatch(planned_steps="1,000", memory_limit="2 GiB", enabled=1, ignore="a, b")
+        make()  # so that no pattern has yet to be compiled
+        print("points", len(list(at_each_point(make))) > 20)
+    """
+    )
+    # `os.environ` raises a KeyError of its own in the place of one that comes during a lookup.
+    source = source.replace(
+        "error.args == (number,)",
+        "error.args == (number,) or raised[0][0] in ('encode', '__getitem__')",
+    )
+    assert "points True" in run(source).output
