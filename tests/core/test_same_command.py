@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.catalog import RUN
+from tests import programs
 from tests.programs import ROOT, write
 
 WATCHED = [sys.executable, *RUN]
@@ -157,3 +158,16 @@ def test_where_a_message_of_the_lowest_level_goes(setup, on_stdout, on_stderr):
     """
     result = call(sys.executable, write(source), check=True)
     assert [it.count("verdict") for it in (result.stdout, result.stderr)] == [on_stdout, on_stderr]
+
+
+def test_a_subinterpreter_gets_no_watch_of_its_own_and_leaves_the_extension_alone():
+    pytest.importorskip("_testcapi")
+    source = """
+        import _testcapi
+        look = "import sys; print('inside', 'leakwatch' in sys.modules, flush=True)"
+        load = "from leakwatch.probes.extension import AVAILABLE; print('inside', AVAILABLE, flush=True)"
+        assert _testcapi.run_in_subinterp(look) == _testcapi.run_in_subinterp(load) == 0
+    """
+    output = programs.run(source, launcher=("-m", "leakwatch", "run")).output
+    assert output.count("inside False") == 2
+    assert output.count("leakwatch: watching") == 1

@@ -245,11 +245,14 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
+/* With a size of 0, each interpreter that imports it calls the function below. */
 static struct PyModuleDef module = {
-    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = 0, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static bool initialised; /* fork handlers registered twice would run twice */
+    if (PyInterpreterState_Get() != PyInterpreterState_Main()) /* its state is the process's, and holds objects */
+        return PyErr_Format(PyExc_ImportError, "leakwatch's extension serves only the main interpreter");
     if (!initialised) {
         if (!collector_init() || !column_init()) return NULL;
         doorbell_init();

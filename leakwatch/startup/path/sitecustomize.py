@@ -4,6 +4,7 @@
 It imports only what Python has loaded already, since the program may have a module of any other name.
 """
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -33,6 +34,15 @@ def _hidden_by_the_program() -> "set[str]":
     }
 
 
+def _is_subinterpreter() -> bool:
+    """The main interpreter's watch covers the whole process. Only that one may set up signals."""
+    try:
+        _signal.set_wakeup_fd(_signal.set_wakeup_fd(-1))
+    except ValueError:
+        return True
+    return False
+
+
 def _begin_privately() -> None:
     """We get the standard modules, whatever hides them. Afterwards the program still gets its own
     in their place, and its own copy of any dependency of ours that can be loaded twice."""
@@ -60,9 +70,9 @@ sys.path[:] = [entry for entry in sys.path if entry != _here]
 sys.path_importer_cache.pop(_here, None)
 del sys.modules["sitecustomize"]
 try:
-    __import__(
-        "sitecustomize"
-    )  # the one that this hides; `site` expects the error if there is none
+    # The one that this hides. `site` expects the error if there is none.
+    __import__("sitecustomize")
 finally:
-    if hasattr(sys, "stdlib_module_names"):  # a Python before 3.10 is watched from outside
+    # A Python before 3.10 is watched from outside.
+    if hasattr(sys, "stdlib_module_names") and not _is_subinterpreter():
         _begin_privately()
