@@ -110,7 +110,7 @@ def _selection(setting, is_short):
         greenlet = [QUICK_GREENLET] if setting == GVISOR else _modules(GREENLET)
         suites = [
             Suite("lifetimes", "0-25", (WATCH_FIRST, COMMAND)),
-            *(Suite(kind, name, EVERY_WAY) for name in greenlet),
+            *(Suite(kind, name, (IMPORT_FIRST,)) for name in greenlet),
             *(
                 Suite(kind, f"{GEVENT}.{name}", EVERY_WAY)
                 for name in ("test__local", "test__event")

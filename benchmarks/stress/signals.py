@@ -52,7 +52,9 @@ class Interrupter:
         raise self._error
 
     def _note_unraisable(self, unraisable):
-        if unraisable.exc_value is self._error:
+        """From Python 3.13, `logging`'s hook may fail again as it cleans up after the error."""
+        error = unraisable.exc_value
+        if error and self._error and self._error in (error, error.__context__):
             self._is_unraisable = True
 
     def interrupt(self, action, within_seconds):
