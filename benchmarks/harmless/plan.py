@@ -52,6 +52,7 @@ FORKS, QUICK_FORKS = 500, 40
 COUNTS_OBJECTS = "it counts the objects that all threads make, and the watch's threads make some"
 NEEDS_ONE_THREAD = "it expects that no other thread allocates between two of its lines"
 RACES_A_THREAD = "it gives a thread 3 ms to finish ending, which a busy machine can miss"
+COUNTS_STACKS = "it counts `sys._current_frames()`, which has the watch's threads too"
 MAY_DIFFER = {
     "test.test_gc.GCTests.test_get_count*": COUNTS_OBJECTS,
     "test.test_gc.GCTests.test_get_objects_arguments": COUNTS_OBJECTS,
@@ -60,6 +61,7 @@ MAY_DIFFER = {
     "test.test_tracemalloc.TestTracemallocEnabled.test_snapshot": NEEDS_ONE_THREAD,
     "greenlet.tests.test_leaks.TestLeaks.test_issue251*": COUNTS_OBJECTS,
     "greenlet.tests.test_greenlet.TestRepr.test_main_from_other_thread": RACES_A_THREAD,
+    "gevent.tests.test__monkey_module_run.TestRun.test_threadpool_in_patched_after*": COUNTS_STACKS,
 }
 
 
