@@ -13,6 +13,7 @@ import threading
 import time
 import timeit
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.heap_shapes import SHAPES
@@ -20,18 +21,31 @@ from benchmarks.heap_shapes import SHAPES
 MIB = 1024**2
 
 
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / MIB
+def _size_mib(field):
+    pages = int(Path("/proc/self/statm").read_text().split()[field])
+    return pages * os.sysconf("SC_PAGESIZE") / MIB
+
+
+resident_mib, address_space_mib = partial(_size_mib, 1), partial(_size_mib, 0)
 
 
 def start():
-    before, began = resident_mib(), time.perf_counter()
+    before, mapped, began = resident_mib(), address_space_mib(), time.perf_counter()
     from leakwatch import LeakWatch
 
-    with LeakWatch():
+    with LeakWatch() as watch:
         seconds = time.perf_counter() - began
         time.sleep(5)
-        return f"import and start: {seconds:.2f} s, {resident_mib() - before:.1f} MiB"
+        resident, calm = resident_mib() - before, address_space_mib() - mapped
+        kept, most = [], 0
+        while not watch.report.findings:
+            kept.append(os.urandom(MIB // 64))
+            watch.step(), time.sleep(0.01)
+            most = max(most, address_space_mib() - mapped - len(kept) / 64)
+    return (
+        f"import and start: {seconds:.2f} s, {resident:.1f} MiB; address space: {calm:.0f} MiB, "
+        f"and {most:.0f} MiB at most while a leak is found in a small heap"
+    )
 
 
 def step():
