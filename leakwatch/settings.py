@@ -82,11 +82,18 @@ def unknown_variables() -> list[str]:
     return warnings
 
 
+def _variable(name: str) -> str:
+    """`os.environ` catches KeyError as it looks a name up, a signal handler's too, so its dict is read."""
+    variables: Any = os.environ
+    if not isinstance(variables, os._Environ):  # the program's tests have replaced it
+        return str(variables.get(name, ""))
+    value = variables._data.get(variables.encodekey(name))  # type: ignore[attr-defined]
+    return "" if value is None else str(variables.decodevalue(value))
+
+
 def read_variable(name: str) -> str:
     """Without the quotes and the carriage return that Docker keeps from an env file."""
-    value = (
-        os.environ.copy().get(name, "").strip()
-    )  # its own `get` swallows a signal handler's KeyError
+    value = _variable(name).strip()
     quoted = re.fullmatch(r"""'[^']*'|"[^"]*\"""", value)
     return value[1:-1].strip() if quoted else value
 

@@ -216,9 +216,4 @@ def test_at_any_point_of_reading_the_settings_it_arrives(kind):
         print("points", len(list(at_each_point(make))) > 20)
     """
     )
-    # `os.environ` raises a KeyError of its own in the place of one that comes during a lookup.
-    source = source.replace(
-        "error.args == (number,)",
-        "error.args == (number,) or raised[0][0] in ('encode', '__getitem__')",
-    )
     assert "points True" in run(source).output
