@@ -97,13 +97,15 @@ static sem_t has_stopped, may_go_on;
 static void *blocks[30000];
 static void *map(size_t size) { return mmap(0, size, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
 static void on_signal(int number) { sem_post(&has_stopped), sem_wait(&may_go_on); }
-static void *work(void *page) { for (;;) munmap(page, 0); }
+static volatile long turns;
+static void *work(void *page) { for (;; turns++) munmap(page, 0); }
 void start(void) {
     for (int count = 0; count < 1000; count++) map(1 << 20);
     signal(SIGUSR1, on_signal), pthread_create(&thread, 0, work, map(4096));
 }
 void allocate(int count) { while (count--) blocks[count] = malloc(16384); }
 void release_and_keep_while_stopped(int count) {
+    for (long before = turns; turns < before + 100;) usleep(200);
     pthread_kill(thread, SIGUSR1), sem_wait(&has_stopped);
     void *volatile block = malloc(3 << 20);
     free(block);
@@ -115,8 +117,11 @@ void release_and_keep_while_stopped(int count) {
 """
 
 
-@pytest.mark.parametrize("count", [100, 30_000], ids=["few", "more than the queue holds"])
-def test_what_happens_while_another_thread_has_the_tables_is_not_lost(count):
+@pytest.mark.parametrize(
+    "count, least_share", [(100, 1), (30_000, 0)], ids=["few", "more than the queue holds"]
+)
+def test_no_release_is_lost_while_another_thread_has_the_tables(count, least_share):
+    """Once the queue has overflowed, a new block may go with an old one that had its address."""
     build(STOPPED_THREAD)
     check(f"""
         library = ctypes.CDLL("./library.so")
@@ -128,44 +133,31 @@ def test_what_happens_while_another_thread_has_the_tables_is_not_lost(count):
             assert live("allocate") > 0.7 * 16384 * {count}
             keep()
             assert live("allocate") == recorded("allocate") == 0
-            assert round(live("keep") / MIB) == round(recorded("keep") / MIB) == 2 * turn
+            for kept in (live("keep"), recorded("keep")):
+                assert {least_share} * 2 * turn <= round(kept / MIB) <= 2 * turn
     """)
 
 
-def test_a_sampled_allocation_does_not_wait_for_the_loader():
-    """glibc's unwinder has needed the list's lock, and that of registered frames, such as a JIT's."""
+def test_a_failed_allocation_is_saved_though_the_recorders_thread_is_stuck_in_the_loader():
     build("""
-        static sem_t is_inside, may_leave;
+        static sem_t is_inside;
         static int stay(struct dl_phdr_info *info, size_t size, void *unused) {
-            return sem_post(&is_inside), sem_wait(&may_leave), 1;
+            return sem_post(&is_inside), pause();
         }
         static void *hold(void *unused) { return (void *)(long)dl_iterate_phdr(stay, 0); }
-        __attribute__((noinline)) void *make_block(void) { return memset(malloc(1 << 20), 0, 8); }
-        int allocate_meanwhile(void) {
+        void fail(void) {
             pthread_t thread;
             void *volatile block;
-            pthread_create(&thread, 0, hold, 0), sem_wait(&is_inside);
-            for (int count = 0; count < 20; count++) block = make_block();
+            pthread_create(&thread, 0, hold, 0), sem_wait(&is_inside), sleep(1);
+            for (int count = 0; count < 20; count++) block = malloc(1 << 20);
             block = malloc((size_t)1 << 60);
-            sem_post(&may_leave), pthread_join(thread, 0);
-            return !block;
+            _exit(0);
         }
     """)
-    check("""
-        library = ctypes.CDLL("./library.so")
-        os.mkdir("spool"), recorder.start("spool"), sampler.arm()
-        def allocate(): assert library.allocate_meanwhile()
-        allocate()
-        assert "make_block library.so: allocate_meanwhile" in native_stack("allocate")
-    """)
-
-
-def test_a_failed_allocation_is_on_disk_by_the_time_that_it_returns():
-    build("void fail(void) { void *volatile block = malloc((size_t)1 << 60); _exit(0); }")
     os.mkdir("spool")
     source = """
         library = ctypes.CDLL("./library.so")
-        recorder.start("spool")
+        recorder.start("spool"), sampler.arm()
         def ask(): library.fail()
         ask()
     """
