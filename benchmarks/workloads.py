@@ -108,6 +108,8 @@ def ppo_whole():
             from leakwatch.sb3 import LeakWatchCallback
 
             callback.append(LeakWatchCallback(memory_limit="3GiB" if "spiky" in rest else None))
+    # One alone is passed as the docs show it. A list costs a further layer of calls at each step.
+    callback = callback[0] if len(callback) == 1 else callback or None
     model.learn(8_000 if "short" in rest else 60_000, callback=callback)
     piece_done()
 

@@ -146,8 +146,11 @@ class Attachment:
 
     def follow(self, step: int) -> None:
         """Counts the steps that the framework has made since `start`, or since the last call."""
-        self.progress.advance(step - self._counted)
+        progress = self.progress
+        progress.step += step - self._counted
         self._counted = step
+        if progress.due is not None:
+            progress.advance(0)
 
     def stop(self, for_good: bool = False, error: BaseException | None = None) -> None:
         """`error` is what has ended the run, if anything has. `for_good` lets its workers go."""
