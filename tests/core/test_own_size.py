@@ -84,3 +84,20 @@ def test_the_programs_threads_get_their_arenas_after_ours_have_come_and_gone():
         print([abs(each[0] - main) <= 1 for each in ended])
     """
     assert run(source).output == f"{[True] * 6 + [False]}\n"
+
+
+def test_a_program_that_leaves_no_byte_of_its_limit_still_gets_its_post_mortem():
+    source = """
+        import ctypes, os, resource, leakwatch
+        pages = int(open("/proc/self/statm").read().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (pages * os.sysconf("SC_PAGE_SIZE") + 150 * 2**20, -1))
+        malloc = ctypes.PyDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        with leakwatch.LeakWatch():
+            for size in (2**20, 2**16, 2**12):
+                while malloc(size):
+                    pass
+            bytearray(2**21)
+    """
+    found = run(source, status=1).report["out_of_memory"]
+    assert (found["limit_source"], found["at"]["line"]) == ("ulimit -v", 11)

@@ -208,10 +208,12 @@ def test_none_is_swallowed_during_a_check():
 def test_at_any_point_of_reading_the_settings_it_arrives(kind):
     source = (
         AT_EACH_POINT.replace("TimeoutError", kind)
-        + """
+        + f"""
         from leakwatch import LeakWatch
         def make():
             LeakWatch(planned_steps="1,000", memory_limit="2 GiB", enabled=1, ignore="a, b")
+        if {kind} is TypeError:  # `Path` catches that one itself, in some releases of Python
+            del os.environ["LEAKWATCH_LOG_DIR"]
         make()  # so that no pattern has yet to be compiled
         print("points", len(list(at_each_point(make))) > 20)
     """

@@ -39,7 +39,9 @@ static inline void *recorded(void *block, size_t size, Pool pool, void *caller) 
 static inline bool passes(size_t size) { return !LOAD(armed) && passes_ledger(size); }
 
 static NOINLINE void *allocate(Word a, Word b, size_t size, void *(*real)(Word, Word), void *caller) {
-    return allocated(recorded(real(a, b), size, MALLOC, caller), size, caller);
+    void *block;
+    while (!(block = real(a, b)) && reserve_makes_room_for(size)) continue;
+    return allocated(recorded(block, size, MALLOC, caller), size, caller);
 }
 
 #define ALLOCATOR(name, size)                                                                 \
@@ -148,14 +150,16 @@ static void *(*real_realloc)(void *, size_t);
 static void *hook_realloc(void *old, size_t size) {
     Taken taken;
     bool was_sampled = note_release(old, &taken);
-    void *block = real_realloc(old, size);
+    void *block;
+    while (!(block = real_realloc(old, size)) && size && reserve_makes_room_for(size)) continue;
     if (!block && size && was_sampled) put_back(&taken); /* it failed, and `old` lives */
     return allocated(size ? recorded(block, size, MALLOC, CALLER) : block, size, CALLER);
 }
 
 static void *(*real_mmap)(void *, size_t, int, int, int, off_t);
 static void *hook_mmap(void *hint, size_t size, int protection, int flags, int file, off_t offset) {
-    void *block = real_mmap(hint, size, protection, flags, file, offset);
+    void *block;
+    while ((block = real_mmap(hint, size, protection, flags, file, offset)) == MAP_FAILED && reserve_makes_room_for(size)) continue;
     bool shared = flags & MAP_SHARED, is_memory = !shared && flags & MAP_ANONYMOUS && protection != PROT_NONE;
     if (block == MAP_FAILED) {
         if (is_memory && errno == ENOMEM && !(flags & MAP_HUGETLB)) recorded(NULL, size, MAPPING, CALLER);

@@ -44,13 +44,14 @@ static void enter(Block block, Pool pool, void *caller) {
 
 /* For a block that did not pass. It is null if the allocation failed. */
 void ledger_sample(void *address, size_t size, Pool pool, void *caller) {
+    if (this_thread.is_ours) return; /* with no gap drawn, none of its calls passes, so a failure is seen */
     int saved_errno = errno;
     bool is_large = size >= LEDGER_INTERVAL, is_sample = is_large || this_thread.has_drawn;
     if (!is_large) {
         this_thread.until_record = (size_t)(-log(uniform()) * LEDGER_INTERVAL) + 1;
         this_thread.has_drawn = true;
     }
-    if (is_sample && !this_thread.is_ours)
+    if (is_sample)
         enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, LEDGER_INTERVAL), 0, 0, 0}, pool, caller);
     errno = saved_errno;
 }

@@ -118,7 +118,7 @@ static void put_frames(Draft *draft, const Sites *sites) {
 
 /* Our other mappings, such as a copy of the heap, are filled as they are made. */
 static size_t own_resident_bytes(void) {
-    double resident = (double)LOAD(own_mapped_bytes);
+    double resident = (double)LOAD(own_mapped_bytes) - (double)reserve_bytes();
     for (Table **table = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *table; table++) {
         const Sites *sites = begin_visit(*table);
         if (!sites) continue;

@@ -132,6 +132,7 @@ static void take_record(Column *text, Sizes sizes, uint32_t refusals_heard) {
 /* Gives the share of the room for sites that was in use when the others were last dropped. */
 static double tend_ledger(double used_share) {
     pthread_mutex_lock(&mutex);
+    if (ledger.sites) reserve_take_if_limited();
     table_lock();
     if (sites_share_used(ledger.sites) > used_share + NEW_SITES_SHARE) {
         table_retire_unused_sites(&ledger, refusal.size ? &refusal.site : NULL);
@@ -150,7 +151,6 @@ static bool differs(size_t now, size_t before) {
 
 static void *watch(void *number) {
     thread_begin();
-    this_thread.is_ours = true;
 #ifdef SYS_close_range
     /* With descriptors of its own, it neither takes one of the program's numbers nor runs out with it. */
     syscall(SYS_close_range, 0, ~0u, UNSHARE_DESCRIPTORS);
@@ -237,6 +237,7 @@ static void start(const char *spool, bool at_once) {
         STORE(waking_level, WAKING_BYTES);
         table_open(&ledger);
     }
+    if (at_once) reserve_take_if_limited();
     pthread_mutex_unlock(&mutex);
     table_lock();
     snprintf(places.spool, sizeof places.spool, "%s", spool);
@@ -248,6 +249,7 @@ static void start(const char *spool, bool at_once) {
 static void stop(void) {
     pthread_mutex_lock(&mutex);
     table_close(&ledger);
+    reserve_give_up();
     column_free(&peak);
     STORE(peak_bytes, 0);
     pthread_mutex_unlock(&mutex);
@@ -336,6 +338,7 @@ static void in_child(void) {
     peak_bytes = refusals = 0;
     has_thread = is_hook_saving = false;
     was_forked = true;
+    reserve_give_up();
     steps = NULL;
     *places.folder = 0;
 }

@@ -304,6 +304,13 @@ bool patch_serves_devices(void);
 void malloc_arena_find(void);
 void malloc_arena_share(void);
 
+/* reserve.c: room for our own threads once the program has used up its address space */
+
+void reserve_take_if_limited(void);
+bool reserve_makes_room_for(size_t size);
+void reserve_give_up(void);
+size_t reserve_bytes(void);
+
 /* pymem.c: Python's own allocators. Call with the GIL. */
 
 void pymem_init(void);

@@ -39,7 +39,7 @@ bool thread_start(pthread_t *thread, void *(*function)(void *), void *argument) 
 
 void thread_begin(void) {
     malloc_arena_share();
-    this_thread.inside = true; /* what it allocates is not the program's */
+    this_thread.inside = this_thread.is_ours = true;
     prctl(PR_SET_NAME, "leakwatch");
     uint32_t count = FETCH_ADD(thread_count, 1) + 1;
     if (count > LOAD(most_threads)) STORE(most_threads, count);
