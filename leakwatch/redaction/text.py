@@ -11,10 +11,11 @@ from leakwatch.redaction.names import Secrecy, secrecy_of
 # An escape such as \n or %26 is no part of the name that follows it.
 _NAME = re.compile(r"\\[nrt]|%[\dA-F]{2}|(?P<name>[\w.-]+)")
 _QUOTE = r"""(?:\\{0,15}["'])"""
+_SPACE = r"(?:\s|\\{1,15}[nrt])"  # also as it is written within a quoted string
 _SEPARATOR = re.compile(
     rf"""
       (?P<sign> {_QUOTE}? \]? [ \t]* (?: => | := | [=!]= | = | :(?!:) | %3[AD] | %22%3A ) )
-      (?P<gap> \s* (?: [|>][-+]? \s+ )? )     # YAML may begin its value on the next line
+      (?P<gap> \s* (?: [|>][-+]? {_SPACE}+ )? )     # YAML may begin its value on the next line
     | (?P<pair> {_QUOTE} , \s* ) (?= [bru]?{_QUOTE} )     # ('password', 'x'), ['--token', 'x']
     | (?P<tag> > ) (?= [^<>\s] )              # <password>x</password>
     | (?P<verb> [ ]is:?[ ] )

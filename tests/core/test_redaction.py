@@ -84,6 +84,7 @@ def test_a_named_secret_in_source(form, name, value):
         ('{"apiKey": "a b", "model": "gpt2"}', '{"apiKey": "***", "model": "gpt2"}'),
         ("curl -u ann:letmein host", "curl -u ann:*** host"),
         ("Bearer abcdefgh12", "Bearer ***"),
+        (r"token: |\n  sunshine", r"token: |\n  ***"),
         ("hf_MadeUpForThisTest", "***"),
         ("a1b2c3d4e5f6a7b8c9d0e1f2", "***"),
         *(
