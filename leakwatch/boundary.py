@@ -75,9 +75,8 @@ class Boundary:
         try:
             errands.submit(partial(self.run, job, *arguments))
             errands.wait()
-        except (
-            BaseException
-        ):  # the program's, which may go on to use a pipe that the job is reading
+        except BaseException:
+            # The program's own. It may go on to use a pipe that the job is reading.
             errands.wait(PATIENCE_SECONDS)
             raise
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.catalog import RUN
+from leakwatch.boundary import RAISE_VARIABLE
 from leakwatch.cli.run import run
 from leakwatch.startup.unwatched import LONG_OPTIONS
 from tests.core.test_launching import needs_namespaces
@@ -24,7 +25,7 @@ PROGRAM = """
 
 @pytest.fixture(autouse=True)
 def as_for_a_user(monkeypatch, clean_slate):
-    monkeypatch.delenv("_LEAKWATCH_RAISE")
+    monkeypatch.delenv(RAISE_VARIABLE)
 
 
 def leakwatch_run(*arguments, before=()):

@@ -24,10 +24,6 @@ static inline Link *link_at(uintptr_t word) { return (Link *)(word & ~(uintptr_t
 /* The lists' place in the interpreter's state differs between patch releases, so it is found: a new
  * object is the last of the youngest generation, and the link after it is that one's head. */
 bool collector_init(void) {
-    if (PyInterpreterState_Get() != PyInterpreterState_Main()) { /* its lists would be freed with it */
-        PyErr_SetString(PyExc_ImportError, "only the main interpreter's heap is read");
-        return false;
-    }
     int young, middle, old;
     PyObject *gc = PyImport_ImportModule("gc");
     PyObject *thresholds = gc ? PyObject_CallMethod(gc, "get_threshold", NULL) : NULL;

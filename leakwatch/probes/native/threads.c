@@ -12,10 +12,6 @@
 /* More than the watch's own calls ever nest. */
 #define OWN_CALL_DEPTH 200
 
-#if PY_VERSION_HEX < 0x030D0000
-#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
-#endif
-
 static uint32_t thread_count, most_threads, waiting_for_gil;
 static bool is_exiting;
 
@@ -81,7 +77,7 @@ static void *run_function(void *function) {
 /* Such a thread belongs to the main interpreter, and so must the function. */
 bool start_python_thread(PyObject *function) {
     pthread_t thread;
-    PyThreadState *state = PyThreadState_GetUnchecked();
+    PyThreadState *state = running_thread();
     if (!state || state->interp != PyInterpreterState_Main() || is_exiting || is_finalizing()) return false;
     if (!thread_start(&thread, run_function, function)) return false;
     Py_INCREF(function); /* in time, since the thread waits for the GIL */
