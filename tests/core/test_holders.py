@@ -38,6 +38,23 @@ def test_the_name_and_the_cap(setup, expected):
     assert run(source).output == f"{expected}\n"
 
 
+@pytest.mark.parametrize("log", ["blocks()", "dict(enumerate(blocks()))"])
+@pytest.mark.parametrize("asks", ["pass", "vars(e)", "pickle.dumps(e)"])
+def test_an_attribute_is_still_found_once_its_instance_has_been_given_a_dict(log, asks):
+    source = f"""{PRELUDE}
+    import pickle
+    e = Env()
+    e.log, e.last = {log}, None
+    inspector = copy()
+    {asks}
+    more = blocks()
+    e.log.extend(more) if isinstance(e.log, list) else e.log.update(enumerate(more, 1000))
+    found = best(look(inspector))
+    print(found.name, found.grew)
+    """
+    assert run(source).output == "Env.log True\n"
+
+
 def test_a_buffer_that_a_longer_one_replaces_behind_a_view_and_a_native_object():
     source = f"""{PRELUDE}
     import numpy

@@ -39,6 +39,7 @@ typedef struct {
     Column places, children, frames, guesses;
     size_t unconfirmed;
     Py_ssize_t listed; /* the place whose children these are */
+    Child moved;       /* what `find_moved_attribute` found last */
     Deadline deadline;
 } Follower;
 
@@ -117,6 +118,18 @@ static const Child *find_child(const Follower *follower, bool are_entries, Py_ss
     return same_object && (are_entries || !same_position) ? same_object : same_position;
 }
 
+/* Since 3.11 an instance refers to its attributes itself, until `vars`, `copy` or `pickle` asks for
+ * its `__dict__`. From then on they are one step further away than the copy has them. */
+static const Child *find_moved_attribute(Follower *follower, PyObject *owner, PyObject *address, PyTypeObject *type) {
+    PyObject *dict = namespace_of(owner), *key, *value;
+    for (Py_ssize_t next = 0; dict && PyDict_Check(dict) && next < MOST_CHILDREN && PyDict_Next(dict, &next, &key, &value);)
+        if (value == address && Py_TYPE(value) == type) {
+            follower->moved = (Child){value, key, NO_POSITION};
+            return &follower->moved;
+        }
+    return NULL;
+}
+
 /* A key as plain data. One that is no number, string or tuple of those is its type and address. */
 static PyObject *plain_key(PyObject *key, bool is_part) {
     if (PyUnicode_CheckExact(key)) return text_copy(key);
@@ -154,7 +167,7 @@ static PyObject *link_to(const Place *place, const Child *child) {
         PyObject *name = place->is_temporaries ? NULL : frame_local_name(frame, child->position);
         return name ? Py_BuildValue("iN", ATTRIBUTE, text_copy(name)) : Py_BuildValue("is", UNNAMED, NULL);
     }
-    if (key) return Py_BuildValue("iN", KEY, plain_key(key, false));
+    if (key) return Py_BuildValue("iN", PyDict_CheckExact(parent) ? KEY : ATTRIBUTE, plain_key(key, false));
     PyObject *function = place->parent;
     if (function && has_code(function) && PyFunction_GET_CLOSURE(function) == parent) {
         PyObject *names = PyObject_GetAttrString(PyFunction_GET_CODE(function), "co_freevars");
@@ -297,7 +310,10 @@ static const Child *take_step(Follower *follower, Py_ssize_t parent, Py_ssize_t 
     PyObject *owner = ITEMS(follower->places, Place)[parent].object;
     bool are_entries = owner && !PyDict_CheckExact(owner) &&
                        figures_of(owner, layout_of(&follower->layouts, Py_TYPE(owner))).length >= 0;
-    return find_child(follower, are_entries, position, address, type);
+    const Child *child = find_child(follower, are_entries, position, address, type);
+    if (!owner || !follower->children.size || (child && child->object == address)) return child;
+    const Child *moved = find_moved_attribute(follower, owner, address, type);
+    return moved ? moved : child;
 }
 
 /* What there is no time for leads nowhere. The steps always have some, for the roots that were found. */
