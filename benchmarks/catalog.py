@@ -239,6 +239,7 @@ LIBRARIES = [
     Case("sqlite_log", "native", None, 32 * KIB, native="sqlite"),
     Case("pillow_frames", "retained", "Recorder.frames", 64 * KIB),
     Case("numba_list", "retained", "visited", 16 * KIB),
+    Case("numba_errors", "native", None, 64 * KIB, "raises an exception", package="numba"),
     Case("hdf5_files", "retained", "open_files"),
     Case("search_tree", "retained", "tree"),
     Case("asyncio_tasks", "retained", "pending", 17 * KIB),

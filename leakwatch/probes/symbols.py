@@ -133,7 +133,9 @@ def describe(addresses: Sequence[int]) -> NativeCall:
         return NativeCall()
     callers = [frame for frame in frames if not frame.is_runtime]
     first = _requester_index(callers)
-    paths = (frame.path for frame in callers[first:] if frame.path and not frame.is_foreign_call)
+    # Code that was compiled at run time has no binary. The allocator that it calls is its compiler's.
+    owners = callers[first if callers[first].path else max(first - 1, 0) :]
+    paths = (frame.path for frame in owners if frame.path and not frame.is_foreign_call)
     stack = tuple(frame.entry for frame in frames)
     return NativeCall(callers[first].name, stack, tuple(dict.fromkeys(paths)))
 

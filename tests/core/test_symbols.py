@@ -168,6 +168,13 @@ def test_generated_code_has_no_path():
     assert symbols.describe([4096]) == NativeCall("compiled code", ("compiled code",))
 
 
+def test_generated_code_belongs_to_the_library_whose_allocator_it_calls(path):
+    ctypes.CDLL(path).sim_malloc()
+    inside = [it for it in recorded(path) if symbols.path_at(it) == path]
+    call = symbols.describe([*inside, 4096])
+    assert (call.requester, call.paths) == ("compiled code", (path,))
+
+
 HASH = "17h0123456789abcdefE"
 
 

@@ -9,7 +9,8 @@ CHOSEN = with_twins(
     "sb3_training PPO MlpPolicy ring",
     "sb3_workers fork ctypes", "one_file spawn", "loader_cache fork", "copy_on_write",
     "keras_fit tensorflow", "keras_trials jax", "lightning_fit", "transformers_train",
-    "data_parallel torchrun", "loss_total", "cycles", "jax_history", "graph_cycles", "numba_list",
+    "data_parallel torchrun", "loss_total", "cycles", "jax_history", "graph_cycles",
+    "numba_list", "numba_errors",
 )  # fmt: skip
 
 
