@@ -82,9 +82,9 @@ if "two-nodes" in extras:
     cluster = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
     )
+    ray.init(address=cluster.address)  # first, since an older Ray joins any node on this host
     cluster.add_node(num_cpus=2, resources={"simulator": 2})
     config.env_runners(custom_resources_per_env_runner={"simulator": 1})
-    ray.init(address=cluster.address)
 else:
     ray.init(address="local", num_cpus=6, include_dashboard=False)
 
