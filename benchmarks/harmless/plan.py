@@ -53,6 +53,7 @@ COUNTS_OBJECTS = "it counts the objects that all threads make, and the watch's t
 NEEDS_ONE_THREAD = "it expects that no other thread allocates between two of its lines"
 RACES_A_THREAD = "it gives a thread 3 ms to finish ending, which a busy machine can miss"
 COUNTS_STACKS = "it counts `sys._current_frames()`, which has the watch's threads too"
+COUNTS_REFERENCES = "it counts the references to the number 1, which all threads share"
 MAY_DIFFER = {
     "test.test_gc.GCTests.test_get_count*": COUNTS_OBJECTS,
     "test.test_gc.GCTests.test_get_objects_arguments": COUNTS_OBJECTS,
@@ -62,6 +63,7 @@ MAY_DIFFER = {
     "greenlet.tests.test_leaks.TestLeaks.test_issue251*": COUNTS_OBJECTS,
     "greenlet.tests.test_greenlet.TestRepr.test_main_from_other_thread": RACES_A_THREAD,
     "gevent.tests.test__monkey_module_run.TestRun.test_threadpool_in_patched_after*": COUNTS_STACKS,
+    "numpy._core.tests.test_dtype.*.test_structured_object_item_setting*": COUNTS_REFERENCES,
 }
 
 
