@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -75,6 +76,10 @@ class _Memory(NamedTuple):
             return vitals
         now = next((each for each in devices if each.key == self.first.key), self.first)
         return vitals_of(now.device.allocated_bytes)
+
+    def traced_bytes(self, suspect: Suspect) -> float:
+        live = self.tracer.by_source(self.tracer.capture()) if self.tracer else {}
+        return sum(live.get(source, 0) for source in suspect.sources)
 
 
 def _for_device(metric: Metric) -> Judge:
@@ -222,12 +227,18 @@ class Checker:
         suspects = self._aside(
             lambda: [(it, each) for it in memories for each in it.judge.review()]
         )
+        traced = [self._aside(partial(it.traced_bytes, suspect)) for it, suspect in suspects]
         if suspects:
             settle()
+            _clear_interpreter_caches()
         if suspects and gc.isenabled():
             gc.collect()
         settled = self._aside(self._read)
-        for memory, suspect in suspects:
+        for (memory, suspect), before in zip(suspects, traced, strict=True):
+            # The interpreter keeps the pages of small objects, so only the trace shows that they
+            # were freed, as those in its free lists and its cache of attribute names just were.
+            if self._aside(partial(memory.traced_bytes, suspect)) < before / 2:
+                continue
             values = memory.judge.history.series[suspect.metric].values
             if (suspect.metric.read(memory.part_of(*settled)) or 0) > (values[0] + values[-1]) / 2:
                 tracer = memory.tracer or self._tracer
@@ -284,6 +295,14 @@ class Checker:
             self._publisher.wait()
         wait_for_messages()
         return report
+
+
+def _clear_interpreter_caches() -> None:
+    """That of attribute lookups keeps up to 4,096 names, which extensions make anew for each lookup."""
+    if sys.version_info >= (3, 13):
+        sys._clear_internal_caches()
+    else:
+        sys._clear_type_cache()
 
 
 def _place(finding: Finding) -> object:

@@ -9,7 +9,7 @@ import pytest
 
 from leakwatch import check_callable, check_env
 from tests.core.test_command_line import command
-from tests.programs import ROOT
+from tests.programs import ROOT, run
 
 MADE = []
 
@@ -97,6 +97,22 @@ def test_what_is_capped_or_only_waits_for_the_collector_passes(tmp_path):
     assert check_callable(lambda: recent.append(os.urandom(5000)), seconds=1).verdict == "bounded"
     assert check_callable(make_cycle, seconds=1).verdict == "stable"
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_names_that_only_the_interpreters_cache_keeps_are_no_leak(is_kept):
+    run(f"""
+    import itertools, time, leakwatch
+    classes, names = itertools.cycle([type("Layer", (), dict()) for _ in range(4000)]), []
+    def look_up():
+        time.sleep(0.0006)
+        for repeats in (16, 16):
+            getattr(next(classes), name := "option" * repeats, None)
+        if {is_kept}:
+            names.append(name * 200)
+    report = leakwatch.check_callable(look_up, seconds=0.5, raise_on_leak=False)
+    assert report.verdict == {"leak" if is_kept else "stable"!r}, report
+    """)
 
 
 @pytest.mark.parametrize(
