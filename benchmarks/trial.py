@@ -16,6 +16,7 @@ import psutil
 from benchmarks.field.scoring import alarms as alarms_in
 from benchmarks.field.scoring import leaks, messages
 from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.support.clock import real_seconds, timestamp
 
 RATE_TOLERANCE = 0.25
 CEILING_TOLERANCE = 0.10
@@ -108,7 +109,7 @@ def reports(process, folder):
             return
         if has_ended or b"Exception in thread leakwatch" in Path(folder, "output").read_bytes():
             return
-        time.sleep(0.2)
+        time.sleep(real_seconds(0.2))
 
 
 def run(case, folder, limit=40.0, healthy_seconds=20.0, **environment):
@@ -145,7 +146,7 @@ def _follow(case, folder, is_over, options, environment):
     with running(command, folder, **environment) as process:
         for report in reports(process, folder):
             began = began or _beginning(case, report, folder)
-            age = time.time() - (began or time.time())
+            age = timestamp() - began if began else 0.0
             outcome.report, outcome.wrong, outcome.watched_seconds = report, mark(case, report), age
             alarms = [each for each in report["findings"] if _is_false_alarm(case, each)]
             outcome.false_alarms = outcome.false_alarms or alarms
@@ -172,7 +173,7 @@ def _beginning(case, report, folder):
         return report["updated"] - 3 if report["step"] else None
     if not (case.launcher or case.command.startswith("ray_train")):
         return report["started"]
-    return time.time() if b"the loop begins" in Path(folder, "output").read_bytes() else None
+    return timestamp() if b"the loop begins" in Path(folder, "output").read_bytes() else None
 
 
 def _is_false_alarm(case, finding):

@@ -25,6 +25,7 @@ from importlib.machinery import BuiltinImporter
 from typing import Any
 
 from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.support.clock import real_seconds
 
 # How long training waits for a disk, a terminal or a hook that may never answer.
 PATIENCE_SECONDS = 3.0
@@ -92,7 +93,7 @@ class Sleeper:
         self._asleep_in: int | None = None  # a pid
 
     def sleep(self, seconds: float) -> None:
-        deadline, self._asleep_in = time.monotonic() + seconds, os.getpid()
+        deadline, self._asleep_in = time.monotonic() + real_seconds(seconds), os.getpid()
         try:
             while call := self._next_call(max(deadline - time.monotonic(), 0.0)):
                 call()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import time
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -14,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from leakwatch.background import PATIENCE_SECONDS, Errands
 from leakwatch.messages import log, say
 from leakwatch.redaction import masked
+from leakwatch.support.clock import monotonic
 
 # The test suite sets this, so that a fault fails a test. Child processes inherit it.
 RAISE_VARIABLE = "_LEAKWATCH_RAISE"
@@ -83,7 +83,7 @@ class Boundary:
     def attempt(self, name: str, probe: Callable[[], _Result]) -> _Result | None:
         """Runs one probe, so that the others go on if it fails."""
         last = self._failures.get(name)
-        if last and time.monotonic() < last.when + last.rest_seconds:
+        if last and monotonic() < last.when + last.rest_seconds:
             return None
         try:
             result = probe()
@@ -91,7 +91,7 @@ class Boundary:
             if os.environ.get(RAISE_VARIABLE):
                 raise
             rest = 2 * last.rest_seconds if last else FIRST_REST_SECONDS
-            self._failures[name] = _Failure(_reason(error), rest, time.monotonic())
+            self._failures[name] = _Failure(_reason(error), rest, monotonic())
             self._warn(f"going without {name} ({_reason(error)})", error)
             return None
         self._failures.pop(name, None)

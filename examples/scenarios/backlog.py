@@ -2,10 +2,9 @@
 
 import queue
 import threading
-import time
 
 import numpy as np
-from loop import FIXED, KIB, watched
+from loop import FIXED, KIB, sleep, watched
 
 batches = queue.Queue(maxsize=8 if FIXED else 0)
 
@@ -13,7 +12,7 @@ batches = queue.Queue(maxsize=8 if FIXED else 0)
 def learn():
     while True:
         batches.get()
-        time.sleep(0.2)
+        sleep(0.2)
 
 
 threading.Thread(target=learn, daemon=True).start()

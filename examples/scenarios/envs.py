@@ -5,6 +5,8 @@ import time
 import gymnasium as gym
 import numpy as np
 
+from leakwatch.support.clock import real_seconds
+
 KIB = 1024
 
 
@@ -22,7 +24,7 @@ class Leaky(gym.Wrapper):
     def step(self, action):
         self.steps += 1
         if self.step_seconds:
-            time.sleep(self.step_seconds)
+            time.sleep(real_seconds(self.step_seconds))
         if self.how == "objects":
             self.history += [{"step": self.steps + n + 999} for n in range(18)]  # leaks: objects
         elif self.how in ("numpy", "ring"):

@@ -1,13 +1,11 @@
 """No leak: an index of files is built before the first step, and is then only read."""
 
-import time
-
-from loop import KIB, options, watched
+from loop import KIB, options, sleep, watched
 
 
 def describe(number):
     if number % 100 == 0:
-        time.sleep(0.005)  # as if a folder were being listed
+        sleep(0.005)  # as if a folder were being listed
     return f"/data/images/shard{number % 977:04}/{number:012}.jpg"
 
 

@@ -8,6 +8,7 @@ import random
 import time
 
 from leakwatch import LeakWatch
+from leakwatch.support.clock import monotonic, real_seconds
 
 KIB, MIB = 1024, 1024**2
 
@@ -22,22 +23,27 @@ FIXED = options.fixed
 _ends = None
 
 
+def sleep(seconds):
+    """By leakwatch's clock, which the tests run faster."""
+    time.sleep(real_seconds(seconds))
+
+
 def time_is_up():
     """Whether `--seconds` have passed since this was first asked."""
     global _ends
-    _ends = _ends or time.monotonic() + options.seconds
-    return time.monotonic() > _ends
+    _ends = _ends or monotonic() + options.seconds
+    return monotonic() > _ends
 
 
 def paced(bytes_per_step):
     """Counts steps, unevenly, at the pace that makes `bytes_per_step` add up to `--rate`."""
     gap, jitter = bytes_per_step / (options.rate * MIB), random.Random(options.seed)
-    began, step = time.monotonic(), 0
+    began, step = monotonic(), 0
     print("the loop begins", flush=True)
     while not time_is_up():
         yield step
         step += 1
-        time.sleep(max(0.0, began + (step + jitter.uniform(-0.1, 0.1)) * gap - time.monotonic()))
+        sleep(max(0.0, began + (step + jitter.uniform(-0.1, 0.1)) * gap - monotonic()))
 
 
 def watched(bytes_per_step):

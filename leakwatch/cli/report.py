@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import time
 from pathlib import Path
 
 import click
@@ -19,6 +18,7 @@ from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
 from leakwatch.outputs.unpublished import SUBFOLDER, make_folder
 from leakwatch.report import Report
 from leakwatch.runtime.post_mortem import as_it_stands
+from leakwatch.support.clock import timestamp
 
 MOST_DEPTH = 3
 
@@ -92,11 +92,11 @@ def _with_true_state(folder: Path, found: Report) -> Report:
         try:
             main = psutil.Process(found.processes[0].pid)
             # A later process may have been given the same pid.
-            is_ours = main.create_time() < (found.started or 0) + 5
+            is_ours = timestamp(main.create_time()) < (found.started or 0) + 5
             is_live = is_ours and main.status() != psutil.STATUS_ZOMBIE
         except (psutil.NoSuchProcess, ValueError, OverflowError):
             is_live = False
         is_live = is_live or is_held(folder)  # a shell script may be between two programs
     else:
-        is_live = time.time() - (found.updated or 0) < SILENT_SECONDS
+        is_live = timestamp() - (found.updated or 0) < SILENT_SECONDS
     return as_it_stands(folder, found, is_live)

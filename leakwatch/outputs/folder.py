@@ -20,6 +20,7 @@ from leakwatch.files import opener, read_plain, touch
 from leakwatch.outputs import history, report_file
 from leakwatch.outputs.events import EVENTS_SUFFIX
 from leakwatch.outputs.unpublished import DEFAULT_FOLDER, make_folder
+from leakwatch.support.clock import timestamp
 
 if sys.platform != "win32":
     import fcntl
@@ -200,14 +201,14 @@ def is_held(folder: Path) -> bool:
 def is_abandoned(folder: Path, updated: float) -> bool:
     """For a run whose report, of the Unix time `updated`, says that it goes on."""
     holder = _holder(folder)
-    return not _is_live(holder, folder) if holder else time.time() - updated > SILENT_SECONDS
+    return not _is_live(holder, folder) if holder else timestamp() - updated > SILENT_SECONDS
 
 
 def _is_live(holder: str, folder: Path) -> bool:
     with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
         machine, pid, started = holder.rsplit(" ", 2)
         if machine != _machine():
-            return time.time() - (folder / _LOCK).stat().st_mtime < SILENT_SECONDS
+            return timestamp() - timestamp((folder / _LOCK).stat().st_mtime) < SILENT_SECONDS
         if int(pid) == os.getpid():
             return (os.getpid(), folder.resolve()) in _held
         with contextlib.suppress(psutil.AccessDenied):  # another user's, which we cannot see

@@ -17,6 +17,7 @@ from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.tracer import Origin, origin_of
 from leakwatch.readings import IMPORTING, Line, Pool, Source
 from leakwatch.report import Frame, Site
+from leakwatch.support.clock import timestamp
 
 MOST_LINES = 16
 LARGE_SHARE = 0.02
@@ -81,10 +82,10 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
     refusal = None
     if refused := stored.get("refusal"):
         origin = _origin(refused["stack"], refused["binary"])
-        refusal = Refusal(refused["bytes"], refused["time"] / 1000, origin.site)
+        refusal = Refusal(refused["bytes"], timestamp(refused["time"] / 1000), origin.site)
     return Record(
         stored["pid"],
-        stored["time"] / 1000,
+        timestamp(stored["time"] / 1000),
         stored["rss"],
         stored["anonymous"],
         step=stored["step"] if stored["step"] >= 0 else None,
@@ -128,7 +129,7 @@ def _line(sites: list[Any]) -> RecordedLine:
         resident,
         _total(sites, "allocated"),
         max(site["largest"] for site in sites),
-        max(site["time"] for site in sites) / 1000,
+        timestamp(max(site["time"] for site in sites) / 1000),
         origin.context,
         tuple(site["number"] for site in sites),
         is_in_arenas=2 * _total((it for it in sites if it["is_mapping"]), "resident") > resident,

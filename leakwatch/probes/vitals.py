@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 import tracemalloc
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,6 +17,7 @@ from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.procfs import count_descriptors, read_status
 from leakwatch.readings import MIB, Attempt
 from leakwatch.report import Vitals
+from leakwatch.support.clock import monotonic
 
 if sys.platform != "win32":
     import resource
@@ -74,7 +74,7 @@ class _Rationed(Generic[_Figures]):
 
     def update(self, signs: object, may_reuse: bool, care: Care) -> bool:
         """Whether `figures` are current. `signs` are cheaper figures that change when these grow."""
-        if may_reuse and signs == self._signs and time.monotonic() < self._expires:
+        if may_reuse and signs == self._signs and monotonic() < self._expires:
             return True
         if not (self._budget.is_open or care >= Care.TRACING):
             return False
@@ -82,7 +82,7 @@ class _Rationed(Generic[_Figures]):
             self.was_too_slow = care is not Care.AT_ANY_COST and self._is_slow()
             if not self.was_too_slow:
                 self.figures = self._read()
-                self._signs, self._expires = signs, time.monotonic() + REUSE_SECONDS
+                self._signs, self._expires = signs, monotonic() + REUSE_SECONDS
         return not self.was_too_slow
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import time
 from dataclasses import replace
 
 from leakwatch.analysis.out_of_memory import explain_ending
@@ -14,6 +13,7 @@ from leakwatch.readings import MIB
 from leakwatch.report import OutOfMemory, Report
 from leakwatch.runtime import device_failures, flight_files
 from leakwatch.runtime.workers.meter import Meter
+from leakwatch.support.clock import timestamp
 
 # A worker's status, or the error that its death gives the main process, is waited for this long.
 AFTERMATH_SECONDS = 10.0
@@ -107,7 +107,7 @@ def _placed(found: OutOfMemory, flight: Flight, last: Report) -> OutOfMemory:
 def ending_now(pid: int, status: int | None = None, count_file: str | None = None) -> Ending:
     """With what the kernel says just afterwards."""
     count = limits.read_kill_count(count_file or limits.kill_count_file())
-    return Ending(pid, time.time(), status, None, count, limits.read_shared_memory_limit())
+    return Ending(pid, timestamp(), status, None, count, limits.read_shared_memory_limit())
 
 
 def recordings_at(flight: Flight) -> Recordings:

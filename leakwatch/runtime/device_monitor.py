@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,6 +22,7 @@ from leakwatch.readings import Reading, Source
 from leakwatch.report import Finding, Peak, Vitals
 from leakwatch.runtime.explain import Explainer
 from leakwatch.runtime.inquiry import Inquiry
+from leakwatch.support.clock import timestamp
 
 # The highest use within this time is what a forecast starts from.
 HIGH_SECONDS = 60.0
@@ -105,7 +105,7 @@ class DeviceMonitor:
 
     def note_peak(self, amount: int, step: int | None) -> None:
         if amount > self.peak.bytes:
-            self.peak = replace(self.peak, bytes=amount, step=step, time=time.time())
+            self.peak = replace(self.peak, bytes=amount, step=step, time=timestamp())
 
     def review(self, now: float) -> None:
         self.inquiry.review(

@@ -15,6 +15,7 @@ from leakwatch.flight import Flight, Gauge, Holding, Holdings, Measured, Record,
 from leakwatch.outputs.folder import FLIGHT_FOLDER
 from leakwatch.probes.recorder import parse_record
 from leakwatch.report import Frame, Site
+from leakwatch.support.clock import timestamp
 
 FORMAT = 1
 _FLIGHT = "run.flight"
@@ -77,7 +78,10 @@ class FlightKeeper:
                     self._copied[path.name] = version
         for path in _files([kept], "record", "holdings"):
             # A later one is of a worker that the look did not yet know.
-            if path.name.partition(".")[0] not in pids and path.stat().st_mtime < flight.time:
+            if (
+                path.name.partition(".")[0] not in pids
+                and timestamp(path.stat().st_mtime) < flight.time
+            ):
                 path.unlink()
                 self._copied.pop(path.name.replace(".copy", ""), None)
 

@@ -9,12 +9,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from leakwatch.background import Errands
 from leakwatch.files import read_plain, refuse_planted_links, write_bytes
+from leakwatch.support.clock import timestamp
 
 LOOK_SECONDS = 0.25
 
@@ -33,7 +33,7 @@ class StopSignal:
     """A file in a job's folder, by which a rank that stops has the others stop too."""
 
     def __init__(self, folder: Path, on_stop: Callable[[], None]) -> None:
-        self._path, self._on_stop, self._since = folder / ".leakwatch.stop", on_stop, time.time()
+        self._path, self._on_stop, self._since = folder / ".leakwatch.stop", on_stop, timestamp()
         self._errands = Errands(self._look)  # the disk may hang
         self._errands.submit(lambda: None)
 
@@ -45,7 +45,7 @@ class StopSignal:
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             refuse_planted_links(self._path.parent)
-            write_bytes(self._path, str(time.time()).encode())
+            write_bytes(self._path, str(timestamp()).encode())
 
     def _look(self) -> float | None:
         with contextlib.suppress(OSError, ValueError):

@@ -8,7 +8,6 @@ So nobody waits for anybody, and the writes grow no faster than the ranks.
 from __future__ import annotations
 
 import contextlib
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from leakwatch.outputs.folder import Folder, has_strangers_files, is_held
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
 from leakwatch.runtime.parts import ASIDE, Parts, is_any_rank_running
+from leakwatch.support.clock import monotonic
 
 # Merging holds the GIL of a process that may be training, so a large job is merged less often.
 MERGE_SHARE, MERGE_BURST_SECONDS = 0.02, 0.5
@@ -52,7 +52,7 @@ class Job:
         if merged.out_of_memory and not self._is_untold(merged):
             self._console.take_death_as_told(merged.out_of_memory)
         self.is_running = merged.state == "running"
-        self._console.update(merged, time.monotonic(), may_wait=not is_last)
+        self._console.update(merged, monotonic(), may_wait=not is_last)
         return merged
 
     def _is_untold(self, merged: Report) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import time
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise
@@ -16,6 +15,7 @@ from leakwatch.outputs.history import read_history
 from leakwatch.report import Report
 from leakwatch.runtime.deaths import ending_now
 from leakwatch.runtime.flight_files import read_recordings
+from leakwatch.support.clock import timestamp
 
 # Any later than this after the run's last look, the cgroup may have counted another's kill.
 FRESH_SECONDS = 20.0
@@ -42,7 +42,7 @@ def _ending(folder: Path, flight: Flight, last: Report, status: int | None) -> E
         flight.processes[0].pid,
         last.nodes and last.nodes[0].host == socket.gethostname(),
     )
-    is_fresh = status is not None or (is_here and time.time() - flight.time < FRESH_SECONDS)
+    is_fresh = status is not None or (is_here and timestamp() - flight.time < FRESH_SECONDS)
     ending = ending_now(pid, status, flight.kill_count_file) if is_fresh else Ending(pid)
     return ending._replace(descriptors_per_second=_descriptors_per_second(folder))
 

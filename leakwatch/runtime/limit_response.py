@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,6 +18,7 @@ from leakwatch.runtime.limit_watch import LimitWatch
 from leakwatch.runtime.member import Member, publishers_of
 from leakwatch.runtime.monitor import Monitor
 from leakwatch.runtime.workers.cluster import Cluster
+from leakwatch.support.clock import monotonic
 
 # The recorder's thread writes to the run's folder once this share of the room has been taken.
 KEEP_FROM_SHARE = 0.25
@@ -47,7 +47,7 @@ class LimitResponse:
 
         node = self._attempt("the memory limit", own_node) or Node(None, host=self._host)
         given = min(filter(None, (each.settings.memory_limit for each in members)), default=None)
-        limits.next_look = time.monotonic() + AFTER_A_FAULT_SECONDS
+        limits.next_look = monotonic() + AFTER_A_FAULT_SECONDS
         look = partial(limits.look, self._monitor.clock, node.limit, given, last)
         self._attempt("the watch on the limits", look)
         self._monitor.set_room(limits.room_for_each_bytes)

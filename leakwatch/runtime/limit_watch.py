@@ -18,6 +18,7 @@ from leakwatch.runtime.deaths import Deaths, recordings_at
 from leakwatch.runtime.progress import RunClock
 from leakwatch.runtime.workers.children import ChildProcesses
 from leakwatch.runtime.workers.meter import Meter
+from leakwatch.support.clock import monotonic, timestamp
 
 # Between two looks, while memory reaches new heights and while it does not.
 HURRIED_SECONDS, CALM_SECONDS = 0.1, 0.25
@@ -88,7 +89,7 @@ class LimitWatch:
         self, clock: RunClock, machine: Limit | None, memory_limit: int | None, last: Report
     ) -> None:
         """`last` is the latest report, which names the processes."""
-        began, now, progress, before = time.thread_time(), time.time(), clock.progress, self.flight
+        began, now, progress, before = time.thread_time(), timestamp(), clock.progress, self.flight
         step, steps_made = progress.step, clock.now().step
         here = [it for it in last.processes if it.alive and it.node == last.processes[0].node]
         earlier = [each.pid for each in before.processes] if before else []
@@ -123,7 +124,7 @@ class LimitWatch:
         if before:
             self.deaths.examine_workers(before, self.flight, last)
         self._costs.append(time.thread_time() - began)
-        self.next_look = time.monotonic() + self._wait(min(self._costs))
+        self.next_look = monotonic() + self._wait(min(self._costs))
 
     def _look_at_main_thread(self) -> Site | None:
         """Its line. Imports rise fast and far, but they end, so they are no rise to warn of."""

@@ -30,6 +30,7 @@ from leakwatch.runtime.progress import Progress, RunClock
 from leakwatch.runtime.recording import new_judge
 from leakwatch.runtime.states import CALM_SECONDS, State
 from leakwatch.runtime.usage import Usage
+from leakwatch.support.clock import monotonic
 
 # Readings are stretched, up to a limit, to cost no more than this share of a core.
 CALM_SHARE, TRACING_SHARE = 0.001, 0.02
@@ -140,7 +141,7 @@ class Monitor:
 
     def tick(self) -> float:
         """Does what is due, and returns the seconds until more is."""
-        if time.monotonic() >= self._next_reading:
+        if monotonic() >= self._next_reading:
             began = time.thread_time() - self._between_steps_seconds
             self._between_steps_seconds = 0.0
             self.read()
@@ -149,7 +150,7 @@ class Monitor:
             cost = time.thread_time() - began
             self._cost_seconds += (cost - self._cost_seconds) / (8 if self._cost_seconds else 1)
             self._advance()
-            self._next_reading = time.monotonic() + self._wait()
+            self._next_reading = monotonic() + self._wait()
             self._boundary.attempt(TRACING, self._arm_as_wanted)
             self.devices.arm_as_wanted()
             recorder.search_new_libraries()
@@ -157,7 +158,7 @@ class Monitor:
             # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
             if not self._own_vitals.has_many_holes:
                 self.progress.due = self._wait_for_reading
-        return max(self._next_reading - time.monotonic(), 0.0)
+        return max(self._next_reading - monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:
         """A call has ended. Finishes an explanation under way."""
@@ -301,7 +302,7 @@ class Monitor:
         self._own_faults += procfs.count_thread_faults() - faults
 
     def _arm_as_wanted(self) -> None:
-        tracer, now = self._tracer, time.monotonic()
+        tracer, now = self._tracer, monotonic()
         if tracer is not self._snapshots and not self._always:
             self._boundary.attempt(SNAPSHOTS, lambda: self._time_exact_window(now))
         is_wanted = self._host.wants_trace

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.readings import Moment
+from leakwatch.support.clock import monotonic
 
 # No more than this of a pause between two calls counts, or it would pass for a time with no growth.
 LONGEST_PAUSE_SECONDS = 10.0
@@ -45,7 +45,7 @@ class RunClock:
 
     def __init__(self, progress: Progress) -> None:
         # One tuple, since the training thread reads it.
-        self._mark = (time.monotonic(), progress, progress.step, progress.cycle, Moment(0.0))
+        self._mark = (monotonic(), progress, progress.step, progress.cycle, Moment(0.0))
         self._longest_gap = math.inf
 
     @property
@@ -55,7 +55,7 @@ class RunClock:
     def now(self) -> Moment:
         when, progress, step, cycle, then = self._mark
         return Moment(
-            then.seconds + min(time.monotonic() - when, self._longest_gap),
+            then.seconds + min(monotonic() - when, self._longest_gap),
             then.step + max(progress.step - step, 0),
             then.cycle + max(progress.cycle - cycle, 0),
         )
@@ -64,7 +64,7 @@ class RunClock:
         """Counts on from here, perhaps with another adapter's steps. True if they were set back."""
         was_set_back = self.progress.step < self._mark[2]
         self.progress.due, progress = None, progress or self.progress
-        self._mark = (time.monotonic(), progress, progress.step, progress.cycle, self.now())
+        self._mark = (monotonic(), progress, progress.step, progress.cycle, self.now())
         self._longest_gap = math.inf
         return was_set_back
 

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import math
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -34,6 +33,7 @@ from leakwatch.runtime.job import Job, Turn
 from leakwatch.runtime.parts import PROGRAM, RANK
 from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.workers.ranks import Rank
+from leakwatch.support.clock import monotonic, timestamp
 
 # A program of a shell script's that ends sooner than this, with nothing to say, leaves no folder.
 BRIEF_SECONDS = 0.9
@@ -69,10 +69,10 @@ class Publisher:
         self.reached = (0, 0)  # the step and the cycle at which the last call here ended
         self._boundary, self._outputs = boundary, _new_outputs()
         self._keeper = FlightKeeper()
-        self._began = time.monotonic()
+        self._began = monotonic()
         self._announced: Path | None = None
         # Ranks start their watches at different times, and one may end before another begins.
-        since = psutil.Process().create_time() if rank else time.time()
+        since = timestamp(psutil.Process().create_time()) if rank else timestamp()
         console = Console(lambda level, text: say(level, text) if self.speaks_for_job else None)
         self._job = None if part else Job(since, console)
         self._turn = Turn(self._base, since, console) if rank else None
@@ -102,7 +102,7 @@ class Publisher:
     @property
     def is_covered(self) -> bool:
         """Whether the console hears of this run through the report of its whole job."""
-        return time.monotonic() - self._covered_at < UNHEARD_SECONDS
+        return monotonic() - self._covered_at < UNHEARD_SECONDS
 
     def publish(
         self,
@@ -113,7 +113,7 @@ class Publisher:
     ) -> None:
         keep_from_the_hub()
         self._count, self._line_stats = count or self._count, line_stats or self._line_stats
-        seconds = time.monotonic() - self._began
+        seconds = monotonic() - self._began
         is_brief = self._home and not self._turn and seconds < BRIEF_SECONDS
         if not is_brief or report.findings or report.out_of_memory:
             step = progress.step if progress.counts_steps else int(seconds)
@@ -162,11 +162,11 @@ class Publisher:
             if whole and whole.processes[0].pid == update.report.processes[0].pid:
                 self._write_outputs(folder, outputs, replace(update, report=whole))
             elif whole:  # the counts of objects are not its main process's
-                seconds = int(time.monotonic() - self._began)
+                seconds = int(monotonic() - self._began)
                 step = seconds if whole.step is None else whole.step
                 self._write_outputs(folder, outputs, Update(whole, step))
         if own and job.has_parts:
-            self._covered_at = time.monotonic()
+            self._covered_at = monotonic()
 
     def _be_covered(self, update: Update) -> None:
         turn, is_last = self._turn, not self._is_running
@@ -186,7 +186,7 @@ class Publisher:
                 if not job.is_running:
                     break
         if turn or is_held(self._base):
-            self._covered_at = time.monotonic()
+            self._covered_at = monotonic()
 
     @staticmethod
     def _announce(path: Path) -> None:

@@ -37,6 +37,7 @@ from leakwatch.runtime.usage import Usage
 from leakwatch.runtime.workers import agent, entry, ranks  # noqa: F401 - forked workers share the loaded agent
 from leakwatch.runtime.workers.children import ChildProcesses
 from leakwatch.runtime.workers.cluster import Cluster
+from leakwatch.support.clock import monotonic, timestamp
 
 # A report is made this often, and at once when this process's findings change or memory leaps.
 REPORT_SECONDS = 3.0
@@ -128,8 +129,8 @@ class Session:
         self._census, self._census_budget = Census(), Budget(CENSUS_SHARE, 0.05)
         self._censuses = self._census_tries = 0
         self._next_tick = 0.0
-        self._started = time.time()
-        self._next_report, self._next_census = 0.0, time.monotonic() + CENSUS_SECONDS / 2
+        self._started = timestamp()
+        self._next_report, self._next_census = 0.0, monotonic() + CENSUS_SECONDS / 2
         self._published_standing: object = None
         self._steps: deque[tuple[float, int]] = deque(maxlen=int(PACE_SECONDS / REPORT_SECONDS))
         self._pid = os.getpid()
@@ -200,7 +201,7 @@ class Session:
             self.members = tuple(each for each in self.members if each is not member)
             if is_last:
                 Session.current = None
-                self._left_at = (time.monotonic(), time.process_time()) if lingers else None
+                self._left_at = (monotonic(), time.process_time()) if lingers else None
                 self._close(keep_workers=may_return and lingers)
             else:
                 inner, outer = self._monitor.progress, self.members[-1].progress
@@ -219,7 +220,7 @@ class Session:
         """The seconds until the next look at whether another call may still come."""
         if self._left_at is None:
             return None
-        waited, worked = time.monotonic() - self._left_at[0], time.process_time() - self._left_at[1]
+        waited, worked = monotonic() - self._left_at[0], time.process_time() - self._left_at[1]
         is_tracing = self._monitor.renew_trace()
         if waited >= LINGER_SECONDS:
             if not is_tracing or worked >= LINGER_SECONDS:
@@ -248,10 +249,10 @@ class Session:
             self._infer_steps()
             self.children.tell(self._monitor.progress)
             self._cluster.tell(self._monitor.progress)
-            if time.monotonic() >= self._next_tick:
-                self._next_tick = time.monotonic() + REPORT_SECONDS  # after a fault
-                self._next_tick = self._tick() + time.monotonic()
-            if time.monotonic() >= self._limits.next_look:
+            if monotonic() >= self._next_tick:
+                self._next_tick = monotonic() + REPORT_SECONDS  # after a fault
+                self._next_tick = self._tick() + monotonic()
+            if monotonic() >= self._limits.next_look:
                 self._response.look(self.members, self._last)
                 if self._limits.has_news_since(self._last):
                     self._publish()
@@ -260,7 +261,7 @@ class Session:
         progress = self._monitor.progress
         is_hurried = self.children.size or (progress.is_inferred and not progress.step)
         due = min(self._next_tick, self._limits.next_look)
-        return min(due - time.monotonic(), CLOCK_SECONDS if is_hurried else math.inf)
+        return min(due - monotonic(), CLOCK_SECONDS if is_hurried else math.inf)
 
     def _tick(self) -> float:
         monitor = self._monitor
@@ -269,7 +270,7 @@ class Session:
         wait = monitor.tick()
         has_news = monitor.standing != self._published_standing or monitor.line_stats
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
-        if has_news or time.monotonic() + wait / 2 >= self._next_report:
+        if has_news or monotonic() + wait / 2 >= self._next_report:
             self._publish(self._take_census())
         return min(wait, REPORT_SECONDS)
 
@@ -277,11 +278,11 @@ class Session:
         monitor = self._monitor
         owed = 2 + monitor.has_findings  # one that a busy machine cuts short is tried once more
         is_owed = self._censuses < owed and self._census_tries < 2 * owed
-        if time.monotonic() < self._next_census or not (is_owed or self._census_budget.is_open):
+        if monotonic() < self._next_census or not (is_owed or self._census_budget.is_open):
             return None
         if monitor.is_explaining:
             return None
-        self._next_census = time.monotonic() + CENSUS_SECONDS
+        self._next_census = monotonic() + CENSUS_SECONDS
         self._census_tries += 1
         with self._census_budget.spending():
             count = self._boundary.attempt("the counts of objects", self._census.take)
@@ -297,7 +298,7 @@ class Session:
     ) -> None:
         """A brief report leaves the workers to the next, since training is waiting for it."""
         wait = SECOND_REPORT_SECONDS if is_brief else REPORT_SECONDS
-        self._next_report = time.monotonic() + wait
+        self._next_report = monotonic() + wait
         self._published_standing = self._monitor.standing
         report, progress = self._gather(is_brief), self._monitor.progress
         self._last, finished = report, replace(report, state="finished")
@@ -321,14 +322,14 @@ class Session:
         if publishers and publishers[0].is_covered:
             self._console.tell_only_of_death(finished if is_over else report)
         else:
-            self._console.update(finished if is_over else report, time.monotonic())
+            self._console.update(finished if is_over else report, monotonic())
         for member in self.members:
             member.receive(finished if member is leaving else report)
         if not leaving:
             self._response.act(self.members, has_reported=True)
 
     def _gather(self, is_brief: bool) -> Report:
-        progress, now = self._monitor.progress, time.monotonic()
+        progress, now = self._monitor.progress, monotonic()
         attempt = self._boundary.attempt
         own = self._response.look(self.members, self._last)
         self._monitor.read_peak()
@@ -356,7 +357,7 @@ class Session:
         report = merge(parts, self._ignore, pace, self._last.findings)
         found = self._limits.deaths.out_of_memory or report.out_of_memory
         return replace(
-            with_death(report, found, self._ignore), started=self._started, updated=time.time()
+            with_death(report, found, self._ignore), started=self._started, updated=timestamp()
         )
 
     @property

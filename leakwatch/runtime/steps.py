@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Counted
 from leakwatch.runtime.progress import Progress
+from leakwatch.support.clock import monotonic
 
 # The method whose calls are counted gives way to a later one once it has had none for this long.
 SILENCE_SECONDS = 60.0
@@ -72,7 +72,7 @@ class ImportedSteps:
             self._replaced[counted] = owner, stand_in
 
     def _count(self, counted: Counted, place: _Place, instance: object) -> None:
-        progress, now = self._progress, time.monotonic()
+        progress, now = self._progress, monotonic()
         if progress is None or not progress.is_inferred:
             return
         if counted.ends_cycle:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 from leakwatch.analysis.peaks import HighWater
@@ -12,6 +11,7 @@ from leakwatch.probes import recorder
 from leakwatch.probes.extension import AVAILABLE
 from leakwatch.readings import MIB
 from leakwatch.report import Finding, Peak, Vitals
+from leakwatch.support.clock import timestamp
 
 if AVAILABLE:
     from leakwatch.runtime.holder_search import HolderSearch
@@ -40,7 +40,7 @@ class Usage:
     def add(self, step: int | None, vitals: Vitals) -> None:
         water = self._high_water
         water.record = recorder.record_of_peak(self.recorded_peak_bytes) or water.record
-        water.add(time.time(), step, vitals)
+        water.add(timestamp(), step, vitals)
 
     def peaks(self, pid: int, name: str, findings: Sequence[Finding]) -> tuple[Peak, ...]:
         return self._high_water.peak(pid, name, self.holdings, findings)

@@ -8,7 +8,17 @@ import pytest
 from leakwatch.libraries import LIBRARIES
 from tests.programs import ROOT
 
-DATA = {"report", "readings", "flight", "heap", "redaction", "libraries", "device_memory", "units"}
+DATA = {
+    "report",
+    "readings",
+    "flight",
+    "heap",
+    "redaction",
+    "libraries",
+    "device_memory",
+    "units",
+    "support",
+}
 ALLOWED = {
     "probes": {*DATA, "files", "budget"},
     "analysis": DATA,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from leakwatch.probes.devices.cuda_ledger import LEDGER
 from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.recorder import site_of
 from leakwatch.report import Device
+from leakwatch.support.clock import timestamp
 
 # Before this release, every device but the first gets an empty observer, and raises `bad_function_call`.
 SAFE_ON_MANY_DEVICES = (2, 4)
@@ -61,7 +61,7 @@ def read_failure(
 ) -> Failure:
     book = cuda_ledger.read_books().get(number)
     device = counters.read_torch_device(number, book) or Device(f"cuda:{number}", 0, 0, 0)
-    failure = Failure(counters.with_torch_limit(device, allowed), time.time(), requested, free)
+    failure = Failure(counters.with_torch_limit(device, allowed), timestamp(), requested, free)
     return _with_blocks(failure, book) if book else failure
 
 

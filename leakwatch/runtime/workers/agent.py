@@ -9,7 +9,6 @@ import math
 import os
 import re
 import sys
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -29,6 +28,7 @@ from leakwatch.runtime.progress import Progress
 from leakwatch.runtime.steps import ImportedSteps
 from leakwatch.runtime.workers import loaders, ranks, spool
 from leakwatch.runtime.workers.spool import Clock
+from leakwatch.support.clock import monotonic
 
 # Without news, a report is sent this often: with a finding, whose figures move, and without.
 FINDING_SECONDS = 3.0
@@ -102,8 +102,8 @@ def _serve(link: Link) -> None:
                 period = min(
                     FINDING_SECONDS if monitor.has_findings else math.inf, link.quiet_seconds
                 )
-                if standing != sent or time.monotonic() - sent_at >= period:
-                    sent, sent_at = standing, time.monotonic()
+                if standing != sent or monotonic() - sent_at >= period:
+                    sent, sent_at = standing, monotonic()
                     link.send(monitor)
             monitor.sleeper.sleep(wait)
     finally:

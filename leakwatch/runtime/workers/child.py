@@ -6,7 +6,6 @@ import contextlib
 import mmap
 import os
 import re
-import time
 from collections import deque
 from dataclasses import replace
 
@@ -25,6 +24,7 @@ from leakwatch.report import Peak, Process, Report, Vitals
 from leakwatch.runtime.flight_files import read_peak_record
 from leakwatch.runtime.recording import new_judge
 from leakwatch.runtime.workers.spool import nearest_spool, owner_of
+from leakwatch.support.clock import monotonic, timestamp
 
 # Growth that is far from any verdict, and enough to enter a child for.
 ENTER_AT_BYTES = 1 * MIB
@@ -46,7 +46,7 @@ class Child:
         self.readings = 0
         self._process = process
         self._judge: Judge | None = new_judge(f"outside-{self.pid}", can_trace=False)
-        self._command, self._seen = "", time.monotonic()
+        self._command, self._seen = "", monotonic()
         self._read_bytes: deque[tuple[int, int]] = deque(maxlen=16)  # read, and kept
         self._first_vitals: Vitals | None = None
         self._rollup: procfs.Rollup | None = None
@@ -70,7 +70,7 @@ class Child:
             return False
         self.vitals, self.readings = seen, self.readings + 1
         self._first_vitals = self._first_vitals or seen
-        self._high_water.add(time.time(), moment.step or None, seen)
+        self._high_water.add(timestamp(), moment.step or None, seen)
         if self.readings <= 2:  # it may have run another program since it was first seen
             with contextlib.suppress(psutil.Error):
                 self._command = _command(self._process)
@@ -145,7 +145,7 @@ class Child:
             return self.vitals.anonymous_bytes - self._first_vitals.anonymous_bytes < allowed
         (first_read, first_kept), (last_read, last_kept) = self._read_bytes[0], self._read_bytes[-1]
         read, gained = last_read - first_read, last_kept - first_kept
-        is_young = time.monotonic() - self._seen < START_UP_SECONDS
+        is_young = monotonic() - self._seen < START_UP_SECONDS
         return is_young and gained > MIB and read > READ_SHARE * gained and self._is_python()
 
     def _has_a_run_of_its_own(self) -> bool:

@@ -21,6 +21,7 @@ from leakwatch.runtime.workers.child import Child
 from leakwatch.runtime.workers.departed import Departed
 from leakwatch.runtime.workers.descendants import Descendants
 from leakwatch.runtime.workers.spool import Clock, Spool
+from leakwatch.support.clock import monotonic
 
 # Finding descendants lists every process on the host, and private memory reads every page.
 SEARCH_SHARE = 0.0005
@@ -39,7 +40,7 @@ class ChildProcesses:
         self._knocked: set[int] = set()
         self._departed = Departed()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
-        self._began, self._run = time.monotonic(), time.monotonic_ns()
+        self._began, self._run = monotonic(), time.monotonic_ns()
         self._read_at = 0.0
         self._searched_pids: list[int] = []
         self._elsewhere: Collection[int] = ()
@@ -109,8 +110,8 @@ class ChildProcesses:
     def tick(self, progress: Progress) -> None:
         self._search_if_affordable()
         urgent = [child for child in self._children.values() if child.is_urgent]
-        if urgent and time.monotonic() - self._read_at >= READ_SECONDS:
-            self._read_at = time.monotonic()
+        if urgent and monotonic() - self._read_at >= READ_SECONDS:
+            self._read_at = monotonic()
             self._read(urgent, progress)
 
     def gather(self, progress: Progress, elsewhere: Collection[int]) -> list[Report]:
@@ -138,7 +139,7 @@ class ChildProcesses:
             )
 
     def _moment(self, progress: Progress) -> Moment:
-        return Moment(time.monotonic() - self._began, progress.step, progress.cycle)
+        return Moment(monotonic() - self._began, progress.step, progress.cycle)
 
     def _search_if_affordable(self) -> None:
         if self._search.is_open:

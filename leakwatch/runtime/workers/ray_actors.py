@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,6 +35,7 @@ from leakwatch.runtime.workers.ray_store import (
     store,
 )
 from leakwatch.runtime.workers.spool import Clock, find_ancestors_spool
+from leakwatch.support.clock import monotonic, timestamp
 
 Seat = tuple[str, int]  # a role and an index
 
@@ -63,8 +63,8 @@ class _Link:
         return call_period(self._clock.workers)
 
     def clock(self) -> Clock:
-        if time.monotonic() - self._asked >= self.quiet_seconds:
-            self._asked, key = time.monotonic(), f"{self._run}/clock".encode()
+        if monotonic() - self._asked >= self.quiet_seconds:
+            self._asked, key = monotonic(), f"{self._run}/clock".encode()
             found = store("multi_get", [key])
             if found is not None:
                 self._clock = Clock(*json.loads(found[key])) if found else Clock(is_open=False)
@@ -78,7 +78,7 @@ class _Link:
             relabel(monitor.report(*self._seat), node=self._node),
             nodes=(own_node(self._node),),
             step=sampled.step if self._samples else None,
-            updated=time.time(),
+            updated=timestamp(),
         )
         store("put", _key(self._run, self._seat), report.to_json().encode(), True)
 
@@ -192,13 +192,11 @@ class Actors:
             total = sum(heard.report.step or 0 for heard in self._heard.values())
             self._departed.add(_in_global_steps(old.report, total))
         self._sampled += (report.step or 0) - before
-        self._heard[seat] = _Heard(data, report, time.monotonic())
+        self._heard[seat] = _Heard(data, report, monotonic())
 
     def _is_silent(self, seat: Seat) -> bool:
         heard = self._heard.get(seat)
-        return not heard or time.monotonic() - heard.at > MOST_MISSED * call_period(
-            len(self._seats)
-        )
+        return not heard or monotonic() - heard.at > MOST_MISSED * call_period(len(self._seats))
 
     def _has_answered(self, seat: Seat) -> bool:
         call = self._calls.get(seat)

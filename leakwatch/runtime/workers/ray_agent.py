@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import os
 import sys
-import time
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from leakwatch.runtime.monitor import Monitor
 from leakwatch.runtime.workers import agent, entry, ray_actors, ray_ticket
 from leakwatch.runtime.workers.ray_store import CALL_SECONDS, call_period, own_node, store
 from leakwatch.runtime.workers.spool import Clock, find_ancestors_spool
+from leakwatch.support.clock import monotonic, timestamp
 
 ACTOR = "actor"  # the role of one that leaves its name to the driver
 # Reports that have no news are spaced so that the driver reads about this many a second.
@@ -103,7 +103,7 @@ class _Link:
         self._clock_key, self._keys = clock_key(job), keys_of(job, actor, os.getpid())
         self._clock, self._node = Clock(), ""
         self._findings: dict[bool, tuple[Finding, ...]] = {True: (), False: ()}  # by `is_own`
-        self._told, self._changed, self._asked = b"", time.monotonic(), -CALL_SECONDS
+        self._told, self._changed, self._asked = b"", monotonic(), -CALL_SECONDS
 
     @property
     def quiet_seconds(self) -> float:
@@ -114,7 +114,7 @@ class _Link:
         return bool(self._node)
 
     def is_driver_watching(self) -> bool:
-        now = time.monotonic()
+        now = monotonic()
         if now - self._asked >= call_period(self._clock.workers):
             self._asked = now
             found = store("multi_get", [self._clock_key, self._keys.request])
@@ -175,7 +175,7 @@ class _Link:
         report = replace(report, findings=(*report.findings, *earlier))
         part = relabel(report, node=self._node, rank=_rank())
         ignored = tuple(replace(each, node=self._node) for each in part.ignored)
-        part = replace(part, ignored=ignored, nodes=(own_node(self._node),), updated=time.time())
+        part = replace(part, ignored=ignored, nodes=(own_node(self._node),), updated=timestamp())
         store("put", self._keys.report, part.to_json().encode(), True)
 
 

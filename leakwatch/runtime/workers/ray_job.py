@@ -28,6 +28,7 @@ from leakwatch.runtime.workers.ray_agent import (
 )
 from leakwatch.runtime.workers.ray_store import MOST_MISSED, living_actors, own_node, store
 from leakwatch.runtime.workers.spool import ABANDONED_SECONDS, Clock
+from leakwatch.support.clock import monotonic, timestamp
 
 # Actors are told the step this often, since their rates per step are no more exact than that.
 CLOCK_SECONDS = 0.5
@@ -79,15 +80,15 @@ class Job:
         return own_node(self.node.node_id)
 
     def tell(self, progress: Progress) -> None:
-        if time.monotonic() < self._next_telling:
+        if monotonic() < self._next_telling:
             return
         # A driver that only waits, as Ray Train's does, leaves each rank to count its own steps.
         counts = progress.counts_steps and progress.step > 0
         clock = Clock(progress.step, progress.cycle, len(self._actors), counts, run=self._run)
-        told = json.dumps({"clock": clock._asdict(), "time": time.time()})
+        told = json.dumps({"clock": clock._asdict(), "time": timestamp()})
         self._answers = store("put", clock_key(self._job), told.encode(), True) is not None
         wait = CLOCK_SECONDS if self._answers else RETRY_SECONDS
-        self._next_telling = time.monotonic() + wait
+        self._next_telling = monotonic() + wait
 
     def gather(self, elsewhere: Collection[str]) -> list[Report]:
         """`elsewhere` are the ids of actors whose reports come by another way."""
@@ -120,7 +121,7 @@ class Job:
         for key, data in ((store("multi_get", list(actors)) if actors else None) or {}).items():
             if data != (actor := actors[key]).data:
                 actor.report = self._named(Report.from_dict(json.loads(data)), actor)
-                actor.data, actor.heard_at, actor.is_called = data, time.monotonic(), False
+                actor.data, actor.heard_at, actor.is_called = data, monotonic(), False
 
     def _named(self, part: Report, actor: _Actor) -> Report:
         """By its role under an adapter, or its rank, unless another actor has that name already."""
@@ -172,7 +173,7 @@ class Job:
 
     def _call_the_silent(self) -> None:
         """Each once, so that calls do not pile up in one that is busy or has no leakwatch."""
-        now = time.monotonic()
+        now = monotonic()
         if (self._caller and self._caller.poll() is None) or now < self._next_round:
             return
         lost_after = MOST_MISSED * quiet_period(len(self._actors))
@@ -222,5 +223,5 @@ def _sweep() -> None:
     """A driver that leaves a lasting cluster before its watch ends cannot remove its keys."""
     keys = store("keys", b"clock/")
     for key, told in ((store("multi_get", keys) if keys else None) or {}).items():
-        if time.time() - json.loads(told)["time"] > ABANDONED_SECONDS:
+        if timestamp() - json.loads(told)["time"] > ABANDONED_SECONDS:
             _remove(key.decode().split("/")[1])

@@ -13,7 +13,6 @@ import shutil
 import stat
 import struct
 import tempfile
-import time
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +23,7 @@ from leakwatch.files import opener, read_bytes, write_bytes
 from leakwatch.probes import procfs
 from leakwatch.report import Report
 from leakwatch.runtime.workers.entry import knock_path
+from leakwatch.support.clock import timestamp
 
 ABANDONED_SECONDS = 3600
 _CLOCK = struct.Struct("qqi??qqq")
@@ -184,7 +184,7 @@ def _sweep() -> None:
     ended, since containers can share a temporary folder."""
     for spool in _spools("[0-9]*"):
         with contextlib.suppress(OSError, ValueError):
-            is_old = time.time() - spool.stat().st_mtime > ABANDONED_SECONDS
+            is_old = timestamp() - timestamp(spool.stat().st_mtime) > ABANDONED_SECONDS
             if is_old and not psutil.pid_exists(owner_of(spool)):
                 remove(spool)
 
