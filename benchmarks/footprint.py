@@ -112,10 +112,10 @@ def _peak_mib():
 
 def copy(what):
     """A copy of the heap with its analysis, beside the collector's own pass over the same objects."""
-    from leakwatch.background import start_thread
     from leakwatch.probes.heap.copy import copy_heap
     from leakwatch.probes.sampler import Sampler
-    from leakwatch.runtime.inspector import inspect
+    from leakwatch.process.inspector import inspect
+    from leakwatch.support.background import start_thread
 
     if what == "frameworks":
         import tensorflow  # noqa: F401
@@ -148,7 +148,7 @@ def copy(what):
 
 def _longest_hold(job):
     """What a job on a thread of ours gives, and the most CPU time for which it kept this one waiting."""
-    from leakwatch.background import start_thread
+    from leakwatch.support.background import start_thread
 
     def others():
         return time.process_time() - time.thread_time()
@@ -164,13 +164,13 @@ def _longest_hold(job):
 
 def hold(shape):
     """All that looks at the heap, on a heap or a stack of an awkward shape."""
+    from leakwatch.model.readings import Moment
     from leakwatch.probes.by_value import with_files
     from leakwatch.probes.census import Census
     from leakwatch.probes.code import BY_VALUE
     from leakwatch.probes.sampler import Sampler
-    from leakwatch.readings import Moment
+    from leakwatch.process.inspector import inspect
     from leakwatch.report import Frame
-    from leakwatch.runtime.inspector import inspect
 
     def measure():
         sampler = Sampler()

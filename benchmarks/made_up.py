@@ -2,8 +2,8 @@
 
 import random
 
-from leakwatch.analysis.judge import Judge
-from leakwatch.readings import (
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.model.readings import (
     COMPILING,
     IMPORTING,
     ORDINARY,
@@ -15,8 +15,8 @@ from leakwatch.readings import (
     Reading,
     Source,
 )
+from leakwatch.process.states import Watching
 from leakwatch.report import Finding, Limit, Node, Process, Report, Site, Vitals
-from leakwatch.runtime.states import Watching
 
 MIB = 1024**2
 BASE = 300 * MIB

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.made_up import leak, process_report
-from leakwatch import background
 from leakwatch.analysis.job import with_ranks
 from leakwatch.analysis.merge import merge
-from leakwatch.boundary import Boundary
 from leakwatch.outputs.report_file import read_report
+from leakwatch.probes.ranks import Rank
+from leakwatch.process.progress import Progress
 from leakwatch.report import Limit, Node
-from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.publisher import Publisher
-from leakwatch.runtime.workers.ranks import Rank
+from leakwatch.run.publisher import Publisher
+from leakwatch.support import background
+from leakwatch.support.boundary import Boundary
 
 GIB = 1024**3
 RANKS_ON_A_HOST = 8

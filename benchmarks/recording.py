@@ -12,10 +12,8 @@ import re
 from pathlib import Path
 
 from benchmarks.made_up import inspection_of
-from leakwatch.analysis.judge import Judge
-from leakwatch.outputs import text
-from leakwatch.outputs.phrases import place
-from leakwatch.readings import (
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.model.readings import (
     KIB,
     Beneath,
     Blocks,
@@ -31,6 +29,8 @@ from leakwatch.readings import (
     Reserve,
     Source,
 )
+from leakwatch.outputs import text
+from leakwatch.outputs.phrases import place
 from leakwatch.report import Frame, Package, Site, Vitals
 
 # A source that never holds this much is left out of a packed recording.

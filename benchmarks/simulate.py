@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import recording
 from benchmarks.made_up import MIB, Run, slope, stairs, teeth, walk
 from leakwatch.analysis.forecast import Pace, forecast
-from leakwatch.analysis.series import floor_of, troughs
+from leakwatch.analysis.leaks.series import floor_of, troughs
 from leakwatch.report import Limit, Node, Process
 
 RECORDINGS = Path(__file__).parent.parent / "tests" / "core" / "recordings"

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.field.scoring import alarms as alarms_in
 from benchmarks.field.scoring import leaks, messages
-from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.support.boundary import RAISE_VARIABLE
 from leakwatch.support.clock import real_seconds, timestamp
 
 RATE_TOLERANCE = 0.25

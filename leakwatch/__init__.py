@@ -36,7 +36,7 @@ def __dir__() -> list[str]:
 
 
 try:
-    import_module("leakwatch.runtime.workers.entry").prepare()
+    import_module("leakwatch.attach.entry").prepare()
 except Exception:
     # `leakwatch run` must reach its command even with a broken extension. It meets the fault again
     # as it starts the watch, and tells of it then.

@@ -1,5 +1,257 @@
-"""RLlib checkpoints that 0.1 and 0.2 wrote name this class at this place."""
+"""What every adapter is built on: start, count and stop.
 
-from leakwatch.runtime.attachment import Attachment
+A fault of ours must not reach training, and an exception of the program's own must. So the calling
+thread only notes where it is, and waits while the watch's thread does the work within the boundary.
+"""
 
-__all__ = ["Attachment"]
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from leakwatch import startup
+from leakwatch.analysis.forecast import is_imminent
+from leakwatch.attach import entry, vector_envs
+from leakwatch.libraries.ipython import CELL_ENDED
+from leakwatch.outputs.scalars import headline
+from leakwatch.outputs.shown import ShownReport
+from leakwatch.probes import notebook, ranks
+from leakwatch.probes.errors import describe_error
+from leakwatch.process.progress import Progress
+from leakwatch.report import Report
+from leakwatch.run.member import Remote, Subject
+from leakwatch.run.publisher import Publisher
+from leakwatch.run.session import Session, Stack, watch_thread
+from leakwatch.settings import Options, Settings, unknown_variables
+from leakwatch.support.background import BackgroundThread
+from leakwatch.support.boundary import Boundary
+from leakwatch.support.messages import say, wait_for_messages
+
+_Call = tuple[int, int, object]  # the thread, frame and code that run a training loop
+
+
+class Attachment:
+    """One user's watch. It may be started again."""
+
+    def __init__(
+        self, options: Options | Settings, counts_steps: bool = True, is_inferred: bool = False
+    ) -> None:
+        self.settings = options if isinstance(options, Settings) else Settings.read(options)
+        self.progress = Progress(counts_steps)
+        self.progress.is_inferred = self._may_infer = is_inferred
+        self.boundary = Boundary()
+        self.publisher: Publisher | None = None
+        self.given_publisher: Publisher | None = None  # by `leakwatch run`
+        self.subject = Subject()
+        self.remote: Remote | None = None
+        self.session: Session | None = None
+        self.should_stop = False
+        self.can_stop = True  # whether the framework lets its adapter end the present call
+        self.headline: dict[str, float] = {}
+        self._report = Report()
+        self.first_step = 0  # of this call, which counts on from the last one in its folder
+        self._starts = 0
+        self._started_in: int | None = None  # a pid, until it is told to stop
+        self._counted = 0
+        self._call: _Call | None = None
+        self._told: set[object] = set()
+        self._hooks = BackgroundThread()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, in this process or another, has the settings and none of the state."""
+        return Attachment, (self.settings, self.progress.counts_steps, self._may_infer)
+
+    @property
+    def report(self) -> Report:
+        return ShownReport.of(self._report, self.publisher.path if self.publisher else None)
+
+    def is_within_its_call(self) -> bool:
+        """Whether the loop that this was started for is still on the calling thread's stack."""
+        return any(self._call == (threading.get_ident(), id(f), f.f_code) for f in _stack())
+
+    def start(
+        self,
+        step: int | None = None,
+        steps_to_go: int | None = None,
+        framework_dir: Callable[[], str | Path | None] = lambda: None,
+        within: tuple[str, ...] = (),
+        rank: ranks.Rank | None = None,
+        subfolder: str = "leakwatch",
+    ) -> None:
+        """`step` is the framework's count, which is followed unless it has been set back.
+
+        `within` names the framework's functions that run the loop. Its end hook is skipped on an
+        exception, so a later watch ends this one if that call is gone.
+        """
+        self._counted = step or 0
+        if not self.settings.enabled:
+            entry.switch_off()
+            return
+        self.stop()
+        self.should_stop, self._starts = False, self._starts + 1
+        loop = next((each for each in _stack() if each.f_code.co_name in within), None)
+        self._call = loop and (threading.get_ident(), id(loop), loop.f_code)
+        _stop_abandoned(self._call)
+        lines = _running_lines() if self._starts == 1 else None
+
+        def join() -> None:
+            self._join(lines, framework_dir, subfolder, rank or ranks.current(), step, steps_to_go)
+
+        try:
+            self._started_in = os.getpid()
+            watch_thread.submit(partial(self.boundary.run, join))
+            self._wait_for_threads()
+            if self._starts == 1 and self.session and vector_envs.is_gymnasium_loaded():
+                self.boundary.run_aside(vector_envs.enter_gymnasium, self.session.children)
+        except BaseException:  # the program's own, after which no end hook is called
+            self.stop()
+            raise
+
+    def _join(
+        self,
+        lines: Stack | None,
+        framework_dir: Callable[[], str | Path | None],
+        subfolder: str,
+        rank: ranks.Rank | None,
+        step: int | None,
+        steps_to_go: int | None,
+    ) -> None:
+        for warning in () if self.session else unknown_variables():
+            say(logging.WARNING, warning)
+        if self._call and (shell := notebook.shell()):
+            shell.events.register(CELL_ENDED, _after_cell)
+        entry.stop_agent()
+        stack = lines and tuple((notebook.cell_name(file), line) for file, line in lines)
+        session = Session.for_call(self, stack, self.boundary)
+        if session is not self.session:
+            self.session, self.publisher = session, self.given_publisher
+        session.rank = rank and rank.number
+        self.publisher = self._choose_publisher(session, framework_dir, subfolder, rank)
+        progress, (last_step, last_cycle) = self.progress, self.publisher.reached
+        self.first_step = progress.step = max(progress.step, last_step, step or 0)
+        progress.cycle = max(progress.cycle, last_cycle)
+        progress.planned_steps = None if steps_to_go is None else progress.step + steps_to_go
+        session.join(self)
+
+    @property
+    def is_running(self) -> bool:
+        return self.session is not None and self.session.is_ours and self in self.session.members
+
+    def follow(self, step: int) -> None:
+        """Counts the steps that the framework has made since `start`, or since the last call."""
+        progress = self.progress
+        progress.step += step - self._counted
+        self._counted = step
+        if progress.due is not None:
+            progress.advance(0)
+
+    def stop(self, for_good: bool = False, error: BaseException | None = None) -> None:
+        """`error` is what has ended the run, if anything has. `for_good` lets its workers go."""
+        if self._started_in == os.getpid():
+            watch_thread.submit(partial(self.boundary.run, self._leave, for_good, error))
+            self._started_in = None
+            self._wait_for_threads()
+
+    def _leave(self, for_good: bool, error: BaseException | None) -> None:
+        if self.session and self.is_running:
+            raised = None
+            with self.boundary:
+                raised = describe_error(error) if isinstance(error, Exception) else None
+            if self.publisher:
+                self.publisher.reached = self.progress.step, self.progress.cycle
+            self.session.leave(self, not for_good, raised)
+
+    def _wait_for_threads(self) -> None:
+        watch_thread.wait()
+        self._hooks.wait()
+        if self.publisher:
+            self.publisher.wait()
+        wait_for_messages()
+
+    def receive(self, report: Report) -> None:
+        """Called on the watch's thread with each new report."""
+        self._report, self.headline = report, headline(report)
+        is_growing = any(each.active for each in (*report.findings, *report.ignored))
+        if is_growing and report.state == "running" and is_imminent(report.forecast):
+            self.hear_limit_is_imminent(has_turns=True)
+        keys = {(finding.key, finding.verdict): finding for finding in report.findings}
+        fresh, self._told = [keys[key] for key in keys if key not in self._told], set(keys)
+        if hook := self.settings.on_finding:
+            for finding in fresh:
+                call = partial(self.boundary.call_hook, partial(hook, finding))
+                self._hooks.submit(call, key=(finding.key, finding.verdict))
+
+    def hear_limit_is_imminent(self, has_turns: bool) -> None:
+        """Without `has_turns` it is within one phase, and one that is over by the next step has fitted."""
+        if has_turns and self.settings.stop_before_limit and self.can_stop and not self.should_stop:
+            self.should_stop = True
+            say(
+                logging.WARNING, "leakwatch: stopping training, as its limit is about to be reached"
+            )
+
+    def _choose_publisher(
+        self,
+        session: Session,
+        framework_dir: Callable[[], str | Path | None],
+        subfolder: str,
+        rank: ranks.Rank | None,
+    ) -> Publisher:
+        wanted = self.settings.log_dir
+        for other in session.members:
+            if other.publisher and wanted in (None, other.settings.log_dir):
+                return other.publisher
+        if self.publisher:
+            return self.publisher
+        wanted = startup.job_folder_for(wanted) if rank else wanted
+        if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
+            wanted = Path(parent).absolute() / subfolder
+        return session.publishers.for_folder(wanted, rank, self.boundary)
+
+
+def _stack() -> list[FrameType]:
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[1:]
+
+
+def _running_lines() -> Stack:
+    """Each once, however deep a recursion is."""
+    return tuple(dict.fromkeys((each.f_code.co_filename, each.f_lineno) for each in _stack()))
+
+
+def _after_cell(result: Any) -> None:
+    """A cell that is interrupted, or fails, skips its callbacks' end hooks, and the process lives on."""
+    _stop_abandoned(None, getattr(result, "error_in_exec", None))
+    if not Session.current:
+        Boundary().run_aside(lambda: notebook.shell().events.unregister(CELL_ENDED, _after_cell))
+
+
+def _stop_abandoned(new_call: _Call | None, error: BaseException | None = None) -> None:
+    session = Session.current
+    for member in session.members if session else ():
+        if isinstance(member, Attachment) and member._call:
+            is_ours = member._call[0] == threading.get_ident()
+            # A new call may have been given the very frame of the one that ended.
+            if is_ours and (member._call == new_call or not member.is_within_its_call()):
+                member.stop(for_good=True, error=error)
+
+
+class Adapter:
+    """The part of a callback that its user sees."""
+
+    _watch: Attachment
+
+    @property
+    def report(self) -> Report:
+        """The latest report, at most a few seconds old."""
+        return self._watch.report

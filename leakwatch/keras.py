@@ -7,10 +7,10 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.extras import needs
-from leakwatch.runtime.attachment import Adapter, Attachment
-from leakwatch.runtime.workers import ranks
+from leakwatch.attachment import Adapter, Attachment
+from leakwatch.probes import ranks
 from leakwatch.settings import Options
+from leakwatch.support.extras import needs
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback

@@ -6,11 +6,11 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.extras import needs
+from leakwatch.attachment import Adapter, Attachment
 from leakwatch.probes.errors import is_out_of_gpu_memory
-from leakwatch.runtime.attachment import Adapter, Attachment
-from leakwatch.runtime.workers.ranks import Rank
+from leakwatch.probes.ranks import Rank
 from leakwatch.settings import Options
+from leakwatch.support.extras import needs
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer, loggers

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.extras import needs
-from leakwatch.runtime.attachment import Adapter, Attachment
+from leakwatch.attachment import Adapter, Attachment
 from leakwatch.settings import Options, Settings
+from leakwatch.support.extras import needs
 
 with needs("rllib"):
     from ray.rllib.algorithms.callbacks import DefaultCallbacks
 
-    from leakwatch.runtime.workers.ray_actors import Actors, sampled
+    from leakwatch.transports.ray_actors import Actors, sampled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

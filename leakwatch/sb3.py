@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from leakwatch.extras import needs
-from leakwatch.runtime.attachment import Adapter, Attachment
+from leakwatch.attachment import Adapter, Attachment
 from leakwatch.settings import Options
+from leakwatch.support.extras import needs
 
 with needs("sb3"):
     from stable_baselines3.common.callbacks import BaseCallback

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
-from leakwatch.redaction import masked
+from leakwatch.attach.entry import OFF_WORDS
 from leakwatch.report import Finding
-from leakwatch.runtime.workers.entry import OFF_WORDS
+from leakwatch.support.masking import masked
 
 # No count or time that a run can reach is this large, and more would not fit a 64-bit integer.
 _ENDLESS = 2**62

@@ -10,10 +10,10 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.extras import needs
+from leakwatch.attachment import Adapter, Attachment
 from leakwatch.outputs.unpublished import SUBFOLDER, UNPUSHED_SUBFOLDER, make_folder
-from leakwatch.runtime.attachment import Adapter, Attachment
 from leakwatch.settings import Options
+from leakwatch.support.extras import needs
 
 with needs("transformers"):
     import torch

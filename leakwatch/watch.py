@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from leakwatch.runtime.attachment import Adapter, Attachment
+from leakwatch.attachment import Adapter, Attachment
 from leakwatch.settings import Options, count_of_steps
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import types
 import pytest
 from hypothesis import Phase, settings
 
-from leakwatch.boundary import RAISE_VARIABLE
-from leakwatch.runtime.session import Session
+from leakwatch.run.session import Session
+from leakwatch.support.boundary import RAISE_VARIABLE
 
 settings.register_profile(
     "seeded",

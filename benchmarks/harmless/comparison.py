@@ -13,7 +13,7 @@ from benchmarks.harmless.runners import ROUNDS, TOO_SLOW
 from benchmarks.harmless.settings import python_arguments
 from benchmarks.harmless.suite import BARE, COMMAND, COPIES, EXTENSION
 from benchmarks.stress import hangs, locked_library
-from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.support.boundary import RAISE_VARIABLE
 
 # For one test. Some of NumPy's and CPython's take minutes on a busy machine.
 HANG_SECONDS = 600

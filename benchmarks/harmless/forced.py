@@ -8,15 +8,15 @@ from types import SimpleNamespace
 from unittest import mock
 
 from leakwatch import LeakWatch
-from leakwatch.boundary import Boundary
+from leakwatch.model.readings import Moment
 from leakwatch.probes import _native as native
 from leakwatch.probes import recorder
 from leakwatch.probes.census import Census
 from leakwatch.probes.snapshots import Snapshots
-from leakwatch.readings import Moment
-from leakwatch.runtime.holder_search import HolderSearch
-from leakwatch.runtime.inspector import inspect
-from leakwatch.runtime.monitor import Monitor
+from leakwatch.process.holder_search import HolderSearch
+from leakwatch.process.inspector import inspect
+from leakwatch.process.monitor import Monitor
+from leakwatch.support.boundary import Boundary
 
 LEAST_REST_SECONDS, LONGEST_START_SECONDS = 0.02, 60.0
 # Rounds between two starts of tracemalloc, and between two starts of the sampler.

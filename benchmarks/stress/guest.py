@@ -4,7 +4,7 @@ import time
 
 from leakwatch import LeakWatch
 from leakwatch.probes import _native as native
-from leakwatch.runtime import states
+from leakwatch.process import states
 
 # Readings come this many times as often, so that signals land in those that `step` takes.
 SPEED_UP = 100

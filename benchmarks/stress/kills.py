@@ -12,8 +12,8 @@ from leakwatch.outputs.report_file import read_report
 
 # Writes its outputs as fast as it can, so that a kill is likely to land in a write.
 BUSY_WRITER = """
-import time, leakwatch.runtime.session
-leakwatch.runtime.session.REPORT_SECONDS = 0.001
+import time, leakwatch.run.session
+leakwatch.run.session.REPORT_SECONDS = 0.001
 with leakwatch.LeakWatch() as watch:
     while True:
         watch.step()

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import trial
 from benchmarks.stress import events, hangs, locked_library
 from benchmarks.stress.builds import ROOT
-from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.support.boundary import RAISE_VARIABLE
 
 BARE = ("threads", "greenlets", "dlopen", "lock")
 WATCHED = (*BARE, "watches", "sampler")

@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import islice
 
 from leakwatch.analysis.forecast import Pace, forecast
-from leakwatch.analysis.verdict import leak_that_filled
-from leakwatch.analysis.workers import as_one
+from leakwatch.analysis.leaks.verdict import leak_that_filled
+from leakwatch.analysis.leaks.workers import as_one
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,

@@ -14,32 +14,32 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from leakwatch.analysis.judge import Judge
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.leaks.metrics import ANONYMOUS, GPU, JUDGED, UNTRACED_GPU, Metric
+from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.analysis.leaks.verdict import confirmed
 from leakwatch.analysis.merge import merge
-from leakwatch.analysis.metrics import ANONYMOUS, GPU, JUDGED, UNTRACED_GPU, Metric
-from leakwatch.analysis.trace import Suspect
-from leakwatch.analysis.verdict import confirmed
-from leakwatch.background import Errands
-from leakwatch.boundary import Boundary
-from leakwatch.messages import wait_for_messages
+from leakwatch.model.readings import KIB, MIB, Inspection, Moment, Reading
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.probes.abilities import LOST
 from leakwatch.probes.devices.counters import Counted, Counters
-from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import Care, OwnVitals
-from leakwatch.readings import KIB, MIB, Inspection, Moment, Reading
+from leakwatch.process.device_monitor import tracer_for, vitals_of
+from leakwatch.process.devices import with_devices
+from leakwatch.process.explain import describe_lines, with_lines
+from leakwatch.process.inspector import inspect
+from leakwatch.process.progress import Progress
 from leakwatch.report import Finding, Node, Process, Report, Vitals
-from leakwatch.runtime.device_monitor import tracer_for, vitals_of
-from leakwatch.runtime.devices import with_devices
-from leakwatch.runtime.explain import describe_lines, with_lines
-from leakwatch.runtime.inspector import inspect
-from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.publisher import Publisher
+from leakwatch.run.publisher import Publisher
 from leakwatch.settings import Settings
+from leakwatch.support.background import BackgroundThread
+from leakwatch.support.boundary import Boundary
+from leakwatch.support.extension import AVAILABLE
+from leakwatch.support.messages import wait_for_messages
 
 ROUNDS, LEAST_ROUNDS = 24, 8
 # The judge's clock runs by the round, so that a busy machine cannot bend the slope. The fewest
@@ -110,7 +110,7 @@ class Checker:
         self._started = time.time()
         # It stays for the whole of a check, or the count of threads would flicker.
         self._is_checking = False
-        self._thread = Errands(lambda: 60.0 if self._is_checking else None, math.inf)
+        self._thread = BackgroundThread(lambda: 60.0 if self._is_checking else None, math.inf)
 
     def check(
         self,

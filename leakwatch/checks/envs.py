@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from leakwatch.checks.checker import Checker
-from leakwatch.extras import needs
-from leakwatch.redaction import masked
 from leakwatch.report import Report
+from leakwatch.support.extras import needs
+from leakwatch.support.masking import masked
 
 
 def check_calls(

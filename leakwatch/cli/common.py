@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from leakwatch.fresh_line import line_start
 from leakwatch.outputs.phrases import plain
 from leakwatch.settings import Options, Settings
+from leakwatch.support.fresh_line import line_start
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 # By the words that a heading begins with.

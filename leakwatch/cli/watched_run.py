@@ -10,17 +10,18 @@ from pathlib import Path
 
 import click
 
-from leakwatch import background, startup
-from leakwatch.boundary import Boundary
+from leakwatch import startup
 from leakwatch.cli.common import show
 from leakwatch.cli.supervisor import Supervisor, close_inherited_descriptors
-from leakwatch.messages import wait_for_messages
 from leakwatch.outputs import text
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
-from leakwatch.runtime.workers.spool import remove_abandoned
 from leakwatch.settings import Settings
 from leakwatch.startup.command import Command
+from leakwatch.support import background
+from leakwatch.support.boundary import Boundary
+from leakwatch.support.messages import wait_for_messages
+from leakwatch.transports.spool import remove_abandoned
 
 
 class WatchedRun:
@@ -75,7 +76,7 @@ class WatchedRun:
             return None, False
         if last.state != "running":
             return last, False
-        from leakwatch.runtime.post_mortem import close_run  # slow to load, and rarely needed
+        from leakwatch.run.post_mortem import close_run  # slow to load, and rarely needed
 
         return close_run(folder, status)
 

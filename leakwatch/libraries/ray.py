@@ -1,5 +1,5 @@
 from leakwatch.libraries.library import Cap, ErrorText, Library
-from leakwatch.readings import MIB
+from leakwatch.model.readings import MIB
 
 _BUFFERS = "ray.rllib.utils.replay_buffers"
 # The modules of Ray's own actor classes that run a user's code. Its other actors keep its books.

@@ -1,6 +1,6 @@
 from leakwatch.libraries.common_causes import KEPT_MODELS, RECOMPILING
 from leakwatch.libraries.library import Cause, Counted, ErrorText, Library, Models, Remedy
-from leakwatch.readings import MIB
+from leakwatch.model.readings import MIB
 
 _MODULE = "torch/nn/modules/module.py"
 

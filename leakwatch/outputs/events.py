@@ -14,9 +14,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from leakwatch.files import append
 from leakwatch.outputs import layout
 from leakwatch.outputs.wire_format import float_32, float_64, integer, message, string
+from leakwatch.support.files import append
 
 EVENTS_SUFFIX = ".leakwatch"
 _CASTAGNOLI = 0x82F63B78

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import psutil
 
-from leakwatch.files import opener, read_plain, touch
 from leakwatch.outputs import history, report_file
 from leakwatch.outputs.events import EVENTS_SUFFIX
 from leakwatch.outputs.unpublished import DEFAULT_FOLDER, make_folder
 from leakwatch.support.clock import timestamp
+from leakwatch.support.files import opener, read_plain, touch
 
 if sys.platform != "win32":
     import fcntl

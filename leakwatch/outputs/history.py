@@ -13,10 +13,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from leakwatch.files import append, opener, plain_opener, write_bytes
+from leakwatch.model.readings import KIB, MIB
 from leakwatch.outputs.output import Update
-from leakwatch.readings import KIB, MIB
 from leakwatch.report import Process, Report
+from leakwatch.support.files import append, opener, plain_opener, write_bytes
 
 HISTORY = "history.jsonl"
 FORMAT = 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from leakwatch.readings import Count, LineStat
+from leakwatch.model.readings import Count, LineStat
 from leakwatch.report import Report
 
 

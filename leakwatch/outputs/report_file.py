@@ -16,10 +16,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from leakwatch.files import read_plain, write_bytes
+from leakwatch.model.readings import MIB
 from leakwatch.outputs.output import Update
-from leakwatch.readings import MIB
 from leakwatch.report import Report
+from leakwatch.support.files import read_plain, write_bytes
 
 REPORT = "report.json"
 _OUR_START = re.compile(rb'\W*format"\s*:\s*\d+\s*,\s*"verdict"')

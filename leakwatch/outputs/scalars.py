@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from leakwatch.model.readings import MIB, Count, LineStat
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.tags import Tags, safe
-from leakwatch.readings import MIB, Count, LineStat
 from leakwatch.report import COUNTED_KINDS, Report
 
 # A snapshot's line gets curves if it changed by this share of the largest change.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 
-from leakwatch import units
 from leakwatch.outputs.phrases import first_few, indented, node_name, place, plain
 from leakwatch.outputs.ranks_text import rank_rows
 from leakwatch.outputs.usage_text import peaks_in_brief, post_mortem, ran_out, use_rows
@@ -18,6 +17,7 @@ from leakwatch.report import (
     Site,
     Use,
 )
+from leakwatch.support import units
 
 MOST_SITES = 3
 

@@ -9,7 +9,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from leakwatch.files import refuse_planted_links, write_bytes
+from leakwatch.support.files import refuse_planted_links, write_bytes
 
 DEFAULT_FOLDER = "leakwatch_logs"
 SUBFOLDER = "leakwatch"  # of a framework's folder

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from leakwatch import units
 from leakwatch.outputs.phrases import first_few, indented, node_name, place, plain
 from leakwatch.report import Limit, OutOfMemory, Peak, Report, Resource, Site, Use
+from leakwatch.support import units
 
 MOST_USES = 5
 # A call that allocates within this many frames of the user's line is taken for that line's own.

@@ -108,7 +108,7 @@ def has_device_hooks() -> bool:
     """Whether torch's CUDA allocator tells the devices' ledger of its blocks."""
 
 def device_books(starts_anew: bool, /) -> list[tuple[Any, ...]]:
-    """For each device that has been used, the fields of a `Book` in device_memory.py."""
+    """For each device that has been used, the fields of a `DeviceTotals` in device_memory.py."""
 
 def device_generation(may_renumber: bool, /) -> int:
     """Changes when the sites are renumbered, which drops the unused ones if they are many."""

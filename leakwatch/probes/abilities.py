@@ -6,8 +6,8 @@ import sys
 import sysconfig
 
 from leakwatch.probes import tracemalloc_session
-from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.heap.one_hold import HAS_GIL
+from leakwatch.support.extension import AVAILABLE
 
 _NEWEST_KNOWN = (3, 14)
 

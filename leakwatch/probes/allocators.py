@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from leakwatch.probes import holes
-from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.support.extension import AVAILABLE, native
 
 
 class Heap(NamedTuple):

@@ -14,9 +14,9 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from leakwatch.probes.code import BY_VALUE
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
 from leakwatch.report import Frame
+from leakwatch.support.extension import AVAILABLE, native
 
 _files: dict[tuple[str, int], str] = {}  # by function and line
 

@@ -6,9 +6,9 @@ import sys
 from collections import Counter
 from functools import lru_cache
 
-from leakwatch.probes.extension import AVAILABLE, native
+from leakwatch.model.readings import Count
 from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
-from leakwatch.readings import Count
+from leakwatch.support.extension import AVAILABLE, native
 
 if not AVAILABLE:
     import objgraph

@@ -13,10 +13,10 @@ from functools import lru_cache
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Library
+from leakwatch.model.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
 from leakwatch.probes import notebook, packages, statements
-from leakwatch.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
-from leakwatch.redaction import masked_lines
 from leakwatch.report import Frame
+from leakwatch.support.masking import masked_lines
 
 OURS = packages.OURS
 CHECKS = f"{OURS}checks{os.sep}"

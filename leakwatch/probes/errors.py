@@ -7,11 +7,11 @@ import re
 import traceback
 from collections.abc import Iterator
 
-from leakwatch.flight import Raised
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import ErrorText
+from leakwatch.model.flight import Raised
+from leakwatch.model.readings import KIB, MIB
 from leakwatch.probes.recorder import site_of
-from leakwatch.readings import KIB, MIB
 from leakwatch.report import Frame, Resource, Site
 
 _TEXTS = (*(text for library in LIBRARIES for text in library.errors), ErrorText("std::bad_alloc"))

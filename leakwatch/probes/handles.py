@@ -9,8 +9,8 @@ import threading
 from collections import Counter
 
 from leakwatch.probes import code
-from leakwatch.probes.extension import AVAILABLE, native
-from leakwatch.redaction import masked
+from leakwatch.support.extension import AVAILABLE, native
+from leakwatch.support.masking import masked
 
 
 def commonest_thread() -> str | None:

@@ -12,9 +12,9 @@ import random
 import re
 from functools import lru_cache
 
-from leakwatch.files import opener, read_bytes
+from leakwatch.model.readings import KIB, MIB
 from leakwatch.probes.procfs import read_status
-from leakwatch.readings import KIB, MIB
+from leakwatch.support.files import opener, read_bytes
 
 # `mallinfo` takes about 30 ms for this many.
 MOST_HOLES = 150_000

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from leakwatch.model.readings import Inspection
 from leakwatch.probes import handles, procfs
-from leakwatch.readings import Inspection
 from leakwatch.report import Kind
 
 

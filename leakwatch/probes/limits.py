@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import psutil
 
-from leakwatch.files import read_bytes
+from leakwatch.model.readings import KIB
 from leakwatch.probes.procfs import HAS_PROC, read_small
-from leakwatch.readings import KIB
 from leakwatch.report import Limit
+from leakwatch.support.files import read_bytes
 
 if sys.platform == "linux":
     import resource

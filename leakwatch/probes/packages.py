@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import islice
 from types import ModuleType
 
-from leakwatch.files import read_bytes
 from leakwatch.report import Package
+from leakwatch.support.files import read_bytes
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # No environment has this many entries, but a folder of data can have millions.

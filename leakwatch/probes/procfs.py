@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
-from leakwatch.files import opener, read_bytes
-from leakwatch.readings import KIB, Reserve
-from leakwatch.redaction import masked
+from leakwatch.model.readings import KIB, Reserve
+from leakwatch.support.files import opener, read_bytes
+from leakwatch.support.masking import masked
 
 HAS_PROC = sys.platform == "linux"
 _STATUS = re.compile(rb"\n(Vm(?:RSS|HWM|Size|Data|Swap)|Rss(?:Anon|File|Shmem)|Threads):\s+(\d+)")

@@ -11,13 +11,13 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from leakwatch.flight import Record, RecordedLine, Refusal
+from leakwatch.model.flight import Record, RecordedLine, Refusal
+from leakwatch.model.readings import IMPORTING, Line, Pool, Source
 from leakwatch.probes import code
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.tracer import Origin, origin_of
-from leakwatch.readings import IMPORTING, Line, Pool, Source
 from leakwatch.report import Frame, Site
 from leakwatch.support.clock import timestamp
+from leakwatch.support.extension import AVAILABLE, native
 
 MOST_LINES = 16
 LARGE_SHARE = 0.02

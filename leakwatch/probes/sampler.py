@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import astuple
 from typing import ClassVar, cast
 
+from leakwatch.model.readings import IMPORTING, KIB, ORDINARY, Line, Pool, Sample, Source
 from leakwatch.probes import code, symbols
-from leakwatch.probes.extension import native
 from leakwatch.probes.tracer import Origin, main_stacks, origin_of
-from leakwatch.readings import IMPORTING, KIB, ORDINARY, Line, Pool, Sample, Source
 from leakwatch.report import Frame
+from leakwatch.support.extension import native
 
 # At this interval a leak of 1 MiB/s leaves some 300 samples in the shortest window.
 LEAST_INTERVAL_BYTES = 32 * KIB

@@ -6,12 +6,12 @@ import tracemalloc
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from leakwatch.model.readings import IMPORTING, KIB, MIB, Line, LineStat, Pool, Sample, Source
 from leakwatch.probes import code, tracemalloc_session
-from leakwatch.probes.extension import AVAILABLE
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.probes.tracer import Origin, origin_of
-from leakwatch.readings import IMPORTING, KIB, MIB, Line, LineStat, Pool, Sample, Source
 from leakwatch.report import Frame
+from leakwatch.support.extension import AVAILABLE
 
 # Enough to reach the user's line from inside most library calls; each one costs time.
 FRAMES = 12

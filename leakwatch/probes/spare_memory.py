@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from leakwatch.model.readings import KIB
 from leakwatch.probes.limits import address_space_limits, read_limit
 from leakwatch.probes.procfs import HAS_PROC, read_small
-from leakwatch.readings import KIB
 
 # The program goes on allocating meanwhile, so it is left the rest of the room.
 ROOM_SHARE = 0.25

@@ -10,13 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from leakwatch.model.readings import Call, Line, Pool, Source
 from leakwatch.probes import code, packages, statements, symbols
-from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.tracer import origin_at, origin_of
-from leakwatch.readings import Call, Line, Pool, Source
 from leakwatch.report import Action, Package, Site
+from leakwatch.support.extension import native
 
 # The main thread is slowed by this much in all, for one explanation. A pool may take its pages seldom.
 SECONDS_FOR_OBJECTS, SECONDS_FOR_PAGES = 0.5, 1.5

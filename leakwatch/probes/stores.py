@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
+from leakwatch.model.readings import Holder
 from leakwatch.probes import code, packages, statements
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.tracer import origin_at
-from leakwatch.readings import Holder
 from leakwatch.report import Frame
+from leakwatch.support.extension import AVAILABLE, native
 
 MOST_FILES, MOST_STORES = 300, 2
 

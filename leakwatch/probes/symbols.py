@@ -13,10 +13,10 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from leakwatch.files import opener
 from leakwatch.probes.demangling import readable
-from leakwatch.probes.extension import native
 from leakwatch.probes.packages import OURS
+from leakwatch.support.extension import native
+from leakwatch.support.files import opener
 
 # Enough for the distinct frames of a few hundred stacks.
 MOST_CACHED_FRAMES = 4096

@@ -11,8 +11,8 @@ import sysconfig
 import tracemalloc
 from collections.abc import Callable
 
-from leakwatch.probes.extension import AVAILABLE, native
-from leakwatch.probes.forks import register_at_fork
+from leakwatch.support.extension import AVAILABLE, native
+from leakwatch.support.forks import register_at_fork
 
 start, stop, is_tracing = tracemalloc.start, tracemalloc.stop, tracemalloc.is_tracing
 

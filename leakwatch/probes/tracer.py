@@ -7,9 +7,9 @@ from dataclasses import astuple, dataclass, replace
 from itertools import takewhile
 from typing import Protocol, TypeVar
 
+from leakwatch.model.readings import Beneath, Line, Sample, Source
 from leakwatch.probes import by_value, code, packages
 from leakwatch.probes.symbols import NativeCall
-from leakwatch.readings import Beneath, Line, Sample, Source
 from leakwatch.report import Action, Frame, Package, Site
 
 MOST_FRAMES_SHOWN = 64

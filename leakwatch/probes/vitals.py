@@ -11,13 +11,13 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Generic, TypeVar
 
-from leakwatch.budget import Budget
+from leakwatch.model.readings import MIB, Attempt
 from leakwatch.probes.allocators import is_malloc_slow_to_read, read_malloc, read_small_objects
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.procfs import count_descriptors, read_status
-from leakwatch.readings import MIB, Attempt
 from leakwatch.report import Vitals
+from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
+from leakwatch.support.extension import AVAILABLE, native
 
 if sys.platform != "win32":
     import resource

@@ -27,7 +27,7 @@ def begin(hides_modules: bool) -> None:
 
 
 def _begin(hides_modules: bool) -> None:
-    from leakwatch.runtime.workers import entry
+    from leakwatch.attach import entry
 
     pid = str(os.getpid())
     if startup.is_launcher(sys.orig_argv[1:]) and os.environ.get(startup.JOB_FOLDER):
@@ -41,5 +41,5 @@ def _begin(hides_modules: bool) -> None:
         watch_program(os.environ.get(startup.NOTE))
         return
     if hides_modules:  # otherwise these are imported only if the child is entered
-        import leakwatch.runtime.workers.agent  # noqa: F401
+        import leakwatch.process.agent  # noqa: F401
     entry.expect(os.environ.get(startup.SPOOL) or None)

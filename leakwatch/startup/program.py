@@ -10,14 +10,15 @@ from functools import partial
 from pathlib import Path
 
 from leakwatch import startup
-from leakwatch.files import write_bytes
+from leakwatch.attach import entry
+from leakwatch.attachment import Attachment
+from leakwatch.probes import ranks
 from leakwatch.report import Finding
-from leakwatch.runtime.attachment import Attachment
-from leakwatch.runtime.interruption import StopSignal, interrupt_main_thread
-from leakwatch.runtime.member import Subject
-from leakwatch.runtime.publisher import Publisher
-from leakwatch.runtime.workers import entry, ranks
+from leakwatch.run.interruption import StopSignal, interrupt_main_thread
+from leakwatch.run.member import Subject
+from leakwatch.run.publisher import Publisher
 from leakwatch.settings import read_variable
+from leakwatch.support.files import write_bytes
 
 
 class ProgramWatch(Attachment):

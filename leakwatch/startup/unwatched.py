@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from leakwatch.redaction import masked
 from leakwatch.startup.command import Command, CommandError, original_environment, resolve
+from leakwatch.support.masking import masked
 
 # Those of `leakwatch run`, for when click cannot be imported. A test keeps the two alike.
 LONG_OPTIONS = (

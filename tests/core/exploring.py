@@ -5,11 +5,11 @@ import pytest
 # `blocks` makes what is searched for: each of them is all but certain to be sampled.
 EXPLORE = """
     import gc, sys, threading, weakref
-    from leakwatch.runtime.inspector import inspect
+    from leakwatch.process.inspector import inspect
     from leakwatch.probes.census import Census
-    from leakwatch.probes.extension import AVAILABLE
+    from leakwatch.support.extension import AVAILABLE
     from leakwatch.probes.sampler import Sampler
-    from leakwatch.readings import Moment
+    from leakwatch.model.readings import Moment
 
     sampler = Sampler(128)
     def blocks():

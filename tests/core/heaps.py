@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from leakwatch.analysis.heap.holders import find_holders
 from leakwatch.analysis.heap.path_nodes import build_nodes, look_again
 from leakwatch.analysis.heap.survey import survey
-from leakwatch.heap import HeapCopy, Hit, Link, ObjectType, Root, RootKind, Seen
-from leakwatch.readings import Line, Moment, Sample
+from leakwatch.model.heap import HeapCopy, Hit, Link, ObjectType, Root, RootKind, Seen
+from leakwatch.model.readings import Line, Moment, Sample
 
 LINE = Line("train.py", 7)
 LOCALS, TEMPORARIES = ObjectType("locals"), ObjectType("temporaries")

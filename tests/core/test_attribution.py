@@ -3,13 +3,13 @@
 import pytest
 
 from benchmarks.made_up import MIB, line
-from leakwatch.analysis import metrics
-from leakwatch.analysis.attribution import attribute
-from leakwatch.analysis.growth import Growth
-from leakwatch.analysis.judge import Judge
-from leakwatch.analysis.trace import Suspect
-from leakwatch.analysis.verdict import decide
-from leakwatch.readings import (
+from leakwatch.analysis.leaks import metrics
+from leakwatch.analysis.leaks.attribution import attribute
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.analysis.leaks.verdict import decide
+from leakwatch.model.readings import (
     COMPILING,
     KIB,
     ORDINARY,

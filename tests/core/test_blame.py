@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.made_up import MIB, leak, process_report
-from leakwatch.analysis.evidence import Evidence
 from leakwatch.analysis.forecast import Pace
-from leakwatch.analysis.growth import Growth
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.releases import with_known_leak
+from leakwatch.analysis.leaks.verdict import decide
 from leakwatch.analysis.merge import is_ignored, merge
-from leakwatch.analysis.releases import with_known_leak
-from leakwatch.analysis.verdict import decide
 from leakwatch.libraries.known_leaks import KNOWN_LEAKS
 from leakwatch.libraries.library import KnownLeak
+from leakwatch.model.readings import Beneath, Call, Cycle, Holder, Inspection, Line, Moment
 from leakwatch.outputs.text import message
-from leakwatch.readings import Beneath, Call, Cycle, Holder, Inspection, Line, Moment
 from leakwatch.report import Finding, Frame, Limit, Node, Package, Report, Site, Vitals
 
 SOLVER, WRAPPER, ARRAYS = (Package(name, "1.2.0") for name in ("solver", "wrapper", "arrays"))

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from leakwatch.analysis.causes import CAUSES, describe, recognise
-from leakwatch.analysis.evidence import Evidence
-from leakwatch.readings import Beneath, Blocks, Call, Cycle, Holder, Inspection
+from leakwatch.analysis.leaks.causes import CAUSES, describe, recognise
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.model.readings import Beneath, Blocks, Call, Cycle, Holder, Inspection
 from leakwatch.report import Finding, Frame, Package, Site
 
 

@@ -9,10 +9,10 @@ from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.merge import merge
 from leakwatch.cli.common import show
-from leakwatch.messages import log
 from leakwatch.outputs import text
 from leakwatch.outputs.console import Console
 from leakwatch.report import HolderDetail, Site
+from leakwatch.support.messages import log
 
 MAIN = process_report(1, "main")
 

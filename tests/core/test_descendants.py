@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from leakwatch.runtime.workers import descendants
-from leakwatch.runtime.workers.descendants import Descendants
+from leakwatch.run import descendants
+from leakwatch.run.descendants import Descendants
 from tests.programs import run
 
 
@@ -38,7 +38,7 @@ def test_a_search_follows_births_and_deaths_and_reads_only_what_has_changed(seed
 def test_a_real_child_and_its_child_are_found():
     program = run("""
         import subprocess
-        from leakwatch.runtime.workers.descendants import Descendants
+        from leakwatch.run.descendants import Descendants
         search = Descendants()
         print("at first", search.find())
         shell = subprocess.Popen("sleep 60 & echo $!; wait", shell=True, stdout=subprocess.PIPE)
@@ -54,7 +54,7 @@ def test_a_child_is_neither_missed_nor_taken_for_ended_while_no_descriptor_is_fr
         import os, resource, subprocess
         from unittest import mock
         from leakwatch.probes.procfs import read_status
-        from leakwatch.runtime.workers.descendants import Descendants
+        from leakwatch.run.descendants import Descendants
         search, child = Descendants(), subprocess.Popen(["sleep", "60"])
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         with mock.patch("psutil.pids", return_value=[os.getpid(), child.pid]):

@@ -6,16 +6,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leakwatch.analysis.device_failure import explain_failure
 from leakwatch.analysis.merge import with_death
-from leakwatch.device_memory import Block, Book, Failure, Maker, Owned, Owners, Segment
-from leakwatch.flight import Flight, Raised
+from leakwatch.analysis.oom.device_failure import explain_failure
+from leakwatch.model.device_memory import (
+    Block,
+    DeviceTotals,
+    Failure,
+    Maker,
+    Owned,
+    Owners,
+    Segment,
+)
+from leakwatch.model.flight import Flight, Raised
+from leakwatch.model.readings import MIB, Holder, Line, Pool, Source
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.report_file import read_report, write_report
-from leakwatch.readings import MIB, Holder, Line, Pool, Source
 from leakwatch.report import Device, Frame, Process, Report, Site
-from leakwatch.runtime.deaths import Deaths
-from leakwatch.runtime.workers.meter import Meter
+from leakwatch.run.deaths import Deaths
+from leakwatch.run.meter import Meter
 
 LIMIT = 1000 * MIB
 FORWARD, UPDATE, MOVE = (
@@ -88,7 +96,7 @@ class Memory:
             (turn, sum(it.bytes for it in self.blocks.values() if it.turn < max(turn, 1)))
             for turn in range(self.turn + 1)
         ]
-        book = Book(
+        book = DeviceTotals(
             0,
             used,
             reserved,

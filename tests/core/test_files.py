@@ -13,19 +13,20 @@ from click.testing import CliRunner
 from benchmarks.boards import board
 from benchmarks.made_up import MIB, leak, process_report
 from benchmarks.stress.kills import kill_at_random
-from leakwatch import LeakWatch, background
+from leakwatch import LeakWatch
 from leakwatch.analysis.merge import merge
-from leakwatch.boundary import Boundary
 from leakwatch.cli import main
+from leakwatch.model.readings import Count, LineStat
 from leakwatch.outputs.history import HistoryWriter, read_history
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.tensorboard import TensorBoardWriter
-from leakwatch.readings import Count, LineStat
-from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.publisher import Publisher
-from leakwatch.runtime.session import Session
-from leakwatch.runtime.workers.ranks import Rank
+from leakwatch.probes.ranks import Rank
+from leakwatch.process.progress import Progress
+from leakwatch.run.publisher import Publisher
+from leakwatch.run.session import Session
+from leakwatch.support import background
+from leakwatch.support.boundary import Boundary
 from tests.programs import run, start
 
 RELEASED = Path(__file__).parent / "released"
@@ -214,7 +215,7 @@ def test_a_folder_that_a_live_run_holds_is_left_to_it():
     [
         "resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))",  # writes come up short, then fail
         "os.environ['LEAKWATCH_LOG_DIR'] = '/proc/leakwatch'",
-        "import leakwatch.analysis.judge as j; j.Judge.review = None",
+        "import leakwatch.analysis.leaks.judge as j; j.Judge.review = None",
     ],
     ids=["full disk", "read-only folder", "a fault of ours"],
 )

@@ -8,7 +8,7 @@ from tests.terminal import lines_of
 PLACES = ["terminal", "file", "pipe"]
 SAYS = """
 import logging, os, sys
-from leakwatch.messages import say, wait_for_messages
+from leakwatch.support.messages import say, wait_for_messages
 def tell(text, level=logging.WARNING):
     say(level, text), wait_for_messages()
 """

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.made_up import MIB, Run
-from leakwatch.analysis.growth import Growth
-from leakwatch.analysis.judge import Judge
-from leakwatch.analysis.metrics import UNTRACED_GPU
-from leakwatch.analysis.verdict import is_loading_weights
-from leakwatch.boundary import Boundary
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.leaks.metrics import UNTRACED_GPU
+from leakwatch.analysis.leaks.verdict import is_loading_weights
+from leakwatch.model.readings import Holder, Inspection, Moment
 from leakwatch.probes.devices import counters
-from leakwatch.readings import Holder, Inspection, Moment
 from leakwatch.report import Device
+from leakwatch.support.boundary import Boundary
 from tests.core.test_watch import LEAKS, LINE
 from tests.programs import run
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leakwatch.analysis.heap.holders import blocks_by_line
-from leakwatch.heap import Flag, Root, RootKind
-from leakwatch.probes.extension import AVAILABLE
-from leakwatch.readings import Sample
+from leakwatch.model.heap import Flag, Root, RootKind
+from leakwatch.model.readings import Sample
+from leakwatch.support.extension import AVAILABLE
 
 if not AVAILABLE:
     pytest.skip("the extension is not built", allow_module_level=True)
@@ -28,7 +28,7 @@ from tests.core.heaps import (
 )
 
 LIBRARY = Root(RootKind.MODULE, "library", owner="library")
-OURS = Root(RootKind.MODULE, "leakwatch.runtime.session", owner="leakwatch")
+OURS = Root(RootKind.MODULE, "leakwatch.run.session", owner="leakwatch")
 TRAIN = Root(RootKind.LOCALS, "train")
 STEP = Root(RootKind.LOCALS, "step", depth=1)
 UNFINISHED = Root(RootKind.TEMPORARIES, "load")

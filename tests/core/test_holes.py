@@ -2,9 +2,9 @@
 
 import pytest
 
-from leakwatch.boundary import Boundary
-from leakwatch.runtime.monitor import Monitor
-from leakwatch.runtime.progress import Progress
+from leakwatch.process.monitor import Monitor
+from leakwatch.process.progress import Progress
+from leakwatch.support.boundary import Boundary
 from tests.programs import run
 
 

@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB, leak, process_report
 from benchmarks.ranks import GIB, one_round, rank_report
-from leakwatch import background
 from leakwatch.analysis.job import merge_job
 from leakwatch.analysis.merge import merge
-from leakwatch.boundary import Boundary
 from leakwatch.outputs import text
 from leakwatch.outputs.history import read_history
 from leakwatch.outputs.report_file import read_report
+from leakwatch.probes import ranks
+from leakwatch.probes.ranks import Rank
+from leakwatch.process.progress import Progress
 from leakwatch.report import Limit, Node
-from leakwatch.runtime import job
-from leakwatch.runtime.progress import Progress
-from leakwatch.runtime.publisher import Publisher
-from leakwatch.runtime.workers import ranks
-from leakwatch.runtime.workers.ranks import Rank
+from leakwatch.run import job
+from leakwatch.run.publisher import Publisher
+from leakwatch.support import background
+from leakwatch.support.boundary import Boundary
 
 
 def leaking(rank, mib_per_second=1, **more):
@@ -113,7 +113,7 @@ def test_in_whatever_order_ranks_end_the_job_speaks_once_and_is_finished(order, 
     said = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(background, "start_thread", lambda function: False)
-        patch.setattr("leakwatch.runtime.publisher.say", lambda level, text: said.append(text))
+        patch.setattr("leakwatch.run.publisher.say", lambda level, text: said.append(text))
         folder = tmp_path_factory.mktemp("job")
         publishers = [Publisher(folder, Rank(n, 3), Boundary()) for n in range(3)]
         for rank in range(3):

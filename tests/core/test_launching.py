@@ -243,7 +243,7 @@ def test_ranks_behind_shell_scripts_agree_on_a_new_folder():
 def test_workers_are_found_where_other_users_processes_are_hidden():
     source = """
         import os, subprocess, sys, time, leakwatch
-        from leakwatch.runtime.workers.spool import nearest_spool, owner_of
+        from leakwatch.transports.spool import nearest_spool, owner_of
         assert not os.access("/proc/1/stat", os.R_OK, effective_ids=True)
         with leakwatch.LeakWatch(), subprocess.Popen(["sleep", "1"]) as child:
             print("ours", owner_of(nearest_spool(child.pid)) == os.getpid())

@@ -8,17 +8,7 @@ import pytest
 from leakwatch.libraries import LIBRARIES
 from tests.programs import ROOT
 
-DATA = {
-    "report",
-    "readings",
-    "flight",
-    "heap",
-    "redaction",
-    "libraries",
-    "device_memory",
-    "units",
-    "support",
-}
+DATA = {"report", "model", "libraries", "support"}
 ALLOWED = {
     "probes": {*DATA, "files", "budget"},
     "analysis": DATA,
@@ -43,9 +33,9 @@ ADAPTERS = {
     "rllib",
     "lightning",
     "transformers",
-    "runtime/workers/ray_actors",
-    "runtime/workers/ray_caller",
-    "runtime/workers/ray_store",
+    "transports/ray_actors",
+    "attach/ray_caller",
+    "transports/ray_store",
     "checks/envs",
 }
 PACKAGE = ROOT / "leakwatch"

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.made_up import MIB, leak, process_report
-from leakwatch.analysis.copying import Copying
+from leakwatch.analysis.leaks.copying import Copying
 from leakwatch.analysis.merge import merge, relabel
-from leakwatch.readings import Moment
+from leakwatch.model.readings import Moment
 from leakwatch.report import Peak, Report, Use
-from leakwatch.runtime.workers.departed import Departed
+from leakwatch.run.departed import Departed
 
 MAIN = process_report(1, "main")
 

@@ -68,7 +68,7 @@ def test_the_programs_threads_get_their_arenas_after_ours_have_come_and_gone():
     """glibc counts the threads of each arena, and aborts if a failed allocation takes that below 0."""
     source = """
         import ctypes, threading, time
-        from leakwatch.background import start_thread
+        from leakwatch.support.background import start_thread
         libc, ended = ctypes.CDLL(None), []
         libc.malloc.restype, libc.malloc.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
         def arena(): return libc.malloc(5000) >> 26

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB, leak, process_report
-from leakwatch.analysis.out_of_memory import explain_ending
-from leakwatch.analysis.timeline import Timeline
-from leakwatch.flight import (
+from leakwatch.analysis.oom.out_of_memory import explain_ending
+from leakwatch.analysis.oom.timeline import Timeline
+from leakwatch.model.flight import (
     Ending,
     Flight,
     Gauge,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from leakwatch.boundary import RAISE_VARIABLE
+from leakwatch.support.boundary import RAISE_VARIABLE
 from tests import programs
 
 # Python runs a signal's handler as a function begins, and after a call to C. A profile function is
@@ -151,7 +151,7 @@ def test_an_exception_sent_by_another_thread_arrives_during_a_start():
 def test_a_job_that_uses_the_programs_objects_is_finished_before_the_exception_arrives():
     program = run("""
         import os, signal, time
-        from leakwatch.boundary import Boundary
+        from leakwatch.support.boundary import Boundary
         done = []
         def on_signal(*_):
             done.append("handler")

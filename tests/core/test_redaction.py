@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakwatch.cli import main
-from leakwatch.redaction import masked, masked_source
+from leakwatch.support.masking import masked, masked_source
 from tests.programs import run
 
 STYLES = [
@@ -159,7 +159,7 @@ def test_ordinary_code_is_shown_as_written(line):
     ids=lambda source: source[:8],
 )
 def test_a_secret_whose_name_is_on_an_earlier_line(source):
-    from leakwatch.redaction import masked_lines
+    from leakwatch.support.masking import masked_lines
 
     lines = f'{source}go("on")\n'.splitlines(keepends=True)
     shown = [masked_lines(lines, n, n)[0] for n in range(1, len(lines) + 1)]
@@ -170,7 +170,7 @@ def test_a_secret_whose_name_is_on_an_earlier_line(source):
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from([*"\"'\\\n #=:,()[]{}a", '"""', "token", "password", "://", "@"])))
 def test_any_text_keeps_its_lines(pieces):
-    from leakwatch.redaction import masked_lines
+    from leakwatch.support.masking import masked_lines
 
     text = "".join(pieces)
     lines = text.splitlines(keepends=True)

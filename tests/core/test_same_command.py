@@ -152,7 +152,7 @@ def test_where_a_message_of_the_lowest_level_goes(setup, on_stdout, on_stderr):
         import sys
         from logging import *
         from logging import root
-        from leakwatch.messages import say, wait_for_messages
+        from leakwatch.support.messages import say, wait_for_messages
         {setup}
         say(INFO, "verdict"), wait_for_messages()
     """
@@ -165,7 +165,7 @@ def test_a_subinterpreter_gets_no_watch_of_its_own_and_leaves_the_extension_alon
     source = """
         import _testcapi
         look = "import sys; print('inside', 'leakwatch' in sys.modules, flush=True)"
-        load = "from leakwatch.probes.extension import AVAILABLE; print('inside', AVAILABLE, flush=True)"
+        load = "from leakwatch.support.extension import AVAILABLE; print('inside', AVAILABLE, flush=True)"
         assert _testcapi.run_in_subinterp(look) == _testcapi.run_in_subinterp(load) == 0
     """
     output = programs.run(source, launcher=("-m", "leakwatch", "run")).output

@@ -9,9 +9,9 @@ import pytest
 from benchmarks.boards import board
 from leakwatch import LeakWatch
 from leakwatch.analysis.heap.holders import judged_by_age
+from leakwatch.model.readings import Holder, Line
 from leakwatch.outputs.history import read_history
 from leakwatch.outputs.report_file import read_report
-from leakwatch.readings import Holder, Line
 from tests.programs import run
 
 SEARCH = """
@@ -147,7 +147,7 @@ def test_nothing_goes_on_after_the_only_call_or_for_long_after_the_last():
     run("""
         import glob, os, tempfile, time, psutil
         from leakwatch import LeakWatch
-        from leakwatch.runtime import session
+        from leakwatch.run import session
         def wait_for_rest():
             while psutil.Process().num_threads() > threads or glob.glob(spools):
                 time.sleep(0.05)

@@ -9,16 +9,16 @@ import pytest
 from click.testing import CliRunner
 
 from leakwatch import LeakWatch
-from leakwatch.boundary import RAISE_VARIABLE
 from leakwatch.cli import main
-from leakwatch.files import append
-from leakwatch.flight import Flight
+from leakwatch.model.flight import Flight
 from leakwatch.outputs.folder import Folder
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
-from leakwatch.runtime.flight_files import FlightKeeper
-from leakwatch.runtime.interruption import StopSignal
-from leakwatch.runtime.workers import spool
+from leakwatch.run.flight_files import FlightKeeper
+from leakwatch.run.interruption import StopSignal
+from leakwatch.support.boundary import RAISE_VARIABLE
+from leakwatch.support.files import append
+from leakwatch.transports import spool
 from tests.programs import PATIENCE, run
 
 NOBODY = 65534

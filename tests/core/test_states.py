@@ -1,7 +1,7 @@
 """When a process is traced, on a made-up clock."""
 
-from leakwatch.analysis.judge import Need
-from leakwatch.runtime.states import State, Watching
+from leakwatch.analysis.leaks.judge import Need
+from leakwatch.process.states import State, Watching
 
 DOUBT, GROWTH = Need("doubt", 30), Need("growth", 90)
 

@@ -183,7 +183,7 @@ def test_a_native_stack_is_that_of_the_blocks_which_stay():
 def test_a_child_process_is_counted_at_its_line_until_it_is_waited_for(start):
     printed = output(f"""
         import subprocess
-        from leakwatch.readings import Pool
+        from leakwatch.model.readings import Pool
         def step():
             children.append({start})
         def count():

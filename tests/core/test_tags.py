@@ -9,13 +9,13 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from benchmarks.boards import board
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.merge import merge
+from leakwatch.model.readings import Count, LineStat
 from leakwatch.outputs import layout
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.scalars import Scalars, headline
 from leakwatch.outputs.tags import Tags
 from leakwatch.outputs.tensorboard import TensorBoardWriter
 from leakwatch.probes.census import Census
-from leakwatch.readings import Count, LineStat
 from leakwatch.report import Device, Node, Site
 
 MAIN = process_report(1, "main", devices=(Device("cuda:0", MIB, MIB, MIB),))

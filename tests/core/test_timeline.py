@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB
-from leakwatch.analysis.timeline import MOST_FLOORS, Timeline
-from leakwatch.flight import Gauge
+from leakwatch.analysis.oom.timeline import MOST_FLOORS, Timeline
+from leakwatch.model.flight import Gauge
 
 LIMIT = 2000
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.catalog import RUN
-from leakwatch.boundary import RAISE_VARIABLE
 from leakwatch.cli.run import run
 from leakwatch.startup.unwatched import LONG_OPTIONS
+from leakwatch.support.boundary import RAISE_VARIABLE
 from tests.core.test_launching import needs_namespaces
 from tests.programs import write
 
@@ -59,7 +59,7 @@ def break_module(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["click", "psutil", "leakwatch.probes._native", "leakwatch.runtime.session"]
+    "name", ["click", "psutil", "leakwatch.probes._native", "leakwatch.run.session"]
 )
 def test_a_module_that_is_broken(name, monkeypatch):
     break_module(name, monkeypatch)

@@ -23,11 +23,11 @@ from benchmarks.made_up import (
     teeth,
     walk,
 )
-from leakwatch.analysis.judge import Judge
-from leakwatch.analysis.series import Series
-from leakwatch.readings import Blocks, Holder, Inspection, Line, Moment, Pool, Reading, Source
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.leaks.series import Series
+from leakwatch.model.readings import Blocks, Holder, Inspection, Line, Moment, Pool, Reading, Source
+from leakwatch.process.progress import Progress, RunClock
 from leakwatch.report import Vitals
-from leakwatch.runtime.progress import Progress, RunClock
 
 seeds = st.integers(0, 10**6)
 
@@ -355,7 +355,7 @@ def test_a_container_that_outgrows_its_supposed_cap_is_a_leak():
 
 def test_the_clock_misses_nothing_of_a_long_call_but_most_of_a_pause_between_calls(monkeypatch):
     times = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("leakwatch.runtime.progress.time", times)
+    monkeypatch.setattr("leakwatch.process.progress.time", times)
     now = 0
     clock = RunClock(Progress())
     now = 60

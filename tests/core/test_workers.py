@@ -107,8 +107,8 @@ while True: kept.append({source}), time.sleep(0.02)"""
 def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock():
     run("""
         import os, signal, sys, threading, time
-        from leakwatch.runtime.workers import entry
-        from leakwatch.runtime.workers.spool import Spool
+        from leakwatch.attach import entry
+        from leakwatch.transports.spool import Spool
 
         is_importing = threading.Event()
 
@@ -122,7 +122,7 @@ def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock()
         is_importing.wait()
         if not (pid := os.fork()):
             signal.alarm(60)
-            import leakwatch.runtime.workers.agent
+            import leakwatch.process.agent
             os._exit(0)
         assert os.waitpid(pid, 0)[1] == 0
     """)
@@ -133,9 +133,9 @@ def test_a_worker_that_patches_with_gevent_as_it_is_being_entered():
     program = run("""
         import os, sys, time
         import gevent.monkey, gevent.thread, gevent.threading, gevent.local, gevent.events
-        from leakwatch.background import new_lock
-        from leakwatch.runtime.workers import entry
-        from leakwatch.runtime.workers.spool import Spool
+        from leakwatch.support.background import new_lock
+        from leakwatch.attach import entry
+        from leakwatch.transports.spool import Spool
         is_importing, is_patched = new_lock(), new_lock()
         is_importing.acquire(), is_patched.acquire()
         def pause(event, given):
@@ -149,6 +149,6 @@ def test_a_worker_that_patches_with_gevent_as_it_is_being_entered():
         is_patched.release()
         while entry._agent is not None and not entry.reports_upwards():
             time.sleep(0.01)
-        print("entered", entry.reports_upwards(), "leakwatch.runtime.monitor" in sys.modules)
+        print("entered", entry.reports_upwards(), "leakwatch.process.monitor" in sys.modules)
     """)
     assert program.output == "entered True True\n"

@@ -10,7 +10,7 @@ BARS = """
     from rich.progress import Progress
     from tqdm import tqdm
     from tqdm.rich import tqdm as rich_tqdm
-    from leakwatch.messages import say, wait_for_messages
+    from leakwatch.support.messages import say, wait_for_messages
     warnings.simplefilter("ignore")
 
     def plain(tell, **options):

@@ -104,7 +104,7 @@ def test_each_way_to_pass_it_a_checkpoint_and_the_stop():
             assert result["leakwatch"]["leaks"] == 0
             print("sampled", int(result["num_env_steps_sampled_lifetime"]))
             algorithm.stop()
-        from leakwatch.runtime.session import Session
+        from leakwatch.run.session import Session
         assert Session.current is None
 
         class NearLimit(LeakWatchCallback):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from leakwatch.boundary import Boundary
 from leakwatch.probes.devices.counters import Counters
+from leakwatch.support.boundary import Boundary
 from tests.frameworks.seeing import path_to
 from tests.programs import run
 
@@ -43,7 +43,7 @@ def test_reading_the_counters_does_not_start_cuda():
 def test_tensorflows_and_jaxs_arrays_and_counters():
     program = run("""
         import jax, tensorflow as tf
-        from leakwatch.boundary import Boundary
+        from leakwatch.support.boundary import Boundary
         from leakwatch.probes.devices.counters import Counters
         from leakwatch.probes.heap.paths import ask_array
         from tests.frameworks.seeing import path_to

@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 from benchmarks.gpu import runs
-from leakwatch.runtime.devices import NO_LINES
+from leakwatch.process.devices import NO_LINES
 from tests.gpu.programs import BACKWARD_LINE, FORWARD_LINE, run_on_gpu
 
 pytestmark = pytest.mark.oldest

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from leakwatch.heap import Members, ObjectType, Seen
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Cap
+from leakwatch.model.heap import Members, ObjectType, Seen
 
 _CAPS = (
     *(cap for library in LIBRARIES for cap in library.caps),

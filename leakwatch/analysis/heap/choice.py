@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from leakwatch.analysis.heap.path_nodes import PathNode
-from leakwatch.heap import MOST_GRAPH_NODES, RootKind
 from leakwatch.libraries.library import Keeper
+from leakwatch.model.heap import MOST_GRAPH_NODES, RootKind
 
 # A child with this share of a container's samples is where they really gather.
 DOMINANT = 0.75

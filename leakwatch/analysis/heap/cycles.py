@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from leakwatch.analysis.heap.tracing import Tracing
-from leakwatch.heap import Flag, ObjectType, Paths, Root, RootKind, Step
 from leakwatch.libraries import GRAPH_BINARIES
+from leakwatch.model.heap import Flag, ObjectType, Paths, Root, RootKind, Step
 
 # The garbage is described by this many of its objects, and a type counts from this many on.
 MOST_GARBAGE = 100_000

@@ -11,10 +11,10 @@ from leakwatch.analysis.heap.largest import holders_beneath
 from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes
 from leakwatch.analysis.heap.survey import MOST_OF_EACH, contents_at, paths_to
 from leakwatch.analysis.heap.tracing import Tracing, zeros
-from leakwatch.device_memory import GARBAGE, Owned, Owners
-from leakwatch.heap import Flag, HeapCopy, Seen
 from leakwatch.libraries import MODELS
-from leakwatch.readings import Holder, Moment
+from leakwatch.model.device_memory import GARBAGE, Owned, Owners
+from leakwatch.model.heap import Flag, HeapCopy, Seen
+from leakwatch.model.readings import Holder, Moment
 
 CountGraph = Callable[[int], int | None]  # gives the autograd nodes behind a step's tensor
 

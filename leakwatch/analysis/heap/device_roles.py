@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from leakwatch.analysis.heap.tracing import Tracing
-from leakwatch.heap import DeviceTensor, Flag, ObjectType
 from leakwatch.libraries import MODELS
+from leakwatch.model.heap import DeviceTensor, Flag, ObjectType
 from leakwatch.report import Role
 
 MOST_MODULES = 4000

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.path_nodes import PathNode
-from leakwatch.readings import Blocks, Holder, Line, Moment, Reserve, Sample
+from leakwatch.model.readings import Blocks, Holder, Line, Moment, Reserve, Sample
 
 MOST_HOLDERS = 16
 # A buffer with more of its pages than this has nothing left to fill.

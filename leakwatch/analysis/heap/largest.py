@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.holders import FILLED, MOST_HOLDERS, NUMBERED_KEY
 from leakwatch.analysis.heap.path_nodes import PathNode
-from leakwatch.flight import Holding
+from leakwatch.model.flight import Holding
 
 # What has most of its bytes in this many of its fields is given by those fields.
 FEW = 4

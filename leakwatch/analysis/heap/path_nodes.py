@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leakwatch.analysis.heap.capacity import counted, owners_cap
-from leakwatch.heap import Contents, Link, ObjectType, Paths, Root, RootKind, Seen
-from leakwatch.redaction import MASK, holds_secrets, masked, masked_items
+from leakwatch.model.heap import Contents, Link, ObjectType, Paths, Root, RootKind, Seen
+from leakwatch.support.masking import MASK, holds_secrets, masked, masked_items
 
 # In a container longer than this, an index may lead to another entry at the next look.
 SHORT = 16

@@ -9,7 +9,7 @@ from itertools import islice
 
 from leakwatch.analysis.heap.cycles import describe_garbage, find_cycles
 from leakwatch.analysis.heap.tracing import NO_PARENT, Tracing
-from leakwatch.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step
+from leakwatch.model.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step
 
 # How many paths are followed for their samples, for the native owners beneath them, for their
 # length and for their buffers.

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import Any
 
 from leakwatch.analysis.heap import _graph
-from leakwatch.heap import Flag, HeapCopy, ObjectType, Root, RootKind
+from leakwatch.model.heap import Flag, HeapCopy, ObjectType, Root, RootKind
 
 NO_PARENT = 2**32 - 1
 _NOTHING = memoryview(array("I"))

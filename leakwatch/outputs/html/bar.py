@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leakwatch import units
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.html.device import is_about_a_device
 from leakwatch.outputs.html.limits import FAR_RATIO, limit_label, resident_limit
 from leakwatch.report import Report, Use
+from leakwatch.support import units
 
 COLOURS = 7
 # A request can be absurdly large. It is cut off here, so that the uses stay visible.

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from leakwatch import units
 from leakwatch.outputs.html.series import Point
+from leakwatch.support import units
 
 WIDTH, HEIGHT = 760, 230
 MOST_POINTS = 400

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from leakwatch import units
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.history import device_row
 from leakwatch.outputs.html.charts import Chart, Mark, chart
@@ -10,6 +9,7 @@ from leakwatch.outputs.html.limits import limit_label
 from leakwatch.outputs.html.series import Series
 from leakwatch.outputs.html.total import at_step, forecast_range, seconds_at
 from leakwatch.report import Report
+from leakwatch.support import units
 
 
 def is_about_a_device(report: Report) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from leakwatch import units
 from leakwatch.report import Limit, OutOfMemory, Report
+from leakwatch.support import units
 
 # Drawn to scale, a limit this many times the memory in use would flatten the picture.
 FAR_RATIO = 3

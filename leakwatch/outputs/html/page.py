@@ -9,7 +9,6 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
-from leakwatch import units
 from leakwatch.outputs import text, usage_text
 from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import uses_bar
@@ -19,8 +18,9 @@ from leakwatch.outputs.html.processes import process_table
 from leakwatch.outputs.html.series import Series, read_series
 from leakwatch.outputs.html.total import forecast_chart, total_chart
 from leakwatch.outputs.phrases import node_name, place, short_path
-from leakwatch.redaction import masked_lines, masked_source
 from leakwatch.report import Report, Site
+from leakwatch.support import units
+from leakwatch.support.masking import masked_lines, masked_source
 
 SOURCE_MARGIN = 3
 MOST_LISTED = 10  # of findings, and of notes

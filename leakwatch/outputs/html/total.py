@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from leakwatch import units
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.html.charts import Chart, Mark, chart
 from leakwatch.outputs.html.limits import FAR_RATIO, limit_label, other_resource, resident_limit
 from leakwatch.outputs.html.series import Point, Series
 from leakwatch.report import OutOfMemory, Report
+from leakwatch.support import units
 
 TITLE = "Memory of the whole run"
 # Others' share of the limit below which it would not be visible.

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from leakwatch.device_memory import Book
+from leakwatch.model.device_memory import DeviceTotals
+from leakwatch.model.readings import Attempt
 from leakwatch.probes import procfs
 from leakwatch.probes.devices import cuda_ledger
-from leakwatch.readings import Attempt
 from leakwatch.report import Device
 
 TORCH, TENSORFLOW, JAX = "torch.cuda", "tensorflow.python.eager.context", "jax._src.xla_bridge"
@@ -23,7 +23,7 @@ HOST_PLATFORMS = ("cpu",)
 class Counted(NamedTuple):
     framework: str  # its module
     device: Device
-    book: Book | None = None
+    book: DeviceTotals | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -67,7 +67,7 @@ def number_of(name: str) -> int:
     return int(name.partition(":")[2])
 
 
-def read_torch_device(number: int, book: Book | None) -> Device | None:
+def read_torch_device(number: int, book: DeviceTotals | None) -> Device | None:
     """None if nothing has been allocated on it."""
     if book:
         allocated, reserved = book.allocated_bytes, book.reserved_bytes

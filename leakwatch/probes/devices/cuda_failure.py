@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from leakwatch.device_memory import Book, Failure, Segment
-from leakwatch.flight import Raised
+from leakwatch.model.device_memory import DeviceTotals, Failure, Segment
+from leakwatch.model.flight import Raised
 from leakwatch.probes.devices import counters, cuda_ledger
 from leakwatch.probes.devices.cuda_ledger import LEDGER
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.recorder import site_of
 from leakwatch.report import Device
 from leakwatch.support.clock import timestamp
+from leakwatch.support.extension import AVAILABLE, native
 
 # Before this release, every device but the first gets an empty observer, and raises `bad_function_call`.
 SAFE_ON_MANY_DEVICES = (2, 4)
@@ -65,7 +65,7 @@ def read_failure(
     return _with_blocks(failure, book) if book else failure
 
 
-def _with_blocks(failure: Failure, book: Book) -> Failure:
+def _with_blocks(failure: Failure, book: DeviceTotals) -> Failure:
     with LEDGER.lock:
         blocks = LEDGER.blocks(book.number)
         maker = LEDGER.maker(book.refused_site) if book.refused_site >= 0 else None

@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import cast
 
-from leakwatch.device_memory import Block, Book, Maker
+from leakwatch.model.device_memory import Block, DeviceTotals, Maker
+from leakwatch.model.readings import IMPORTING, Line, Pool, Sample, Source
 from leakwatch.probes import code
-from leakwatch.probes.extension import AVAILABLE, native
 from leakwatch.probes.tracer import Origin, main_origin
-from leakwatch.readings import IMPORTING, Line, Pool, Sample, Source
 from leakwatch.report import Frame
+from leakwatch.support.extension import AVAILABLE, native
 
 SMALLEST_BLOCK_BYTES = 512
 
@@ -26,9 +26,9 @@ def is_hooked() -> bool:
     return AVAILABLE and native.has_device_hooks() and cuda.get_allocator_backend() == "native"
 
 
-def read_books(starts_anew: bool = False) -> dict[int, Book]:
+def read_books(starts_anew: bool = False) -> dict[int, DeviceTotals]:
     books = (
-        Book(*figures, _floors(latest), _floors(spread), refused)  # type: ignore[call-arg]
+        DeviceTotals(*figures, _floors(latest), _floors(spread), refused)  # type: ignore[call-arg]
         for *figures, latest, spread, refused in (
             native.device_books(starts_anew) if AVAILABLE else ()
         )

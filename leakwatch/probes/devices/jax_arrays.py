@@ -8,10 +8,10 @@ from itertools import chain, starmap, tee
 from operator import attrgetter, methodcaller
 from typing import Any, cast
 
+from leakwatch.model.readings import IMPORTING, Line, Pool, Sample, Source
 from leakwatch.probes import code
 from leakwatch.probes.heap.one_hold import in_one_hold
 from leakwatch.probes.tracer import Origin, main_origin
-from leakwatch.readings import IMPORTING, Line, Pool, Sample, Source
 from leakwatch.report import Frame
 
 _Row = tuple[int, int, Any, Any]  # an array's address, bytes, sharding and traceback

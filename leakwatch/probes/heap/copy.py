@@ -8,13 +8,13 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from leakwatch.heap import DeviceTensor, HeapCopy, Hit, ObjectType, Owner, Root, RootKind
+from leakwatch.model.heap import DeviceTensor, HeapCopy, Hit, ObjectType, Owner, Root, RootKind
+from leakwatch.model.readings import MIB
 from leakwatch.probes import code, symbols
-from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.heap.object_types import Base, describe, owner_of, users_modules
 from leakwatch.probes.spare_memory import spare_bytes
-from leakwatch.readings import MIB
+from leakwatch.support.extension import native
 
 # Every thread of the program waits for the copy, which is cut short after this much CPU time.
 # That leaves a margin below the 1.3 s that no pause may pass.

@@ -16,7 +16,17 @@ from collections.abc import Callable, Iterator
 from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
 
-from leakwatch.heap import Contents, Link, Members, ObjectType, Paths, Root, RootKind, Seen, Step
+from leakwatch.model.heap import (
+    Contents,
+    Link,
+    Members,
+    ObjectType,
+    Paths,
+    Root,
+    RootKind,
+    Seen,
+    Step,
+)
 from leakwatch.probes.heap.object_types import Base, describe, users_modules
 from leakwatch.probes.heap.one_hold import in_one_hold
 from leakwatch.probes.heap.value_sizes import size_of_value

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from leakwatch.heap import ObjectType, Owner
 from leakwatch.libraries import LIBRARIES, jax, tensorflow, torch
+from leakwatch.model.heap import ObjectType, Owner
 from leakwatch.probes import code
 
 # The host memory of a tensor's C++ objects, whatever its size.

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from leakwatch.heap import MOST_GRAPH_NODES, Link, Members, Paths, Seen
 from leakwatch.libraries.library import Keeper
+from leakwatch.model.heap import MOST_GRAPH_NODES, Link, Members, Paths, Seen
 from leakwatch.probes import code, notebook
-from leakwatch.probes.extension import native
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.heap.object_types import JAX_ARRAYS, TENSORFLOW_TENSORS
+from leakwatch.support.extension import native
 
 
 def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:

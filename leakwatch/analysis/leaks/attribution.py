@@ -1,0 +1,191 @@
+"""Divides measured growth among the things that cause it, so that the parts add up to the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.ownership import binary_of, holders_of, is_garbage, sites_around
+from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.model.readings import Beneath, Blocks, Holder, Inspection, Line
+from leakwatch.report import COUNTED_KINDS, Kind, Site
+
+# Lines that add up to this many times the measured growth include something that turns over.
+OVERDRAWN = 1.35
+# What grows this many times faster than the total is not what makes the total grow.
+IMPLAUSIBLE = 2.5
+# What is left after that must still be this much of the total.
+LEAST_LEFT = 0.3
+# Samples that come to this much of the total agree with it, and the total is the more exact.
+AGREEING = 0.85
+MOST_SITES = 8
+
+
+@dataclass(eq=False)
+class _Group:
+    """Lines with one holder or, where there is none, of one kind and native library."""
+
+    kind: Kind
+    holder: Holder | None
+    rates: dict[Line, float] = field(default_factory=dict)
+
+    @property
+    def per_second(self) -> float:
+        return sum(self.rates.values())
+
+
+def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
+    if not suspect.lines:
+        return [_without_lines(suspect, inspection)]
+    if suspect.metric.kind == "garbage" and not all(
+        is_garbage(inspection.blocks.get(line, Blocks())) for line in suspect.lines
+    ):
+        return []
+    measured = suspect.measured
+    groups = _joined(_balanced(_groups(suspect, inspection), measured.per_second), inspection)
+    if not groups:
+        return []
+    traced = sum(group.per_second for group in groups)
+    do_agree = traced * (1 + suspect.noise) > AGREEING * measured.per_second
+    whole = traced if do_agree else measured.per_second
+    least = suspect.metric.least(measured.seconds) / measured.seconds
+    compilers = suspect.compiler_threads
+    main, *others = sorted(groups, key=lambda it: (compilers.issuperset(it.rates), -it.per_second))
+    standing = [main]
+    for group in others:
+        if compilers.issuperset(group.rates) or (
+            group.per_second < least and group.kind == main.kind
+        ):
+            main.rates = group.rates | main.rates
+        elif group.per_second >= least:
+            standing.append(group)
+    return [_evidence(group, group.per_second / whole, suspect, inspection) for group in standing]
+
+
+def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
+    """Lines gathered by what holds their memory. One with no holder stands alone."""
+    groups: dict[object, _Group] = {}
+    own_kind = None if suspect.metric.kind == "unexplained" else suspect.metric.kind
+    for line, rate in suspect.lines.items():
+        holders = holders_of(line, suspect, inspection)
+        for holder, share in holders:
+            group = groups.setdefault(holder.name, _Group(own_kind or "retained", holder))
+            group.rates[line] = rate * share
+        if not holders:
+            kind = own_kind or _kind_without_holder(line, inspection)
+            groups[line] = _Group(kind, None, {line: rate})
+    return list(groups.values())
+
+
+def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
+    """Not finding a holder is not finding that there is none."""
+    blocks = inspection.blocks.get(line, Blocks())
+    extension = binary_of(inspection.sites.get(line)).partition(".")[0]
+    if is_garbage(blocks) or extension in inspection.garbage_extensions:
+        return "garbage"
+    if blocks.native_bytes > blocks.object_bytes:
+        return "native"
+    return "unowned" if inspection.complete and blocks.object_bytes else "retained"
+
+
+def _balanced(groups: list[_Group], measured: float) -> list[_Group]:
+    """Drops what only turns over: a trace never saw a full ring's old entries allocated."""
+
+    def excess(chosen: Iterable[_Group]) -> float:
+        return sum(group.per_second for group in chosen) - measured
+
+    def is_overdrawn() -> bool:
+        return excess(groups) > (OVERDRAWN - 1) * measured
+
+    groups = [each for each in groups if not (each.holder and each.holder.filled == 1)]
+    if is_overdrawn():
+        groups = [each for each in groups if not (each.holder and each.holder.grew is False)]
+    proven = [each for each in groups if each.holder and each.holder.grew]
+    if is_overdrawn():
+        groups = [g for g in groups if g in proven or g.per_second < IMPLAUSIBLE * measured]
+    # What is left may still hold a ring with no known holder: take what best fits the total.
+    while is_overdrawn() and len(groups) > 1:
+        over, doubtful = excess(groups), (each for each in groups if each not in proven)
+        closest = min(doubtful, key=lambda group: abs(group.per_second - over), default=None)
+        if closest is None or closest.per_second > 2 * over:
+            break
+        groups.remove(closest)
+    return groups if excess(groups) >= (LEAST_LEFT - 1) * measured else []
+
+
+def _joined(groups: list[_Group], inspection: Inspection) -> list[_Group]:
+    joined: dict[object, _Group] = {}
+    for group in groups:
+        site = inspection.sites.get(next(iter(group.rates))) if group.kind == "native" else None
+        key = group.holder.name if group.holder else (group.kind, binary_of(site))
+        joined.setdefault(key, group).rates.update(group.rates)
+    return list(joined.values())
+
+
+def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspection) -> Evidence:
+    growth, holder = suspect.measured.part(share), group.holder
+    ranked = sorted(group.rates, key=lambda line: -group.rates[line])
+    shares = {line: group.rates[line] / group.per_second for line in ranked[:MOST_SITES]}
+    in_bytes = group.kind not in COUNTED_KINDS
+    sites = [
+        replace(inspection.sites[line], bytes=int(growth.amount * part) if in_bytes else None)
+        for line, part in shares.items()
+        if line in inspection.sites and part > shares[ranked[0]] / 100
+    ]
+    beneath, touching = inspection.beneath.get(ranked[0], Beneath()), inspection.touching
+    if touching and sites and not sites[0].file and touching.package in beneath.native:
+        sites.insert(0, replace(touching.site, bytes=sites[0].bytes))
+    return Evidence(
+        group.kind,
+        growth,
+        frozenset(ranked),
+        _with_a_python_line(sites, holder, inspection),
+        frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
+        holder,
+        explains=min(group.per_second / suspect.measured.per_second, 1.0),
+        is_tooth=suspect.is_tooth,
+        is_compilers_thread=suspect.compiler_threads.issuperset(ranked),
+        share=share,
+        inspection=inspection,
+        beneath=beneath,
+    )
+
+
+def _with_a_python_line(
+    sites: list[Site], holder: Holder | None, inspection: Inspection
+) -> tuple[Site, ...]:
+    """A library's own thread has none, but the line that fills its holder can stand in."""
+    if not (holder and sites and sites[0].file is None):
+        return tuple(sites)
+    around = (each for each in sites_around(holder, inspection) if each.file)
+    first = replace(next(around, sites[0]), native=sites[0].native, bytes=sites[0].bytes)
+    return first, *(
+        each for each in sites[1:] if (each.file, each.line) != (first.file, first.line)
+    )
+
+
+def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
+    kind, growth = suspect.metric.kind, suspect.measured
+    explains = 0.0 if kind == "unexplained" else None
+    evidence = Evidence(kind, growth, explains=explains, inspection=inspection)
+    if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / OVERDRAWN:
+        return replace(evidence, reserves=inspection.reserves)
+    # Neither a device's allocator nor a library's own pool is traced. Their growth is put down to
+    # a growing container of objects that own such memory.
+    growing = [each for each in inspection.holders if each.grew]
+    holder = None
+    if kind == "gpu":
+        on_device = (each for each in growing if each.on_device)
+        holder = max(on_device, key=lambda each: each.deep_bytes or 0, default=None)
+    elif kind == "filling":
+        owners = (each for each in growing if each.owns_native and each.entries_per_second)
+        holder = max(owners, key=lambda each: each.entries_per_second or 0, default=None)
+    touching = inspection.touching if kind in ("filling", "unexplained") else None
+    if touching:
+        site = replace(touching.site, bytes=int(growth.amount))
+        evidence = replace(evidence, sites=(site,), frames=frozenset(site.stack), explains=None)
+    if holder:
+        sites = evidence.sites or tuple(sites_around(holder, inspection)[:3])
+        return replace(evidence, holder=holder, sites=sites)
+    return replace(evidence, room_bytes=suspect.room_bytes)

@@ -1,0 +1,127 @@
+"""Whose fault a leak is, and the lines besides the allocating ones that have a part in it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.model.readings import Beneath, Call
+from leakwatch.report import Frame, Package, Site
+
+# A library that is called by such a name keeps what it is given because it was asked to.
+_ASKS_TO_KEEP = re.compile(
+    r"(add|append|extend|insert|put|push|update|register|store|record|log|write|dump)(_|$)|__(setitem|iadd)__"
+)
+
+
+@dataclass(frozen=True)
+class Blame:
+    package: Package | None = None
+    through: Package | None = None  # which the user's line calls, if it is another
+    keeper: Call | None = None  # which was seen to keep lost objects
+    suspects: tuple[Call, ...] = ()  # one of which did, if that was not seen
+
+
+def blame(evidence: Evidence) -> Blame:
+    seen, holder = evidence.inspection, evidence.holder
+    beneath = evidence.beneath
+    if evidence.kind == "unowned":
+        return _for_lost_objects(evidence)
+    if seen.touching and not (evidence.lines or holder):
+        return _by(seen.touching)
+    if evidence.kind == "native":
+        return _on(next(iter(beneath.native), None), beneath)
+    if evidence.kind == "garbage":
+        package = seen.cycle.package if seen.cycle else None
+        return _on(package, beneath if package in beneath.python else Beneath())
+    inside = _frames_beneath(evidence.sites)
+    if evidence.kind == "processes":  # what the user constructs is the user's to close
+        is_made_here = not inside or any(
+            frame.function == "__init__" and _top(frame) == _top(inside[-1]) for frame in inside
+        )
+        is_users = is_made_here or (holder and not holder.packages)
+        return Blame() if is_users or not beneath.python else Blame(beneath.python[-1])
+    if evidence.kind != "retained" or not holder or holder.stored_at or holder.is_buffer:
+        return Blame()
+    # Its nearest owner may be a mere container, from a package that the one at fault builds on.
+    owners = holder.packages or beneath.python * holder.is_library_local
+    package = next((each for each in owners if each in beneath.python), None)
+    # What the user's code makes, and callbacks, are most likely given to the library to keep.
+    is_given = not package or "builtins.function" in holder.entry_types[:1]
+    if is_given or (inside and _ASKS_TO_KEEP.match(inside[-1].function)):
+        return Blame()
+    return _on(package, beneath)
+
+
+def _on(package: Package | None, beneath: Beneath) -> Blame:
+    called = next(reversed(beneath.python), None)
+    return Blame(package, called if package and called != package else None)
+
+
+def _by(call: Call) -> Blame:
+    return _on(call.package, Beneath(python=(call.called_package,) if call.called_package else ()))
+
+
+def _for_lost_objects(evidence: Evidence) -> Blame:
+    seen = evidence.inspection
+    keepers = _distinct(seen.keepers)
+    if len(keepers) == 1:
+        return replace(_by(keepers[0]), keeper=keepers[0])
+    suspects = keepers or _distinct(seen.handed_to)
+    # The outermost extension: an inner one has only made an object for it.
+    maker = next(reversed(evidence.beneath.native), None)
+    if not suspects:
+        return _on(maker, evidence.beneath)
+    return replace(_by(suspects[0]) if len(suspects) == 1 else Blame(), suspects=suspects)
+
+
+def _distinct(calls: Iterable[Call]) -> tuple[Call, ...]:
+    """The first for each package or extension. A call into neither cannot have lost a reference."""
+    first: dict[object, Call] = {}
+    for call in calls:
+        if call.extension:
+            first.setdefault(call.package or call.extension, call)
+    return tuple(first.values())
+
+
+def _frames_beneath(sites: tuple[Site, ...]) -> tuple[Frame, ...]:
+    """Those of the libraries that the first site's line calls, innermost first."""
+    for site in sites[:1]:
+        places = [(frame.file, frame.line) for frame in site.stack]
+        if (site.file, site.line) in places:
+            return site.stack[: places.index((site.file or "", site.line or 0))]
+    return ()
+
+
+def _top(frame: Frame) -> str:
+    return frame.file.rpartition("-packages/")[2].partition("/")[0]
+
+
+def sites_of(evidence: Evidence) -> tuple[Site, ...]:
+    """A call that keeps lost objects comes before the lines that make them, and a line that stores
+    into the holder comes after the first."""
+    sites, holder = evidence.sites, evidence.holder
+    found = blame(evidence) if evidence.kind == "unowned" else Blame()
+    keeping = [found.keeper] if found.keeper else found.suspects
+    is_known = len(keeping) == 1
+    besides = [*(call.site for call in keeping), *(holder.stored_at if holder else ())]
+    places = {_place(site): site for site in sites}
+    if is_known and (same := places.get(_place(besides[0]))):
+        return same, *(site for site in sites if site is not same)
+    if is_known:
+        return replace(besides[0], bytes=sum(site.bytes or 0 for site in sites)), *sites
+    if sites and holder and _place(sites[0]) in map(_place, holder.stored_at):
+        return sites
+    # Such a line may also allocate a little, such as a tensor's header.
+    moved = {
+        _place(site): replace(places.get(_place(site), site), action=site.action)
+        for site in besides
+        if _place(site) not in map(_place, sites[:1])
+    }
+    return *sites[:1], *moved.values(), *(it for it in sites[1:] if _place(it) not in moved)
+
+
+def _place(site: Site) -> tuple[str | None, int | None]:
+    return site.file, site.line

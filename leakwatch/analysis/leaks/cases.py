@@ -1,0 +1,234 @@
+"""The life of a finding: it grows, it stops, and it may prove to have been no leak."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, count
+
+from leakwatch.analysis.leaks import verdict
+from leakwatch.analysis.leaks.attribution import AGREEING
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.growth import Growth, find_growth, has_steps_throughout
+from leakwatch.analysis.leaks.metrics import Metric
+from leakwatch.analysis.leaks.series import Series
+from leakwatch.analysis.leaks.trace import SHORTEST_TRACE_SECONDS, Trace
+from leakwatch.model.readings import ORDINARY, Moment
+from leakwatch.report import Finding
+
+# Growth has stopped when it is below this share of its rate, and is back at three times that.
+STOPPED_BELOW = 0.15
+# Memory has been given back when this share of the growth is left.
+RETURNED_BELOW = 0.3
+# Uneven stairs can pause for this many times their longest pause so far.
+PAUSES_PER_WINDOW = 5
+# A rate is taken over the later half of the growth, or over this many such windows if that is longer.
+WINDOWS_PER_RATE = 4
+# The work must go on this long after memory is given back. A teardown is over sooner.
+GOES_ON_SECONDS = 3.0
+# Memory has levelled off once it has been level for this share of the time that it grew.
+LEVEL_SHARE = 0.05
+# Findings account for the measured growth while the two rates are within this factor.
+COVERED_WITHIN = 1.4
+
+
+@dataclass(eq=False)
+class Case:
+    finding: Finding
+    evidence: Evidence
+    start: Moment
+    start_level: float
+    updated: float = 0.0
+    window_seconds: float = 0.0  # long enough to show this growth
+    gained: float = 0.0
+    stopped: Moment | None = None
+    returned: Moment | None = None
+
+    @property
+    def per_second(self) -> float:
+        return self.finding.per_second or 0.0
+
+
+class Cases:
+    """The findings about one metric."""
+
+    _ids = count(1)
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+        self.all: list[Case] = []
+
+    @property
+    def active(self) -> list[Case]:
+        return [case for case in self.all if not case.stopped]
+
+    def enter(
+        self, found: Iterable[tuple[Finding, Evidence]], now: Moment, replaced: Iterable[Case] = ()
+    ) -> None:
+        """Renews the cases that are about the same things, and opens new ones for the rest. Those
+        go on under the numbers of another metric's cases that they have `replaced`."""
+        earlier, ids = list(self.all), chain((case.finding.id for case in replaced), self._ids)
+        for finding, evidence in found:
+            growth = evidence.growth
+            if case := next((each for each in earlier if _is_same(each, finding, evidence)), None):
+                earlier.remove(case)
+                _renew(case, finding, evidence)
+            else:
+                finding = replace(finding, id=next(ids))
+                self.all.append(case := Case(finding, evidence, growth.start, growth.start_level))
+            case.gained, case.updated = max(case.gained, growth.amount), now.seconds
+            case.window_seconds = max(
+                case.window_seconds,
+                SHORTEST_TRACE_SECONDS,
+                PAUSES_PER_WINDOW * growth.pause_seconds,
+                min(growth.seconds, self._metric.least_amount / growth.per_second),
+            )
+            _grow(case, now)
+            case.finding = verdict.aged(case.finding, case.start, now)
+
+    def follow(
+        self, series: Series, trace: Trace | None, least: Callable[[float], float], longest: float
+    ) -> Growth | None:
+        """Keeps the cases current, and gives the growth that they do not account for, over no more
+        than the last `longest` seconds."""
+        if not self.all:
+            return find_growth(series, least, longest)
+        now, active = series.moments[-1], self.active
+        level_since = _level_since(active, series) if active else None
+        for case in active:
+            if level_since or (trace and self._metric.pools and _is_quiet(case, trace)):
+                case.finding, case.stopped = replace(case.finding, active=False), level_since or now
+        for case in list(self.all):
+            if _is_given_back(case, series):
+                self._withdraw(case, now)
+            elif not case.stopped:
+                _grow(case, now)
+            elif case.finding.verdict == "leak" and not case.returned:
+                self._follow_stopped(case, series)
+        if active := self.active:
+            return _unaccounted(active, series, least)
+        stops = (case.stopped.seconds for case in self.all if case.stopped)
+        return find_growth(series, least, min(longest, now.seconds - max(stops, default=-math.inf)))
+
+    def _withdraw(self, case: Case, now: Moment) -> None:
+        """Garbage that was collected at last will take as much room again."""
+        if case.finding.kind != "garbage":
+            self.all.remove(case)
+        elif case.finding.verdict == "leak":
+            case.finding = replace(verdict.levelled(case.finding), active=False)
+            case.stopped = now
+
+    def _follow_stopped(self, case: Case, series: Series) -> None:
+        assert case.stopped
+        now = series.moments[-1]
+        seconds = now.seconds - case.stopped.seconds
+        others = sum(each.per_second for each in self.active)
+        if series.gain_per_second(seconds) - others > 3 * STOPPED_BELOW * case.per_second:
+            if not others:
+                _resume(case, now)
+            return
+        lasted = case.stopped.seconds - case.start.seconds
+        needed = max(verdict.SUSPECT_SECONDS, 2 * case.window_seconds, LEVEL_SHARE * lasted)
+        # After a leak that came with the steps, a time without any is a final evaluation.
+        if seconds >= needed and (
+            has_steps_throughout(series.moments[series.index_at(seconds) :])
+            or (not case.evidence.growth.recurrences and seconds >= ORDINARY.seconds)
+        ):
+            case.finding = verdict.levelled(case.finding)
+
+
+def _is_same(case: Case, finding: Finding, evidence: Evidence) -> bool:
+    old, lines = case.finding, case.evidence.lines
+    if (
+        old.holder
+        and finding.holder
+        and (old.holder == finding.holder or old.ceiling or finding.ceiling)
+    ):
+        return old.holder == finding.holder
+    return bool(lines & evidence.lines) or not lines
+
+
+def _renew(case: Case, finding: Finding, evidence: Evidence) -> None:
+    old = case.finding
+    if old.verdict != finding.verdict:  # it has yet to be confirmed as a leak
+        case.start = evidence.growth.start
+    size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
+    case.finding, case.evidence = replace(finding, id=old.id, size=size), evidence
+    _resume(case, evidence.growth.start)
+
+
+def _resume(case: Case, when: Moment) -> None:
+    if case.stopped:  # it only paused, so wait longer next time
+        case.window_seconds = max(case.window_seconds, 2 * (when.seconds - case.stopped.seconds))
+    case.finding, case.stopped, case.returned = replace(case.finding, active=True), None, None
+
+
+def _grow(case: Case, now: Moment) -> None:
+    finding = case.finding
+    gain = case.per_second * (now.seconds - case.updated)
+    size = (finding.size or 0) + gain
+    size = min(size, finding.ceiling or size)
+    scale = size / finding.size if finding.size else 1.0
+    sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
+    case.finding = replace(finding, size=round(size), sites=sites)
+    case.gained, case.updated = case.gained + gain, now.seconds
+
+
+def _is_quiet(case: Case, trace: Trace) -> bool:
+    """Whether its lines have kept next to nothing, while others may keep the total growing."""
+    lines, least = case.evidence.lines, STOPPED_BELOW * case.per_second * trace.seconds
+    return bool(lines) and trace.seconds >= case.window_seconds and trace.live(lines) < least
+
+
+def _level_since(active: list[Case], series: Series) -> Moment | None:
+    """The start of a stretch in which even the slowest of these would have shown, and did not."""
+    shortest = max(series.shortest_window, *(case.window_seconds for case in active))
+    age = min(series.span_seconds, series.times[-1] - min(case.start.seconds for case in active))
+    rate = min(case.per_second for case in active)
+    for seconds in (shortest * 2**doubling for doubling in count()):
+        if seconds > age or series.gain_per_second(seconds) >= STOPPED_BELOW * rate:
+            break
+        if series.noise_per_second(seconds) < STOPPED_BELOW * rate:
+            return series.moments[series.index_at(seconds)]
+    return None
+
+
+def _unaccounted(
+    active: list[Case], series: Series, least: Callable[[float], float]
+) -> Growth | None:
+    """Takes the ages from the measured growth, and the rates for as long as the two agree."""
+    age = series.times[-1] - max(case.evidence.growth.start.seconds for case in active)
+    window = max(case.window_seconds for case in active)
+    measured = find_growth(series, least, min(age, max(age / 2, WINDOWS_PER_RATE * window)))
+    if measured is None or measured.seconds < window:
+        return None
+    for case in active:
+        case.finding = verdict.aged(case.finding, case.start, measured.end)
+    growths = [case.evidence.growth for case in active]
+    expected = sum(each.per_second for each in growths)
+    per_step = sum(each.per_step or 0 for each in growths)
+    ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
+    explained = min(sum(case.evidence.share for case in active), 1.0)
+    has_outgrown = any(
+        it.finding.size == it.finding.ceiling or it.evidence.is_tooth for it in active
+    )
+    if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
+        return measured
+    for case, growth in zip(active, growths, strict=True):
+        part = measured.part(growth.per_second / expected * explained)
+        case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
+    leaks = [case.finding for case in active if case.finding.verdict == "leak"]
+    lacks_line = (not it.sites and (it.holder or it.kind == "unexplained") for it in leaks)
+    is_partial = (explained < AGREEING and leaks) or any(lacks_line)
+    return measured if has_outgrown or is_partial else None
+
+
+def _is_given_back(case: Case, series: Series) -> bool:
+    now = series.moments[-1]
+    if series.values[-1] - case.start_level >= RETURNED_BELOW * case.gained and not case.returned:
+        return False
+    case.returned = case.returned or now
+    seconds = now.seconds - case.returned.seconds
+    steps = {moment.step for moment in series.moments[series.index_at(seconds) :]}
+    return seconds >= GOES_ON_SECONDS and (len(steps) > 2 or not case.evidence.growth.recurrences)

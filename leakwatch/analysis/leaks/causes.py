@@ -1,0 +1,392 @@
+"""Known causes: how to recognise each, what it is and how to fix it. `libraries/` has more."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from leakwatch.analysis.leaks.blame import Blame, blame
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.releases import normalised, with_known_leak
+from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.common_causes import NEVER_RESET
+from leakwatch.libraries.known_leaks import KNOWN_LEAKS
+from leakwatch.libraries.library import HELD, Cause
+from leakwatch.model.readings import Blocks, Call, Holder, Inspection, Line, Moment
+from leakwatch.report import Finding, Package
+
+_NOT_YOURS = "Nothing in your code was found to keep this: "
+_REPORT = "report it upstream with the stacks in leakwatch's report"
+
+# The first that applies is used, so the general descriptions come last.
+CAUSES = (
+    Cause(
+        "autograd graph",
+        HELD,
+        "A kept tensor still has its autograd graph, and so everything it was computed from.",
+        "Keep `tensor.detach()` or `tensor.item()`, and detach recurrent state between updates.",
+        facts=("holds a graph",),
+    ),
+    *(cause for library in LIBRARIES for cause in library.causes),
+    Cause(
+        "a package's container",
+        ("retained",),
+        _NOT_YOURS + "{package} adds to this {type} of its own, and nothing trims it.",
+        "{upgrade}; until a release mends it, {empty} now and then.",
+        package="",
+    ),
+    Cause(
+        "hooks",
+        HELD,
+        "A hook or handler is added again and again and never removed.",
+        "Add it once, or remove the old one before adding the next.",
+        holder=r"(?i)^\W*\w*(hooks|handlers|listeners|callbacks|subscribers)\W* <",
+    ),
+    Cause(
+        "exit handlers",
+        ("retained", "unowned"),
+        "`atexit.register` is called again and again, and keeps each function and its object.",
+        "Call `atexit.unregister` when the object is closed, or register one function once.",
+        kind="retained",
+        facts=("exit handlers grew",),
+    ),
+    Cause(
+        "memo",
+        ("retained",),
+        "A pickler remembers every object that has passed through it, so as to write each only once.",
+        "Make a new one for each record, or call its `clear_memo()` after each.",
+        holder=r"<(P|Unp)ickler>",
+    ),
+    Cause(
+        "unbounded cache",
+        HELD,
+        "A cache has no size limit, and its keys do not repeat.",
+        "Give it a limit, as in `lru_cache(maxsize=1024)`, and keep `self` out of its keys.",
+        holder=r"(?i)_lru_cache_wrapper|^\W*\w*(cache|memo(?!r))\w*\W* <\w*dict>",
+    ),
+    Cause(
+        "backlog",
+        HELD,
+        "A queue is filled faster than it is emptied.",
+        "Give it a `maxsize`, so that the producer waits, or make the consumer faster.",
+        owner=r"<\w*Queue>",
+    ),
+    NEVER_RESET._replace(owner=r"(Metrics?|Meter|Accumulator|Statistics|Score|AUROC)>"),
+    Cause(
+        "exceptions",
+        ("retained", "garbage"),
+        "Caught exceptions are kept, and each keeps its frames and all their locals.",
+        "Keep `str(error)` or the formatted traceback, not the exception.",
+        entries=("builtins.traceback",),
+        facts=("tracebacks in garbage",),
+    ),
+    Cause(
+        "collector disabled",
+        ("garbage",),
+        "Reference cycles{types} pile up because the garbage collector is disabled.",
+        "Call `gc.enable()`, or `gc.collect()` now and then, or break the cycle.",
+        facts=("collector is off",),
+    ),
+    Cause(
+        "a package's cycles",
+        ("garbage",),
+        _NOT_YOURS
+        + "{package} leaves reference cycles{types}, which the collector is not reaching.",
+        "Call `gc.collect()` after each is dropped, since it runs by the count of objects and not by "
+        "their size; {upgrade_too}, for a release that mends it.",
+        package="",
+    ),
+    Cause(
+        "cycles",
+        ("garbage",),
+        "The collector is on but is not reaching these reference cycles{types}: "
+        "it runs by the count of objects, not by their size.",
+        "Break the cycle, with a `weakref` for instance, or call `gc.collect()` now and then.",
+    ),
+    Cause(
+        "chain",
+        ("retained",),
+        "Each new {type} refers to the one before it, so that all of them stay alive.",
+        "Build each from the original, or drop the reference to the one before.",
+        facts=("holds a chain",),
+    ),
+    Cause(
+        "capped container",
+        ("filling", "gpu"),
+        "This {type} is filling up to its capacity, and stops growing there.",
+        "Nothing, if it fits; otherwise lower its capacity.",
+        facts=("has a cap",),
+    ),
+    Cause(
+        "longer tensor",
+        ("gpu",),
+        "A tensor on the device is replaced by a longer one again and again.",
+        "Gather the pieces on the host, as `.cpu()` gives them, and join them once at the end.",
+        facts=("holds a buffer",),
+    ),
+    Cause(
+        "device tensors",
+        ("gpu",),
+        "This {type} keeps gaining tensors that stay on the device, and nothing trims it.",
+        "Remove entries once they are used, or keep copies on the host, as `.cpu()` and `.item()` give.",
+        facts=("has a holder",),
+    ),
+    Cause(
+        "device cycles",
+        ("gpu",),
+        "Tensors are left in reference cycles, and the collector does not run when the device fills.",
+        "Break the cycle, with a `weakref` for instance, or call `gc.collect()` now and then.",
+        facts=("is garbage",),
+    ),
+    Cause(
+        "container",
+        ("retained",),
+        "This {type} keeps growing and nothing trims it.",
+        "Remove entries once they are used, or cap it, as `deque(maxlen=...)` does.",
+        facts=("has a holder",),
+    ),
+    Cause(
+        "retained",
+        ("retained",),
+        "Python objects made here stay alive; their holder was not found.",
+        "Look at where this line's result is stored.",
+    ),
+    Cause(
+        "a package's lost reference",
+        ("unowned",),
+        _NOT_YOURS + "nothing in Python refers to these objects, and {lost}.",
+        "{upgrade}; if its newest release does this too, " + _REPORT + ".",
+        package="",
+    ),
+    Cause(
+        "lost among several",
+        ("unowned",),
+        _NOT_YOURS + "nothing in Python refers to these objects, and {lost}.",
+        "Upgrade each of those, or leave out one call at a time to see which it is.",
+        facts=("has several suspects",),
+    ),
+    Cause(
+        "lost reference",
+        ("unowned",),
+        "Nothing in Python refers to these objects, and {lost}.",
+        "Look for a missing `Py_DECREF` in {extension}.",
+    ),
+    Cause(
+        "a package's native memory",
+        ("native",),
+        _NOT_YOURS + "native code in {package} {takes} and has not freed it.",
+        "{upgrade}; if its newest release does this too, close or remake the object that this line "
+        "uses, look for a setting that limits what it keeps, and " + _REPORT + ".",
+        package="",
+    ),
+    Cause(
+        "native",
+        ("native",),
+        "Native code {takes} and keeps it; no Python object was found to own it.",
+        "Call the library's close or free function for what this makes, or make it once.",
+    ),
+    Cause(
+        "threads",
+        ("threads",),
+        "Threads are started and never end{thread}.",
+        "Start the thread or pool once, or stop and join it when its work is done.",
+    ),
+    Cause(
+        "descriptors",
+        ("descriptors",),
+        "Files or sockets are opened and never closed{descriptor}.",
+        "Close each one, best in a `with` block.",
+    ),
+    Cause(
+        "a package's processes",
+        ("processes",),
+        _NOT_YOURS + "{package} starts new worker processes while the old ones live on.",
+        "{upgrade}; until a release mends it, turn off its persistent workers, or use none.",
+        package="",
+    ),
+    Cause(
+        "processes",
+        ("processes",),
+        "Child processes are started and never end.",
+        "Close each env, pool or loader before making the next, and wait for its processes.",
+    ),
+    Cause(
+        "preallocated buffer",
+        ("filling",),
+        "Memory that was allocated in advance takes its pages as it is first written.",
+        "Nothing, if it fits; otherwise make the buffer smaller.",
+    ),
+    Cause(
+        "allocator arenas",
+        ("allocator",),
+        "The program has freed this memory, but the allocator's arenas have not returned it.",
+        "Set `MALLOC_ARENA_MAX=2`, call `malloc_trim` now and then, or preload jemalloc.",
+    ),
+    Cause(
+        "copy on write",
+        ("copy_on_write",),
+        "This forked worker copies its parent's pages: using a Python object writes to it.",
+        "Keep the data in NumPy arrays or tensors, not in lists or dicts of Python objects.",
+    ),
+    Cause(
+        "mapped file",
+        ("mapped",),
+        "Pages of a mapped file count as resident once read, and the kernel can take them back.",
+        "Nothing: this cannot exhaust memory.",
+    ),
+    Cause(
+        "shared segments",
+        ("shared",),
+        "Shared memory is mapped again and again and never released.",
+        "Close and unlink each segment once it is used, or reuse one.",
+        facts=("has lines",),
+    ),
+    Cause(
+        "shared memory",
+        ("shared",),
+        "Pages of shared memory count in every process that touches them, but exist once.",
+        "Nothing, if the segment fits.",
+    ),
+    Cause(
+        "device memory",
+        ("gpu",),
+        "Allocated device memory keeps growing; no Python container was found to grow with it.",
+        "Look for tensors kept by a cache, a hook or a compiled function.",
+    ),
+    Cause(
+        "unexplained",
+        ("unexplained",),
+        "Memory in use keeps rising, and no traced line accounts for it.",
+        "Run this part alone, under `leakwatch run` or a native heap profiler.",
+    ),
+)
+
+
+def recognise(evidence: Evidence) -> Cause:
+    found = blame(evidence)
+    return next(it for it in CAUSES if evidence.kind in it.kinds and _fits(it, evidence, found))
+
+
+def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
+    holder, seen = evidence.holder, evidence.inspection
+    at_fault = found.package and normalised(found.package.name)
+    if cause.package is not None and not (at_fault and cause.package in ("", at_fault)):
+        return False
+    facts = {
+        "has several suspects": len(found.suspects) > 1,
+        "has lines": evidence.lines,
+        "has a holder": holder,
+        "has a cap": holder and holder.filled,
+        "holds a graph": holder and holder.has_graph and not _has_it_directly(holder, evidence),
+        "is garbage": any(
+            seen.blocks[line].garbage_bytes for line in evidence.lines & seen.blocks.keys()
+        ),
+        "holds a buffer": holder and holder.is_buffer,
+        "holds a chain": holder and holder.is_chain,
+        "exit handlers grew": seen.exit_handlers_grew and not holder,
+        "collector is off": not seen.collector_enabled,
+        "tracebacks in garbage": "traceback" in seen.garbage_types and seen.collector_enabled,
+    }
+    # What lies above the last attribute says nothing: `callbacks[0].history` is no list of callbacks.
+    path = [f"{name} <{kind}>" for name, kind in holder.path] if holder else []
+    last = max((at for at, step in enumerate(path) if step.startswith(".")), default=0)
+    calls = [f"{frame.file}:{frame.function}" for frame in evidence.frames]
+    native = [
+        name for site in evidence.sites[:1] for name in (site.native or "", *site.native_stack)
+    ]
+    functions = [name.partition(": ")[2] for name in native]
+    signs = [
+        *(facts[name] for name in cause.facts),
+        *(any(f"/{call}" in each for each in calls) for call in cause.calls),
+        *(holder and name in holder.entry_types for name in cause.entries),
+        *(any(function.startswith(name) for function in functions) for name in cause.native),
+        *((seen.commonest_descriptor or "").startswith(name) for name in cause.descriptors),
+        *(
+            any(re.search(pattern, step) for step in path[first:])
+            for pattern, first in ((cause.holder, last), (cause.owner, max(last - 1, 0)))
+            if pattern
+        ),
+    ]
+    return not signs or any(signs)
+
+
+def _has_it_directly(holder: Holder, evidence: Evidence) -> bool:
+    """On a device, a graph that has been run backward keeps nothing, and the tensors are the growth."""
+    is_collection = evidence.kind == "gpu" and holder.length
+    return bool(is_collection) and (holder.deep_bytes or 0) > evidence.growth.amount / 2
+
+
+def cause_of_holding(holder: Holder | None, is_garbage: bool, amount: int) -> tuple[str, str]:
+    """The cause and the fix of a leak that filled a device too soon to be judged."""
+    line, growth = Line(""), Growth(Moment(0.0), Moment(0.0), 0, amount, 0)
+    seen = Inspection(blocks={line: Blocks(garbage_bytes=amount * is_garbage)})
+    evidence = Evidence("gpu", growth, frozenset([line]), holder=holder, inspection=seen)
+    found = describe(Finding("undecided", "gpu"), recognise(evidence), evidence)
+    return found.cause or "", found.fix or ""
+
+
+def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
+    found, seen = blame(evidence), evidence.inspection
+    words = _words(evidence, found)
+    finding = replace(
+        finding,
+        cause=known.cause.format(**words),
+        fix=known.fix.format(**words),
+        package=None if known.package is None else found.package,
+        cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
+    )
+    involved = [finding.package, *evidence.beneath.python] if finding.package else []
+    return with_known_leak(finding, involved, KNOWN_LEAKS)
+
+
+def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
+    """What the sentences of a cause can have in their braces."""
+    seen, holder = evidence.inspection, evidence.holder
+    types = f"through `{seen.cycle.name}`" if seen.cycle else ", ".join(seen.garbage_types[:3])
+    upgrade = found.package and f"{found.package.name} from {found.package.version}"
+    if found.through:
+        upgrade = f"{upgrade}, or {_named(found.through)}, through which you call it"
+    calls = [found.keeper] if found.keeper else found.suspects
+    return {
+        "type": holder and holder.type,
+        "types": types and (f" ({types})" if seen.cycle else f" (of {types})"),
+        "thread": f"; most run {seen.commonest_thread}" if seen.commonest_thread else "",
+        "descriptor": (seen.commonest_descriptor and f"; most are {seen.commonest_descriptor}")
+        or "",
+        "package": found.package and _named(found.package),
+        "upgrade": f"Upgrade {upgrade}",
+        "upgrade_too": f"or upgrade {upgrade}",
+        "empty": holder and _how_emptied(holder),
+        "takes": "allocates this memory"
+        if evidence.lines
+        else "takes this memory for a pool of its own",
+        "lost": _how_lost(found),
+        "extension": next(
+            (it.extension for it in calls), "the extension that this line calls or feeds"
+        ),
+    }
+
+
+def _named(package: Package) -> str:
+    return f"{package.name} {package.version}"
+
+
+def _how_emptied(holder: Holder) -> str:
+    name = holder.name.partition(" (local")[0]
+    if ".<" in name:  # Python has no name for it, and native code may point into it
+        return f"remake `{name.partition('.<')[0]}`, or its owner,"
+    if holder.type == "_lru_cache_wrapper":
+        return f"call `{name}.cache_clear()`"
+    return f"empty `{name}`, or remake its owner,"
+
+
+def _how_lost(found: Blame) -> str:
+    def name(call: Call) -> str:
+        return _named(call.package) if call.package else call.extension
+
+    if found.keeper:
+        return f"in this call to {name(found.keeper)} they gain a reference that is never released"
+    if found.suspects:
+        return f"they were handed to {' and '.join(map(name, found.suspects))}, which may have lost count of them"
+    return f"{_named(found.package) if found.package else 'native code'} holds them or lost count of them"

@@ -1,0 +1,54 @@
+"""A forked worker that copies its parent's pages: its private memory rises while its RSS does not."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.verdict import decide
+from leakwatch.model.readings import MIB, Moment
+from leakwatch.report import Finding
+
+# Any Python worker copies some of the interpreter's heap. This much is a data set.
+LEAST_BYTES = 64 * MIB
+# Its rate is that of this last stretch.
+RATE_SECONDS = 10.0
+# Out of the way of the ids that the worker's own watch gives.
+FINDING_ID = -1
+
+
+class Copying:
+    def __init__(self, inherited_bytes: int) -> None:
+        self._inherited = inherited_bytes
+        self._recent: list[tuple[Moment, int]] = []
+
+    def add(self, moment: Moment, still_shared: int, faulted: int, faulted_by_us: int) -> None:
+        """All in bytes. Pages also stop being shared when the parent writes to them, so only as
+        many count as the worker itself has faulted on."""
+        self._inherited = max(self._inherited, still_shared)
+        copied = min(self._inherited - still_shared, faulted - faulted_by_us)
+        self._recent.append((moment, max(copied, 0)))
+        while len(self._recent) > 2 and moment.seconds - self._recent[1][0].seconds > RATE_SECONDS:
+            del self._recent[0]
+
+    @property
+    def finding(self) -> Finding | None:
+        if not self._recent or self._recent[-1][1] < LEAST_BYTES:
+            return None
+        (then, before), (now, copied) = self._recent[0], self._recent[-1]
+        gain, seconds, steps = (
+            max(copied - before, 0),
+            now.seconds - then.seconds,
+            now.step - then.step,
+        )
+        growth = Growth(
+            then,
+            now,
+            0,
+            copied,
+            gain / seconds if seconds else 0,
+            gain / steps if steps > 0 else None,
+        )
+        finding = decide(Evidence("copy_on_write", growth, room_bytes=self._inherited - copied))
+        return finding and replace(finding, active=gain > MIB or not seconds, id=FINDING_ID)

@@ -1,0 +1,146 @@
+"""A process's readings so far, and what they measure without any finding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
+
+from leakwatch.analysis.leaks.growth import Growth, find_growth
+from leakwatch.analysis.leaks.metrics import ANONYMOUS, HEAP, MAPPINGS, TOUCHED, Metric
+from leakwatch.analysis.leaks.series import Series, floor_of
+from leakwatch.analysis.leaks.trace import Trace
+from leakwatch.model.readings import ORDINARY, Line, Moment, Reading
+
+# Between two steps, memory is in the same phase each time. So other readings, as of an evaluation,
+# are used only once no step has passed for this long.
+HOLD_BACK_SECONDS = 30.0
+# What is meant by "of late": long enough for a few readings of a calm process.
+RECENT_SECONDS = 11.0
+# The first part of a run is warm-up, which says nothing of the rest.
+WARM_UP_SHARE = 0.25
+# Address space that has less than this share of its pages taken is no growth.
+LEAST_RESIDENT = 0.25
+# A leap is this share of the growth or more. Of three that each double the last, the
+# first is a seventh of their sum.
+LEAST_LEAP = 0.1
+
+
+class History:
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self.series: dict[Metric, Series] = {}
+        self.trace: Trace | None = None
+        self.now = Moment(0.0)
+        self._metrics = metrics
+        self._held_back: list[Reading] = []
+        self._stepped_at = self._call_began = -math.inf
+
+    def note_call(self, outliving: Collection[Line]) -> None:
+        """The last reading was the first of another call. These lines keep memory across calls."""
+        self._call_began = self.now.seconds
+        if self.trace:
+            self.trace.note_call(self._call_began, outliving)
+
+    def add(self, reading: Reading) -> None:
+        # What came before the first step was start-up.
+        if reading.is_fresh_start or (reading.moment.step and not self.now.step):
+            self.series, self.trace, self._held_back, self._stepped_at = {}, None, [], -math.inf
+        self.now = reading.moment
+        if reading.is_between_steps:
+            self._held_back, self._stepped_at = [], self.now.seconds
+        self._held_back.append(reading)
+        is_used = not 0 < self.now.seconds - self._stepped_at < HOLD_BACK_SECONDS
+        self._extend([ANONYMOUS], reading)
+        while is_used and self._held_back:
+            self._extend(self._metrics, self._held_back.pop(0))
+        if reading.traced is None:
+            self.trace = None
+        elif is_used or not self.trace:
+            self.trace = self.trace or Trace(self._metrics, self._call_began)
+            self.trace.add(reading)
+
+    def _extend(self, metrics: Iterable[Metric], reading: Reading) -> None:
+        for metric in metrics:
+            if (value := metric.read(reading.vitals)) is not None:
+                if metric not in self.series:
+                    self.series[metric] = Series(least_tooth=metric.least_amount / 3)
+                earlier = self.series[metric].values[-1:] * metric.never_falls
+                self.series[metric].add(reading.moment, max([value, *earlier]))
+
+    @property
+    def start(self) -> Moment:
+        return self.series[ANONYMOUS].moments[0] if self.series else self.now
+
+    @property
+    def seconds(self) -> float:
+        return self.now.seconds - self.start.seconds
+
+    @property
+    def has_recent_steps(self) -> bool:
+        series = self.series[ANONYMOUS]
+        return series.moments[series.index_at(RECENT_SECONDS)].step < self.now.step
+
+    @property
+    def process_bytes(self) -> float:
+        return max(self.series[ANONYMOUS].values[-3:])
+
+    @property
+    def process_gain(self) -> float:
+        return self.process_bytes - min(self.series[ANONYMOUS].values)
+
+    @property
+    def unwritten_bytes(self) -> float:
+        """Of malloc's. Mappings are left out: a library's pool takes another when it has filled one."""
+        return max(self.series[HEAP].values[-1] - self.series[ANONYMOUS].values[-1], 0)
+
+    def is_resident(self, growth: Growth) -> bool:
+        gain = self.series[ANONYMOUS].gain_per_second(self.now.seconds - growth.start.seconds)
+        return gain >= LEAST_RESIDENT * growth.per_second
+
+    def has_leapt_ahead_of(self, growth: Growth) -> bool:
+        """Whether new room was allocated for this growth again and again, each time for more of it."""
+        leaps = []
+        for series in filter(None, map(self.series.get, (HEAP, MAPPINGS))):
+            floor = floor_of(
+                series.values[series.index_at(self.now.seconds - growth.start.seconds) :]
+            )
+            rises = (later - level for level, later in pairwise(floor))
+            leaps += [rise for rise in rises if rise > LEAST_LEAP * growth.amount]
+        is_ahead = (
+            self._drops(TOUCHED, growth) >= ORDINARY.recurrences
+        )  # as room is not yet written
+        return is_ahead and len(leaps) >= ORDINARY.recurrences and sum(leaps) >= growth.amount / 2
+
+    def _drops(self, metric: Metric, growth: Growth) -> int:
+        series = self.series[metric]
+        values = series.values[series.index_at(self.now.seconds - growth.start.seconds) :]
+        return sum(it - later > LEAST_LEAP / 2 * growth.amount for it, later in pairwise(values))
+
+    def is_restless(self, metric: Metric) -> bool:
+        """Whether it has moved enough of late to hide a leak, leaving out a single jump."""
+        series = self.series[metric]
+        count = max(len(series.values) - series.index_at(RECENT_SECONDS), 3)
+        moves = sorted(abs(later - value) for value, later in pairwise(series.values[-count:]))
+        return sum(moves[:-1]) >= metric.least_amount / 2
+
+    def fastest_possible_leak(self) -> float:
+        """Of stairs, one more may have been about to come, so what was gained counts twice."""
+        seconds = (1 - WARM_UP_SHARE) * self.seconds
+        measured = (
+            2 * series.gain_per_second(seconds) + series.noise_per_second(seconds)
+            for series in (self.series[HEAP], self.series[ANONYMOUS])
+        )
+        return max(HEAP.least(seconds) / seconds, *measured)
+
+    def measured_growth(self) -> tuple[float | None, float | None]:
+        """How fast the floor of the kernel's figure grows, and for how long it has done so steadily."""
+        if self.seconds < 2:
+            return None, None
+        series = self.series[ANONYMOUS]
+        if (growth := find_growth(series, ANONYMOUS.least)) and growth.is_clear:
+            # Its later half may be slower, once loading is over.
+            return min(
+                growth.per_second, series.gain_per_second(growth.seconds / 2)
+            ), growth.seconds
+        seconds = 2 * max(RECENT_SECONDS, series.shortest_window)
+        return series.gain_per_second(min(self.seconds, seconds)), None

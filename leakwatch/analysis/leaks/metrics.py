@@ -1,0 +1,97 @@
+"""The figures of a process that are watched for growth, and how much growth matters in each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from leakwatch.model.readings import MIB, Pool
+from leakwatch.report import COUNTED_KINDS, Kind, Vitals
+
+# A leak of 1 MiB/s gains this in a few seconds, and the jitter of a healthy heap does not.
+LEAST_BYTES = 6 * MIB
+# Half of the slowest leak that must be found, 1 MiB a minute.
+LEAST_BYTES_PER_SECOND = MIB / 120
+# One more every five minutes reaches the usual limit of 1,024 descriptors in under four days.
+LEAST_COUNT_PER_SECOND = 1 / 300
+# Caches creep, so up to twice the least amount is asked of windows longer than this.
+QUICK_SECONDS = 30.0
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    kind: Kind  # of its growth, when no line explains it
+    read: Callable[[Vitals], float | None]
+    pools: tuple[Pool, ...] = ()  # the traced calls that add to it
+    least_amount: float = LEAST_BYTES
+    least_per_second: float = LEAST_BYTES_PER_SECOND
+    must_be_resident: bool = False  # it also moves when address space is reserved or given up
+    never_falls: bool = False  # it is the highest reading so far
+
+    def least(self, seconds: float) -> float:
+        """The smallest growth that counts in a window of this length."""
+        amount = self.least_amount * min(2.0, max(1.0, seconds / QUICK_SECONDS))
+        return max(amount, self.least_per_second * seconds)
+
+    @property
+    def is_count(self) -> bool:
+        return self.kind in COUNTED_KINDS
+
+    @property
+    def is_pages(self) -> bool:
+        """Whether it counts pages, which can be taken within memory that is allocated already."""
+        return self.kind in ("filling", "allocator", "mapped", "shared")
+
+
+def _touched_bytes(vitals: Vitals) -> float | None:
+    """What the kernel counts, less what the allocators do."""
+    if vitals.heap_bytes is None:
+        return None
+    reserved = (vitals.allocator_free_bytes or 0) + (vitals.mapping_bytes or 0)
+    return vitals.anonymous_bytes - vitals.heap_bytes - reserved
+
+
+def _resident_bytes(vitals: Vitals) -> float:
+    return vitals.anonymous_bytes - (vitals.allocator_free_bytes or 0)
+
+
+def _count(kind: Kind, field: str, least: int, *pools: Pool) -> Metric:
+    return Metric(kind, attrgetter(field), pools, least, LEAST_COUNT_PER_SECOND)
+
+
+HEAP = Metric("unexplained", attrgetter("heap_bytes"), (Pool.PYTHON, Pool.MALLOC))
+MAPPINGS = Metric(
+    "unexplained", attrgetter("mapping_bytes"), (Pool.MAPPING,), must_be_resident=True
+)
+SHARED = Metric("shared", attrgetter("shared_bytes"), (Pool.SHARED,))
+TOUCHED = Metric("filling", _touched_bytes, must_be_resident=True)
+# These two are never a leak, so they are looked into only when they are large.
+FREE = Metric(
+    "allocator", attrgetter("allocator_free_bytes"), least_amount=32 * MIB, must_be_resident=True
+)
+FILES = Metric("mapped", attrgetter("file_bytes"), least_amount=16 * MIB)
+# More than a pool starts one by one as work comes: up to 32 threads, or a process and two pipes
+# for each of 15 workers.
+THREADS = _count("threads", "threads", 36, Pool.THREAD)
+DESCRIPTORS = _count("descriptors", "descriptors", 30, Pool.DESCRIPTOR)
+CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
+
+# What the kernel counts, less what the allocators hold free. An arena or an array that doubles its
+# room as it fills grows evenly here, while its allocator's figure leaps ever more seldom.
+RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
+
+# Cycles that are collected, but ever later, raise the peaks and not the floor. So do many healthy
+# things, and this counts only if garbage is found.
+PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=64 * MIB, never_falls=True)
+# These two are judged only where no other metric has the growth.
+LAST_RESORTS = (RESIDENT, PEAKS)
+
+JUDGED = (
+    HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, *LAST_RESORTS,
+)  # fmt: skip
+# Each device has a judge of its own, for one of these.
+GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
+UNTRACED_GPU = Metric("gpu", GPU.read)
+# The kernel's own figure: the sum of HEAP, MAPPINGS, FREE and TOUCHED.
+ANONYMOUS = Metric("unexplained", attrgetter("anonymous_bytes"))

@@ -1,0 +1,128 @@
+"""Which of the growing containers in the heap holds a line's memory."""
+
+from __future__ import annotations
+
+import re
+
+from leakwatch.analysis.leaks.metrics import LEAST_BYTES
+from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.libraries import GRAPH_BINARIES, LIBRARIES
+from leakwatch.model.readings import MIB, ORDINARY, Blocks, Holder, Inspection, Line
+from leakwatch.report import Site
+
+# Holders have all of a line once this share of its samples is found in them. The rest is
+# their entries' inner parts, which the copy cannot match.
+LEAST_FOUND = 0.15
+# Less garbage than this is what any line leaves between two collections.
+LEAST_GARBAGE_BYTES = MIB // 2
+
+
+def is_garbage(blocks: Blocks) -> bool:
+    """Native memory cannot be matched to garbage, and goes with the line's objects."""
+    mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
+    return mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes
+
+
+def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple[Holder, float]]:
+    """Each with its share of the line."""
+    blocks = inspection.blocks.get(line, Blocks())
+    if is_garbage(blocks):
+        return []
+    # A compilation adds to dozens of caches, so only one that the user's code names can bound it.
+    compiles = any(it.line == line and it.patience != ORDINARY for it in suspect.sources)
+    holders = [
+        it
+        for it in inspection.holders
+        if not (compiles and it.filled) or _is_named_at(it, line, inspection)
+    ]
+    claims = [each for each in holders if _claims(each, line, suspect, inspection)]
+    found = [each for each in holders if each.shares.get(line)]
+    growing = [holder for holder in found if holder.grew is not False and holder.filled != 1]
+    weight = sum(holder.shares[line] for holder in found)
+    cut_short = not inspection.complete and blocks.object_bytes > blocks.native_bytes
+    if weight < LEAST_FOUND * blocks.bytes and not cut_short:
+        found = growing = [
+            each for each in growing if each.owns_native and _has_objects_of(each, line, inspection)
+        ]
+    if suspect.metric.is_count:
+        # Handles take few bytes, so it is chance which of their containers a sample is in.
+        possible = [holder for holder in growing if holder.grew] + claims
+        named = [holder for holder in possible if _is_named_at(holder, line, inspection)]
+        # A thread or a process lives because it runs, whatever registry has an entry for it.
+        others = possible * (suspect.metric.kind == "descriptors")
+        return [(holder, 1.0) for holder in (named or others)[:1]]
+    if chosen := growing or found:
+        weight = sum(holder.shares[line] for holder in chosen)
+        return [(holder, holder.shares[line] / weight) for holder in chosen]
+    return (
+        [(max(claims, key=lambda each: (each.has_graph, each.length or 0)), 1.0)] if claims else []
+    )
+
+
+def _claims(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection) -> bool:
+    """Whether a growing holder owns a line's memory although none of it was found there."""
+    if holder.is_opaque:
+        contexts = (call.context for call in inspection.keepers)
+        is_named = any(is_named_in(holder.name, code) for code in contexts)
+        return is_named or _is_named_at(holder, line, inspection)
+    if not holder.grew:
+        return False
+    site = inspection.sites.get(line)
+    is_on_device = suspect.metric.kind == "gpu"
+    if holder.has_graph and (is_on_device or binary_of(site).startswith(GRAPH_BINARIES)):
+        return True
+    mentioned = _is_named_at(holder, line, inspection)
+    blocks = inspection.blocks.get(line, Blocks())
+    if holder.owns_native:
+        shares_a_line = any(_has_objects_of(holder, each, inspection) for each in suspect.lines)
+        return mentioned or shares_a_line or _holds_arrays_of(holder, site, blocks)
+    if suspect.metric.is_count and _is_of_a_package_called(holder, line, inspection):
+        return mentioned
+    if holder.filled and not inspection.has_samples:  # a cap gets the benefit of the doubt
+        return mentioned or (holder.deep_bytes or 0) > LEAST_BYTES
+    return mentioned and not blocks.native_bytes and (holder.is_buffer or not blocks.object_bytes)
+
+
+def _has_objects_of(holder: Holder, line: Line, inspection: Inspection) -> bool:
+    """A stray one among the many that a line keeps does not show where its native memory is."""
+    objects = inspection.blocks.get(line, Blocks()).object_bytes
+    return holder.shares.get(line, 0) > LEAST_FOUND * objects
+
+
+def _is_of_a_package_called(holder: Holder, line: Line, inspection: Inspection) -> bool:
+    """Whether the type of its entries comes from a package that is on the line's stacks."""
+    packages = {name.partition(".")[0] for name in holder.entry_types}
+    frames = inspection.frames.get(line, ())
+    return any(packages.intersection(re.split(r"[/\\]", frame.file)) for frame in frames)
+
+
+def _holds_arrays_of(holder: Holder, site: Site | None, blocks: Blocks) -> bool:
+    """A library may allocate its arrays on threads of its own, at no address that the copy knows."""
+    binary = binary_of(site)
+    is_its_maker = any(
+        set(library.array_types).intersection(holder.entry_types)
+        and any(name in binary for name in library.array_binaries)
+        for library in LIBRARIES
+    )
+    return is_its_maker and (holder.deep_bytes or 0) > blocks.native_bytes / 2
+
+
+def binary_of(site: Site | None) -> str:
+    """The native library that asked for a site's memory."""
+    return ((site and site.native) or "").partition(":")[0]
+
+
+def sites_around(holder: Holder, inspection: Inspection) -> list[Site]:
+    """For memory with no line: the lines whose small objects are in its holder, or that name it."""
+    lines = sorted(holder.shares, key=holder.shares.__getitem__, reverse=True)
+    lines += [line for line in inspection.sites if _is_named_at(holder, line, inspection)]
+    return [inspection.sites[line] for line in dict.fromkeys(lines) if line in inspection.sites]
+
+
+def _is_named_at(holder: Holder, line: Line, inspection: Inspection) -> bool:
+    return is_named_in(holder.name, inspection.context.get(line, ""))
+
+
+def is_named_in(holder: str, code: str) -> bool:
+    names = re.findall(r"[A-Za-z_]\w*", holder.partition(" (local")[0].partition("[")[0])
+    return bool(names and re.search(rf"\b{names[-1]}\b", code))

@@ -1,0 +1,45 @@
+"""The allocators count what was asked for, and the kernel what was written. A rate is the kernel's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from leakwatch.analysis.leaks.attribution import AGREEING
+from leakwatch.analysis.leaks.cases import Case
+from leakwatch.analysis.leaks.growth import find_growth
+from leakwatch.analysis.leaks.history import LEAST_RESIDENT, History
+from leakwatch.analysis.leaks.metrics import RESIDENT
+from leakwatch.report import Finding
+
+
+def resident_share(cases: Sequence[Case], history: History) -> float | None:
+    """How much of these cases' growth is written to. None if that cannot be told now."""
+    if not cases:
+        return None
+    age = history.now.seconds - min(case.start.seconds for case in cases)
+    growth = find_growth(history.series[RESIDENT], lambda _: 0, age)
+    if not (growth and growth.is_clear and growth.seconds > age / 2):
+        return None
+    per_step = sum(case.finding.per_step or 0 for case in cases)
+    shares = [growth.per_second / sum(case.per_second for case in cases)]
+    shares += [growth.per_step / per_step] if growth.per_step and per_step else []
+    return max(shares) if max(shares) < AGREEING else 1.0
+
+
+def as_resident(finding: Finding, share: float) -> Finding:
+    """A holder's arrays that are hardly written yet may be written at any time, so they count in full."""
+    if share == 1 or (finding.holder and (finding.ceiling or share < LEAST_RESIDENT)):
+        return finding
+    detail = finding.holder_detail
+    return replace(
+        finding,
+        per_second=finding.per_second and finding.per_second * share,
+        per_step=finding.per_step and finding.per_step * share,
+        size=finding.size and round(finding.size * share),
+        sites=tuple(
+            replace(it, bytes=it.bytes and round(it.bytes * share)) for it in finding.sites
+        ),
+        holder_detail=detail
+        and replace(detail, bytes=detail.bytes and round(detail.bytes * share)),
+    )

@@ -1,0 +1,27 @@
+"""Memory that comes and goes in teeth so tall that they are worth a look for garbage."""
+
+from __future__ import annotations
+
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.history import History
+from leakwatch.analysis.leaks.metrics import HEAP, PEAKS
+from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.analysis.leaks.verdict import has_lasted
+
+# A look stops the program, so it is taken only while one line holds this share of the process.
+LEAST_SHARE = 1 / 3
+
+
+def tall_tooth(history: History, rising: Growth | None) -> Suspect | None:
+    """`rising` is the growth of the peaks, if they have any. Without it, a line gets one look."""
+    trace, heap = history.trace, history.series[HEAP]
+    line, size = (trace and trace.largest(HEAP)) or (None, 0.0)
+    is_tall = size >= max(PEAKS.least_amount, LEAST_SHARE * history.process_bytes)
+    if not (trace and line and is_tall and heap.tooth_seconds):
+        return None
+    if rising and has_lasted(rising):
+        return Suspect(PEAKS, rising, {line: rising.per_second})
+    if line in trace.explained[PEAKS]:
+        return None
+    growth = Growth(history.start, history.now, 0, size, size / history.seconds, is_clear=False)
+    return Suspect(PEAKS, growth, {line: growth.per_second}, is_tooth=True)

@@ -1,0 +1,134 @@
+"""The history of one figure, in bounded memory: the older a stretch, the fewer of its troughs."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from statistics import median
+
+from leakwatch.model.readings import Moment
+
+# Old points are merged until about this many are left for each doubling of age.
+POINTS_PER_OCTAVE = 24
+# A tooth that has not come back after this many of its own lengths is forgotten.
+TOOTH_MEMORY = 20
+# A tooth strays no further than this share of its height from a straight line, unlike a spike or a
+# plateau. One of this share of the last one's length is its return.
+TOOTH_BEND, ALIKE = 0.3, 0.8
+# A window must be this many teeth long, so that part of it lies before the last drop.
+TEETH_PER_WINDOW = 1.6
+# Readings that fall at random on a saw-tooth miss its floor by an exponential amount, which is
+# more than this many times its mean about once in twenty.
+MOST_MISSES = 3
+
+
+def floor_of(values: Sequence[float]) -> list[float]:
+    """At each point, the level that has never been given back since."""
+    return list(accumulate(reversed(values), min))[::-1]
+
+
+def troughs(times: Sequence[float], values: Sequence[float], parts: int) -> list[float]:
+    """The lowest value in each of so many equal stretches of time, but for those that have none."""
+    width = (times[-1] - times[0]) / parts
+    cuts = [*(bisect_left(times, times[0] + width * part) for part in range(parts)), len(times)]
+    return [min(values[first:last]) for first, last in pairwise(cuts) if first < last]
+
+
+def _value_at(times: Sequence[float], values: Sequence[float], seconds: float) -> float:
+    after = bisect_right(times, seconds)
+    if after in (0, len(times)):
+        return values[after and -1]
+    share = (seconds - times[after - 1]) / (times[after] - times[after - 1])
+    return values[after - 1] + share * (values[after] - values[after - 1])
+
+
+class Series:
+    def __init__(self, least_tooth: float) -> None:
+        self.moments: list[Moment] = []
+        self.times: list[float] = []
+        self.values: list[float] = []
+        self._least_tooth = least_tooth
+        self._peak = -math.inf
+        self._tooth = (0.0, 0.0)  # its length, and when it ended
+        self._thin_at = 4 * POINTS_PER_OCTAVE
+
+    def add(self, moment: Moment, value: float) -> None:
+        if value < self._peak - self._least_tooth:
+            self._note_drop(moment.seconds, value)
+            self._peak = value
+        self._peak = max(self._peak, value)
+        self.moments.append(moment)
+        self.times.append(moment.seconds)
+        self.values.append(value)
+        if len(self.times) >= self._thin_at:
+            self._thin()
+
+    @property
+    def span_seconds(self) -> float:
+        return self.times[-1] - self.times[0] if self.times else 0.0
+
+    @property
+    def tooth_seconds(self) -> float:
+        """The longest gradual rise that was given back. Any shorter window can be fooled."""
+        length, ended = self._tooth
+        return length if length and self.times[-1] - ended < TOOTH_MEMORY * length else 0.0
+
+    @property
+    def shortest_window(self) -> float:
+        return TEETH_PER_WINDOW * self.tooth_seconds
+
+    def forget_sawtooth(self) -> None:
+        """What is given back from now on counts only if it is gained from now on too."""
+        self._tooth, self._peak = (0.0, 0.0), -math.inf
+
+    def index_at(self, seconds_ago: float) -> int:
+        """Of the last reading that is at least so old, or else the first."""
+        return max(bisect_right(self.times, self.times[-1] - seconds_ago) - 1, 0)
+
+    def gain_per_second(self, seconds: float) -> float:
+        """How fast the floor rose from the first quarter of this last stretch to its fourth."""
+        first, early, late = (self.index_at(seconds * part) for part in (1, 0.75, 0.25))
+        gain = min(self.values[late:]) - min(self.values[first : early + 1])
+        return gain / (0.75 * seconds) if gain > 0 and seconds else 0.0
+
+    def noise_per_second(self, seconds: float) -> float:
+        """How far `gain_per_second` can be off, as the readings may have missed the troughs."""
+        first, slope = self.index_at(seconds), self.gain_per_second(seconds)
+        level = [
+            v - slope * t for t, v in zip(self.times[first:], self.values[first:], strict=True)
+        ]
+        quarters = (level[len(level) * at // 4 : len(level) * (at + 1) // 4] for at in range(4))
+        gaps = [(low[1] - low[0]) for each in quarters if len(low := sorted(each)) > 1]
+        return MOST_MISSES * median(gaps) / (0.75 * seconds) if gaps else 0.0
+
+    def _note_drop(self, now: float, value: float) -> None:
+        """A tooth is memory that was gained roughly evenly, and has now been given back."""
+        height = self._peak - value
+        start = len(self.values) - 1
+        while start and self.values[start] > value + height / 10:
+            start -= 1
+        began = self.times[start]
+        times, floor = self.times[start:], floor_of(self.values[start:])
+        gradual = all(
+            abs((_value_at(times, floor, began + part * (now - began)) - value) / height - part)
+            < TOOTH_BEND
+            for part in (1 / 3, 1 / 2, 2 / 3)
+        )
+        if gradual and now - began >= ALIKE * self.tooth_seconds:
+            self._tooth = (now - began, now)
+
+    def _thin(self) -> None:
+        now = self.times[-1]
+        kept: dict[tuple[int, float], int] = {}
+        for index, seconds in enumerate(self.times):
+            octave = math.frexp(max(now - seconds, 1e-6) / POINTS_PER_OCTAVE)[1] - 1
+            cell = (octave, seconds // 2.0**octave)
+            if cell not in kept or self.values[index] < self.values[kept[cell]]:
+                kept[cell] = index
+        indexes = sorted(kept.values())
+        self.moments = [self.moments[index] for index in indexes]
+        self.times = [self.times[index] for index in indexes]
+        self.values = [self.values[index] for index in indexes]
+        self._thin_at = len(indexes) + 2 * POINTS_PER_OCTAVE

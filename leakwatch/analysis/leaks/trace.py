@@ -1,0 +1,265 @@
+"""From a trace to the lines whose live bytes grow along with the measured total."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from leakwatch.analysis.leaks.growth import (
+    WINDOW_RATIO,
+    Growth,
+    middle_slope,
+    steady_growth,
+    windows,
+)
+from leakwatch.analysis.leaks.metrics import Metric
+from leakwatch.analysis.leaks.verdict import SUSPECT_SECONDS, has_lasted
+from leakwatch.model.readings import IMPORTING, ORDINARY, Line, Moment, Reading, Source
+
+# A trace keeps this many readings. Beyond that, neighbours are merged.
+MOST_ROWS = 96
+# Fewer readings than this rise by chance too often, so a part of a trace must have this many.
+LEAST_ROWS = 24
+# Lines are watched for long enough to give that many, and for this share of the time that the
+# total grew, so that a moment's growth is not blamed for an hour's.
+SHORTEST_TRACE_SECONDS = 8.0
+LEAST_TRACED_SHARE = 0.2
+# A source with fewer samples than this, or less of what counts as growth, is too noisy or too small
+# to judge alone. It is pooled with others of its file, and a pool needs a third as much.
+FEW_SAMPLES, SMALL_SHARE = 24, 1 / 6
+# Growing lines must account for this much of the measured growth.
+LEAST_EXPLAINED = 0.5
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Measured growth, with the lines that grow beside it. There may be none."""
+
+    metric: Metric
+    measured: Growth
+    lines: Mapping[Line, float] = field(default_factory=dict)  # what each gains in a second
+    sources: frozenset[Source] = frozenset()  # the parts of those lines that grow
+    room_bytes: float = 0  # allocated by malloc, and not yet written
+    is_tooth: bool = False  # it is no growth, but the height of what comes and goes
+    noise: float = 0  # how far off the lines' sum can be by chance, as a share of it
+
+    @property
+    def compiler_threads(self) -> set[Line]:
+        """They work for some line of the program, and are no cause of their own."""
+        return {it.line for it in self.sources if not it.line.line and it.patience != ORDINARY}
+
+
+class Trace:
+    """The readings taken since the tracer was armed, as a column for each source."""
+
+    def __init__(self, metrics: Iterable[Metric], call_began: float = -math.inf) -> None:
+        self.explained: dict[Metric, set[Line]] = defaultdict(set)  # by a look at the heap
+        self._call_began = call_began
+        self._outliving_calls: Collection[Line] = ()
+        self._moments: list[Moment] = []
+        self._sample_bytes = 0
+        self._totals: dict[Metric, list[float]] = {each: [] for each in metrics if each.pools}
+        self._columns: dict[Source, list[float]] = {}
+        self._row_seconds = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._moments[-1].seconds - self._moments[0].seconds
+
+    def add(self, reading: Reading) -> None:
+        traced, moments = reading.traced or {}, self._moments
+        self._sample_bytes = reading.sample_bytes
+        for source in traced.keys() - self._columns.keys():
+            self._columns[source] = [0.0] * len(moments)
+        moments.append(reading.moment)
+        for source, column in self._columns.items():
+            column.append(traced.get(source, 0.0))
+        for metric, column in self._totals.items():
+            column.append(metric.read(reading.vitals) or 0.0)
+        if len(moments) > 3 and moments[-2].seconds - moments[-3].seconds < self._row_seconds:
+            self._merge(len(moments) - 3)
+        if len(moments) > MOST_ROWS:
+            for row in range(MOST_ROWS - 2, 0, -2):
+                self._merge(row)
+            self._row_seconds = self.seconds / len(moments)
+            self._columns = {key: column for key, column in self._columns.items() if column[-1]}
+
+    def note_call(self, began: float, outliving: Collection[Line]) -> None:
+        """Another call has begun. Only these lines count in growth that goes back beyond it."""
+        self._call_began, self._outliving_calls = began, outliving
+
+    def _counts_since(self, source: Source, metric: Metric, start: Moment) -> bool:
+        is_within_call = start.seconds >= self._call_began
+        return is_within_call or metric.is_count or source.line in self._outliving_calls
+
+    def _merge(self, row: int) -> None:
+        del self._moments[row + 1]
+        for column in (*self._columns.values(), *self._totals.values()):
+            column[row] = min(column[row], column.pop(row + 1))
+
+    def live(self, lines: Collection[Line]) -> float:
+        return sum(column[-1] for source, column in self._columns.items() if source.line in lines)
+
+    def suspect(
+        self, metric: Metric, total: Growth | None, shortest: float, least: Callable[[float], float]
+    ) -> Suspect | None:
+        """`total` is the metric's own growth, if it has any. It may have begun before the trace."""
+        coarsest = self._moments[-1].seconds - self._moments[-LEAST_ROWS:][0].seconds
+        shortest = max(shortest, SHORTEST_TRACE_SECONDS, coarsest)
+        for length in windows(self.seconds, shortest, WINDOW_RATIO**2):
+            first = self._row_at(length)
+            groups = self._growing(metric, first, _parts(total, length))
+            groups = {group: it for group, it in groups.items() if it.is_clear} or groups
+            if not groups:
+                continue
+            measured = (
+                self._measured(metric, {s for group in groups for s in group}, first) or total
+            )
+            for proof in (total, measured):
+                if not (measured and proof and _is_proof(proof, least, length)):
+                    continue
+                if found := self._blame(metric, groups, first, measured, proof):
+                    return found
+        return None
+
+    def largest(self, metric: Metric) -> tuple[Line, float] | None:
+        """The line with the most live bytes just now."""
+        sizes: dict[Line, float] = defaultdict(float)
+        for source in self._sources(metric):
+            sizes[source.line] += self._columns[source][-1] * (source.patience == ORDINARY)
+        return max(sizes.items(), key=lambda item: item[1], default=None)
+
+    def has_sources(self, metric: Metric) -> bool:
+        return any(self._columns[source][-1] for source in self._sources(metric))
+
+    def has_promise(self, metric: Metric) -> bool:
+        """Whether a line that has not been explained has kept half of what would count."""
+        groups = self._growing(metric, 0, 3).items()
+        fresh = (
+            growth.amount
+            for group, growth in groups
+            if growth.is_clear and group[0].line not in self.explained[metric]
+        )
+        return sum(fresh) >= metric.least(self.seconds) / 2
+
+    def is_news(self, suspect: Suspect) -> bool:
+        known = self.explained[suspect.metric]
+        fresh = [rate for line, rate in suspect.lines.items() if line not in known]
+        seconds = suspect.measured.seconds
+        is_large = sum(fresh) * seconds >= suspect.metric.least(seconds)
+        return len(fresh) == len(suspect.lines) or is_large
+
+    def _measured(self, metric: Metric, growing: set[Source], first: int) -> Growth | None:
+        """The growth of the total, which is far less noisy without the other sources' teeth and
+        one-offs. The sampling noise of those is left, and may hide all but the slope."""
+        moments, raw = self._moments[first:], self._totals[metric][first:]
+        others = self._sum((each for each in self._sources(metric) if each not in growing), first)
+        quiet = [value - other for value, other in zip(raw, others, strict=True)]
+        if exact := steady_growth(moments, quiet) or steady_growth(moments, raw):
+            return exact
+        traced = steady_growth(moments, self._sum(growing, first))
+        slope = traced and middle_slope(moments, quiet)
+        return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
+
+    def untraced_share(self, metric: Metric, total: Growth) -> float:
+        """How much of the growth no source has, but for the lines that only turn over."""
+        first = self._row_at(total.seconds)
+        sources = (it for it in self._sources(metric) if it.line not in self.explained[metric])
+        gain = sum(self._gain(source, first) for source in sources)
+        return 1 - gain / (total.per_second * min(self.seconds, total.seconds))
+
+    def _blame(
+        self,
+        metric: Metric,
+        groups: Mapping[tuple[Source, ...], Growth],
+        first: int,
+        measured: Growth,
+        proof: Growth,
+    ) -> Suspect | None:
+        """`measured` has the present rate, and `proof` shows that the growth has lasted."""
+        rates: dict[Source, float] = {}
+        for group, growth in groups.items():
+            counts = any(self._counts_since(source, metric, proof.start) for source in group)
+            if counts and _has_recurred(group, growth, proof):
+                gains = {source: self._gain(source, first) for source in group}
+                per_gain = growth.per_second / sum(gains.values())
+                rates |= {source: gain * per_gain for source, gain in gains.items()}
+        needed = LEAST_EXPLAINED * measured.per_second
+        if sum(rates.values()) < max(needed, LEAST_EXPLAINED**2 * proof.per_second):
+            return None
+        lines: dict[Line, float] = defaultdict(float)
+        for source, rate in rates.items():
+            lines[source.line] += rate
+        is_clear = all(each.is_clear for each in groups.values())
+        growth = replace(
+            proof, per_second=measured.per_second, per_step=measured.per_step, is_clear=is_clear
+        )
+        samples = sum(self._gain(source, first) for source in rates) / (self._sample_bytes or 1)
+        noise = 0 if metric.is_count else 2 / math.sqrt(samples)
+        return Suspect(metric, growth, dict(lines), frozenset(rates), noise=noise)
+
+    def _growing(self, metric: Metric, first: int, parts: int) -> dict[tuple[Source, ...], Growth]:
+        """The sources that grow steadily from a row on, each alone or in a pool of small ones."""
+        few = max(
+            FEW_SAMPLES * self._sample_bytes * (not metric.is_count),
+            metric.least_amount * SMALL_SHARE,
+        )
+        pools: dict[object, list[Source]] = defaultdict(list)
+        for source in self._sources(metric):
+            counts = self._counts_since(source, metric, self._moments[first])
+            if counts and source.patience != IMPORTING and (gain := self._gain(source, first)):
+                key = source if gain >= few else (source.inner.file, source.patience)
+                pools[key].append(source)
+        groups, rest = {}, []
+        for sources in pools.values():
+            if sum(self._gain(source, first) for source in sources) < few / 3:
+                rest += sources
+            elif growth := steady_growth(self._moments[first:], self._sum(sources, first), parts):
+                groups[tuple(sources)] = growth
+        # Odds and ends prove nothing, since warm-up is made of them, but they add to the rate.
+        if groups and (growth := steady_growth(self._moments[first:], self._sum(rest, first))):
+            is_clear = any(each.is_clear for each in groups.values())
+            groups[tuple(rest)] = replace(growth, is_clear=is_clear)
+        return groups
+
+    def _sources(self, metric: Metric) -> list[Source]:
+        return [source for source in self._columns if source.pool in metric.pools]
+
+    def _gain(self, source: Source, first: int) -> float:
+        column = self._columns[source]
+        return column[-1] and column[-1] - min(column[first:])
+
+    def _sum(self, sources: Iterable[Source], first: int) -> list[float]:
+        columns = (self._columns[source][first:] for source in sources)
+        return list(map(sum, zip([0.0] * (len(self._moments) - first), *columns, strict=True)))
+
+    def _row_at(self, seconds_ago: float) -> int:
+        start = self._moments[-1].seconds - seconds_ago
+        return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
+
+
+def _is_proof(growth: Growth, least: Callable[[float], float], traced_seconds: float) -> bool:
+    """Whether it is a leak's, and the lines were watched beside it for too long to be one tooth."""
+    needed = max(
+        SHORTEST_TRACE_SECONDS + growth.pause_seconds,
+        LEAST_TRACED_SHARE * growth.seconds,
+        0 if growth.is_clear else SUSPECT_SECONDS,
+    )
+    is_large = growth.amount >= least(growth.seconds)
+    return is_large and has_lasted(growth) and traced_seconds >= needed
+
+
+def _parts(total: Growth | None, seconds: float) -> int:
+    """Once the total has shown three stairs, a short trace need only show whose the next two are."""
+    return 2 if total and total.is_clear and seconds < 3 * total.pause_seconds else 3
+
+
+def _has_recurred(group: Sequence[Source], growth: Growth, total: Growth) -> bool:
+    """False while it may be one long compilation, or the few that any run makes."""
+    patience = sorted(source.patience for source in group)[len(group) // 2]
+    if total.recurrences:
+        return max(growth.recurrences, total.recurrences) >= patience.recurrences
+    return total.seconds >= patience.seconds

@@ -1,0 +1,243 @@
+"""The one place that decides: what is a leak, when it is confirmed, and what it makes a process."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from leakwatch.analysis.leaks.blame import sites_of
+from leakwatch.analysis.leaks.causes import describe, recognise
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.metrics import LEAST_BYTES, Metric
+from leakwatch.libraries import LIBRARIES
+from leakwatch.model.readings import MIB, ORDINARY, Holder, Moment
+from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, OutOfMemory, Verdict, worst
+
+# By this time, a leak of 1 MiB/s has shown as growth, so a process without any is stable.
+STABLE_SECONDS = 11.0
+# Growth that comes with the steps is suspected after this long, which leaves as long again to
+# explain it within half a minute.
+SUSPECT_SECONDS = 15.0
+# A leak is confirmed once it has outlasted a minute and three cycles, or else five minutes.
+CONFIRM_SECONDS, CONFIRM_CYCLES, CONFIRM_WITHOUT_CYCLES_SECONDS = 60.0, 3, 300.0
+# What a library gathers is its rollout until it has outlasted a whole cycle, or this long.
+ROLLOUT_SECONDS = 75.0
+# Weights can take this long to reach a device from a slow disk or a hub.
+LOADING_WEIGHTS_SECONDS = 1800.0
+# Bounded growth that is smaller than this cannot be why a run dies.
+LEAST_BOUNDED_BYTES = 24 * MIB
+# Pages that nothing accounts for are a leak from this amount on. Libraries' pools warm up by less.
+LEAST_UNACCOUNTED_BYTES = 64 * MIB
+
+MAY_BE_LOADING = " No step passed while it grew, so this may only be loading."
+LEVELLED = "This grew, and has since stayed level while the work went on."
+_ROLLOUT_TYPES = {name for library in LIBRARIES for name in library.rollout_types}
+_ROLLOUT_NAMES = {name.rpartition(".")[2] for name in _ROLLOUT_TYPES}
+
+
+def has_lasted(growth: Growth) -> bool:
+    """A leak comes back with the work. Growth while no step passes is most often loading."""
+    if growth.recurrences >= ORDINARY.recurrences:
+        return growth.seconds >= SUSPECT_SECONDS
+    return growth.seconds >= ORDINARY.seconds
+
+
+def is_loading_weights(growth: Growth, model_ran_at: float) -> bool:
+    """On a device, growth with no step and no model at work is loading for far longer than on the host."""
+    is_idle = not growth.recurrences and model_ran_at < growth.end.seconds - growth.seconds / 2
+    return is_idle and growth.seconds < LOADING_WEIGHTS_SECONDS
+
+
+def decide(evidence: Evidence) -> Finding | None:
+    """None if only more time can tell."""
+    if _may_be_rollout(evidence):
+        return None
+    growth, holder, known = evidence.growth, evidence.holder, recognise(evidence)
+    finding = Finding(
+        verdict="leak",
+        kind=known.kind or evidence.kind,
+        per_second=growth.per_second,
+        per_step=growth.per_step,
+        size=int(growth.amount),
+        explains=evidence.explains,
+        sites=sites_of(evidence),
+        holder=holder.name if holder else None,
+        holder_detail=_detail(holder, evidence) if holder else None,
+    )
+    if bounded := _bounded(finding, evidence, known.ceiling_bytes):
+        evidence = replace(evidence, kind=bounded.kind)
+        known = known if known.ceiling_bytes else recognise(evidence)
+        return describe(
+            replace(bounded, verdict="bounded", confidence="confirmed"), known, evidence
+        )
+    if not (has_lasted(growth) and _could_be_leak(evidence)):
+        return None
+    if evidence.kind == "filling":  # pages that were taken, and nothing says where that ends
+        evidence = replace(evidence, kind="retained" if holder else "unexplained")
+    if evidence.kind == "unexplained" and evidence.sites and not evidence.lines:  # a pool's
+        evidence = replace(evidence, kind="native")
+    known = recognise(evidence)
+    finding = replace(finding, kind=known.kind or evidence.kind)
+    finding = describe(finding, known, evidence)
+    return replace(finding, cause=f"{finding.cause}{'' if growth.recurrences else MAY_BE_LOADING}")
+
+
+def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) -> Finding | None:
+    """`bounded` needs a reason, and growth that has passed its supposed ceiling has none."""
+    growth, holder, reserves = evidence.growth, evidence.holder, evidence.reserves
+    if holder and holder.filled and finding.kind not in (*COUNTED_KINDS, "shared"):
+        size = max(holder.deep_bytes or 0, int(_unseen_bytes(holder, evidence) or 0))
+        finding = _filling(finding)
+        return replace(finding, size=size, ceiling=int(size / holder.filled))
+    if evidence.is_tooth:
+        return replace(finding, per_second=None, explains=None)
+    if reserves:
+        largest = max(reserves, key=lambda reserve: reserve.bytes)
+        return replace(
+            finding,
+            holder=largest.name,
+            holder_detail=HolderDetail(largest.type, bytes=largest.bytes, path=largest.path),
+            size=sum(reserve.resident_bytes for reserve in reserves),
+            ceiling=sum(reserve.bytes for reserve in reserves),
+        )
+    if known_ceiling and growth.amount < known_ceiling:
+        return replace(_filling(finding), ceiling=known_ceiling)
+    if evidence.room_bytes or finding.kind == "copy_on_write":
+        return replace(finding, ceiling=int(growth.amount + evidence.room_bytes))
+    return finding if finding.kind == "allocator" else None
+
+
+def _filling(finding: Finding) -> Finding:
+    """Kinds that name a resource other than the host's memory stay as they are."""
+    is_other = finding.kind in (*COUNTED_KINDS, "gpu", "shared")
+    return finding if is_other else replace(finding, kind="filling")
+
+
+def _could_be_leak(evidence: Evidence) -> bool:
+    if not evidence.growth.is_clear:  # garbage has ups and downs, as young collections take some
+        return evidence.kind == "garbage"
+    if evidence.kind == "filling" and not evidence.holder:
+        return evidence.growth.amount >= LEAST_UNACCOUNTED_BYTES
+    if evidence.lines or evidence.kind in COUNTED_KINDS:
+        return True
+    # Pages of files and of shared memory also grow as libraries load and workers start.
+    return evidence.kind not in ("mapped", "shared") and evidence.growth.amount >= LEAST_BYTES
+
+
+def _may_be_rollout(evidence: Evidence) -> bool:
+    """A library gathers a rollout, or an evaluation's outputs, and then lets it go."""
+    holder, growth = evidence.holder, evidence.growth
+    gathers = any(_ROLLOUT_TYPES.intersection(each.owner_types) for each in evidence.reserves)
+    if holder and not holder.filled:
+        gathers = (
+            holder.is_library_local
+            or not _ROLLOUT_TYPES.isdisjoint(holder.entry_types)
+            or any(kind in _ROLLOUT_NAMES for _, kind in holder.path)
+        )
+    cycles = growth.end.cycle - growth.start.cycle
+    return gathers and cycles < 2 and growth.seconds < ROLLOUT_SECONDS
+
+
+def _unseen_bytes(holder: Holder, evidence: Evidence) -> float | None:
+    """For a holder of memory that the copy cannot see: its length times what came with each entry."""
+    growth = evidence.growth
+    if not (holder.owns_native or not evidence.lines) or not holder.entries_per_second:
+        return None
+    if growth.per_step and holder.entries_per_step:
+        return growth.per_step / holder.entries_per_step * (holder.length or 0)
+    return growth.per_second / holder.entries_per_second * (holder.length or 0)
+
+
+def _size(holder: Holder, evidence: Evidence) -> int | None:
+    """What only this holder keeps alive. Its older entries may be unlike the new ones, so no more
+    than the process has gained is put down to those."""
+    if holder.deep_bytes is None or holder.is_opaque or evidence.kind in COUNTED_KINDS:
+        return None
+    own = holder.deep_bytes - holder.shared_bytes
+    # If no entry came between the two looks, it has at least the growth that was traced to it.
+    unseen = _unseen_bytes(holder, evidence) or evidence.growth.amount * holder.owns_native
+    unseen *= own / max(holder.deep_bytes, 1)
+    return round(min(max(own, min(unseen, evidence.process_gain)), evidence.process_bytes))
+
+
+def _detail(holder: Holder, evidence: Evidence) -> HolderDetail:
+    return HolderDetail(
+        holder.type,
+        holder.length,
+        holder.entries_per_step,
+        holder.entries_per_second,
+        _size(holder, evidence),
+        holder.path,
+    )
+
+
+def aged(finding: Finding, start: Moment, end: Moment) -> Finding:
+    """A finding that was seen to grow from `start` to `end`. Its first cycle had begun earlier."""
+    seconds, cycles = end.seconds - start.seconds, end.cycle - start.cycle
+    needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
+    return confirmed(finding) if seconds >= needed else finding
+
+
+def confirmed(finding: Finding) -> Finding:
+    return replace(finding, confidence="confirmed")
+
+
+def levelled(finding: Finding) -> Finding:
+    """Growth that has levelled off while the work goes on was no leak, however long it took."""
+    if finding.verdict != "leak":
+        return finding
+    finding = replace(finding, verdict="bounded", confidence="confirmed", ceiling=finding.size)
+    if finding.kind == "garbage":  # it takes that room all the same, and has the same fix
+        return finding
+    return replace(
+        _filling(finding), cause=LEVELLED, fix="Nothing, if it fits.", package=None, link=None
+    )
+
+
+def leak_that_filled(found: OutOfMemory) -> Finding | None:
+    """A device's books show each step's part in a leak, however few steps it took."""
+    use = max(found.uses, key=lambda use: use.leaked or 0, default=None)
+    if found.why != "leak" or not (use and use.leaked):
+        return None
+    return Finding(
+        verdict="leak",
+        kind="gpu",
+        pid=found.pid,
+        process=found.process,
+        node=found.node,
+        size=use.leaked,
+        sites=use.sites,
+        holder=use.holder,
+        cause=found.cause,
+        fix=found.fix,
+        device=found.device,
+    )
+
+
+def matters(finding: Finding) -> bool:
+    return (
+        finding.verdict == "leak" or (finding.ceiling or finding.size or 0) >= LEAST_BOUNDED_BYTES
+    )
+
+
+def with_devices(host: Verdict, devices: Collection[Verdict]) -> Verdict:
+    """A process is stable only if each of its devices is."""
+    found = worst([host, *devices])
+    return "undecided" if found == "stable" and "undecided" in (host, *devices) else found
+
+
+def of_process(
+    findings: Iterable[Finding], unexplained: Mapping[Metric, Growth], start: Moment, now: Moment
+) -> Verdict:
+    """It is stable once it has been seen to work, and nothing grows that could be a leak."""
+    seconds, steps = now.seconds - start.seconds, now.step - start.step
+    has_few_steps = now.step and steps <= ORDINARY.recurrences
+    is_early = seconds < (CONFIRM_WITHOUT_CYCLES_SECONDS if has_few_steps else STABLE_SECONDS)
+    is_growing = any(
+        not metric.is_pages or (metric.kind == "filling" and it.amount >= LEAST_UNACCOUNTED_BYTES)
+        for metric, it in unexplained.items()
+        if it.is_clear and metric.kind != "garbage"  # peaks rise in healthy runs too
+    )
+    otherwise: Verdict = "undecided" if is_early or is_growing else "stable"
+    return worst([otherwise, *(each.verdict for each in findings)])

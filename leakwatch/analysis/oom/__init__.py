@@ -1,0 +1,1 @@
+"""What takes the memory, and why it ran out."""

@@ -1,0 +1,128 @@
+"""Each block on a device that has failed, with its role, its holder and whether it was left over."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from leakwatch.libraries import LOADER_FILES, MODELS
+from leakwatch.libraries.library import is_within
+from leakwatch.model.device_memory import Failure, Maker, Owned, Owners
+from leakwatch.model.readings import Holder
+from leakwatch.report import Frame, Role
+
+# An optimizer from elsewhere allocates within this many frames of the wrapper that its step gets.
+OPTIMIZER_DEPTH = 4
+WORKSPACE = "cuBLAS's workspace"
+
+
+class Part(NamedTuple):
+    """One block, with all that is known of it."""
+
+    address: int
+    bytes: int
+    role: Role | None
+    holder: str | None
+    maker: Maker | None = None  # None if it is older than the watch
+    turn: int | None = None
+    is_left_over: bool = False  # an earlier turn left it, as others did theirs
+
+
+def total(parts: Iterable[Part]) -> int:
+    return sum(part.bytes for part in parts)
+
+
+def passes_through(maker: Maker | None, files: Sequence[str]) -> bool:
+    return maker is not None and is_within(maker.stack, files)
+
+
+def is_updating(stack: Sequence[Frame]) -> bool:
+    """Whether this is an optimizer's own work. It may also run a whole pass, through a closure."""
+    return is_within(stack[:OPTIMIZER_DEPTH], MODELS.optimizer_files)
+
+
+def parts_of(failure: Failure) -> list[Part]:
+    owners, blocks = failure.owners or Owners(), failure.blocks
+    now, recurring = failure.book.turn if failure.book else 0, _recurring_makers(failure)
+    makers = {block.maker for block in blocks.values()}
+    of_passes = set(filter(_is_of_a_pass, makers if failure.owners else ()))
+    parts = [
+        Part(address, owned.bytes, *_role_and_holder(owned.bytes, owned, False))
+        for address, owned in owners.blocks.items()
+        if address not in blocks
+    ]
+    for address, (size, maker, turn) in blocks.items():
+        role, holder = _role_and_holder(size, owners.blocks.get(address), maker in of_passes)
+        is_left_over = maker in recurring and turn < now
+        parts.append(Part(address, size, role, holder, maker, turn, is_left_over))
+    # With no hooks, what no tensor has is for the most part what autograd has saved.
+    if not failure.book and any(each.has_graph for each in owners.blocks.values()):
+        unseen = failure.device.allocated_bytes - total(parts)
+        parts.append(Part(0, max(unseen, 0), "activations", None))
+    return _with_graph_holder(parts, owners)
+
+
+def _is_of_a_pass(maker: Maker) -> bool:
+    """Whether a block of its that no name leads to was saved or made by a forward or backward pass."""
+    if passes_through(maker, LOADER_FILES) or is_updating(maker.stack):
+        return False
+    keeps_its_own = is_within(maker.stack[:1], MODELS.buffer_files)
+    return bool(maker.stack) and not keeps_its_own
+
+
+def _role_and_holder(
+    size: int, owned: Owned | None, is_of_a_pass: bool
+) -> tuple[Role | None, str | None]:
+    if owned:
+        return "activations" if owned.has_graph and not owned.role else owned.role, owned.holder
+    if size in MODELS.workspace_sizes:
+        return None, WORKSPACE
+    return "activations" if is_of_a_pass else None, None
+
+
+def _recurring_makers(failure: Failure) -> set[Maker]:
+    """Those with live blocks of several turns, one of which has outlasted a whole later turn."""
+    turns: dict[Maker, set[int]] = defaultdict(set)
+    for block in failure.blocks.values():
+        turns[block.maker].add(block.turn)
+    now = failure.book.turn if failure.book else 0
+    return {maker for maker, made in turns.items() if len(made) > 1 and min(made) < now - 1}
+
+
+def _repeating_makers(parts: Iterable[Part]) -> dict[Maker, bool]:
+    """Of the activations, each with whether it has blocks of several turns or several calls."""
+    made: dict[Maker, list[Part]] = defaultdict(list)
+    for part in parts:
+        if part.role == "activations" and part.maker:
+            made[part.maker].append(part)
+
+    def repeats(own: list[Part]) -> bool:
+        """One operation may make two blocks of a size, as dropout does its result and its mask."""
+        sizes = sorted(part.bytes for part in own)
+        return any(part.is_left_over for part in own) or (
+            len(own) > 2 and 4 * sizes[-3] > sizes[-1]
+        )
+
+    return {maker: repeats(own) for maker, own in made.items()}
+
+
+def has_many_passes(parts: Sequence[Part]) -> bool:
+    """One pass repeats a line too, in a loop over its layers, but not most lines in each module."""
+    makers = _repeating_makers(parts)
+    is_in_a_module = any(maker.module_address for maker, repeats in makers.items() if repeats)
+    return is_in_a_module and 2 * sum(makers.values()) >= len(makers)
+
+
+def _with_graph_holder(parts: list[Part], owners: Owners) -> list[Part]:
+    """One pass's activations belong to the pass, and those of many to whatever keeps their graphs."""
+    makers, are_many = _repeating_makers(parts), has_many_passes(parts)
+
+    def holder(part: Part) -> str | None:
+        kept_in = owners.holders.get(part.holder or "", Holder("", ""))
+        if part.is_left_over or (are_many and part.maker and makers[part.maker]):
+            return part.holder if kept_in.length else owners.graph_holder
+        is_one_of_several = kept_in.length and (kept_in.deep_bytes or 0) > 2 * part.bytes
+        return part.holder if is_one_of_several else None
+
+    return [it._replace(holder=holder(it)) if it.role == "activations" else it for it in parts]

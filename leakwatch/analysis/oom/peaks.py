@@ -1,0 +1,115 @@
+"""A process's high-water mark, when it came, and what made it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from leakwatch.analysis.oom.uses import listed, uses_of_process
+from leakwatch.model.flight import Holdings, Measured, Record, Recordings
+from leakwatch.model.readings import MIB
+from leakwatch.report import Finding, Peak, Report, Use, Vitals
+
+# A peak stands out when it is above the floor by this much, and by this share of the floor.
+LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
+# A record with this share of a peak is one of that peak, whenever it was taken.
+CLOSE = 0.9
+# Every report has each process's peak, so its stacks are cut short.
+MOST_FRAMES = 3
+
+
+class HighWater:
+    def __init__(self) -> None:
+        self.record: Record | None = None  # the highest that there is
+        self._peak: Peak | None = None
+        self._floor_bytes = 0
+        self._first_step: int | None = None
+        self._has_stepped = self._counts_steps = False
+        self._read_at, self._rose_after = 0.0, math.inf
+
+    def add(self, time: float, step: int | None, vitals: Vitals) -> None:
+        self._counts_steps = step is not None
+        highest = max(vitals.high_water_bytes or 0, vitals.rss_bytes)
+        if self._peak is None:
+            is_now = vitals.rss_bytes >= CLOSE * highest
+            self._peak = (
+                Peak(bytes=highest, step=step, time=time) if is_now else Peak(bytes=highest)
+            )
+            self._floor_bytes, self._first_step = vitals.rss_bytes, step or 0
+        elif highest > self._peak.bytes:
+            self._peak, self._rose_after = Peak(bytes=highest, step=step, time=time), self._read_at
+        if (
+            not self._has_stepped and (step or 0) != self._first_step
+        ):  # until now it was starting up
+            self._has_stepped, self._floor_bytes = True, vitals.rss_bytes
+        self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
+
+    def peak(
+        self,
+        pid: int,
+        name: str,
+        holdings: Holdings | None = None,
+        findings: Sequence[Finding] = (),
+    ) -> tuple[Peak, ...]:
+        """Empty before the first reading."""
+        if self._peak is None:
+            return ()
+        peak, record = replace(self._peak, pid=pid, process=name), self.record
+        if record is None or (
+            record.rss_bytes < CLOSE * peak.bytes and record.time < self._rose_after
+        ):
+            return (peak,)
+        step = record.step if self._counts_steps else None
+        peak = replace(peak, bytes=max(peak.bytes, record.rss_bytes), time=record.time, step=step)
+        # It may have been seen first at its peak.
+        unrecorded = math.inf if self._has_stepped else record.rss_bytes - record.recorded_bytes
+        floor = min(self._floor_bytes, unrecorded)
+        if peak.bytes - floor < max(LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE * floor):
+            return (peak,)
+        return (_with_uses(peak, record, holdings, findings),)
+
+
+def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...]:
+    """The peaks of a run that was killed, which may have gone higher after its last report."""
+    peaks = []
+    for peak in report.peaks:
+        record = recordings.records.get(peak.pid)
+        if record and not peak.device and record.rss_bytes > peak.bytes:
+            step = None if report.step is None else record.step
+            has_leapt = record.rss_bytes - peak.bytes >= LEAST_HEIGHT_BYTES
+            peak = replace(peak, bytes=record.rss_bytes, time=record.time, step=step)
+            if peak.uses or has_leapt:
+                own = [each for each in report.findings if each.pid == peak.pid]
+                peak = _with_uses(peak, record, recordings.holdings.get(peak.pid), own)
+        peaks.append(peak)
+    return tuple(peaks)
+
+
+def _with_uses(
+    peak: Peak, record: Record, holdings: Holdings | None, findings: Sequence[Finding]
+) -> Peak:
+    missed = peak.bytes - record.rss_bytes
+    process = Measured(peak.pid, peak.process, peak.bytes, record.anonymous_bytes + missed)
+    uses = uses_of_process(process, _completed(record, missed), holdings, findings)
+    *named, rest = listed(uses, peak.bytes, [peak.process])
+    return replace(peak, uses=(*map(_briefly, named), rest) if named else ())
+
+
+def _completed(record: Record, missed_bytes: int) -> Record:
+    """A block that was being written at the last record took the pages that came after it."""
+    newest = max(
+        (line for line in record.lines if line.unwritten_bytes >= missed_bytes / 2),
+        key=lambda line: line.time,
+        default=None,
+    )
+    if newest is None:
+        return record
+    written = replace(
+        newest, resident_bytes=min(newest.resident_bytes + missed_bytes, newest.allocated_bytes)
+    )
+    return replace(record, lines=[written if line is newest else line for line in record.lines])
+
+
+def _briefly(use: Use) -> Use:
+    return replace(use, sites=tuple(replace(it, stack=it.stack[:MOST_FRAMES]) for it in use.sites))

@@ -1,0 +1,1 @@
+"""How the watch gets into a process."""

@@ -1,0 +1,1 @@
+"""What passes between probes, analysis and processes, as frozen data."""

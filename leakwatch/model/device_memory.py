@@ -1,0 +1,99 @@
+"""A device's memory as plain data: its books, and its state when an allocation failed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from leakwatch.model.readings import Holder, Source
+from leakwatch.report import Device, Frame, Role, Site
+
+GARBAGE = "reference cycles that have not been collected"  # in place of a holder
+Floors = Sequence[tuple[float, int]]  # turns, each with the least that was allocated in it
+
+
+class DeviceTotals(NamedTuple):
+    """One device's totals. A turn is a step or, until one has been counted, a backward pass."""
+
+    number: int
+    allocated_bytes: int
+    reserved_bytes: int
+    highest_bytes: int
+    highest_step: int  # negative if it is not known
+    # These three are since the last reading.
+    lowest_lately_bytes: int
+    highest_lately_bytes: int
+    has_run_a_model: bool
+    survived_bytes: int  # the highest of the earlier turns in which nothing failed
+    turn: int
+    turns_made: int  # leaving out the backward passes before the first step
+    latest_floors: Floors
+    spread_floors: Floors  # of equal stretches of the whole run
+    refused_site: int  # negative unless an allocation has failed in this turn
+
+
+@dataclass(frozen=True, eq=False)
+class Maker:
+    """One stack that allocates on a device, in one module."""
+
+    source: Source
+    stack: tuple[Frame, ...]  # innermost first
+    device_number: int = 0
+    module_address: int = 0  # of the innermost that was being called
+    is_in_backward: bool = False
+    first_turn: int = 0
+
+
+class Block(NamedTuple):
+    bytes: int
+    maker: Maker
+    turn: int = 0  # in which it was made
+
+
+class Owned(NamedTuple):
+    """A block that a Python object leads to."""
+
+    bytes: int
+    role: Role | None
+    holder: str | None
+    has_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Owners:
+    """What a copy of the heap says of a device's blocks."""
+
+    blocks: Mapping[int, Owned] = field(default_factory=dict)  # by address
+    holders: Mapping[str, Holder] = field(default_factory=dict)  # by name
+    graph_holder: str | None = (
+        None  # the one with the most autograd nodes, outside any model's call
+    )
+    modules: Mapping[int, str] = field(default_factory=dict)  # names, by address
+    evaluating: frozenset[int] = frozenset()  # the modules that are not in training mode
+    trainable_bytes: int = 0  # of the parameters that an optimizer updates
+    full_state_bytes: int = 0  # what the optimizers need, where their kind is known
+    unmoved_bytes: int = 0  # of the parameters that are still on the host
+
+
+class Segment(NamedTuple):
+    """Memory that the allocator has from the driver, and can give back only as a whole."""
+
+    free_bytes: Sequence[int]  # of each piece
+    addresses: Sequence[int]  # of its blocks in use
+
+
+@dataclass(frozen=True)
+class Failure:
+    device: Device
+    time: float
+    requested_bytes: int | None
+    free_bytes: int | None = None  # on the device, outside the allocator
+    at: Site | None = None
+    maker: Maker | None = None  # of the block that was refused
+    book: DeviceTotals | None = None  # None without the allocator's hooks
+    blocks: Mapping[int, Block] = field(default_factory=dict)  # made since the watch began
+    sites: Mapping[Source, Site] = field(default_factory=dict)
+    segments: Sequence[Segment] = ()
+    owners: Owners | None = None
+    has_unwound: bool = False  # the error was seen only once it had ended the run

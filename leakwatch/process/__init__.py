@@ -1,0 +1,1 @@
+"""The watch inside one process."""

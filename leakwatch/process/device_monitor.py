@@ -1,0 +1,125 @@
+"""The watch on one device of one process: its readings, its judge and its peak."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from leakwatch.analysis.leaks import verdict
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.leaks.metrics import GPU, UNTRACED_GPU
+from leakwatch.analysis.oom.timeline import Rise, Timeline
+from leakwatch.model.flight import Gauge
+from leakwatch.model.readings import Reading, Source
+from leakwatch.probes.devices import counters, cuda_ledger
+from leakwatch.probes.devices.counters import Counted
+from leakwatch.probes.devices.jax_arrays import JaxTracer
+from leakwatch.probes.tracer import Tracer
+from leakwatch.process.explain import Explainer
+from leakwatch.process.leak_detector import LeakDetector
+from leakwatch.report import Finding, Peak, Vitals
+from leakwatch.support.clock import timestamp
+from leakwatch.support.extension import AVAILABLE
+
+# The highest use within this time is what a forecast starts from.
+HIGH_SECONDS = 60.0
+
+NewExplainer = Callable[[Judge, Tracer | None], Explainer]
+
+
+def tracer_for(counted: Counted) -> Tracer | None:
+    name = counted.device.name
+    if counted.framework == counters.TORCH and cuda_ledger.is_hooked():
+        return cuda_ledger.CudaTracer(counters.number_of(name))
+    if counted.framework == counters.JAX and AVAILABLE:
+        devices = counters.jax_devices(sys.modules[counters.JAX])
+        return JaxTracer(next(each for each in devices if str(each) == name))
+    return None
+
+
+def vitals_of(allocated_bytes: int) -> Vitals:
+    """A device's judge takes it for a process that has no other memory."""
+    return Vitals(allocated_bytes, allocated_bytes, gpu_allocated_bytes=allocated_bytes)
+
+
+class DeviceMonitor:
+    def __init__(self, first: Counted, new_explainer: NewExplainer) -> None:
+        is_torchs = first.framework == counters.TORCH
+        self.device = counters.with_torch_limit(first.device) if is_torchs else first.device
+        self.tracer = tracer_for(first)
+        judge = Judge(metrics=[GPU if self.tracer else UNTRACED_GPU])
+        self.detector = LeakDetector(judge, new_explainer(judge, self.tracer))
+        self.peak = Peak("gpu", first.device.name)
+        self.rise: Rise | None = None
+        self._highs: deque[tuple[float, int]] = deque()
+        self._timeline = Timeline()
+        self._counts_passes = False  # backward passes stand in for steps until there are any
+        self._model_ran_at = -math.inf
+
+    @property
+    def findings(self) -> list[Finding]:
+        found = (replace(each, device=self.device.name) for each in self.detector.judge.findings)
+        return [replace(each, per_step=None) if self._counts_passes else each for each in found]
+
+    def add(
+        self, counted: Counted, traced: Mapping[Source, float] | None, hosts: Reading, turns: int
+    ) -> None:
+        """`hosts` is the host's reading of the same moment. `turns` are the program's chances to stop."""
+        device, book, moment = counted.device, counted.book, hosts.moment
+        self._follow_heights(counted, hosts, turns)
+        if book is None or book.has_run_a_model:
+            self._model_ran_at = moment.seconds
+        counted_passes, self._counts_passes = self._counts_passes, not moment.step
+        # Within a step, activations would hide the floor.
+        level = (
+            device.allocated_bytes
+            if hosts.is_between_steps or not book
+            else book.lowest_lately_bytes
+        )
+        self.detector.judge.add(
+            Reading(
+                moment._replace(step=moment.step or (book.turn if book else 0)),
+                vitals_of(level),
+                traced,
+                self.tracer.sample_bytes if self.tracer else 0,
+                hosts.is_fresh_start or counted_passes > self._counts_passes,
+                hosts.is_between_steps,
+            )
+        )
+
+    def _follow_heights(self, counted: Counted, hosts: Reading, turns: int) -> None:
+        now, limit, source = hosts.moment.seconds, self.device.limit_bytes, self.device.limit_source
+        device = replace(counted.device, limit_bytes=limit, limit_source=source)
+        self._highs.append((now, device.high_bytes))
+        while self._highs[0][0] < now - HIGH_SECONDS:
+            self._highs.popleft()
+        self.device = replace(device, high_bytes=max(high for _, high in self._highs))
+        if device.limit_bytes:
+            gauge = Gauge(
+                "memory", device.name, device.limit_bytes, device.high_bytes, device.high_bytes
+            )
+            self.rise = self._timeline.add(now, gauge, hosts.moment.step, turns).rise
+
+    def note_peak(self, amount: int, step: int | None) -> None:
+        if amount > self.peak.bytes:
+            self.peak = replace(self.peak, bytes=amount, step=step, time=timestamp())
+
+    def review(self, now: float) -> None:
+        self.detector.review(
+            now, lambda it: not verdict.is_loading_weights(it.measured, self._model_ran_at)
+        )
+
+    def arm_as_wanted(self) -> None:
+        tracer, is_wanted = self.tracer, self.detector.wants_trace
+        if tracer and tracer.armed and not (is_wanted and tracer.renew()):
+            self.disarm()
+        if tracer and is_wanted and not tracer.armed:
+            tracer.arm()
+
+    def disarm(self) -> None:
+        self.detector.end_trace()
+        if self.tracer:
+            self.tracer.disarm()

@@ -1,0 +1,123 @@
+"""A process's devices. Each gets a monitor of its own once the program has used it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from leakwatch.analysis.leaks.judge import Need
+from leakwatch.analysis.oom.timeline import Rise
+from leakwatch.model.readings import Attempt, Reading
+from leakwatch.probes.devices import counters, cuda_ledger
+from leakwatch.probes.devices.counters import Counted
+from leakwatch.process import device_failures
+from leakwatch.process.device_monitor import DeviceMonitor, NewExplainer
+from leakwatch.process.leak_detector import LeakDetector
+from leakwatch.report import Device, Finding, Peak, Vitals
+
+NEW, LINES, FAILURES = "a GPU's limit", "the GPU's lines", "the watch on the GPU's failures"
+NO_LINES = (
+    "torch's CUDA allocator could not be hooked, so GPU memory has holders but no lines of its own."
+)
+
+
+class Seen(NamedTuple):
+    counted: Counted
+    captured: object = None  # by its tracer
+
+
+def with_devices(vitals: Vitals, devices: Sequence[Device]) -> Vitals:
+    if not devices:
+        return vitals
+    allocated = sum(each.allocated_bytes for each in devices)
+    reserved = sum(each.reserved_bytes for each in devices)
+    return replace(vitals, gpu_allocated_bytes=allocated, gpu_reserved_bytes=reserved)
+
+
+class Devices:
+    def __init__(self, attempt: Attempt, new_explainer: NewExplainer) -> None:
+        """With no tracer of its own, a device's explainer has the host's, for its holder's line."""
+        self._attempt, self._new_explainer = attempt, new_explainer
+        self._counters = counters.Counters(attempt)
+        self._monitors: dict[tuple[str, str], DeviceMonitor] = {}  # by framework and name
+
+    @property
+    def detectors(self) -> list[LeakDetector]:
+        return [each.detector for each in self._monitors.values()]
+
+    @property
+    def figures(self) -> tuple[Device, ...]:
+        return tuple(each.device for each in self._monitors.values())
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for each in self._monitors.values() for finding in each.findings]
+
+    @property
+    def rises(self) -> list[Rise]:
+        return [each.rise for each in self._monitors.values() if each.rise]
+
+    @property
+    def need_of_the_hosts_trace(self) -> Need | None:
+        needs = (each.detector.judge.need for each in self._monitors.values() if not each.tracer)
+        return next(filter(None, needs), None)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        untraced = (framework for (framework, _), each in self._monitors.items() if not each.tracer)
+        return (NO_LINES,) * (counters.TORCH in untraced)
+
+    def peaks(self, pid: int, name: str) -> list[Peak]:
+        return [replace(each.peak, pid=pid, process=name) for each in self._monitors.values()]
+
+    def read_peaks(self, step: int | None) -> None:
+        """The hooks miss no height, and know its very step. A run may end before its next reading."""
+        for number, book in cuda_ledger.read_books().items():
+            if device := counters.read_torch_device(number, book):
+                exact = book.highest_step if step is not None and book.highest_step >= 0 else step
+                self._monitor_for(Counted(counters.TORCH, device, book)).note_peak(
+                    book.highest_bytes, exact
+                )
+
+    def _monitor_for(self, counted: Counted) -> DeviceMonitor:
+        if counted.key not in self._monitors:
+            self._monitors[counted.key] = DeviceMonitor(counted, self._new_explainer)
+        return self._monitors[counted.key]
+
+    def measure(self) -> list[Seen]:
+        """This may run between two steps."""
+        seen = []
+        for counted in self._counters.read():
+            monitor = self._monitors.get(counted.key)
+            tracer = monitor.tracer if monitor else None
+            captured = self._attempt(LINES, tracer.capture) if tracer and tracer.armed else None
+            seen.append(Seen(counted, captured))
+        return seen
+
+    def add(self, measured: Sequence[Seen], hosts: Reading, step: int | None, turns: int) -> None:
+        self._attempt(FAILURES, device_failures.watch)
+        for counted, captured in measured:
+            monitor, traced = self._attempt(NEW, partial(self._monitor_for, counted)), None
+            if monitor is None:
+                continue
+            if monitor.tracer and monitor.tracer.armed and captured is not None:
+                traced = self._attempt(LINES, partial(monitor.tracer.by_source, captured))
+            monitor.add(counted, traced, hosts, turns)
+            if counted.book is None:
+                monitor.note_peak(counted.device.high_bytes, step)
+        if measured:
+            cuda_ledger.tend()
+
+    def review(self, now: float) -> None:
+        for each in self._monitors.values():
+            each.review(now)
+
+    def arm_as_wanted(self) -> None:
+        for each in self._monitors.values():
+            each.arm_as_wanted()
+
+    def disarm(self) -> None:
+        for each in self._monitors.values():
+            each.disarm()

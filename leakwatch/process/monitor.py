@@ -1,0 +1,341 @@
+"""The watch on one process: runs the probes that its state calls for. It has no thread of its own."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from leakwatch.analysis.leaks import verdict
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.model.readings import MIB, LineStat, Moment, Reading
+from leakwatch.probes import procfs, recorder, vitals
+from leakwatch.probes.abilities import LOST
+from leakwatch.probes.sampler import Sampler
+from leakwatch.probes.snapshots import Snapshots
+from leakwatch.probes.tracer import Tracer
+from leakwatch.probes.vitals import Care, OwnVitals
+from leakwatch.process.devices import Devices, Seen, with_devices
+from leakwatch.process.explain import COPY_BURST_SECONDS, COPY_SHARE, Explainer
+from leakwatch.process.leak_detector import LeakDetector
+from leakwatch.process.progress import Progress, RunClock
+from leakwatch.process.recording import new_judge
+from leakwatch.process.states import CALM_SECONDS, State
+from leakwatch.process.usage import Usage
+from leakwatch.report import Finding, Process, Report, Verdict, Vitals
+from leakwatch.support.background import Sleeper
+from leakwatch.support.boundary import Boundary
+from leakwatch.support.budget import Budget
+from leakwatch.support.clock import monotonic
+from leakwatch.support.extension import AVAILABLE, native
+
+# Readings are stretched, up to a limit, to cost no more than this share of a core.
+CALM_SHARE, TRACING_SHARE = 0.001, 0.02
+# A step waits this long at most for a reading, which as a rule takes less than a millisecond.
+READING_PATIENCE_SECONDS = 1.0
+# The tracemalloc window that follows a new leak, for exact figures.
+EXACT_WINDOW_SECONDS = 1.5
+# With less room than this, a trace's tables or tracemalloc's could be what ends the run.
+ROOM_FOR_TRACE_BYTES, ROOM_FOR_SNAPSHOTS_BYTES = 32 * MIB, 128 * MIB
+
+TRACING, SNAPSHOTS = "the trace", "tracemalloc's snapshots"
+KERNEL, PEAK = "the kernel's figures", "the peak"
+THINNED = "The sampler's table filled up and was thinned, so sites' bytes are less exact."
+NO_UNWINDING = (
+    "This system does not allow process_vm_readv, by which native stacks are read safely, so each has "
+    "only the function that called the allocator."
+)
+
+
+class _Measured(NamedTuple):
+    trace_number: int
+    moment: Moment
+    vitals: Vitals
+    captured: object
+    devices: list[Seen]
+
+
+class Monitor:
+    def __init__(
+        self,
+        progress: Progress,
+        boundary: Boundary,
+        is_main: bool,
+        always: bool = False,
+        sleeper: Sleeper | None = None,
+    ) -> None:
+        """The thread that ticks it sleeps in `sleeper`, where it takes readings between two steps."""
+        self.sleeper = sleeper or Sleeper()
+        self.clock = RunClock(progress)
+        self.children: int | None = None
+        self.calm_share = CALM_SHARE
+        self.vitals: Vitals | None = None
+        self.usage = Usage()
+        self.line_stats: list[LineStat] = []  # of a snapshot that has yet to be published
+        self._boundary, self._is_main, self._always = boundary, is_main, always
+        self._own_vitals = OwnVitals(boundary.attempt)
+        self._snapshots = Snapshots(always)
+        self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
+        self._judge = new_judge(f"inside-{os.getpid()}")
+        self._copies = Budget(COPY_SHARE, COPY_BURST_SECONDS)
+        self._host = LeakDetector(self._judge, self._new_explainer(self._judge, None))
+        self.devices = Devices(boundary.attempt, self._new_explainer)
+        self._random = random.Random()  # never the global one
+        self._between_steps: _Measured | None = None
+        self._is_tracing, self._trace_number = False, 0
+        self._read_at = -1.0  # on the run's clock
+        self._next_reading = self._window_end = 0.0
+        self._cost_seconds = self._between_steps_seconds = 0.0
+        self._exact_for: set[int] = set()
+        self._own_faults = 0
+        self._is_first_call, self._is_new_call = True, False  # the second since the last reading
+
+    def _new_explainer(self, judge: Judge, tracer: Tracer | None) -> Explainer:
+        return Explainer(
+            judge, tracer or self._tracer, self.clock.now, self._boundary.attempt, self._copies
+        )
+
+    @property
+    def _detectors(self) -> list[LeakDetector]:
+        return [self._host, *self.devices.detectors]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self._judge.findings, *self.devices.findings]
+
+    @property
+    def _verdict(self) -> Verdict:
+        return verdict.with_devices(
+            self._judge.verdict, [each.judge.verdict for each in self.devices.detectors]
+        )
+
+    @property
+    def progress(self) -> Progress:
+        return self.clock.progress
+
+    @property
+    def is_explaining(self) -> bool:
+        return any(each.is_explaining for each in self._detectors)
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self.findings)
+
+    @property
+    def standing(self) -> object:
+        """Changes when there is news that should not wait for the next report."""
+        findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self.findings]
+        return self._verdict, findings
+
+    def set_room(self, room_bytes: int | None) -> None:
+        """This process's part of what is left under the run's limit."""
+        for detector in self._detectors:
+            detector.explainer.room_bytes = room_bytes
+
+    def _has_room(self, needed_bytes: int) -> bool:
+        room = self._host.explainer.room_bytes
+        return room is None or room >= needed_bytes
+
+    def tick(self) -> float:
+        """Does what is due, and returns the seconds until more is."""
+        if monotonic() >= self._next_reading:
+            began = time.thread_time() - self._between_steps_seconds
+            self._between_steps_seconds = 0.0
+            self.read()
+            self._host.review(self._read_at)
+            self.devices.review(self._read_at)
+            cost = time.thread_time() - began
+            self._cost_seconds += (cost - self._cost_seconds) / (8 if self._cost_seconds else 1)
+            self._advance()
+            self._next_reading = monotonic() + self._wait()
+            self._boundary.attempt(TRACING, self._arm_as_wanted)
+            self.devices.arm_as_wanted()
+            recorder.search_new_libraries()
+            # Only now, or that reading would count the copy of the heap. And not among holes:
+            # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
+            if not self._own_vitals.has_many_holes:
+                self.progress.due = self._wait_for_reading
+        return max(self._next_reading - monotonic(), 0.0)
+
+    def pause(self, keep_trace: bool) -> None:
+        """A call has ended. Finishes an explanation under way."""
+        self.progress.due = None
+        for detector in self._detectors:
+            detector.finish()
+        self._snapshots.disarm()
+        self.clock.pause()
+        if not keep_trace:
+            self.disarm()
+        self._is_first_call, self._is_new_call = False, True
+
+    def forget_sawtooth(self) -> None:
+        """Other work begins, and how the last gave back its memory says nothing about that."""
+        for detector in self._detectors:
+            for series in detector.judge.history.series.values():
+                series.forget_sawtooth()
+
+    def renew_trace(self) -> bool:
+        """Between two calls. False if there is none."""
+        return self._tracer.armed and self._tracer.renew()
+
+    def disarm(self) -> None:
+        self.devices.disarm()
+        self._end_trace()
+
+    def _end_trace(self) -> None:
+        self._is_tracing = False
+        self._snapshots.disarm()
+        self._tracer.disarm()
+        self._host.end_trace()
+        self._trace_number += 1
+
+    def report(self, role: str, index: int | None = None, command: str | None = None) -> Report:
+        judge = self._judge
+        growth_per_second, growing_seconds = judge.history.measured_growth()
+        process = Process(
+            os.getpid(),
+            role,
+            index,
+            command,
+            verdict=self._verdict,
+            rules_out_per_second=judge.rules_out_per_second,
+            growth_per_second=growth_per_second,
+            growing_seconds=growing_seconds,
+            vitals=self.vitals,
+            descriptor_limit=vitals.descriptor_limit(),
+            own_faults=self._own_faults,
+            devices=self.devices.figures,
+        )
+        current = (*map(self._host.explainer.up_to_date, judge.findings), *self.devices.findings)
+        findings = (replace(each, pid=process.pid, process=process.name) for each in current)
+        thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
+        notes = (
+            *LOST,
+            *self._snapshots.notes,
+            *[THINNED] * thinned,
+            *[NO_UNWINDING] * (AVAILABLE and not native.can_unwind()),
+            *self._own_vitals.notes,
+            *self.devices.notes,
+            *self._boundary.notes,
+        )
+        peaks = self.usage.peaks(process.pid, process.name, judge.findings)
+        peaks += tuple(self.devices.peaks(process.pid, process.name))
+        return Report(findings=tuple(findings), processes=(process,), notes=notes, peaks=peaks)
+
+    def read_peak(self) -> None:
+        """Brings the kernel's figures up to date for a report. They may have leapt since the reading."""
+        self._boundary.attempt("the GPU's peaks", lambda: self.devices.read_peaks(self._step))
+        now = self._boundary.attempt(KERNEL, lambda: vitals.read_other(os.getpid()))
+        if self.vitals and now:
+            self.vitals = vitals.refreshed(self.vitals, now)
+            self._boundary.attempt(PEAK, lambda: self.usage.add(self._step, now))
+
+    @property
+    def _step(self) -> int | None:
+        return self.progress.step if self.progress.counts_steps else None
+
+    def read(self) -> None:
+        self.progress.due = None
+        taken, self._between_steps = self._between_steps, None
+        if self._always and not self._snapshots.armed:
+            self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
+        is_usable = taken and taken.trace_number == self._trace_number
+        is_between_steps = bool(taken and is_usable and taken.moment.seconds > self._read_at)
+        if not (taken and is_between_steps):
+            taken = self._measure()
+        # Only the first call has a start-up, which ends as it begins to count its own steps.
+        was_set_back = self.clock.mark() and self._is_first_call
+        self._read_at = self.clock.now().seconds
+        self.vitals = with_devices(taken.vitals, [each.counted.device for each in taken.devices])
+        attempt, traced = self._boundary.attempt, None
+        if self._is_tracing and self._tracer.armed:
+            traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))
+        if self._snapshots.armed:
+            if self._tracer is not self._snapshots or traced is None:
+                attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
+            self.line_stats = self._snapshots.top_lines()
+        reading = Reading(taken.moment, taken.vitals, traced, self._tracer.sample_bytes)
+        reading = replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
+        self._judge.add(reading)
+        self.devices.add(
+            taken.devices, reading, self._step, reading.moment.step + self.progress.times_asked
+        )
+        for detector in self._detectors if self._is_new_call else ():
+            attempt(
+                TRACING, partial(detector.explainer.survivors.note_call, detector.judge.history)
+            )
+        self._is_new_call = False
+
+    def _measure(self) -> _Measured:
+        number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH
+        if self._tracer.armed or self._judge.findings:
+            care = Care.TRACING if self._is_tracing else Care.EXACT
+        captured = self._tracer.capture() if self._tracer.armed else None
+        devices = self.devices.measure()
+        return _Measured(
+            number, self.clock.now(), self._own_vitals.read(self.children, care), captured, devices
+        )
+
+    @property
+    def _is_one_of_many(self) -> bool:
+        return self.calm_share < CALM_SHARE / 4
+
+    def _wait_for_reading(self) -> None:
+        """On the training thread. If the watch's thread is busy, a later step asks again."""
+        self.sleeper.call_if_asleep(self._measure_between_steps, READING_PATIENCE_SECONDS)
+
+    def _measure_between_steps(self) -> None:
+        if self.progress.due is None:  # another thread has asked too
+            return
+        self.progress.due = None
+        with self._boundary:
+            began = time.thread_time()
+            self._between_steps = self._measure()
+            self._between_steps_seconds = time.thread_time() - began
+
+    def _advance(self) -> None:
+        faults = procfs.count_thread_faults()
+        for detector in self.devices.detectors:
+            detector.advance(self._read_at)
+        self._host.advance(self._read_at, self.devices.need_of_the_hosts_trace)
+        self._own_faults += procfs.count_thread_faults() - faults
+
+    def _arm_as_wanted(self) -> None:
+        tracer, now = self._tracer, monotonic()
+        if tracer is not self._snapshots and not self._always:
+            self._boundary.attempt(SNAPSHOTS, lambda: self._time_exact_window(now))
+        is_wanted = self._host.wants_trace
+        is_kept = is_wanted or now < self._window_end
+        if self._is_tracing and not (tracer.armed and tracer.renew() and is_kept):
+            if tracer is not self._snapshots or not self._always:
+                self._end_trace()
+            self._is_tracing = False
+        if is_wanted and not self._is_tracing and self._has_room(ROOM_FOR_TRACE_BYTES):
+            self._judge.history.trace = None
+            tracer.arm()
+            self._trace_number += 1  # only now: a reading taken meanwhile belongs to no trace
+            self._is_tracing, self._next_reading = True, now
+
+    def _time_exact_window(self, now: float) -> None:
+        if self._snapshots.armed and now >= self._window_end:
+            self._snapshots.disarm()
+        leaks = {each.id for each in self._judge.findings if each.verdict == "leak" and each.sites}
+        if self._is_main and leaks - self._exact_for and not self.is_explaining:
+            self._exact_for = leaks
+            if self._snapshots.is_affordable and self._has_room(ROOM_FOR_SNAPSHOTS_BYTES):
+                self._snapshots.arm()
+                self._window_end = self._next_reading = now + EXACT_WINDOW_SECONDS
+
+    def _wait(self) -> float:
+        states = [each.watching for each in self._detectors]
+        share = (
+            self.calm_share if all(each.state is State.CALM for each in states) else TRACING_SHARE
+        )
+        least = min(each.reading_seconds(self._read_at) for each in states)
+        longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many)
+        wait = min(max(least, self._cost_seconds / share), longest)
+        # Uneven gaps keep the readings from beating against a cycle of the training.
+        return wait * self._random.uniform(0.75, 1.25)

@@ -1,0 +1,83 @@
+"""Counts the steps of a program that does not count them itself, from the libraries that it imports."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries.library import Counted
+from leakwatch.process.progress import Progress
+from leakwatch.support.clock import monotonic
+
+# The method whose calls are counted gives way to a later one once it has had none for this long.
+SILENCE_SECONDS = 60.0
+
+
+class _Place(NamedTuple):
+    """Of a method in `LIBRARIES`. One step may go through several, and only the earliest counts."""
+
+    library: int
+    method: int
+
+
+class _Noticed:
+    """Stands in for a method, and gives the original whenever that is looked up. So it is on no
+    stack while the method runs, and changes no traceback."""
+
+    def __init__(self, original: Any, notice: Callable[[Any], None]) -> None:
+        self.original, self._notice = original, notice
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None and not _is_being_compiled():
+            self._notice(instance)
+        return self.original.__get__(instance, owner)
+
+
+def _is_being_compiled() -> bool:
+    """`torch.compile` would take a changing count for a reason to compile again."""
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
+    return is_compiling is not None and bool(is_compiling())
+
+
+class ImportedSteps:
+    def __init__(self) -> None:
+        self._progress: Progress | None = None
+        self._replaced: dict[Counted, tuple[type, _Noticed]] = {}
+        self._leader, self._heard = _Place(len(LIBRARIES), 0), 0.0
+
+    def restore(self) -> None:
+        self._progress = None
+        while self._replaced:
+            counted, (owner, stand_in) = self._replaced.popitem()
+            if vars(owner).get(counted.method) is stand_in:
+                setattr(owner, counted.method, stand_in.original)
+
+    def count_into(self, progress: Progress) -> None:
+        """Call it now and then, for what has been imported since."""
+        self._progress = progress
+        for number, library in enumerate(LIBRARIES):
+            for method, counted in enumerate(library.counted):
+                if counted.module in sys.modules and counted not in self._replaced:
+                    self._replace(counted, _Place(number, method))
+
+    def _replace(self, counted: Counted, place: _Place) -> None:
+        # Through the dicts, since asking a lazy module for a name would import it.
+        owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
+        if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
+            stand_in = _Noticed(original, partial(self._count, counted, place))
+            setattr(owner, counted.method, stand_in)
+            self._replaced[counted] = owner, stand_in
+
+    def _count(self, counted: Counted, place: _Place, instance: object) -> None:
+        progress, now = self._progress, monotonic()
+        if progress is None or not progress.is_inferred:
+            return
+        if counted.ends_cycle:
+            progress.cycle += place.library == self._leader.library
+        elif place <= self._leader or now - self._heard > SILENCE_SECONDS:
+            self._leader, self._heard, progress.counts_steps = place, now, True
+            steps = getattr(instance, counted.steps_attribute, 1) if counted.steps_attribute else 1
+            progress.advance(steps if type(steps) is int else 1)

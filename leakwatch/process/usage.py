@@ -1,0 +1,68 @@
+"""What one process's own watch knows of its use of memory: its peak, and its largest holders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from leakwatch.analysis.oom.peaks import HighWater
+from leakwatch.model.flight import Holdings
+from leakwatch.model.readings import MIB
+from leakwatch.probes import recorder
+from leakwatch.report import Finding, Peak, Vitals
+from leakwatch.support.budget import Budget
+from leakwatch.support.clock import timestamp
+from leakwatch.support.extension import AVAILABLE
+
+if AVAILABLE:
+    from leakwatch.process.holder_search import HolderSearch
+
+# The holders are looked for in a process of this size, and again once it has grown by this factor.
+LEAST_BYTES, COPY_FACTOR = 64 * MIB, 1.3
+# Buffers that are older than the ledger are measured again, with no copy, at this one.
+FILL_FACTOR = 1.05
+# A copy of the heap needs this much to reach the user's names.
+LEAST_COPY_BYTES = 4 * MIB
+LOOK_SHARE, LOOK_BURST_SECONDS = 0.002, 1.0
+
+
+class Usage:
+    def __init__(self) -> None:
+        self.holdings: Holdings | None = None
+        self._high_water = HighWater()
+        self._budget = Budget(LOOK_SHARE, LOOK_BURST_SECONDS)
+        self._search: HolderSearch | None = None
+        self._copied_at_bytes = self._looked_at_bytes = 0
+
+    @property
+    def recorded_peak_bytes(self) -> int:
+        return self._high_water.record.rss_bytes if self._high_water.record else 0
+
+    def add(self, step: int | None, vitals: Vitals) -> None:
+        water = self._high_water
+        water.record = recorder.record_of_peak(self.recorded_peak_bytes) or water.record
+        water.add(timestamp(), step, vitals)
+
+    def peaks(self, pid: int, name: str, findings: Sequence[Finding]) -> tuple[Peak, ...]:
+        return self._high_water.peak(pid, name, self.holdings, findings)
+
+    def look_if_grown(self, anonymous_bytes: int, most_bytes: int) -> bool:
+        """True if there are new holdings. The look may take `most_bytes` while it lasts."""
+        if not (AVAILABLE and most_bytes >= LEAST_COPY_BYTES and self._budget.is_open):
+            return False
+        is_filling = self.holdings and any(
+            (each.ceiling_bytes or 0) >= LEAST_BYTES and not each.shares
+            for each in self.holdings.items
+        )
+        needs_copy = anonymous_bytes >= max(LEAST_BYTES, COPY_FACTOR * self._copied_at_bytes)
+        if not (
+            needs_copy or (is_filling and anonymous_bytes >= FILL_FACTOR * self._looked_at_bytes)
+        ):
+            return False
+        with self._budget.spending():
+            if (record := recorder.record_now()) is None:
+                return False
+            if needs_copy or self._search is None:
+                self._copied_at_bytes = anonymous_bytes
+                self._search = HolderSearch(record, most_bytes)
+            self.holdings, self._looked_at_bytes = self._search.holdings(record), anonymous_bytes
+        return True

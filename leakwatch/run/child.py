@@ -1,0 +1,227 @@
+"""One descendant, as its run's main process knows it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+from collections import deque
+from dataclasses import replace
+
+import psutil
+
+from leakwatch.analysis.leaks.copying import Copying
+from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.merge import relabel
+from leakwatch.analysis.oom.peaks import CLOSE, HighWater
+from leakwatch.libraries import LIBRARIES
+from leakwatch.model.readings import MIB, Moment, Reading
+from leakwatch.probes import procfs, vitals
+from leakwatch.probes.kernel import inspect_from_outside
+from leakwatch.process.recording import new_judge
+from leakwatch.report import Peak, Process, Report, Vitals
+from leakwatch.run.flight_files import read_peak_record
+from leakwatch.support.clock import monotonic, timestamp
+from leakwatch.support.masking import masked_source
+from leakwatch.transports.spool import nearest_spool, owner_of
+
+# Growth that is far from any verdict, and enough to enter a child for.
+ENTER_AT_BYTES = 1 * MIB
+ENTER_AT_DESCRIPTORS = 8
+# Its private memory is not read again until it has touched this many pages.
+LEAST_NEW_FAULTS = 512
+# Imports from a network disk on a busy machine can take this long.
+START_UP_SECONDS = 900.0
+# Importing reads about as many bytes as it keeps. A leak reads less than this share of them.
+READ_SHARE = 0.02
+_DAEMONS = dict(daemon for library in LIBRARIES for daemon in library.daemons)
+
+
+class Child:
+    def __init__(self, process: psutil.Process) -> None:
+        self.pid = process.pid
+        self.inside: Report | None = None  # its own watch's latest
+        self.vitals: Vitals | None = None
+        self.readings = 0
+        self._process = process
+        self._judge: Judge | None = new_judge(f"outside-{self.pid}", can_trace=False)
+        self._command, self._seen = "", monotonic()
+        self._read_bytes: deque[tuple[int, int]] = deque(maxlen=16)  # read, and kept
+        self._first_vitals: Vitals | None = None
+        self._rollup: procfs.Rollup | None = None
+        self._rollup_faults, self._anonymous_at_rollup = -LEAST_NEW_FAULTS, 0
+        self._copying: Copying | None = None
+        self._high_water, self._peak_read_at_bytes = HighWater(), 0
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether a quick verdict rests on these readings. If not, one for each report will do."""
+        return not self.inside and self._command not in _DAEMONS
+
+    @property
+    def inherited_bytes(self) -> int | None:
+        return self._rollup.inherited_bytes if self._rollup else None
+
+    def read(self, moment: Moment) -> bool:
+        """False once it has ended."""
+        seen = vitals.read_other(self.pid)
+        if seen is None:
+            return False
+        self.vitals, self.readings = seen, self.readings + 1
+        self._first_vitals = self._first_vitals or seen
+        self._high_water.add(timestamp(), moment.step or None, seen)
+        if self.readings <= 2:  # it may have run another program since it was first seen
+            with contextlib.suppress(psutil.Error):
+                self._command = _command(self._process)
+        if self.inside:
+            self._judge = None
+        elif self._judge:
+            self._read_bytes.append((procfs.count_read_bytes(self.pid), seen.anonymous_bytes))
+            self._judge.add(Reading(moment, seen, is_fresh_start=self._is_starting_up()))
+            for suspect in self._judge.review():
+                if not self._has_a_run_of_its_own():
+                    inspection = inspect_from_outside(suspect.metric.kind, self.pid)
+                    self._judge.conclude(suspect, inspection)
+        return True
+
+    def read_peak(self, spool: str) -> None:
+        """From its recorder, if the kernel shows a peak that nothing has told of."""
+        told = [
+            each.bytes
+            for each in (self.inside.peaks if self.inside else ())
+            if each.pid == self.pid and not each.device
+        ]
+        highest = (self.vitals and self.vitals.high_water_bytes) or 0
+        if max(told, default=self._peak_read_at_bytes) < CLOSE * highest:
+            self._peak_read_at_bytes = highest
+            self._high_water.record = read_peak_record(spool, self.pid) or self._high_water.record
+
+    def read_private(self, moment: Moment) -> None:
+        faults = procfs.count_faults(self.pid)
+        if self.vitals is None or faults is None:
+            return
+        if faults - self._rollup_faults >= LEAST_NEW_FAULTS:
+            self._rollup, self._rollup_faults = procfs.read_rollup(self.pid) or self._rollup, faults
+            self._anonymous_at_rollup = self.vitals.anonymous_bytes
+        if self._rollup is None:
+            return
+        if self._copying is None:
+            self._copying = Copying(
+                self._inherited_at_fork() if self._rollup.inherited_bytes else 0
+            )
+        ours = self.inside.processes[0].own_faults if self.inside else 0
+        page = mmap.PAGESIZE
+        self._copying.add(moment, self._rollup.inherited_bytes, faults * page, ours * page)
+
+    def report(self, role: tuple[str, int] | None) -> Report:
+        part = self.inside or self._from_outside()
+        process = part.processes[0]
+        labels: dict[str, object] = {"vitals": self._merged_vitals(process.vitals)}
+        if role:
+            labels |= {"role": role[0], "index": role[1], "command": None}
+        elif process.role == "other" and self._command == "pt_data_worker":  # as torch names them
+            labels |= {"role": "loader worker", "command": None}
+        elif process.role == "main" or (process.role == "other" and not process.command):
+            labels |= {"role": "other", "command": self._command}
+        if copied := self._copying and self._copying.finding:
+            part = replace(part, findings=(*part.findings, copied))
+        return relabel(replace(part, peaks=self._peaks(part.peaks)), **labels)
+
+    def _peaks(self, told: tuple[Peak, ...]) -> tuple[Peak, ...]:
+        """Its own watch knows more of a peak, but may not have told of the latest yet."""
+        own = next((each for each in told if each.pid == self.pid), Peak())
+        for seen in self._high_water.peak(self.pid, ""):
+            is_told = own.bytes >= CLOSE * seen.bytes
+            peak = replace(own, bytes=max(own.bytes, seen.bytes)) if is_told else seen
+            return peak, *(each for each in told if each is not own)
+        return told
+
+    def _is_starting_up(self) -> bool:
+        """With no trace, this is all that tells imports, or a log with a known cap, from a leak."""
+        assert self.vitals and self._first_vitals
+        if self._command in _DAEMONS:
+            allowed: int = _DAEMONS[self._command]
+            return self.vitals.anonymous_bytes - self._first_vitals.anonymous_bytes < allowed
+        (first_read, first_kept), (last_read, last_kept) = self._read_bytes[0], self._read_bytes[-1]
+        read, gained = last_read - first_read, last_kept - first_kept
+        is_young = monotonic() - self._seen < START_UP_SECONDS
+        return is_young and gained > MIB and read > READ_SHARE * gained and self._is_python()
+
+    def _has_a_run_of_its_own(self) -> bool:
+        """Or is a worker of such a run, which then judges it."""
+        spool = nearest_spool(self.pid)
+        return spool is not None and owner_of(spool) != os.getpid()
+
+    def _is_python(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samefile(f"/proc/{self.pid}/exe", "/proc/self/exe")
+        return False
+
+    def _from_outside(self) -> Report:
+        assert self._judge is not None
+        growth_per_second, growing_seconds = self._judge.history.measured_growth()
+        process = Process(
+            self.pid,
+            "other",
+            watched="outside",
+            verdict=self._judge.verdict,
+            growth_per_second=growth_per_second,
+            growing_seconds=growing_seconds,
+        )
+        return Report(findings=tuple(self._judge.findings), processes=(process,))
+
+    def _merged_vitals(self, inner: Vitals | None) -> Vitals | None:
+        if self.vitals is None:
+            return inner
+        rollup, fresh = self._rollup, self.vitals
+        since = fresh.anonymous_bytes - self._anonymous_at_rollup
+        return replace(
+            vitals.refreshed(inner, fresh) if inner else replace(fresh, heap_bytes=None),
+            private_bytes=rollup and max(rollup.private_bytes + since, 0),
+            proportional_bytes=rollup and max(rollup.proportional_bytes + since, 0),
+        )
+
+    def _inherited_at_fork(self) -> int:
+        """Neither more than it has, nor more than its parent has."""
+        parent = procfs.read_status(procfs.read_parent(self.pid))
+        return (
+            min(parent.anonymous_bytes, self.vitals.anonymous_bytes)
+            if parent and self.vitals
+            else 0
+        )
+
+    @property
+    def is_worth_entering(self) -> bool:
+        """A thread of ours would keep a process that has no other from calling `unshare`, so such a
+        one is entered only once something in it grows."""
+        first, now = self._first_vitals, self.vitals
+        if self.inside or first is None or now is None:
+            return False
+        copied = self._copying and self._copying.finding
+        gained = (
+            now.anonymous_bytes
+            + (now.shared_bytes or 0)
+            - first.anonymous_bytes
+            - (first.shared_bytes or 0)
+        )
+        opened = (now.descriptors or 0) - (first.descriptors or 0)
+        return (
+            (now.threads or 0) > 1
+            or bool(copied)
+            or gained >= ENTER_AT_BYTES
+            or opened >= ENTER_AT_DESCRIPTORS
+        )
+
+
+def _command(process: psutil.Process) -> str:
+    """A program's name or, for Python, that of its script or module."""
+    name, words = process.name(), [each for each in process.cmdline()[1:] if each[:1] != "-"]
+    if not (name.startswith("python") and words):
+        return name
+    imported = re.match(r"(?:from|import) ([\w.]+)", words[0])
+    return (
+        imported[1]
+        if imported
+        else os.path.basename(masked_source(words[0].partition("\n")[0]))[:40]
+    )

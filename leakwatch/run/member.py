@@ -1,0 +1,47 @@
+"""What a run's session asks of each watch that takes part in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from leakwatch.process.progress import Progress
+from leakwatch.report import Node, Report
+from leakwatch.run.publisher import Publisher
+from leakwatch.settings import Settings
+
+
+class Remote(Protocol):
+    """Processes that are no children of this one, such as Ray's actors."""
+
+    def gather(self, progress: Progress) -> list[Report]: ...
+
+    def own_node(self) -> Node: ...
+
+
+class Subject(NamedTuple):
+    """What is watched under `leakwatch run`, where that is not simply this process."""
+
+    command: str | None = None  # which tells this one from a shell script's other programs
+    watched_pid: int | None = None  # a child that this process only waits for
+    helper_pid: int | None = None  # a child of leakwatch's own
+
+
+class Member(Protocol):
+    """A `LeakWatch` or callback. All that are active in a process share one session."""
+
+    settings: Settings
+    progress: Progress
+    publisher: Publisher | None
+    remote: Remote | None
+    subject: Subject
+
+    def receive(self, report: Report) -> None: ...
+
+    def hear_limit_is_imminent(self, has_turns: bool) -> None: ...
+
+    def stop(self, for_good: bool = False, error: BaseException | None = None) -> None: ...
+
+
+def publishers_of(members: Iterable[Member]) -> list[Publisher]:
+    return list(dict.fromkeys(each.publisher for each in members if each.publisher))

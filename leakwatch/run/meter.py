@@ -1,0 +1,76 @@
+"""The kernel's figures for all of a run's processes, cheap enough to read ten times a second."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import Any
+
+from leakwatch.model.flight import Measured
+from leakwatch.probes import procfs
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._known: dict[
+            int, tuple[int, int]
+        ] = {}  # the first step, and the bytes inherited by then
+        self._launches: dict[int, Mapping[str, Any]] = {}
+
+    def measure(
+        self, pids: Iterable[int], step: int, names: Mapping[int, str], inherited: Mapping[int, int]
+    ) -> list[Measured]:
+        """This process first. `inherited` has what is known of the pages that each still shares."""
+        measured: list[Measured] = []
+        known, self._known = self._known, {}
+        for pid in dict.fromkeys([os.getpid(), *pids, *known]):
+            if status := procfs.read_status(pid):
+                if pid not in known and measured:
+                    self._note_launches()
+                first = self._known[pid] = known.get(pid) or (step, _inherited_at_most(pid, status))
+                private = max(status.anonymous_bytes - inherited.get(pid, first[1]), 0)
+                measured.append(
+                    Measured(
+                        pid,
+                        names.get(pid, "worker" if measured else "main"),
+                        private if measured else status.rss_bytes,
+                        status.anonymous_bytes,
+                        status.shared_bytes or 0,
+                        status.address_space_bytes or 0,
+                        status.data_bytes or 0,
+                        first[0],
+                    )
+                )
+        counts = Counter(each.name for each in measured)
+        return [
+            each._replace(name=f"{each.name} [{each.pid}]") if counts[each.name] > 1 else each
+            for each in measured
+        ]
+
+    def forget(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            self._known.pop(pid, None)
+
+    def status_of(self, pid: int) -> int | None:
+        """How it ended, if that can be had without taking it from the program. Negative for a signal."""
+        status = procfs.read_exit_status(pid)
+        return self._launches.get(pid, {}).get("returncode") if status is None else status
+
+    def forget_all_but(self, pids: Iterable[int]) -> None:
+        kept = {*pids, *self._known}
+        self._launches = {pid: each for pid, each in self._launches.items() if pid in kept}
+
+    def _note_launches(self) -> None:
+        """`multiprocessing` notes a worker's status in an object of its own. Only that object's dict
+        is kept, and only built-ins touch the program's `Process`es, within one hold of the GIL."""
+        children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
+        launches = list(map(vars, filter(None, map(attrgetter("_popen"), children))))
+        self._launches |= {each["pid"]: each for each in launches if "pid" in each}
+
+
+def _inherited_at_most(pid: int, status: procfs.Status) -> int:
+    parent = procfs.is_forked(pid) and procfs.read_status(procfs.read_parent(pid))
+    return min(parent.anonymous_bytes, status.anonymous_bytes) if parent else 0

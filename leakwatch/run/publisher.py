@@ -1,0 +1,195 @@
+"""Writes a run's reports to its folder: `report.json`, the history and TensorBoard's events."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import psutil
+
+from leakwatch.model.flight import Flight
+from leakwatch.model.readings import Count, LineStat
+from leakwatch.outputs.console import Console
+from leakwatch.outputs.folder import Folder, default_path, is_held
+from leakwatch.outputs.history import HistoryWriter
+from leakwatch.outputs.output import Output, Update
+from leakwatch.outputs.phrases import plain
+from leakwatch.outputs.report_file import ReportWriter
+from leakwatch.outputs.tensorboard import TensorBoardWriter
+from leakwatch.outputs.unpublished import keep_from_the_hub
+from leakwatch.probes.ranks import Rank
+from leakwatch.process.progress import Progress
+from leakwatch.report import Report
+from leakwatch.run.flight_files import FlightKeeper, remove_flight
+from leakwatch.run.job import Job, Turn
+from leakwatch.run.parts import PROGRAM, RANK
+from leakwatch.support.background import BackgroundThread
+from leakwatch.support.boundary import Boundary
+from leakwatch.support.clock import monotonic, timestamp
+from leakwatch.support.messages import say
+
+# A program of a shell script's that ends sooner than this, with nothing to say, leaves no folder.
+BRIEF_SECONDS = 0.9
+# A part of a job speaks for itself again once its report has not been written for this long.
+UNHEARD_SECONDS = 15.0
+
+
+def _new_outputs() -> list[Output]:
+    return [ReportWriter(), HistoryWriter(), TensorBoardWriter()]
+
+
+class Publisher:
+    """Has a thread of its own, since a disk can hang. Each output fails alone, and is tried again
+    with the next report."""
+
+    _last_said: ClassVar[Path | None] = None
+
+    def __init__(
+        self,
+        place: Path | Folder | None,
+        rank: Rank | None,
+        boundary: Boundary,
+        program: str | None = None,
+    ) -> None:
+        """A rank, or a `program` of a job, writes to a subfolder of `place`."""
+        place = place or default_path(rank and rank.launch)
+        self._base = place.path if isinstance(place, Folder) else place
+        part = f"{RANK}{rank.number}" if rank else program and f"{PROGRAM}{program}-{os.getpid()}"
+        self._home = self._base / part if part else None
+        self._folder = place if isinstance(place, Folder) else Folder(self._home or place)
+        self.on_new_folder: Callable[[Path], object] = lambda path: None
+        self.speaks_for_job = True  # only one of a process's publishers does
+        self.reached = (0, 0)  # the step and the cycle at which the last call here ended
+        self._boundary, self._outputs = boundary, _new_outputs()
+        self._keeper = FlightKeeper()
+        self._began = monotonic()
+        self._announced: Path | None = None
+        # Ranks start their watches at different times, and one may end before another begins.
+        since = timestamp(psutil.Process().create_time()) if rank else timestamp()
+        console = Console(lambda level, text: say(level, text) if self.speaks_for_job else None)
+        self._job = None if part else Job(since, console)
+        self._turn = Turn(self._base, since, console) if rank else None
+        self._job_outputs = _new_outputs()
+        self._covered_at = self._began if part else -math.inf
+        # These outlive a report that a newer one replaces.
+        self._count: Count | None = None
+        self._line_stats: Sequence[LineStat] = ()
+        self._is_running = False
+        # The thread stays for as long as the run, or the count of threads would flicker.
+        self._background = BackgroundThread(lambda: 60.0 if self._is_running else None)
+        self.wait = self._background.wait
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def job_path(self) -> Path:
+        """Where the report is that covers the job's other ranks and programs too."""
+        return self._base if self._home else self.path
+
+    @property
+    def is_part(self) -> bool:
+        return self._home is not None
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the console hears of this run through the report of its whole job."""
+        return monotonic() - self._covered_at < UNHEARD_SECONDS
+
+    def publish(
+        self,
+        report: Report,
+        progress: Progress,
+        count: Count | None = None,
+        line_stats: Sequence[LineStat] = (),
+    ) -> None:
+        keep_from_the_hub()
+        self._count, self._line_stats = count or self._count, line_stats or self._line_stats
+        seconds = monotonic() - self._began
+        is_brief = self._home and not self._turn and seconds < BRIEF_SECONDS
+        if not is_brief or report.findings or report.out_of_memory:
+            step = progress.step if progress.counts_steps else int(seconds)
+            self._background.submit(partial(self._write, report, step), key="report")
+
+    def keep_flight(self, flight: Flight, with_records: bool) -> None:
+        self._background.submit(partial(self._keep_flight, flight, with_records), key="flight")
+
+    def _keep_flight(self, flight: Flight, with_records: bool) -> None:
+        with contextlib.suppress(OSError):  # the report's own write will tell of that
+            if self._is_running:
+                self._keeper.keep(self.path, flight, with_records)
+
+    def _write(self, report: Report, step: int) -> None:
+        update = Update(report, step, self._count, self._line_stats)
+        self._count, self._line_stats, self._is_running = None, (), report.state == "running"
+        with self._boundary:
+            self._folder.claim()
+            if self._job:
+                self._write_whole(self._job, self._folder, self._outputs, update)
+            else:
+                self._write_outputs(self._folder, self._outputs, update)
+            # The job's folder may just have been deleted. Its own write tells of a lasting fault.
+            with contextlib.suppress(FileNotFoundError, FileExistsError):
+                self._be_covered(update)
+            if (path := self.path) != self._announced:
+                self._announced = path
+                if path != self._home:
+                    self._announce(path)
+                self.on_new_folder(path)
+        if not self._is_running:
+            remove_flight(self.path)
+            self._folder.release()
+
+    def _write_outputs(self, folder: Folder, outputs: Sequence[Output], update: Update) -> None:
+        for output in outputs:
+            with self._boundary:
+                folder.write(partial(output.write, update=update))
+
+    def _write_whole(
+        self, job: Job, folder: Folder, outputs: Sequence[Output], update: Update
+    ) -> None:
+        own = None if self._home else update.report
+        with job.spending():
+            whole = job.whole(self.job_path, own, is_last=not self._is_running)
+            if whole and whole.processes[0].pid == update.report.processes[0].pid:
+                self._write_outputs(folder, outputs, replace(update, report=whole))
+            elif whole:  # the counts of objects are not its main process's
+                seconds = int(monotonic() - self._began)
+                step = seconds if whole.step is None else whole.step
+                self._write_outputs(folder, outputs, Update(whole, step))
+        if own and job.has_parts:
+            self._covered_at = monotonic()
+
+    def _be_covered(self, update: Update) -> None:
+        turn, is_last = self._turn, not self._is_running
+        if self._home is None:
+            return
+        if self.path != self._home:  # a rank of another job has that name
+            self._covered_at = -math.inf
+            return
+        # As it ends it looks twice, since the last of the others may have ended in between.
+        for _ in range(1 + is_last):
+            if turn and (job := turn.take(is_last)):
+                if turn.is_first:
+                    self._announce(turn.folder.path)
+                self._write_whole(job, turn.folder, self._job_outputs, update)
+                if is_last:
+                    turn.give_up()
+                if not job.is_running:
+                    break
+        if turn or is_held(self._base):
+            self._covered_at = monotonic()
+
+    @staticmethod
+    def _announce(path: Path) -> None:
+        if path != Publisher._last_said:
+            Publisher._last_said, where = path, plain(str(path))
+            say(logging.INFO, f"leakwatch: watching; report and TensorBoard events in {where}")

@@ -1,1 +1,0 @@
-"""Starts a watch in other processes, and brings their reports back."""

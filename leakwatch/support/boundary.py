@@ -1,0 +1,119 @@
+"""The one place where errors are caught broadly: no fault of ours may reach training."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import NamedTuple, TypeVar
+
+from leakwatch.support.background import PATIENCE_SECONDS, BackgroundThread
+from leakwatch.support.clock import monotonic
+from leakwatch.support.masking import masked
+from leakwatch.support.messages import log, say
+
+# The test suite sets this, so that a fault fails a test. Child processes inherit it.
+RAISE_VARIABLE = "_LEAKWATCH_RAISE"
+# A probe that has failed is left out for this long, and for twice as long each time it fails again.
+FIRST_REST_SECONDS = 1.0
+
+_Result = TypeVar("_Result")
+
+
+class _Failure(NamedTuple):
+    reason: str
+    rest_seconds: float
+    when: float
+
+
+def _reason(error: BaseException) -> str:
+    text = masked(f"{type(error).__name__}: {error}".partition("\n")[0])
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+class Boundary:
+    """Turns any number of faults into one warning.
+
+    Only on a thread of ours is every error our own. On the program's threads, use `run_aside`.
+    """
+
+    def __init__(self) -> None:
+        self._fault: str | None = None
+        self._has_warned = False
+        self._failures: dict[str, _Failure] = {}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """For the report."""
+        failed = (
+            f"Going without {name} ({each.reason})." for name, each in self._failures.copy().items()
+        )
+        return (*failed, *[f"leakwatch met a fault: {self._fault}"] * bool(self._fault))
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        if not isinstance(error, Exception) or os.environ.get(RAISE_VARIABLE):
+            return False
+        self._fault = self._fault or _reason(error)
+        self._warn(_reason(error), error)
+        return True
+
+    def run(self, job: Callable[..., object], *arguments: object) -> None:
+        with self:
+            job(*arguments)
+
+    def run_aside(self, job: Callable[..., object], *arguments: object) -> None:
+        """Runs it on a thread of ours. The caller waits, so the job may use the caller's objects."""
+        thread = BackgroundThread(patience_seconds=math.inf)
+        try:
+            thread.submit(partial(self.run, job, *arguments))
+            thread.wait()
+        except BaseException:
+            # The program's own. It may go on to use a pipe that the job is reading.
+            thread.wait(PATIENCE_SECONDS)
+            raise
+
+    def attempt(self, name: str, probe: Callable[[], _Result]) -> _Result | None:
+        """Runs one probe, so that the others go on if it fails."""
+        last = self._failures.get(name)
+        if last and monotonic() < last.when + last.rest_seconds:
+            return None
+        try:
+            result = probe()
+        except Exception as error:
+            if os.environ.get(RAISE_VARIABLE):
+                raise
+            rest = 2 * last.rest_seconds if last else FIRST_REST_SECONDS
+            self._failures[name] = _Failure(_reason(error), rest, monotonic())
+            self._warn(f"going without {name} ({_reason(error)})", error)
+            return None
+        self._failures.pop(name, None)
+        return result
+
+    def call_hook(self, hook: Callable[[], object]) -> None:
+        """On a thread of ours, where even `sys.exit` could end nothing but that thread."""
+        try:
+            hook()
+        except BaseException as error:
+            if os.environ.get(RAISE_VARIABLE) and isinstance(error, Exception):
+                raise
+            say(
+                logging.WARNING, f"leakwatch: on_finding raised {_reason(error)}. Training goes on."
+            )
+
+    def _warn(self, reason: str, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            say(
+                logging.WARNING,
+                f"leakwatch: {reason}. Training goes on; the report may be incomplete.",
+            )
+            if log.level <= logging.DEBUG:
+                say(logging.DEBUG, "leakwatch: where the fault arose", error)

@@ -1,0 +1,79 @@
+"""Keeps a message out of a progress bar, whichever library or process draws that.
+
+A bar is an unfinished line, which its owner draws again wherever the cursor is. So a message only
+has to begin a line of its own, in the same write as its text. We neither lock nor redraw a bar.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import sys
+from typing import Any, TextIO
+
+from leakwatch.support.files import opener
+
+# A pipe or a notebook cannot show whether a line is unfinished. With one of these loaded, it may be.
+BAR_LIBRARIES = ("tqdm", "keras", "tf_keras")
+# A display of several rows, such as rich's, erases the rows above the cursor that it takes for its
+# own. These follow a message that it may do that to, and are erased in place of its last lines.
+SPARE_ROWS = 2
+# The rest of the row and the rows below it, where nested bars are. Viewers of logs know only the first.
+_ERASE = "\x1b[K\x1b[J"
+# What a stream raises that is closed, or is some object with little more than `write`.
+_NOT_A_FILE = (AttributeError, NotImplementedError, OSError, TypeError, ValueError)
+
+
+def is_console(stream: Any) -> bool:
+    """Whether it is standard output or error, where a bar may be."""
+    with contextlib.suppress(*_NOT_A_FILE):
+        return stream is sys.stdout or stream is sys.stderr or stream.fileno() in (1, 2)
+    return False
+
+
+def is_stdout(stream: Any) -> bool:
+    """Whether what it is given comes out on standard output, by any name or descriptor."""
+    if stream is None or stream is sys.stderr:
+        return False
+    with contextlib.suppress(*_NOT_A_FILE):
+        number = stream.fileno()
+        return number != 2 and (stream is sys.stdout or os.path.sameopenfile(number, 1))
+    return stream is sys.stdout
+
+
+def set_apart(text: str, stream: TextIO, is_warning: bool) -> str:
+    """The text, with what it needs around it if it is written to the stream now."""
+    if hasattr(type(stream), "rich_proxied_file"):  # rich prints what it is given above its bars
+        return text
+    may_be_erased = _is_terminal(stream) and (is_warning or "rich.live" in sys.modules)
+    spare_rows = "\n" * SPARE_ROWS if may_be_erased else ""
+    return line_start(stream, is_warning) + text + spare_rows
+
+
+def line_start(stream: TextIO, is_warning: bool) -> str:
+    """What ends an unfinished line, if there is one. A warning is worth the risk of a blank line."""
+    guess = "\n" * (is_warning or any(name in sys.modules for name in BAR_LIBRARIES))
+    with contextlib.suppress(*_NOT_A_FILE):
+        if _is_terminal(stream):
+            # A row's width of spaces wraps to the next row, unless it began in the first column.
+            width = os.get_terminal_size(stream.fileno()).columns
+            return (" " * width + "\r" if width else guess) + _ERASE
+        # A notebook's stream gives the descriptor of its server's log, where it does not write.
+        if hasattr(stream, "buffer") and stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+            return "\n" * _ends_within_a_line(stream.fileno())
+    return guess
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    """One that obeys escape codes."""
+    with contextlib.suppress(*_NOT_A_FILE):
+        return bool(stream.isatty()) and os.name == "posix" and os.environ.get("TERM") != "dumb"
+    return False
+
+
+def _ends_within_a_line(descriptor: int) -> bool:
+    """The file is opened again, since a shell opens it only for writing."""
+    with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0, opener=opener) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        return file.read()[-1:] not in (b"", b"\n")

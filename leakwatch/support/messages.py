@@ -1,0 +1,126 @@
+"""Messages go through `logging`, on a thread of their own, since a terminal or a handler can block."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, cast
+
+from leakwatch import startup
+from leakwatch.support.background import BackgroundThread
+from leakwatch.support.fresh_line import is_console, is_stdout, set_apart
+
+log = logging.getLogger("leakwatch")
+_background = BackgroundThread()
+wait_for_messages = _background.wait
+
+
+class _Fallback(logging.Handler):
+    """Prints to standard error, if the program has set up no logging, or in place of a handler of
+    its own that is kept from printing."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Without the handler's lock, for which `logging` would wait as the program exits."""
+        handlers = [each for each in _handlers() if each is not self]
+        willing = [each for each in handlers if record.levelno >= each.level]
+        barred = [each for each in willing if _is_barred(each)]
+        is_shown = any(_prints(each) for each in willing if each not in barred)
+        if not handlers or (barred and not is_shown):
+            print_error(set_apart(self.format(record), sys.stderr, _is_warning(record)))
+        return True
+
+
+_fallback = _Fallback()
+
+
+def _handlers() -> list[logging.Handler]:
+    return list(dict.fromkeys(log.handlers + logging.root.handlers * bool(log.propagate)))
+
+
+def _prints(handler: logging.Handler) -> bool:
+    return isinstance(handler, logging.StreamHandler) and is_console(
+        getattr(handler, "stream", None)
+    )
+
+
+def _is_barred(handler: logging.Handler) -> bool:
+    """Standard output is the program's, unless it has given that handler to our own logger.
+
+    A program under `leakwatch run` did not ask for our messages, so there a handler gets them only if
+    we can see where it writes. rich's, a queue's, and one that calls `tqdm.write` may all print.
+    """
+    if handler in log.handlers:
+        return False
+    is_plain = isinstance(handler, logging.StreamHandler) and (
+        getattr(handler.emit, "__module__", None) in ("logging", "logging.handlers")
+    )
+    return is_stdout(getattr(handler, "stream", None)) or (startup.is_under_run() and not is_plain)
+
+
+def _is_enabled(level: int) -> bool:
+    """A root logger at WARNING is as Python made it, which is no reason to drop the verdict."""
+    is_unchosen = log.level == logging.NOTSET and logging.root.level == logging.WARNING
+    least = logging.INFO if is_unchosen else log.getEffectiveLevel()
+    return level >= least and level > log.manager.disable
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
+
+
+def print_error(text: str) -> None:
+    """Past the stream's buffer: text that is stuck there turns the exit status into 120."""
+    stream = sys.stderr
+    with contextlib.suppress(OSError, ValueError):  # it is broken, full or closed
+        if type(stream) is io.TextIOWrapper and isinstance(
+            stream.buffer, (io.BufferedWriter, io.FileIO)
+        ):
+            os.write(stream.fileno(), f"{text}\n".encode(stream.encoding, "backslashreplace"))
+        elif stream is not None:  # a notebook's, for instance
+            stream.write(f"{text}\n")  # in one piece, or a bar could be drawn before the newline
+            stream.flush()
+
+
+@contextlib.contextmanager
+def _setting_apart(handler: logging.StreamHandler[Any]) -> Iterator[None]:
+    """For a moment, a handler of the program's sets our records apart as it formats them. If the
+    line were begun with a write of our own, the bar could be back before the handler's."""
+    its_own = handler.format
+
+    def format_record(record: logging.LogRecord) -> str:
+        text = its_own(record)
+        is_ours = record.name == log.name
+        return set_apart(text, handler.stream, _is_warning(record)) if is_ours else text
+
+    vars(handler)["format"] = format_record
+    try:
+        yield
+    finally:
+        vars(handler).pop("format", None)
+
+
+def _is_the_programs(record: logging.LogRecord) -> bool:
+    return record.name != log.name
+
+
+def say(level: int, text: str, fault: BaseException | None = None) -> None:
+    def emit() -> None:
+        if not _is_enabled(level):
+            return
+        log.disabled = False  # `dictConfig` does that to every logger that it is not told of
+        log.addHandler(_fallback)  # and it drops the handlers of those that it is told of
+        details = None if fault is None else (type(fault), fault, fault.__traceback__)
+        with contextlib.ExitStack() as stack:
+            for handler in _handlers():
+                if _is_barred(handler):
+                    handler.addFilter(_is_the_programs)
+                    stack.callback(handler.removeFilter, _is_the_programs)
+                elif _prints(handler) and "format" not in vars(handler):
+                    stack.enter_context(_setting_apart(cast("logging.StreamHandler[Any]", handler)))
+            log.handle(log.makeRecord(log.name, level, __file__, 0, "%s", (text,), details))
+
+    _background.submit(emit, key=text)

@@ -1,0 +1,1 @@
+"""How snapshots travel from a process to its collector, and instructions back."""
