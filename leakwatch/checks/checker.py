@@ -23,7 +23,7 @@ from leakwatch.model.readings import KIB, MIB, Inspection, Moment, Reading
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.probes.abilities import LOST
-from leakwatch.probes.devices.counters import Counted, Counters
+from leakwatch.probes.devices.counters import Counters, DeviceReading
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
@@ -69,9 +69,9 @@ class _Memory(NamedTuple):
 
     judge: Judge
     tracer: Tracer | None
-    first: Counted | None = None  # of a device, as the check began
+    first: DeviceReading | None = None  # of a device, as the check began
 
-    def part_of(self, vitals: Vitals, devices: Sequence[Counted]) -> Vitals:
+    def part_of(self, vitals: Vitals, devices: Sequence[DeviceReading]) -> Vitals:
         if self.first is None:
             return vitals
         now = next((each for each in devices if each.key == self.first.key), self.first)
@@ -166,7 +166,7 @@ class Checker:
         self._thread.wait()
         return results[0]
 
-    def _read(self) -> tuple[Vitals, list[Counted]]:
+    def _read(self) -> tuple[Vitals, list[DeviceReading]]:
         vitals, devices = self._host_vitals(), self._counters.read()
         return with_devices(vitals, [each.device for each in devices]), devices
 

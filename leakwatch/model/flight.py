@@ -76,7 +76,7 @@ class Holdings(NamedTuple):
     unrecorded_bytes: int = 0  # the anonymous memory that the ledger did not have at that look
 
 
-class Measured(NamedTuple):
+class ProcessUsage(NamedTuple):
     """The kernel's figures for one of the run's processes."""
 
     pid: int
@@ -89,7 +89,7 @@ class Measured(NamedTuple):
     first_step: int = 0  # at which it was first seen
 
 
-class Gauge(NamedTuple):
+class LimitUsage(NamedTuple):
     """A limit, how much of it is taken, and how much of that by the run."""
 
     kind: Literal["memory", "address_space", "shared_memory"]
@@ -113,12 +113,12 @@ class Gauge(NamedTuple):
         return Limit(self.source, self.limit_bytes, self.used_bytes)
 
 
-class Flight(NamedTuple):
+class RunUsage(NamedTuple):
     """The run at the main process's last look."""
 
     time: float
-    gauges: Sequence[Gauge]
-    processes: Sequence[Measured]  # the main process first
+    gauges: Sequence[LimitUsage]
+    processes: Sequence[ProcessUsage]  # the main process first
     step: int | None = None
     first_step: int = 0
     has_other_ranks: bool = False  # which cannot be told from neighbours
@@ -133,7 +133,7 @@ class Flight(NamedTuple):
 class Recordings:
     """All that there is to go by. Records and holdings are by pid."""
 
-    flight: Flight
+    flight: RunUsage
     records: Mapping[int, Record] = field(default_factory=dict)
     holdings: Mapping[int, Holdings] = field(default_factory=dict)
 

@@ -81,7 +81,7 @@ class Sample(NamedTuple):
     is_object: bool  # allocated by Python or NumPy, not by other native code
     may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
     is_compilers: bool = False
-    turn: int = 0  # in which a device's block was made
+    iteration: int = 0  # in which a device's block was made
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.metrics import GPU, UNTRACED_GPU
 from leakwatch.analysis.oom.timeline import Rise, Timeline
-from leakwatch.model.flight import Gauge
+from leakwatch.model.flight import LimitUsage
 from leakwatch.model.readings import Reading, Source
 from leakwatch.probes.devices import counters, cuda_ledger
-from leakwatch.probes.devices.counters import Counted
+from leakwatch.probes.devices.counters import DeviceReading
 from leakwatch.probes.devices.jax_arrays import JaxTracer
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.explain import Explainer
@@ -30,7 +30,7 @@ HIGH_SECONDS = 60.0
 NewExplainer = Callable[[Judge, Tracer | None], Explainer]
 
 
-def tracer_for(counted: Counted) -> Tracer | None:
+def tracer_for(counted: DeviceReading) -> Tracer | None:
     name = counted.device.name
     if counted.framework == counters.TORCH and cuda_ledger.is_hooked():
         return cuda_ledger.CudaTracer(counters.number_of(name))
@@ -46,7 +46,7 @@ def vitals_of(allocated_bytes: int) -> Vitals:
 
 
 class DeviceMonitor:
-    def __init__(self, first: Counted, new_explainer: NewExplainer) -> None:
+    def __init__(self, first: DeviceReading, new_explainer: NewExplainer) -> None:
         is_torchs = first.framework == counters.TORCH
         self.device = counters.with_torch_limit(first.device) if is_torchs else first.device
         self.tracer = tracer_for(first)
@@ -65,7 +65,11 @@ class DeviceMonitor:
         return [replace(each, per_step=None) if self._counts_passes else each for each in found]
 
     def add(
-        self, counted: Counted, traced: Mapping[Source, float] | None, hosts: Reading, turns: int
+        self,
+        counted: DeviceReading,
+        traced: Mapping[Source, float] | None,
+        hosts: Reading,
+        turns: int,
     ) -> None:
         """`hosts` is the host's reading of the same moment. `turns` are the program's chances to stop."""
         device, book, moment = counted.device, counted.book, hosts.moment
@@ -90,7 +94,7 @@ class DeviceMonitor:
             )
         )
 
-    def _follow_heights(self, counted: Counted, hosts: Reading, turns: int) -> None:
+    def _follow_heights(self, counted: DeviceReading, hosts: Reading, turns: int) -> None:
         now, limit, source = hosts.moment.seconds, self.device.limit_bytes, self.device.limit_source
         device = replace(counted.device, limit_bytes=limit, limit_source=source)
         self._highs.append((now, device.high_bytes))
@@ -98,7 +102,7 @@ class DeviceMonitor:
             self._highs.popleft()
         self.device = replace(device, high_bytes=max(high for _, high in self._highs))
         if device.limit_bytes:
-            gauge = Gauge(
+            gauge = LimitUsage(
                 "memory", device.name, device.limit_bytes, device.high_bytes, device.high_bytes
             )
             self.rise = self._timeline.add(now, gauge, hosts.moment.step, turns).rise

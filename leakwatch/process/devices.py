@@ -11,7 +11,7 @@ from leakwatch.analysis.leaks.judge import Need
 from leakwatch.analysis.oom.timeline import Rise
 from leakwatch.model.readings import Attempt, Reading
 from leakwatch.probes.devices import counters, cuda_ledger
-from leakwatch.probes.devices.counters import Counted
+from leakwatch.probes.devices.counters import DeviceReading
 from leakwatch.process import device_failures
 from leakwatch.process.device_monitor import DeviceMonitor, NewExplainer
 from leakwatch.process.leak_detector import LeakDetector
@@ -23,8 +23,8 @@ NO_LINES = (
 )
 
 
-class Seen(NamedTuple):
-    counted: Counted
+class CapturedDevice(NamedTuple):
+    counted: DeviceReading
     captured: object = None  # by its tracer
 
 
@@ -77,26 +77,28 @@ class Devices:
         for number, book in cuda_ledger.read_books().items():
             if device := counters.read_torch_device(number, book):
                 exact = book.highest_step if step is not None and book.highest_step >= 0 else step
-                self._monitor_for(Counted(counters.TORCH, device, book)).note_peak(
+                self._monitor_for(DeviceReading(counters.TORCH, device, book)).note_peak(
                     book.highest_bytes, exact
                 )
 
-    def _monitor_for(self, counted: Counted) -> DeviceMonitor:
+    def _monitor_for(self, counted: DeviceReading) -> DeviceMonitor:
         if counted.key not in self._monitors:
             self._monitors[counted.key] = DeviceMonitor(counted, self._new_explainer)
         return self._monitors[counted.key]
 
-    def measure(self) -> list[Seen]:
+    def measure(self) -> list[CapturedDevice]:
         """This may run between two steps."""
         seen = []
         for counted in self._counters.read():
             monitor = self._monitors.get(counted.key)
             tracer = monitor.tracer if monitor else None
             captured = self._attempt(LINES, tracer.capture) if tracer and tracer.armed else None
-            seen.append(Seen(counted, captured))
+            seen.append(CapturedDevice(counted, captured))
         return seen
 
-    def add(self, measured: Sequence[Seen], hosts: Reading, step: int | None, turns: int) -> None:
+    def add(
+        self, measured: Sequence[CapturedDevice], hosts: Reading, step: int | None, turns: int
+    ) -> None:
         self._attempt(FAILURES, device_failures.watch)
         for counted, captured in measured:
             monitor, traced = self._attempt(NEW, partial(self._monitor_for, counted)), None

@@ -18,7 +18,7 @@ from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.snapshots import Snapshots
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import Care, OwnVitals
-from leakwatch.process.devices import Devices, Seen, with_devices
+from leakwatch.process.devices import CapturedDevice, Devices, with_devices
 from leakwatch.process.explain import COPY_BURST_SECONDS, COPY_SHARE, Explainer
 from leakwatch.process.leak_detector import LeakDetector
 from leakwatch.process.progress import Progress, RunClock
@@ -55,7 +55,7 @@ class _Measured(NamedTuple):
     moment: Moment
     vitals: Vitals
     captured: object
-    devices: list[Seen]
+    devices: list[CapturedDevice]
 
 
 class Monitor:

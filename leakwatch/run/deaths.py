@@ -7,7 +7,7 @@ import signal
 from dataclasses import replace
 
 from leakwatch.analysis.oom.out_of_memory import explain_ending
-from leakwatch.model.flight import Ending, Flight, Raised, Recordings
+from leakwatch.model.flight import Ending, Raised, Recordings, RunUsage
 from leakwatch.model.readings import MIB
 from leakwatch.probes import limits, recorder
 from leakwatch.process import device_failures
@@ -28,15 +28,15 @@ _ENDED_BY_THE_PROGRAM = (0, -signal.SIGINT, -signal.SIGTERM)
 class Deaths:
     def __init__(self, meter: Meter) -> None:
         self.out_of_memory: OutOfMemory | None = None  # of a worker
-        self.vanished: dict[int, Flight] = {}  # by pid, with the last look that had each
+        self.vanished: dict[int, RunUsage] = {}  # by pid, with the last look that had each
         self._meter = meter
 
-    def fullest(self, now: Flight) -> Flight:
+    def fullest(self, now: RunUsage) -> RunUsage:
         """Where processes are killed one by one, the main one may see the others' memory go first."""
         recent = (it for it in self.vanished.values() if now.time - it.time < TOGETHER_SECONDS)
         return max([now, *recent], key=lambda it: sum(each.own_bytes for each in it.processes))
 
-    def examine_workers(self, before: Flight, now: Flight, last: Report) -> None:
+    def examine_workers(self, before: RunUsage, now: RunUsage, last: Report) -> None:
         gone = {each.pid for each in before.processes} - {each.pid for each in now.processes}
         self.vanished |= dict.fromkeys(gone, before)
         largest = max(before.processes, key=lambda each: each.own_bytes).pid
@@ -52,7 +52,7 @@ class Deaths:
             del self.vanished[pid]
         self._meter.forget_all_but(self.vanished)
 
-    def examine_error(self, raised: Raised, now: Flight, last: Report) -> OutOfMemory | None:
+    def examine_error(self, raised: Raised, now: RunUsage, last: Report) -> OutOfMemory | None:
         """The error that ends the run may be the first sign that a worker was killed."""
         if raised.resource == "gpu":
             return self._examine_device_error(raised, now, last) or self.out_of_memory
@@ -64,7 +64,7 @@ class Deaths:
         return explain_ending(recordings_at(self.fullest(now)), ending, last) or self.out_of_memory
 
     def _examine_device_error(
-        self, raised: Raised, now: Flight, last: Report
+        self, raised: Raised, now: RunUsage, last: Report
     ) -> OutOfMemory | None:
         """A worker's is raised again in the main process."""
         theirs = max(
@@ -78,11 +78,11 @@ class Deaths:
         found = own or theirs
         return found and _placed(found, self.vanished.get(found.pid, now), last)
 
-    def _has_just_explained(self, flight: Flight) -> bool:
+    def _has_just_explained(self, flight: RunUsage) -> bool:
         known = self.out_of_memory
         return known is not None and flight.time - (known.time or 0) < AFTERMATH_SECONDS
 
-    def _examine(self, flight: Flight, ending: Ending, last: Report) -> None:
+    def _examine(self, flight: RunUsage, ending: Ending, last: Report) -> None:
         """Workers that die together get one post-mortem."""
         size = next(each.own_bytes for each in flight.processes if each.pid == ending.pid)
         if self._has_just_explained(flight):
@@ -97,7 +97,7 @@ class Deaths:
             self.out_of_memory = found or self.out_of_memory
 
 
-def _placed(found: OutOfMemory, flight: Flight, last: Report) -> OutOfMemory:
+def _placed(found: OutOfMemory, flight: RunUsage, last: Report) -> OutOfMemory:
     """With what only the main process knows."""
     name = next((each.name for each in flight.processes if each.pid == found.pid), "worker")
     uses = tuple(replace(use, processes=(name,)) for use in found.uses)
@@ -111,7 +111,7 @@ def ending_now(pid: int, status: int | None = None, count_file: str | None = Non
     return Ending(pid, timestamp(), status, None, count, limits.read_shared_memory_limit())
 
 
-def recordings_at(flight: Flight) -> Recordings:
+def recordings_at(flight: RunUsage) -> Recordings:
     """With this process's lines as they are now, but at the time of the look."""
     recordings = flight_files.read_records(flight)
     if own := recorder.record_now():

@@ -10,7 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from leakwatch.model.flight import Flight, Gauge, Holding, Holdings, Measured, Record, Recordings
+from leakwatch.model.flight import (
+    Holding,
+    Holdings,
+    LimitUsage,
+    ProcessUsage,
+    Record,
+    Recordings,
+    RunUsage,
+)
 from leakwatch.outputs.folder import FLIGHT_FOLDER
 from leakwatch.probes.recorder import parse_record
 from leakwatch.report import Frame, Site
@@ -31,7 +39,7 @@ def _save(path: Path, stored: dict[str, Any]) -> None:
     _replace(path, json.dumps({"format": FORMAT, **stored}, default=vars).encode())
 
 
-def save_flight(folder: str | Path, flight: Flight) -> None:
+def save_flight(folder: str | Path, flight: RunUsage) -> None:
     nested = {
         key: [each._asdict() for each in getattr(flight, key)] for key in ("gauges", "processes")
     }
@@ -60,7 +68,7 @@ class FlightKeeper:
     def __init__(self) -> None:
         self._copied: dict[str, int] = {}
 
-    def keep(self, folder: Path, flight: Flight, with_records: bool) -> None:
+    def keep(self, folder: Path, flight: RunUsage, with_records: bool) -> None:
         kept = folder / FLIGHT_FOLDER
         refuse_planted_links(folder)
         if kept.is_symlink():
@@ -115,18 +123,18 @@ def _load(data: bytes) -> dict[str, Any]:
     return stored
 
 
-def _flight(data: bytes) -> Flight:
+def _flight(data: bytes) -> RunUsage:
     stored = _load(data)
     if site := stored["waiting_at"]:
         site = Site(**site | {"stack": tuple(Frame(**frame) for frame in site["stack"])})
-    return Flight(**stored)._replace(
-        gauges=[Gauge(**each) for each in stored["gauges"]],
-        processes=[Measured(**each) for each in stored["processes"]],
+    return RunUsage(**stored)._replace(
+        gauges=[LimitUsage(**each) for each in stored["gauges"]],
+        processes=[ProcessUsage(**each) for each in stored["processes"]],
         waiting_at=site,
     )
 
 
-def read_records(flight: Flight, *also: Path) -> Recordings:
+def read_records(flight: RunUsage, *also: Path) -> Recordings:
     """The newest of each process, from the spool and from these folders."""
     folders = [*also, flight.spool]
     records: dict[int, Record] = {}

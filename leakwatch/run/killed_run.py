@@ -10,7 +10,7 @@ from pathlib import Path
 
 from leakwatch.analysis.oom.out_of_memory import explain_ending
 from leakwatch.analysis.oom.peaks import with_last_records
-from leakwatch.model.flight import Ending, Flight
+from leakwatch.model.flight import Ending, RunUsage
 from leakwatch.outputs.history import read_history
 from leakwatch.report import Report
 from leakwatch.run.deaths import ending_now
@@ -37,7 +37,7 @@ def examined(folder: Path, last: Report, status: int | None = None) -> Report:
     return last
 
 
-def _ending(folder: Path, flight: Flight, last: Report, status: int | None) -> Ending:
+def _ending(folder: Path, flight: RunUsage, last: Report, status: int | None) -> Ending:
     pid, is_here = (
         flight.processes[0].pid,
         last.nodes and last.nodes[0].host == socket.gethostname(),

@@ -71,7 +71,7 @@ class LimitResponse:
         ):  # a device that is nearly full is no news
             if rise.is_about_to_cross:
                 for member in members:
-                    member.hear_limit_is_imminent(rise.has_turns)
+                    member.hear_limit_is_imminent(rise.could_stop)
         if has_reported or (self._limits.is_changing and self._limits.is_in_sight):
             self._keep_flight(members)
         if self._attempt("the largest holders", self._look_for_holders):  # last, as it is slow

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from leakwatch.analysis.oom.timeline import Pressure, Timeline
 from leakwatch.analysis.oom.uses import leakwatch_bytes_under, uses_under, with_others
-from leakwatch.model.flight import Flight, Gauge, Measured
+from leakwatch.model.flight import LimitUsage, ProcessUsage, RunUsage
 from leakwatch.model.readings import MIB
 from leakwatch.probes import limits, recorder
 from leakwatch.probes.code import blamed
@@ -35,7 +35,7 @@ LOOK_SHARE, LOOK_SECONDS = 0.02, 1.5
 
 class LimitWatch:
     def __init__(self, children: ChildProcesses) -> None:
-        self.flight: Flight | None = None
+        self.flight: RunUsage | None = None
         self.pressures: Sequence[Pressure] = ()
         self.next_look = 0.0
         self._children, self._meter = children, Meter()
@@ -59,7 +59,7 @@ class LimitWatch:
         return bool(has_leapt) or self.deaths.out_of_memory not in (None, last.out_of_memory)
 
     @property
-    def tightest(self) -> Gauge | None:
+    def tightest(self) -> LimitUsage | None:
         return min(
             (it.gauge for it in self._of_memory()), key=lambda it: it.room_bytes, default=None
         )
@@ -106,7 +106,7 @@ class LimitWatch:
             for name, gauge in _gauges(processes, machine, memory_limit)
         ]
         count_file = limits.kill_count_file()
-        self.flight = Flight(
+        self.flight = RunUsage(
             now,
             [each.gauge for each in self.pressures],
             processes,
@@ -153,19 +153,19 @@ class LimitWatch:
 
 
 def _gauges(
-    processes: Sequence[Measured], machine: Limit | None, memory_limit: int | None
-) -> Iterator[tuple[str, Gauge]]:
+    processes: Sequence[ProcessUsage], machine: Limit | None, memory_limit: int | None
+) -> Iterator[tuple[str, LimitUsage]]:
     """The one at which the kernel kills comes first. Its source may change, but not its name."""
     own = sum(each.own_bytes for each in processes)
     if machine:
         used = machine.used_bytes
-        yield "machine", Gauge("memory", machine.source, machine.bytes, used, min(own, used))
+        yield "machine", LimitUsage("memory", machine.source, machine.bytes, used, min(own, used))
     if memory_limit:
-        yield "memory_limit", Gauge("memory", "memory_limit", memory_limit, own, own)
+        yield "memory_limit", LimitUsage("memory", "memory_limit", memory_limit, own, own)
     for source, limit in limits.address_space_limits().items():
         figure = "address_space_bytes" if source == "ulimit -v" else "data_bytes"
         size, pid = max((getattr(each, figure), each.pid) for each in processes)
-        yield source, Gauge("address_space", source, max(limit, 1), size, size, pid)
+        yield source, LimitUsage("address_space", source, max(limit, 1), size, size, pid)
     if shared := limits.read_shared_memory_limit():
         used = shared.used_bytes
-        yield shared.source, Gauge("shared_memory", shared.source, shared.bytes, used, used)
+        yield shared.source, LimitUsage("shared_memory", shared.source, shared.bytes, used, used)

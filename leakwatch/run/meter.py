@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
-from leakwatch.model.flight import Measured
+from leakwatch.model.flight import ProcessUsage
 from leakwatch.probes import procfs
 
 
@@ -22,9 +22,9 @@ class Meter:
 
     def measure(
         self, pids: Iterable[int], step: int, names: Mapping[int, str], inherited: Mapping[int, int]
-    ) -> list[Measured]:
+    ) -> list[ProcessUsage]:
         """This process first. `inherited` has what is known of the pages that each still shares."""
-        measured: list[Measured] = []
+        measured: list[ProcessUsage] = []
         known, self._known = self._known, {}
         for pid in dict.fromkeys([os.getpid(), *pids, *known]):
             if status := procfs.read_status(pid):
@@ -33,7 +33,7 @@ class Meter:
                 first = self._known[pid] = known.get(pid) or (step, _inherited_at_most(pid, status))
                 private = max(status.anonymous_bytes - inherited.get(pid, first[1]), 0)
                 measured.append(
-                    Measured(
+                    ProcessUsage(
                         pid,
                         names.get(pid, "worker" if measured else "main"),
                         private if measured else status.rss_bytes,

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import psutil
 
-from leakwatch.model.flight import Flight
+from leakwatch.model.flight import RunUsage
 from leakwatch.model.readings import Count, LineStat
 from leakwatch.outputs.console import Console
 from leakwatch.outputs.folder import Folder, default_path, is_held
@@ -119,10 +119,10 @@ class Publisher:
             step = progress.step if progress.counts_steps else int(seconds)
             self._background.submit(partial(self._write, report, step), key="report")
 
-    def keep_flight(self, flight: Flight, with_records: bool) -> None:
+    def keep_flight(self, flight: RunUsage, with_records: bool) -> None:
         self._background.submit(partial(self._keep_flight, flight, with_records), key="flight")
 
-    def _keep_flight(self, flight: Flight, with_records: bool) -> None:
+    def _keep_flight(self, flight: RunUsage, with_records: bool) -> None:
         with contextlib.suppress(OSError):  # the report's own write will tell of that
             if self._is_running:
                 self._keeper.keep(self.path, flight, with_records)

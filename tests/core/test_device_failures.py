@@ -17,7 +17,7 @@ from leakwatch.model.device_memory import (
     Owners,
     Segment,
 )
-from leakwatch.model.flight import Flight, Raised
+from leakwatch.model.flight import Raised, RunUsage
 from leakwatch.model.readings import MIB, Holder, Line, Pool, Source
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.report_file import read_report, write_report
@@ -280,4 +280,6 @@ def test_a_workers_explanation_stays_when_its_error_is_raised_again_after_its_fi
     deaths = Deaths(Meter())
     deaths.out_of_memory = found = CASES["a batch"][0]
     raised = Raised("ProcessRaisedException", None, "gpu", found.requested, 0)
-    assert deaths.examine_error(raised, Flight(1.0, (), (), spool=str(tmp_path)), Report()) == found
+    assert (
+        deaths.examine_error(raised, RunUsage(1.0, (), (), spool=str(tmp_path)), Report()) == found
+    )

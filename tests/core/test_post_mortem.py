@@ -12,16 +12,16 @@ from leakwatch.analysis.oom.out_of_memory import explain_ending
 from leakwatch.analysis.oom.timeline import Timeline
 from leakwatch.model.flight import (
     Ending,
-    Flight,
-    Gauge,
     Holding,
     Holdings,
-    Measured,
+    LimitUsage,
+    ProcessUsage,
     Raised,
     Record,
     RecordedLine,
     Recordings,
     Refusal,
+    RunUsage,
 )
 from leakwatch.outputs import text
 from leakwatch.report import Frame, Limit, Site
@@ -47,9 +47,9 @@ def recorded(used, seconds, steps=lambda time: int(time * 10), others=lambda _: 
     for tick in range(int(10 * seconds) + 1):
         time = tick / 10
         own = int(used(time) * MIB)
-        gauge = Gauge("memory", "cgroup", LIMIT, own + int(others(time) * MIB), own)
+        gauge = LimitUsage("memory", "cgroup", LIMIT, own + int(others(time) * MIB), own)
         gauge = timeline.add(time, gauge, steps(time), steps(time)).gauge
-    flight = Flight(time, [gauge], [Measured(1, "main", own, own)], steps(time), kill_count=3)
+    flight = RunUsage(time, [gauge], [ProcessUsage(1, "main", own, own)], steps(time), kill_count=3)
     return Recordings(flight, {1: Record(1, time, own, own, lines=lines)})
 
 
@@ -187,7 +187,7 @@ def test_a_failed_allocation_counts_only_if_the_run_did_not_get_over_it(ending, 
 @pytest.mark.parametrize(("used", "resource"), [(63, "shared_memory"), (5, None)])
 def test_a_bus_error_is_put_down_to_shared_memory_only_if_that_is_full(used, resource):
     level = recorded(lambda _: 300, 20)
-    gauges = [*level.flight.gauges, Gauge("shared_memory", "/dev/shm", 64 * MIB, 0, 0)]
+    gauges = [*level.flight.gauges, LimitUsage("shared_memory", "/dev/shm", 64 * MIB, 0, 0)]
     ending = Ending(1, status=-signal.SIGBUS, shared_memory=Limit("/dev/shm", 64 * MIB, used * MIB))
     found = explain_ending(changed(level, gauges=gauges), ending, REPORT)
     assert (found and found.resource) == resource
@@ -204,11 +204,11 @@ def test_a_run_that_fell_silent_as_its_descriptors_ran_out(rate, resource):
 
 def test_one_line_in_several_workers_is_one_use():
     loading = recorded(lambda t: 180 + 300 * t, 6, until(0))
-    workers = [Measured(pid, f"worker {pid}", 450 * MIB, 450 * MIB) for pid in (2, 3, 4, 5)]
+    workers = [ProcessUsage(pid, f"worker {pid}", 450 * MIB, 450 * MIB) for pid in (2, 3, 4, 5)]
     records = {each.pid: Record(each.pid, 0, 0, 0, lines=[line(7, 400)]) for each in workers}
     holdings = {2: Holdings([Holding("table", 400 * MIB, places=[line(7, 400).place])])}
     flight = loading.flight._replace(
-        processes=[Measured(1, "main", 180 * MIB, 180 * MIB), *workers]
+        processes=[ProcessUsage(1, "main", 180 * MIB, 180 * MIB), *workers]
     )
     found = explain_ending(Recordings(flight, records, holdings), KILLED, REPORT)
     table, rest = found.uses

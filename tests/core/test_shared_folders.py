@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from leakwatch import LeakWatch
 from leakwatch.cli import main
-from leakwatch.model.flight import Flight
+from leakwatch.model.flight import RunUsage
 from leakwatch.outputs.folder import Folder
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
@@ -123,7 +123,7 @@ def test_the_stop_file_takes_the_place_of_a_link(thesis):
 
 def test_the_flight_folder_takes_the_place_of_a_link(thesis):
     Path("shared/.leakwatch.flight").symlink_to(thesis.parent)
-    empty = Flight(**dict.fromkeys(Flight._fields, ()))
+    empty = RunUsage(**dict.fromkeys(RunUsage._fields, ()))
     FlightKeeper().keep(Path("shared"), empty, with_records=False)
     assert Path("shared/.leakwatch.flight/run.flight").is_file()
 

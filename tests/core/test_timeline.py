@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB
 from leakwatch.analysis.oom.timeline import MOST_FLOORS, Timeline
-from leakwatch.model.flight import Gauge
+from leakwatch.model.flight import LimitUsage
 
 LIMIT = 2000
 
@@ -20,12 +20,12 @@ def looks(used, seconds, step=lambda time: int(50 * time)):
         time = tick / 10
         if (size := int(used(time) * MIB)) >= LIMIT * MIB:
             return
-        gauge = Gauge("memory", "cgroup", LIMIT * MIB, size, size)
+        gauge = LimitUsage("memory", "cgroup", LIMIT * MIB, size, size)
         yield time, timeline.add(time, gauge, step(time), step(time))
 
 
 def stops(pressure):
-    return bool(pressure.rise and pressure.rise.is_about_to_cross and pressure.rise.has_turns)
+    return bool(pressure.rise and pressure.rise.is_about_to_cross and pressure.rise.could_stop)
 
 
 def first(condition, seen):

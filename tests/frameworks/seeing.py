@@ -1,7 +1,7 @@
 """What the heap's copy makes of one object."""
 
 from leakwatch.analysis.heap.survey import contents_at, paths_to
-from leakwatch.analysis.heap.tracing import Tracing
+from leakwatch.analysis.heap.tree import HeapTree
 from leakwatch.probes.heap import paths
 from leakwatch.probes.heap.copy import copy_heap
 
@@ -11,10 +11,10 @@ def path_to(obj):
     global _held  # a path from this module lasts, whatever becomes of the frames
     _held = obj
     copy, _ = copy_heap(2**32, 300)
-    tracing = Tracing(copy)
+    tree = HeapTree(copy)
     node = next(at for at, address in enumerate(copy.addresses) if address % 2**48 == id(obj))
-    path, ranks = paths_to(tracing, {tracing.ranks[node]})
-    return path, contents_at(tracing, ranks, {})[-1]
+    path, ranks = paths_to(tree, {tree.ranks[node]})
+    return path, contents_at(tree, ranks, {})[-1]
 
 
 def see(obj):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from leakwatch.analysis.heap.tracing import Tracing
+from leakwatch.analysis.heap.tree import HeapTree
 from leakwatch.libraries import GRAPH_BINARIES
 from leakwatch.model.heap import Flag, ObjectType, Paths, Root, RootKind, Step
 
@@ -21,9 +21,9 @@ MOST_STARTS, MOST_MET = 24, 3000
 LONGEST_CYCLE = 60
 
 
-def describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], frozenset[str]]:
+def describe_garbage(tree: HeapTree, ranks: range) -> tuple[tuple[str, ...], frozenset[str]]:
     """Its commonest types, and the modules and libraries whose native memory it holds."""
-    copy, nodes = tracing.copy, tracing.nodes[ranks.start : ranks.stop]
+    copy, nodes = tree.copy, tree.nodes[ranks.start : ranks.stop]
     nodes = nodes[:: len(nodes) // MOST_GARBAGE + 1]
     counts = Counter(map(copy.types.__getitem__, nodes)).most_common()
     kinds = [(copy.object_types[number], count) for number, count in counts]
@@ -40,29 +40,29 @@ def describe_garbage(tracing: Tracing, ranks: range) -> tuple[tuple[str, ...], f
     return tuple(names)[:SEVERAL], frozenset(modules.union(GRAPH_BINARIES * (graphs >= SEVERAL)))
 
 
-def find_cycles(tracing: Tracing, garbage: range, sampled: Iterable[int]) -> list[Paths]:
+def find_cycles(tree: HeapTree, garbage: range, sampled: Iterable[int]) -> list[Paths]:
     """A few cycles of the commonest shape above the sampled ranks, each from its head round to it
     again, the oldest first. Native memory has no samples, so the objects that own some stand in."""
     garbage = garbage[:MOST_GARBAGE]
     starts = [rank for rank in sampled if rank in garbage] or [
         rank
         for rank in garbage
-        if tracing.type_at(rank).owns_native or Flag.HAS_GRAPH in tracing.flags_at(rank)
+        if tree.type_at(rank).owns_native or Flag.HAS_GRAPH in tree.flags_at(rank)
     ]
     referrers = {
         child: rank
         for rank in (garbage if starts else ())
-        for child in tracing.referents(rank, MOST_REFERENTS)
+        for child in tree.referents(rank, MOST_REFERENTS)
         if child in garbage
     }
     by_shape: dict[tuple[ObjectType, ...], list[list[int]]] = defaultdict(list)
     for start in starts[:: len(starts) // MOST_STARTS + 1]:
         if loop := _loop_above(start, referrers):
-            head = max(loop, key=lambda rank: _how_telling(tracing.type_at(rank)))
-            if cycle := _shortest_cycle(tracing, head, garbage):
-                by_shape[tuple(map(tracing.type_at, cycle))].append(cycle)
+            head = max(loop, key=lambda rank: _how_telling(tree.type_at(rank)))
+            if cycle := _shortest_cycle(tree, head, garbage):
+                by_shape[tuple(map(tree.type_at, cycle))].append(cycle)
     commonest: list[list[int]] = max(by_shape.values(), key=len, default=[])
-    return [_paths(tracing, cycle) for cycle in sorted(commonest, reverse=True)[:SEVERAL]]
+    return [_paths(tree, cycle) for cycle in sorted(commonest, reverse=True)[:SEVERAL]]
 
 
 def _loop_above(rank: int, referrers: Mapping[int, int]) -> list[int]:
@@ -80,10 +80,10 @@ def _how_telling(kind: ObjectType) -> tuple[bool, bool, bool]:
     return kind.owner == "user", kind.is_instance, kind.role != "container"
 
 
-def _shortest_cycle(tracing: Tracing, head: int, garbage: range) -> list[int]:
+def _shortest_cycle(tree: HeapTree, head: int, garbage: range) -> list[int]:
     ways, met = [[head]], {head}
     for way in ways:  # it grows meanwhile
-        for child in tracing.referents(way[-1], MOST_REFERENTS):
+        for child in tree.referents(way[-1], MOST_REFERENTS):
             if child == head:
                 return [*way, head]
             has_room = len(met) < MOST_MET and len(way) < LONGEST_CYCLE
@@ -93,11 +93,11 @@ def _shortest_cycle(tracing: Tracing, head: int, garbage: range) -> list[int]:
     return []
 
 
-def _paths(tracing: Tracing, cycle: Sequence[int]) -> Paths:
-    head = tracing.type_at(cycle[0])
-    root = Root(RootKind.GARBAGE, head.name, code_address=tracing.address_at(cycle[0]))
+def _paths(tree: HeapTree, cycle: Sequence[int]) -> Paths:
+    head = tree.type_at(cycle[0])
+    root = Root(RootKind.GARBAGE, head.name, code_address=tree.address_at(cycle[0]))
     steps = [
-        Step(at, tracing.type_at(rank), tracing.position_in(parent, rank), tracing.address_at(rank))
+        Step(at, tree.type_at(rank), tree.position_in(parent, rank), tree.address_at(rank))
         for at, (parent, rank) in enumerate(pairwise(cycle))
     ]
     return Paths([root], steps)

@@ -10,7 +10,7 @@ from leakwatch.analysis.heap.holders import NUMBERED_KEY, holder_of
 from leakwatch.analysis.heap.largest import holders_beneath
 from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes
 from leakwatch.analysis.heap.survey import MOST_OF_EACH, contents_at, paths_to
-from leakwatch.analysis.heap.tracing import Tracing, zeros
+from leakwatch.analysis.heap.tree import HeapTree, zeros
 from leakwatch.libraries import MODELS
 from leakwatch.model.device_memory import GARBAGE, Owned, Owners
 from leakwatch.model.heap import Flag, HeapCopy, Seen
@@ -24,10 +24,10 @@ class DeviceSurvey:
 
     def __init__(self, copy: HeapCopy, device: int, modules: Collection[int]) -> None:
         """`modules` are the addresses of those whose names are wanted."""
-        self._tracing = tracing = Tracing(copy, is_final=True)
-        tensors = {tracing.ranks[it.node]: it for it in copy.device_tensors if it.device == device}
-        self._tensors, self._roles = tensors, Roles(tracing, tensors)
-        claims, end = self._roles.claims, tracing.named_end
+        self._tree = tree = HeapTree(copy, is_final=True)
+        tensors = {tree.ranks[it.node]: it for it in copy.device_tensors if it.device == device}
+        self._tensors, self._roles = tensors, Roles(tree, tensors)
+        claims, end = self._roles.claims, tree.named_end
         # For each block that has no role, the rank of the first tensor that has it.
         last_first = sorted(tensors.items(), reverse=True)
         self._others = {it.data: rank for rank, it in last_first if it.data not in claims}
@@ -36,16 +36,16 @@ class DeviceSurvey:
         calls = (it for _, it in copy.roots[::-1] if it.is_local and it.name in MODELS.call_names)
         self._call_depths = {root.thread: root.depth for root in calls}
 
-        sizes = zeros(len(tracing.nodes), "f")
+        sizes = zeros(len(tree.nodes), "f")
         for rank in self._others.values():
             sizes[rank] = tensors[rank].bytes
-        tracing.beneath(sizes)
-        wanted = {*tracing.largest(sizes, MOST_OF_EACH, 0, end), *self._graphs[:MOST_OF_EACH]}
+        tree.beneath(sizes)
+        wanted = {*tree.largest(sizes, MOST_OF_EACH, 0, end), *self._graphs[:MOST_OF_EACH]}
         wanted |= {claim.owner for claim in claims.values() if claim.owner is not None}
-        wanted |= {rank for rank in self._roles.modules if tracing.address_at(rank) in modules}
-        self.paths, self._ranks = paths_to(tracing, wanted)
+        wanted |= {rank for rank in self._roles.modules if tree.address_at(rank) in modules}
+        self.paths, self._ranks = paths_to(tree, wanted)
         named = {address: rank for address, rank in self._others.items() if rank < end}
-        self._contents = contents_at(tracing, self._ranks, named)
+        self._contents = contents_at(tree, self._ranks, named)
         for contents, rank in zip(self._contents, self._ranks, strict=True):
             contents.bytes = sizes[rank]
 
@@ -80,23 +80,23 @@ class DeviceSurvey:
         )
 
     def _has_graph(self, rank: int) -> bool:
-        return Flag.HAS_GRAPH in self._tracing.flags_at(rank)
+        return Flag.HAS_GRAPH in self._tree.flags_at(rank)
 
     def _is_within_a_call(self, rank: int) -> bool:
-        *_, top = self._tracing.upwards(rank)
-        root = self._tracing.roots[self._tracing.nodes[top]]
+        *_, top = self._tree.upwards(rank)
+        root = self._tree.roots[self._tree.nodes[top]]
         return root.is_local and root.depth >= self._call_depths.get(root.thread, root.depth + 1)
 
     def _owned_with_no_role(self, names: Mapping[int, str]) -> Iterator[tuple[int, Owned]]:
         """A tensor that only native code holds, as autograd does those that it saves, has no owner."""
-        tracing = self._tracing
+        tree = self._tree
         for address, rank in self._others.items():
             size, has_graph = self._tensors[rank].bytes, self._has_graph(rank)
-            if rank < tracing.named_end and self._is_within_a_call(rank):
+            if rank < tree.named_end and self._is_within_a_call(rank):
                 yield address, Owned(size, "activations", None, has_graph)
-            elif rank < tracing.named_end:
+            elif rank < tree.named_end:
                 yield address, Owned(size, None, names.get(address), has_graph)
-            elif rank >= tracing.garbage_start and tracing.copy.is_whole:
+            elif rank >= tree.garbage_start and tree.copy.is_whole:
                 yield address, Owned(size, None, GARBAGE)
 
     def _graph_holder(

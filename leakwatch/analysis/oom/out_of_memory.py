@@ -18,12 +18,12 @@ from leakwatch.analysis.oom.uses import (
 )
 from leakwatch.model.flight import (
     Ending,
-    Flight,
-    Gauge,
-    Measured,
+    LimitUsage,
+    ProcessUsage,
     RecordedLine,
     Recordings,
     Refusal,
+    RunUsage,
 )
 from leakwatch.report import Finding, OutOfMemory, Report, Resource, Site
 
@@ -40,7 +40,7 @@ REFUSAL_SECONDS = 5.0
 
 
 class _Proof(NamedTuple):
-    gauge: Gauge
+    gauge: LimitUsage
     evidence: str
     pid: int | None = None
     at: Site | None = None
@@ -96,7 +96,7 @@ def brought_up_to_date(recordings: Recordings) -> Recordings:
     later = {pid: each for pid, each in recordings.records.items() if each.time > flight.time}
     processes = {each.pid: each for each in flight.processes}
     for pid, record in later.items():
-        unseen = Measured(
+        unseen = ProcessUsage(
             pid, f"worker [{pid}]", 0, record.inherited_bytes, first_step=flight.step or 0
         )
         then = processes.get(pid, unseen)
@@ -106,7 +106,7 @@ def brought_up_to_date(recordings: Recordings) -> Recordings:
             address_space_bytes=record.address_space_bytes,
         )
 
-    def moved(gauge: Gauge) -> Gauge:
+    def moved(gauge: LimitUsage) -> LimitUsage:
         figure = "own_bytes" if gauge.kind == "memory" else "address_space_bytes"
         after, before = (
             sum(getattr(each, figure) for each in these if gauge.pid in (None, each.pid))
@@ -129,7 +129,7 @@ def brought_up_to_date(recordings: Recordings) -> Recordings:
     return replace(recordings, flight=flight)
 
 
-def _full_shared_memory(flight: Flight, ending: Ending) -> _Proof | None:
+def _full_shared_memory(flight: RunUsage, ending: Ending) -> _Proof | None:
     gauge = next((each for each in flight.gauges if each.kind == "shared_memory"), None)
     if gauge is None:
         return None
@@ -180,7 +180,7 @@ def _last_refusal(recordings: Recordings, ending: Ending) -> tuple[int | None, R
     return None, None
 
 
-def _kill(flight: Flight, ending: Ending, findings: Sequence[Finding]) -> _Proof | None:
+def _kill(flight: RunUsage, ending: Ending, findings: Sequence[Finding]) -> _Proof | None:
     gauges = [each for each in flight.gauges if each.kind == "memory"]
     if ending.raised or ending.status not in (None, -_SIGKILL) or not gauges:
         return None

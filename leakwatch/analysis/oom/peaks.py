@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.oom.uses import listed, uses_of_process
-from leakwatch.model.flight import Holdings, Measured, Record, Recordings
+from leakwatch.model.flight import Holdings, ProcessUsage, Record, Recordings
 from leakwatch.model.readings import MIB
 from leakwatch.report import Finding, Peak, Report, Use, Vitals
 
@@ -90,7 +90,7 @@ def _with_uses(
     peak: Peak, record: Record, holdings: Holdings | None, findings: Sequence[Finding]
 ) -> Peak:
     missed = peak.bytes - record.rss_bytes
-    process = Measured(peak.pid, peak.process, peak.bytes, record.anonymous_bytes + missed)
+    process = ProcessUsage(peak.pid, peak.process, peak.bytes, record.anonymous_bytes + missed)
     uses = uses_of_process(process, _completed(record, missed), holdings, findings)
     *named, rest = listed(uses, peak.bytes, [peak.process])
     return replace(peak, uses=(*map(_briefly, named), rest) if named else ())

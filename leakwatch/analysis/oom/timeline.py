@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from leakwatch.model.flight import Gauge
+from leakwatch.model.flight import LimitUsage
 from leakwatch.model.readings import MIB
 
 MOST_LOOKS = 300
@@ -42,7 +42,7 @@ class Rise(NamedTuple):
     gained_bytes: int
     room_bytes: int
     stair_bytes: int  # what comes at once
-    has_turns: bool  # the program had chances to stop all through it
+    could_stop: bool  # the program had chances to stop all through it
 
     @property
     def seconds_left(self) -> float:
@@ -61,7 +61,7 @@ class Rise(NamedTuple):
 
 
 class Pressure(NamedTuple):
-    gauge: Gauge
+    gauge: LimitUsage
     rise: Rise | None
     excess_bytes: int = 0  # over the highest of all earlier looks
 
@@ -89,7 +89,7 @@ class Timeline:
         self._highest = self._own_highest = self._survived = 0
         self._others_at_start: int | None = None
 
-    def add(self, time: float, gauge: Gauge, step: int, turns: int) -> Pressure:
+    def add(self, time: float, gauge: LimitUsage, step: int, turns: int) -> Pressure:
         """Gives the gauge with what a post-mortem needs of its past."""
         excess = gauge.used_bytes - self._highest if self._highest else 0
         self._highest = max(self._highest, gauge.used_bytes)
@@ -132,7 +132,7 @@ class Timeline:
         if room > 2 * (self._highest - min(look.used_bytes for look in self._looks)):
             return None
         rises = [it for seconds in STRETCH_SECONDS if (it := self._rise_over(seconds, room))]
-        return max(rises, key=lambda rise: (rise.has_turns, rise.is_threatening), default=None)
+        return max(rises, key=lambda rise: (rise.could_stop, rise.is_threatening), default=None)
 
     def _rise_over(self, seconds: float, room: int) -> Rise | None:
         stretches = _rising_stretches(self._looks, seconds)

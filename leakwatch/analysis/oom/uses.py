@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from leakwatch.analysis.leaks.ownership import is_named_in
 from leakwatch.model.flight import (
-    Gauge,
     Holding,
     Holdings,
-    Measured,
+    LimitUsage,
+    ProcessUsage,
     Record,
     RecordedLine,
     Recordings,
@@ -38,7 +38,7 @@ INHERITED_PAGES = "copies of the parent's pages"
 
 
 def uses_under(
-    gauge: Gauge, recordings: Recordings, findings: Sequence[Finding]
+    gauge: LimitUsage, recordings: Recordings, findings: Sequence[Finding]
 ) -> tuple[Use, ...]:
     """What takes the room under one limit."""
     if gauge.kind == "shared_memory":  # a segment belongs to no one process
@@ -56,7 +56,7 @@ def uses_under(
     return listed(uses, gauge.used_bytes, [each.name for each in processes])
 
 
-def leakwatch_bytes_under(gauge: Gauge, recordings: Recordings) -> int | None:
+def leakwatch_bytes_under(gauge: LimitUsage, recordings: Recordings) -> int | None:
     """About how much of what is in use under a limit is leakwatch's own. None if no record says."""
     if gauge.kind == "shared_memory":
         return None
@@ -73,7 +73,7 @@ def leakwatch_bytes_under(gauge: Gauge, recordings: Recordings) -> int | None:
     return sum(amounts) or None
 
 
-def with_others(uses: Sequence[Use], gauge: Gauge) -> tuple[Use, ...]:
+def with_others(uses: Sequence[Use], gauge: LimitUsage) -> tuple[Use, ...]:
     """Takes what is not the run's out of the rest."""
     others = Use(gauge.used_bytes - gauge.own_bytes, holder=OTHERS)
     return listed([others, *uses[:-1]], gauge.used_bytes, uses[-1].processes)
@@ -91,7 +91,7 @@ def _with_waiting_line(record: Record, waiting_at: Site) -> Record:
 
 
 def uses_of_process(
-    process: Measured,
+    process: ProcessUsage,
     record: Record | None,
     holdings: Holdings | None = None,
     findings: Sequence[Finding] = (),

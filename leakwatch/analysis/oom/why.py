@@ -10,7 +10,7 @@ from typing import NamedTuple
 from leakwatch.analysis.leaks.series import floor_of
 from leakwatch.analysis.oom.uses import NOT_MEMORY
 from leakwatch.libraries import KEEPERS
-from leakwatch.model.flight import Flight, Gauge
+from leakwatch.model.flight import LimitUsage, RunUsage
 from leakwatch.report import OutOfMemory, Report, Use, Why
 from leakwatch.support.units import size
 
@@ -90,8 +90,8 @@ SHARED_MEMORY_LEAK = Reason(
 
 
 def decide(
-    gauge: Gauge,
-    flight: Flight,
+    gauge: LimitUsage,
+    flight: RunUsage,
     uses: Sequence[Use],
     report: Report,
     requested_bytes: int | None,
@@ -142,7 +142,7 @@ def with_leftovers(found: OutOfMemory) -> OutOfMemory:
 
 
 def _sudden(
-    flight: Flight, uses: Sequence[Use], has_stepped: bool, surge: int, least: float
+    flight: RunUsage, uses: Sequence[Use], has_stepped: bool, surge: int, least: float
 ) -> Reason:
     if not has_stepped:
         if len(uses) > 1 and len(uses[0].processes) > 1:
@@ -156,7 +156,7 @@ def _sudden(
     return PEAK if surge >= least else TOO_TIGHT
 
 
-def _has_kept_its_pace(gauge: Gauge, flight: Flight, gained: int, surge: int) -> bool:
+def _has_kept_its_pace(gauge: LimitUsage, flight: RunUsage, gained: int, surge: int) -> bool:
     """Growth that went on no faster in one long last step is the same growth."""
     first, last = gauge.floors[0][0], gauge.floors[-1][0]
     return surge * (last - first) <= SAME_PACE * gained * (flight.time - last)
@@ -180,7 +180,7 @@ def gained_with_steps(floors: Sequence[tuple[float, int]], surge: int) -> int:
     return round(min(whole, lately / LATE_SHARE))
 
 
-def _is_crowded_out(gauge: Gauge, flight: Flight, own_growth: int, reason: Reason) -> bool:
+def _is_crowded_out(gauge: LimitUsage, flight: RunUsage, own_growth: int, reason: Reason) -> bool:
     """Whatever may be the run's is taken for the run's: pages shared by forks, and shared memory."""
     if gauge.kind != "memory" or flight.has_other_ranks:
         return False

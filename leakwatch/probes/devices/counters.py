@@ -20,7 +20,7 @@ TORCH, TENSORFLOW, JAX = "torch.cuda", "tensorflow.python.eager.context", "jax._
 HOST_PLATFORMS = ("cpu",)
 
 
-class Counted(NamedTuple):
+class DeviceReading(NamedTuple):
     framework: str  # its module
     device: Device
     book: DeviceTotals | None = None
@@ -36,15 +36,15 @@ class Counters:
         self._attempt = attempt
         self._last: dict[int, Device | None] = {}  # torch's
 
-    def read(self) -> list[Counted]:
+    def read(self) -> list[DeviceReading]:
         readers = {TORCH: self._torch, TENSORFLOW: _tensorflow, JAX: _jax}
-        found: list[Counted] = []
+        found: list[DeviceReading] = []
         for name in filter(sys.modules.__contains__, readers):
             probe = partial(_read_one, name, readers[name])
             found += self._attempt(f"{name.partition('.')[0]}'s GPU counters", probe) or ()
         return found
 
-    def _torch(self, cuda: Any) -> Iterator[Counted]:
+    def _torch(self, cuda: Any) -> Iterator[DeviceReading]:
         """Asking the allocator takes its lock, whose holder may be waiting for the GIL. So once the
         hooks are at work, each device is asked only for what it had before them."""
         books = cuda_ledger.read_books(starts_anew=True)
@@ -53,10 +53,10 @@ class Counters:
             if number in books or not books or number not in self._last:
                 self._last[number] = read_torch_device(number, books.get(number))
             if device := self._last[number]:
-                yield Counted(TORCH, device, books.get(number))
+                yield DeviceReading(TORCH, device, books.get(number))
 
 
-def _read_one(name: str, read: Callable[[Any], Iterator[Counted]]) -> list[Counted]:
+def _read_one(name: str, read: Callable[[Any], Iterator[DeviceReading]]) -> list[DeviceReading]:
     try:
         return list(read(sys.modules.get(name)))
     except AttributeError:  # it is still being imported
@@ -101,7 +101,7 @@ def _is_forked(pid: int) -> bool:
     return procfs.is_forked(pid)
 
 
-def _tensorflow(eager: Any) -> Iterator[Counted]:
+def _tensorflow(eager: Any) -> Iterator[DeviceReading]:
     context = eager.context_safe()
     if context is None or not context._initialized or _is_forked(os.getpid()):
         return
@@ -110,7 +110,7 @@ def _tensorflow(eager: Any) -> Iterator[Counted]:
             info = context.get_memory_info(device.name)
             # Its pool never shrinks, and is not reported, so the peak stands in for it.
             name, used = device.name.rpartition("device:")[2], info["current"]
-            yield Counted(TENSORFLOW, Device(name, used, info["peak"], used))
+            yield DeviceReading(TENSORFLOW, Device(name, used, info["peak"], used))
 
 
 def jax_devices(bridge: Any) -> Iterator[Any]:
@@ -118,13 +118,13 @@ def jax_devices(bridge: Any) -> Iterator[Any]:
         yield from backend.local_devices() if backend.platform not in HOST_PLATFORMS else ()
 
 
-def _jax(bridge: Any) -> Iterator[Counted]:
+def _jax(bridge: Any) -> Iterator[DeviceReading]:
     for device in jax_devices(bridge):
         if stats := jax_stats(device):
             used, limit = stats["bytes_in_use"], stats.get("bytes_limit")
             source = f"{device}, JAX's pool" if limit else None
             pool = stats.get("pool_bytes", used)
-            yield Counted(JAX, Device(str(device), used, pool, used, limit, source))
+            yield DeviceReading(JAX, Device(str(device), used, pool, used, limit, source))
 
 
 def jax_stats(device: Any) -> dict[str, int] | None:

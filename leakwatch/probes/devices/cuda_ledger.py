@@ -137,7 +137,7 @@ class CudaTracer:
         with LEDGER.lock:
             live = LEDGER.blocks(self._number)
         return {
-            address: Sample(maker.source.line, size, size, False, may_be_owned=True, turn=turn)
+            address: Sample(maker.source.line, size, size, False, may_be_owned=True, iteration=turn)
             for address, (size, maker, turn) in live.items()
             if turn >= self._first_turn and maker.source.patience != IMPORTING
             if lines is None or maker.source.line in lines

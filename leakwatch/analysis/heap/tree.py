@@ -53,7 +53,7 @@ def zeros(count: int, code: Any = "I") -> memoryview[Any]:
     return memoryview(mmap.mmap(-1, 4 * count + 4, mmap.MAP_PRIVATE)).cast(code)[:count]
 
 
-class Tracing:
+class HeapTree:
     """A tree over the copy's nodes. A node's rank is its place in the order of reaching, so a parent
     always ranks before its children."""
 
