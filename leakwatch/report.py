@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from functools import cache
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from leakwatch.model.codec import check_format, from_plain
 
 FORMAT = 1
 
@@ -287,48 +287,9 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
-        if data["format"] > FORMAT:
-            raise ValueError(
-                f"the report has format {data['format']} and this leakwatch reads up to format "
-                f"{FORMAT}: upgrade leakwatch-ml"
-            )
-        return _build(cls, data)
+        check_format("the report", from_plain(int, data["format"], "format"), FORMAT)
+        return from_plain(cls, data, "the report")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=WORST_FIRST.index, default="undecided")
-
-
-_Record = TypeVar("_Record")
-_NESTED: dict[str, type] = {
-    "findings": Finding, "ignored": Finding, "processes": Process, "forecast": Forecast,
-    "nodes": Node, "limit": Limit, "vitals": Vitals, "sites": Site, "stack": Frame,
-    "holder_detail": HolderDetail, "peaks": Peak, "out_of_memory": OutOfMemory, "uses": Use,
-    "at": Site, "devices": Device, "package": Package,
-}  # fmt: skip
-
-
-@cache
-def _arguments(record: type) -> dict[str, bool]:
-    """Each with whether its numbers are whole."""
-    return {
-        each.name: bool(re.search(r"\bint\b", str(each.type)))
-        for each in fields(record)
-        if each.init
-    }
-
-
-def _build(record: type[_Record], data: Mapping[str, Any]) -> _Record:
-    """Keys that a later release added within this format are passed over."""
-    known = _arguments(record)  # type: ignore[arg-type]
-    return record(
-        **{key: _value(key, value, known[key]) for key, value in data.items() if key in known}
-    )
-
-
-def _value(key: str, value: Any, is_whole: bool) -> Any:
-    if isinstance(value, list):
-        return tuple(_value(key, each, is_whole) for each in value)
-    if is_whole and isinstance(value, float) and value.is_integer():  # some tools write 1 as 1.0
-        return int(value)
-    return _build(_NESTED[key], value) if isinstance(value, dict) else value

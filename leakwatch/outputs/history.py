@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from leakwatch.model.codec import check_format
 from leakwatch.model.readings import KIB, MIB
 from leakwatch.outputs.output import Update
 from leakwatch.report import Process, Report
@@ -165,11 +166,7 @@ def read_history(
         for line, value in _values(file):
             if (named := _columns(value)) is not None:
                 columns = named
-                if value["format"] > FORMAT:
-                    raise ValueError(
-                        f"the history has format {value['format']} and this leakwatch reads up to "
-                        f"format {FORMAT}: upgrade leakwatch-ml"
-                    )
+                check_format("the history", value["format"], FORMAT)
             elif columns and (record := _record(value, columns)):
                 yield record
             else:

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dataclasses
 import json
-import math
 import os
 import re
 import sys
-import types
-import typing
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal
 
+from leakwatch.model.codec import from_plain
 from leakwatch.model.readings import MIB
 from leakwatch.outputs.output import Update
 from leakwatch.report import Report
@@ -77,38 +72,10 @@ def read_report(folder: Path) -> Report:
     path = folder / REPORT
     try:
         stored = json.loads(read_plain(os.path.realpath(path)))  # DVC and others store it as a link
-        _check(stored, dict, "a report")
-        _check(stored["format"], int, "format")
-        report = Report.from_dict(stored)
-        _check(report, Report, "the report")
+        report = Report.from_dict(from_plain(dict, stored, "a report"))
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError, UnicodeDecodeError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise ValueError(f"{path} is not a leakwatch report: {reason}") from None
     if not report.processes:
         raise ValueError(f"{path} is not a leakwatch report: it lists no process")
     return report
-
-
-_fields_of = cache(typing.get_type_hints)
-
-
-def _check(value: Any, expected: Any, name: str) -> None:
-    """Raises TypeError, with the key's name, unless a value is as `leakwatch.report` declares it."""
-    form, parts = typing.get_origin(expected), typing.get_args(expected)
-    if form in (types.UnionType, typing.Union):  # always something or None
-        return None if value is None else _check(value, parts[0], name)
-    if form is Literal:
-        # A later release may add a kind or a resource within this format.
-        fits = value in parts or (name in ("kind", "resource") and isinstance(value, str))
-    elif form is tuple:
-        fits = isinstance(value, tuple) and (parts[-1] is ... or len(value) == len(parts))
-        for at, item in enumerate(value if fits else ()):
-            _check(item, parts[0 if parts[-1] is ... else at], name)
-    elif expected in (int, float):
-        fits = isinstance(value, (int, float)) and abs(value) < 1e30 and math.isfinite(value)
-    elif fits := isinstance(value, expected):
-        for key, kind in _fields_of(expected).items() if dataclasses.is_dataclass(value) else ():
-            _check(getattr(value, key), kind, key)
-    if not fits:
-        raise TypeError(f"{name} cannot be {repr(value)[:40]}")
-    return None

@@ -8,25 +8,19 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from leakwatch.model.flight import (
-    Holding,
-    Holdings,
-    LimitUsage,
-    ProcessUsage,
-    Record,
-    Recordings,
-    RunUsage,
-)
+from leakwatch.model.codec import check_format, from_plain, to_plain
+from leakwatch.model.flight import Holdings, Record, Recordings, RunUsage
 from leakwatch.outputs.folder import FLIGHT_FOLDER
 from leakwatch.probes.recorder import parse_record
-from leakwatch.report import Frame, Site
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes
 
 FORMAT = 1
 _FLIGHT = "run.flight"
+
+_Stored = TypeVar("_Stored")
 
 
 def _replace(path: Path, data: bytes) -> None:
@@ -35,21 +29,17 @@ def _replace(path: Path, data: bytes) -> None:
     os.replace(draft, path)
 
 
-def _save(path: Path, stored: dict[str, Any]) -> None:
-    _replace(path, json.dumps({"format": FORMAT, **stored}, default=vars).encode())
+def _save(path: Path, value: RunUsage | Holdings) -> None:
+    _replace(path, json.dumps({"format": FORMAT, **to_plain(value)}).encode())
 
 
 def save_flight(folder: str | Path, flight: RunUsage) -> None:
-    nested = {
-        key: [each._asdict() for each in getattr(flight, key)] for key in ("gauges", "processes")
-    }
-    _save(Path(folder, _FLIGHT), flight._asdict() | nested)
+    _save(Path(folder, _FLIGHT), flight)
 
 
 def save_holdings(spool: str, holdings: Holdings) -> None:
-    items = [each._asdict() for each in holdings.items]
     with contextlib.suppress(OSError):
-        _save(Path(spool, f"{os.getpid()}.holdings"), holdings._asdict() | {"items": items})
+        _save(Path(spool, f"{os.getpid()}.holdings"), holdings)
 
 
 def lead_workers_to(spool: str, kept: Path | None) -> None:
@@ -116,22 +106,10 @@ def _contents(folders: Sequence[str | Path | None], kind: str) -> Iterator[tuple
                 yield path, data
 
 
-def _load(data: bytes) -> dict[str, Any]:
-    stored: dict[str, Any] = json.loads(data)
-    if (version := stored.pop("format")) > FORMAT:
-        raise ValueError(f"they have format {version}: upgrade leakwatch-ml")
-    return stored
-
-
-def _flight(data: bytes) -> RunUsage:
-    stored = _load(data)
-    if site := stored["waiting_at"]:
-        site = Site(**site | {"stack": tuple(Frame(**frame) for frame in site["stack"])})
-    return RunUsage(**stored)._replace(
-        gauges=[LimitUsage(**each) for each in stored["gauges"]],
-        processes=[ProcessUsage(**each) for each in stored["processes"]],
-        waiting_at=site,
-    )
+def _load(kind: type[_Stored], data: bytes) -> _Stored:
+    stored = json.loads(data)
+    check_format("the flight folder", stored["format"], FORMAT)
+    return from_plain(kind, stored)
 
 
 def read_records(flight: RunUsage, *also: Path) -> Recordings:
@@ -143,11 +121,10 @@ def read_records(flight: RunUsage, *also: Path) -> Recordings:
         key=lambda record: record.time,
     ):
         records[record.pid] = record
-    holdings = {}
-    for path, data in _contents(folders, "holdings"):
-        stored = _load(data)
-        items = [Holding(**each) for each in stored["items"]]
-        holdings[int(path.name.partition(".")[0])] = Holdings(**stored)._replace(items=items)
+    holdings = {
+        int(path.name.partition(".")[0]): _load(Holdings, data)
+        for path, data in _contents(folders, "holdings")
+    }
     return Recordings(flight, records, holdings)
 
 
@@ -161,6 +138,8 @@ def read_peak_record(spool: str, pid: int) -> Record | None:
 def read_recordings(folder: Path) -> Recordings | None:
     """What a run that could not finish has left in its folder."""
     kept = folder / FLIGHT_FOLDER
-    flights = [_flight(data) for _, data in _contents([kept], "flight")]
-    flights += [_flight(data) for _, data in _contents([it.spool for it in flights], "flight")]
+    flights = [_load(RunUsage, data) for _, data in _contents([kept], "flight")]
+    flights += [
+        _load(RunUsage, data) for _, data in _contents([it.spool for it in flights], "flight")
+    ]
     return read_records(max(flights, key=lambda each: each.time), kept) if flights else None

@@ -169,7 +169,9 @@ def test_the_records_of_format_1_still_give_their_post_mortem():
     assert found["uses"][0]["holder"] == "predictions (local of evaluate)"
 
 
-@pytest.mark.parametrize("damage", ["", "{", "{}", '{"format": 99}', '{"format": 1, "sites": 3}'])
+@pytest.mark.parametrize(
+    "damage", ["", "{", "{}", '{"format": 99}', '{"format": 1, "sites": 3, "items": 3}']
+)
 @pytest.mark.parametrize("kind", ["flight", "record", "holdings"])
 def test_damaged_records_lose_nothing_of_the_report(kind, damage):
     shutil.copytree(RELEASED / "killed-format-1", "run")
