@@ -1,22 +1,22 @@
 """Every GPU scenario, with the right answer. The tests and the benchmark share these."""
 
-import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "gpu"
+from benchmarks import example
+
+EXAMPLES = example.EXAMPLES / "gpu"
 KIB, MIB = 1024, 1024**2
 DEVICE_BYTES = 2048 * MIB  # as in the examples' device.py
 # Long enough for a verdict on a slow leak, and so for a false alarm.
 HEALTHY_SECONDS = 25.0
 # For the twin of a program that fails within a few steps.
 BRIEF_SECONDS = 2.0
-_MARK = re.compile(r"# (?:leaks|takes the memory)(?:: (\w+))?$")
 
 
 @dataclass(frozen=True)
-class Case:
-    command: str  # a script's name, then its arguments
+class GpuScenario(example.Example):
+    FOLDER = EXAMPLES
+
     per_step: int | None = None  # the bytes that a slow leak keeps
     why: str | None = None  # of the out-of-memory error that ends it
     device: str = "cuda:0"
@@ -25,8 +25,6 @@ class Case:
     fix: str | None = None  # a part of the fix
     batch_is_no_help: bool = False
     has_roles: bool = False  # they are compared with those of an unwatched run
-    source: str | None = None  # the file with the marked line, if not the script itself
-    mark: str | None = None  # which of its marked lines, if it has several
     under_run: bool = False  # started with `leakwatch run`
     in_worker: bool = False
     seconds: float = BRIEF_SECONDS  # for a script that runs until it is told to stop
@@ -34,23 +32,8 @@ class Case:
     framework: str | None = None  # a module that it needs besides torch
 
     @property
-    def script(self):
-        return EXAMPLES / f"{self.command.split()[0]}.py"
-
-    @property
-    def arguments(self):
-        return self.command.split()[1:]
-
-    @property
     def is_healthy(self):
         return not (self.per_step or self.why)
-
-    @property
-    def lines(self):
-        """The (file name, line number) pairs that are marked for this variant."""
-        path = EXAMPLES / self.source if self.source else self.script
-        marks = map(_MARK.search, path.read_text().splitlines())
-        return {(path.name, n) for n, mark in enumerate(marks, 1) if mark and mark[1] == self.mark}
 
     def fixed(self):
         """The healthy twin. None for a case that is healthy itself."""
@@ -62,8 +45,8 @@ class Case:
 def leaks(name, per_step, holder, **more):
     """A slow leak, and the same so fast that it fills the device."""
     return {
-        name: Case(name, per_step, holder=holder, seconds=HEALTHY_SECONDS, **more),
-        f"{name}_fast": Case(f"{name} fast", why="leak", holder=holder, **more),
+        name: GpuScenario(name, per_step, holder=holder, seconds=HEALTHY_SECONDS, **more),
+        f"{name}_fast": GpuScenario(f"{name} fast", why="leak", holder=holder, **more),
     }
 
 
@@ -71,18 +54,18 @@ def too_large(variant, **more):
     """With a watch, and as an unchanged script."""
     more = {"why": "size", "has_roles": True, "source": "too_large.py", "mark": variant, **more}
     return {
-        f"large_{variant}": Case(f"too_large_watched {variant}", **more),
-        f"large_{variant}_unchanged": Case(f"too_large {variant}", under_run=True, **more),
+        f"large_{variant}": GpuScenario(f"too_large_watched {variant}", **more),
+        f"large_{variant}_unchanged": GpuScenario(f"too_large {variant}", under_run=True, **more),
     }
 
 
 def in_worker(variant):
     more = {"source": "too_large.py", "mark": "batch", "in_worker": True}
-    return Case(f"failing_worker {variant}", why="size", **more)
+    return GpuScenario(f"failing_worker {variant}", why="size", **more)
 
 
 def healthy(command, **more):
-    return Case(command, seconds=HEALTHY_SECONDS, **more)
+    return GpuScenario(command, seconds=HEALTHY_SECONDS, **more)
 
 
 HABITS = ("lengths", "pinned", "accumulation", "mixed")
@@ -92,19 +75,19 @@ CASES = {
     **leaks("kept_losses", 257 * KIB, "validation_losses", keeps_graph=True),
     **leaks("kept_activations", 256 * KIB, "recorded"),
     **leaks("second_device", 256 * KIB, "feature_cache", device="cuda:1", devices=2),
-    "evaluation": Case("evaluation", why="peak", fix="no_grad"),
-    "gathered_logits": Case(
+    "evaluation": GpuScenario("evaluation", why="peak", fix="no_grad"),
+    "gathered_logits": GpuScenario(
         "gathered_logits", why="peak", fix="eval_accumulation_steps", framework="transformers"
     ),
-    "long_batch": Case("long_batch", why="peak", fix="length"),
+    "long_batch": GpuScenario("long_batch", why="peak", fix="length"),
     **too_large("batch", fix="batch"),
     **too_large("model", batch_is_no_help=True),
     **too_large("weights", batch_is_no_help=True),
     **too_large("optimizer", fix="optimizer", batch_is_no_help=True),
-    "fragmentation": Case("fragmentation", why="fragmentation", holder="centroids"),
+    "fragmentation": GpuScenario("fragmentation", why="fragmentation", holder="centroids"),
     "worker_spawn": in_worker("spawn"),
     "worker_process": in_worker("process"),
-    "batch_size_search": Case("batch_size_search", seconds=5.0),
+    "batch_size_search": GpuScenario("batch_size_search", seconds=5.0),
     "healthy_loading": healthy("healthy_loop loading"),
     **{f"healthy_{habit}": healthy(f"healthy_loop {habit}") for habit in HABITS},
     "healthy_combined": healthy(f"healthy_loop {' '.join(HABITS)}"),

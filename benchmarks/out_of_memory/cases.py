@@ -1,16 +1,16 @@
 """Every way to run out of memory, with the right answer. Tests and the benchmark share these."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "out_of_memory"
+from benchmarks.example import EXAMPLES, Example
+
 MIB, GIB = 1024**2, 1024**3
-MARK = "# takes the memory"
 
 
 @dataclass(frozen=True)
-class Case:
-    command: str  # a script's name, then its arguments
+class Shortage(Example):
+    FOLDER = EXAMPLES / "out_of_memory"
+
     limit: int = GIB
     limit_source: str = "memory_limit"  # or "cgroup", "ulimit -v" or "/dev/shm"
     ending: str = "killed"  # or "worker killed", "pre-empted", "error", "stopped" or "finished"
@@ -26,32 +26,12 @@ class Case:
     needs: tuple[str, ...] = ()  # any of "torch", "mount" and "cgroup"
 
     @property
-    def script(self):
-        return EXAMPLES / f"{self.command.split()[0]}.py"
-
-    @property
-    def arguments(self):
-        return self.command.split()[1:]
-
-    @property
     def is_twin(self):
         return "--fixed" in self.arguments
 
     @property
     def resource(self):
         return "shared_memory" if self.limit_source == "/dev/shm" else "memory"
-
-    @property
-    def lines(self):
-        """The (file name, line number) pairs that are marked for this variant."""
-        marked = [
-            (number, line.partition(MARK)[2])
-            for number, line in enumerate(self.script.read_text().splitlines(), 1)
-            if MARK in line
-        ]
-        return {
-            (self.script.name, n) for n, tags in marked if not tags or self.arguments[0] in tags
-        }
 
     def fixed(self):
         """The twin that comes near the limit and lives. None unless this one runs out."""
@@ -68,20 +48,24 @@ SMALL = 768 * MIB
 def too_large(variant, **more):
     """The steps had been fitting, and it could never have fitted: both answers are true."""
     more = {"ending": "error", "requested": 8 * 6_000_000**2, **more}
-    return Case(f"too_large {variant}", why=PEAK + SIZE, **more)
+    return Shortage(f"too_large {variant}", why=PEAK + SIZE, **more)
 
 
 CASES = {
-    "evaluation": Case("evaluation", 2 * GIB, why=PEAK, warns=True),
-    "data_set": Case("data_set", why=SIZE, warns=True, under_run=True),
-    "worker_tables": Case("worker_tables", why=SIZE, workers=4, warns=True, peaks_in_main=False),
-    "fast_leak": Case("leak fast", SMALL, why=LEAK, warns=True),
-    "slow_leak": Case("leak slow", 480 * MIB, why=LEAK, holder="frames", warns=True),
-    "replay_array": Case(
+    "evaluation": Shortage("evaluation", 2 * GIB, why=PEAK, warns=True),
+    "data_set": Shortage("data_set", why=SIZE, warns=True, under_run=True),
+    "worker_tables": Shortage(
+        "worker_tables", why=SIZE, workers=4, warns=True, peaks_in_main=False
+    ),
+    "fast_leak": Shortage("leak fast", SMALL, why=LEAK, warns=True),
+    "slow_leak": Shortage("leak slow", 480 * MIB, why=LEAK, holder="frames", warns=True),
+    "replay_array": Shortage(
         "replay_buffer array", SMALL, why=SIZE, has_line=False, holder="observations", warns=True
     ),
-    "replay_deque": Case("replay_buffer deque", SMALL, why=SIZE, holder="transitions", warns=True),
-    "neighbours": Case(
+    "replay_deque": Shortage(
+        "replay_buffer deque", SMALL, why=SIZE, holder="transitions", warns=True
+    ),
+    "neighbours": Shortage(
         "level 20",
         limit_source="cgroup",
         why=("neighbours",),
@@ -94,11 +78,11 @@ CASES = {
     "too_large_bytearray": too_large("bytearray"),
     "too_large_torch": too_large("torch", needs=("torch",)),
     "too_large_written": too_large("written", limit=SMALL, ending="killed", requested=3 * SMALL),
-    "native_call": Case("native_call", why=PEAK),
-    "one_worker": Case(
+    "native_call": Shortage("native_call", why=PEAK),
+    "one_worker": Shortage(
         "one_worker", ending="worker killed", why=PEAK, warns=True, peaks_in_main=False
     ),
-    "ulimit": Case(
+    "ulimit": Shortage(
         "evaluation",
         limit_source="ulimit -v",
         ending="error",
@@ -106,7 +90,7 @@ CASES = {
         requested=5 * MIB,
         peaks_in_main=False,  # its twin gathers less when the watch's threads take address space
     ),
-    "shared_memory": Case(
+    "shared_memory": Shortage(
         "shared_memory",
         64 * MIB,
         "/dev/shm",
@@ -116,8 +100,8 @@ CASES = {
         peaks_in_main=False,
         needs=("torch", "mount"),
     ),
-    "preemption": Case("level 20", ending="pre-empted"),
-    "caught_error": Case("caught_error", ending="finished"),
-    "stopped_leak": Case("leak fast", SMALL, ending="stopped", stop_before_limit=True),
-    "level": Case("level 93", ending="finished", warns=True, stop_before_limit=True),
+    "preemption": Shortage("level 20", ending="pre-empted"),
+    "caught_error": Shortage("caught_error", ending="finished"),
+    "stopped_leak": Shortage("leak fast", SMALL, ending="stopped", stop_before_limit=True),
+    "level": Shortage("level 93", ending="finished", warns=True, stop_before_limit=True),
 }

@@ -34,7 +34,7 @@ def parse():
     add("--leakwatch", type=folder, metavar="DIR", help="holds another copy of the package")
     add("--known-leaks", action="store_true", help="let leakwatch use its table of releases")
     options = parser.parse_args()
-    known = {case.name: case for case in SETS[options.set]}
+    known = {case.command: case for case in SETS[options.set]}
     if unknown := set(options.names) - known.keys():
         parser.error(f"the set has no {', '.join(sorted(unknown))}")
     if not known:
@@ -48,7 +48,7 @@ def parse():
 
 
 def attempt(case, name, root, options):
-    folder = root / case.name / name
+    folder = root / case.command / name
     shutil.rmtree(folder, ignore_errors=True)  # an earlier run's report would be read as this one's
     try:
         return PARTS[name](case, folder, options)
@@ -77,8 +77,8 @@ def main():
         }
         try:
             for case, parts in pending.items():
-                done[case.name] = {name: part.result() for name, part in parts.items()}
-                print(results.row(case, done[case.name]), flush=True)
+                done[case.command] = {name: part.result() for name, part in parts.items()}
+                print(results.row(case, done[case.command]), flush=True)
                 (root / "results.json").write_text(json.dumps(done, indent=1))
         finally:
             pool.shutdown(cancel_futures=True)

@@ -1,13 +1,13 @@
 """The leaks that leakwatch was designed on, and the sets to choose from."""
 
-from benchmarks.wild.case import Case
 from benchmarks.wild.catalog_held_out import HELD_OUT
+from benchmarks.wild.leak import RealLeak
 
 OLD_NUMPY = "numpy==1.26.4"
 PYGAME = "pygame==2.6.1"
 
 DESIGN = [
-    Case(
+    RealLeak(
         "numpy_eye",
         "https://github.com/numpy/numpy/issues/30508",
         "numpy",
@@ -15,7 +15,7 @@ DESIGN = [
         "2.4.1",
         "Upgrade: assignment through `.flat` lost an iterator.",
     ),
-    Case(
+    RealLeak(
         "arrow_nested",
         "https://github.com/apache/arrow/issues/37989",
         "pyarrow",
@@ -24,7 +24,7 @@ DESIGN = [
         "Upgrade: converting a list of dicts lost references to their items.",
         beside=(OLD_NUMPY,),
     ),
-    Case(
+    RealLeak(
         "arrow_scanner",
         "https://github.com/apache/arrow/issues/39808",
         "pyarrow",
@@ -32,7 +32,7 @@ DESIGN = [
         None,
         "Pass `pre_buffer=False`: buffered ranges are kept for as long as the reader lives.",
     ),
-    Case(
+    RealLeak(
         "gymnasium_video",
         "https://github.com/Farama-Foundation/Gymnasium/issues/1377",
         "gymnasium",
@@ -49,7 +49,7 @@ DESIGN = [
             "python-dotenv==1.1.0",
         ),
     ),
-    Case(
+    RealLeak(
         "lightning_profiler",
         "https://github.com/Lightning-AI/pytorch-lightning/issues/10717",
         "lightning",
@@ -57,7 +57,7 @@ DESIGN = [
         None,
         "Turn the profiler off or give it a schedule: it records every operation of the fit.",
     ),
-    Case(
+    RealLeak(
         "transformers_eval_workers",
         "https://github.com/huggingface/transformers/issues/28469",
         "transformers",
@@ -67,7 +67,7 @@ DESIGN = [
         beside=("accelerate==1.9.0", "huggingface_hub==0.34.4", "tokenizers==0.21.4"),
         is_launched=True,
     ),
-    Case(
+    RealLeak(
         "pettingzoo_waterworld",
         "https://github.com/Farama-Foundation/PettingZoo/pull/1218",
         "pettingzoo",
@@ -76,7 +76,7 @@ DESIGN = [
         "Upgrade: the list of collision handlers was not cleared at a reset.",
         beside=(OLD_NUMPY, PYGAME, "pymunk==6.6.0", "cffi==1.17.1", "pycparser==2.22"),
     ),
-    Case(
+    RealLeak(
         "pydantic_recursive",
         "https://github.com/pydantic/pydantic/issues/8397",
         "pydantic-core",
@@ -86,7 +86,7 @@ DESIGN = [
         beside=("pydantic==2.5.2",),
         beside_fixed=("pydantic==2.5.3",),
     ),
-    Case(
+    RealLeak(
         "msgspec_tuples",
         "https://github.com/msgspec/msgspec/issues/379",
         "msgspec",
@@ -94,7 +94,7 @@ DESIGN = [
         "0.14.2",
         "Upgrade: decoding a tuple of more than 16 items lost a reference.",
     ),
-    Case(
+    RealLeak(
         "multidict_headers",
         "https://github.com/aio-libs/multidict/issues/1131",
         "multidict",
@@ -102,7 +102,7 @@ DESIGN = [
         "6.4.2",
         "Upgrade: making an `istr` leaked.",
     ),
-    Case(
+    RealLeak(
         "protobuf_map",
         "https://github.com/protocolbuffers/protobuf/issues/14571",
         "protobuf",

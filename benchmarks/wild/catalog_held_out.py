@@ -1,9 +1,9 @@
 """Leaks that leakwatch was not designed on."""
 
-from benchmarks.wild.case import Case
+from benchmarks.wild.leak import RealLeak
 
 HELD_OUT = [
-    Case(
+    RealLeak(
         "scipy_sqrtm",
         "https://github.com/scipy/scipy/pull/23563",
         "scipy",
@@ -11,7 +11,7 @@ HELD_OUT = [
         "1.16.2",
         "Upgrade: `sqrtm` returned an array around a buffer that nothing freed.",
     ),
-    Case(
+    RealLeak(
         "sklearn_linear_svr",
         "https://github.com/scikit-learn/scikit-learn/pull/34256",
         "scikit-learn",
@@ -19,7 +19,7 @@ HELD_OUT = [
         "1.9.1",
         "Upgrade: liblinear freed its copy of the problem for classifiers only.",
     ),
-    Case(
+    RealLeak(
         "tokenizers_long_text",
         "https://github.com/huggingface/tokenizers/issues/1539",
         "tokenizers",
@@ -27,7 +27,7 @@ HELD_OUT = [
         "0.21.0",
         "Upgrade: the BPE model cached whole documents, and limited only their number.",
     ),
-    Case(
+    RealLeak(
         "ujson_default",
         "https://github.com/ultrajson/ultrajson/issues/631",
         "ujson",
@@ -35,7 +35,7 @@ HELD_OUT = [
         "5.12.1",
         "Upgrade: `dumps` lost a reference to each non-ASCII string that `default` returned.",
     ),
-    Case(
+    RealLeak(
         "pandas_to_json",
         "https://github.com/pandas-dev/pandas/pull/62210",
         "pandas",
@@ -44,7 +44,7 @@ HELD_OUT = [
         "Upgrade: `to_json` lost references for each time stamp that has a time zone.",
         beside=("pytz==2025.2",),
     ),
-    Case(
+    RealLeak(
         "pandas_accessor",
         "https://github.com/pandas-dev/pandas/pull/58733",
         "pandas",
@@ -53,7 +53,7 @@ HELD_OUT = [
         "Upgrade: a series and its cached accessor made a cycle, which only the collector frees.",
         beside=("pytz==2025.2",),
     ),
-    Case(
+    RealLeak(
         "spacy_vocab",
         "https://github.com/explosion/spaCy/pull/13621",
         "spacy",
@@ -77,7 +77,7 @@ HELD_OUT = [
             "weasel==0.4.3",
         ),
     ),
-    Case(
+    RealLeak(
         "pybullet_shapes",
         "https://github.com/bulletphysics/bullet3/issues/3319",
         "pybullet",
@@ -85,7 +85,7 @@ HELD_OUT = [
         None,
         "Call `resetSimulation`, or make the shapes once: `removeBody` leaves a body's shape.",
     ),
-    Case(
+    RealLeak(
         "torchmetrics_auroc",
         "https://github.com/Lightning-AI/torchmetrics/issues/625",
         "torchmetrics",
@@ -93,7 +93,7 @@ HELD_OUT = [
         None,
         "Pass `thresholds`, or reset the metric: it keeps every prediction and target.",
     ),
-    Case(
+    RealLeak(
         "numba_raise",
         "https://github.com/numba/numba/issues/8689",
         "numba",
@@ -101,7 +101,7 @@ HELD_OUT = [
         None,
         "Return a status and do not raise: compiled code frees no arrays on an exception.",
     ),
-    Case(
+    RealLeak(
         "jax_shapes",
         "https://github.com/jax-ml/jax/issues/11923",
         "jax",

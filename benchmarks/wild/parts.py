@@ -21,7 +21,7 @@ def faulty(case, folder, options):
     expected = per_step * run.steps_per_second
     report = run.reports[-1]
     finding = next(iter(report["findings"]), None)
-    label = scoring.label_of(finding and finding["fix"], LABELS.get(case.name, ()))
+    label = scoring.label_of(finding and finding["fix"], LABELS.get(case.command, ()))
     return {
         "outside_bytes_per_second": outside.bytes_per_second,
         "outside_bytes_per_step": per_step,

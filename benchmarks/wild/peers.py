@@ -64,7 +64,7 @@ def mark(case, growths, package_files, package_functions):
             named += growth.bytes
         else:
             largest_other = max(largest_other, growth.bytes)
-    return {"line": line in case.lines, "package": named > largest_other}
+    return {"line": (case.script.name, line) in case.lines, "package": named > largest_other}
 
 
 def _bare_name(function):

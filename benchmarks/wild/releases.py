@@ -25,7 +25,9 @@ class Release:
         if is_fixed and case.fixed:
             version = case.fixed
             beside = beside if case.beside_fixed is None else case.beside_fixed
-        return cls(ROOT / f"{case.name}-{version}" / "site-packages", case.package, version, beside)
+        return cls(
+            ROOT / f"{case.command}-{version}" / "site-packages", case.package, version, beside
+        )
 
     @property
     def requirements(self):

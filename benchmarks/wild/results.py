@@ -31,7 +31,9 @@ def row(case, result):
     for name, describe in (("bare", _bare), ("faulty", _faulty), ("fixed", _fixed)):
         if name in result and "failure" not in result[name]:
             details += describe(result[name])
-    head = f"{case.name} ({case.package} {case.faulty}, {case.fixed or 'a workaround'}): {scores}"
+    head = (
+        f"{case.command} ({case.package} {case.faulty}, {case.fixed or 'a workaround'}): {scores}"
+    )
     return "\n".join([head, *(f"  {name:8} {text}" for name, text in details if text)])
 
 

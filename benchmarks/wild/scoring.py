@@ -31,7 +31,8 @@ def mark_faulty(case, report, true_bytes_per_second):
     rate, truth = memory_rate(leak) or 0, true_bytes_per_second
     return {
         "found": bool(leak),
-        "line": Path(site.get("file") or "") == case.script and site["line"] in case.lines,
+        "line": Path(site.get("file") or "") == case.script
+        and (case.script.name, site["line"]) in case.lines,
         "package": is_same_release(name, version, case.package, case.faulty),
         "rate": truth > 0 and abs(rate / truth - 1) <= RATE_TOLERANCE,
     }

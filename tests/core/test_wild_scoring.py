@@ -10,9 +10,9 @@ from benchmarks.wild.labels import LABELS, Label
 from benchmarks.wild.runs import Run
 from benchmarks.wild.scoring import false_alarms, label_of, mark_faulty
 
-CASES = {case.name: case for case in SETS["all"]}
+CASES = {case.command: case for case in SETS["all"]}
 CASE = CASES["pydantic_recursive"]
-SCRIPT, LINE = str(CASE.script), min(CASE.lines)
+SCRIPT, LINE = str(CASE.script), min(CASE.lines)[1]
 GUILTY, INNOCENT = "/site-packages/guilty/core.py", "/site-packages/innocent/core.py"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import trial
-from benchmarks.catalog import KIB, Case
+from benchmarks.catalog import KIB, Scenario
 from leakwatch.run.cluster import RAY_CLIENT
 from tests.programs import run, start
 
@@ -32,7 +32,7 @@ def leaks(report):
 
 
 def test_one_of_three_older_actors_leaks_on_a_second_node():
-    case = Case("ray_actors older", "retained", "Rollout.episodes", 64 * KIB, process="Rollout")
+    case = Scenario("ray_actors older", "retained", "Rollout.episodes", 64 * KIB, process="Rollout")
     names = [f"Rollout {number}" for number in range(3)]
     with start(case.script, *case.arguments, "--seconds=900") as program:
         program.until(has_judged(*names))
@@ -45,7 +45,9 @@ def test_one_of_three_older_actors_leaks_on_a_second_node():
 
 
 def test_one_of_ray_trains_workers_leaks():
-    case = Case("ray_train", "retained", "predictions", 128 * KIB, process="rank 1 RayTrainWorker")
+    case = Scenario(
+        "ray_train", "retained", "predictions", 128 * KIB, process="rank 1 RayTrainWorker"
+    )
     with start(case.script, "--seconds=900") as program:
         program.until(lambda report: trial.mark(case, report) == [])
         report = program.until(has_judged("rank 0 RayTrainWorker"))

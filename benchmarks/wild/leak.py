@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-PROGRAMS = Path(__file__).parent / "programs"
+from benchmarks.example import Example
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str  # of its program, in which the right lines end with `# leaks`
+class RealLeak(Example):
+    FOLDER = Path(__file__).parent / "programs"
+
     upstream: str  # the link to the report or the fix
     package: str  # the distribution that is at fault
     faulty: str  # its release that leaks
@@ -18,12 +19,3 @@ class Case:
     seconds: int = 60
     beside_fixed: tuple[str, ...] | None = None  # if the fixed release needs others than `beside`
     is_launched: bool = False  # watched by `leakwatch run`, and not from within the program
-
-    @property
-    def script(self):
-        return PROGRAMS / f"{self.name}.py"
-
-    @property
-    def lines(self):
-        text = self.script.read_text().splitlines()
-        return {number for number, line in enumerate(text, 1) if line.endswith("# leaks")}
