@@ -18,7 +18,7 @@ from typing import Any
 
 from leakwatch import startup
 from leakwatch.analysis.forecast import is_imminent
-from leakwatch.attach import entry, vector_envs
+from leakwatch.attach import entry, gymnasium_workers
 from leakwatch.libraries.ipython import CELL_ENDED
 from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
@@ -108,8 +108,8 @@ class Attachment:
             self._started_in = os.getpid()
             watch_thread.submit(partial(self.boundary.run, join))
             self._wait_for_threads()
-            if self._starts == 1 and self.session and vector_envs.is_gymnasium_loaded():
-                self.boundary.run_aside(vector_envs.enter_gymnasium, self.session.children)
+            if self._starts == 1 and self.session and gymnasium_workers.is_gymnasium_loaded():
+                self.boundary.run_aside(gymnasium_workers.enter_gymnasium, self.session.children)
         except BaseException:  # the program's own, after which no end hook is called
             self.stop()
             raise

@@ -18,7 +18,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.attach import loaders
+from leakwatch.probes import torch_loaders
 from leakwatch.support import background
 from leakwatch.support.extension import AVAILABLE, native
 from leakwatch.support.forks import register_at_fork
@@ -33,11 +33,11 @@ _PID_NAMESPACE = "/proc/self/ns/pid"
 _REDEEM = """
 try:
     from leakwatch.attach import entry
-    from leakwatch.attach import loaders
+    from leakwatch.probes import torch_loaders
 except ImportError:
     pass
 else:
-    loaders.data_set_number = {}
+    torch_loaders.data_set_number = {}
     entry.{}({!r})
 """
 # Without the extension: a child that only runs another program is spared the rest.
@@ -57,7 +57,7 @@ class Ticket:
         self._call, self._text = (function, spool), text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        source = _REDEEM.format(loaders.number_the_worker_being_started(), *self._call)
+        source = _REDEEM.format(torch_loaders.number_the_worker_being_started(), *self._call)
         return eval, (f"exec({source!r}, {{}}) or {self._text!r}", {})
 
 
@@ -219,7 +219,7 @@ def _abandon_imports() -> None:
 
 def _before_fork() -> None:
     if not _is_switched_off:
-        loaders.number_the_worker_being_started()
+        torch_loaders.number_the_worker_being_started()
 
 
 def _after_fork_in_parent() -> None:

@@ -14,7 +14,7 @@ from leakwatch.checks.checker import Checker
 from leakwatch.checks.envs import check_calls
 from leakwatch.cli.common import Failure, json_option, read_settings, settings_options, show
 from leakwatch.outputs import text
-from leakwatch.outputs.folder import default_path
+from leakwatch.run.folder import default_path
 from leakwatch.settings import count_of_seconds
 from leakwatch.support.masking import masked
 

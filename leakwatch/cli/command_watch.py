@@ -11,10 +11,10 @@ from dataclasses import replace
 import psutil
 
 from leakwatch.attachment import Attachment
-from leakwatch.outputs.folder import Folder, default_path
 from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.probes import ranks
 from leakwatch.report import Report
+from leakwatch.run.folder import Folder, default_path
 from leakwatch.run.member import Subject
 from leakwatch.run.publisher import Publisher
 from leakwatch.settings import Settings

@@ -10,12 +10,12 @@ import psutil
 
 from leakwatch.cli.common import Failure, json_option, show
 from leakwatch.outputs import text
-from leakwatch.outputs.folder import SILENT_SECONDS, is_held
 from leakwatch.outputs.html.page import render
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
 from leakwatch.outputs.unpublished import SUBFOLDER, make_folder
 from leakwatch.report import Report
+from leakwatch.run.folder import SILENT_SECONDS, is_held
 from leakwatch.run.post_mortem import as_it_stands
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes

@@ -15,10 +15,9 @@ from typing import Protocol
 import psutil
 
 from leakwatch.analysis.merge import relabel
-from leakwatch.attach import loaders
 from leakwatch.model.flight import Holdings
 from leakwatch.outputs import usage_text
-from leakwatch.probes import procfs, ranks
+from leakwatch.probes import procfs, ranks, torch_loaders
 from leakwatch.process.monitor import CALM_SHARE, Monitor
 from leakwatch.process.progress import Progress
 from leakwatch.process.steps import ImportedSteps
@@ -163,7 +162,7 @@ def _report(monitor: Monitor) -> Report:
     """Under the role that the process shows from inside. An adapter may know better."""
     loader = sys.modules.get("torch.utils.data._utils.worker")
     if info := getattr(loader, "_worker_info", None):
-        number = loaders.data_set_number
+        number = torch_loaders.data_set_number
         return monitor.report(
             "loader worker", info.id, f"data set {number}" if number > 1 else None
         )

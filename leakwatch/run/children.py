@@ -17,8 +17,8 @@ from leakwatch.model.readings import Moment
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
 from leakwatch.run.child import Child
-from leakwatch.run.departed import Departed
 from leakwatch.run.descendants import Descendants
+from leakwatch.run.roster import Departed
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
 from leakwatch.transports.spool import Clock, Spool

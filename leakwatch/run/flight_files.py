@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from leakwatch.model.codec import check_format, from_plain, to_plain
 from leakwatch.model.flight import Holdings, Record, Recordings, RunUsage
-from leakwatch.outputs.folder import FLIGHT_FOLDER
 from leakwatch.probes.recorder import parse_record
+from leakwatch.run.folder import FLIGHT_FOLDER
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from leakwatch.analysis.job import merge_job
 from leakwatch.outputs.console import Console
-from leakwatch.outputs.folder import Folder, has_strangers_files, is_held
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
-from leakwatch.run.parts import ASIDE, Parts, is_any_rank_running
+from leakwatch.run.folder import Folder, has_strangers_files, is_held
+from leakwatch.run.subfolders import ASIDE, Parts, is_any_rank_running
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
 

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from functools import partial
 
 from leakwatch.outputs.console import Console
-from leakwatch.outputs.folder import FLIGHT_FOLDER
 from leakwatch.probes import recorder
 from leakwatch.probes.limits import read_limit
 from leakwatch.process.monitor import Monitor
 from leakwatch.report import Node, Report
 from leakwatch.run import flight_files
-from leakwatch.run.cluster import Cluster
+from leakwatch.run.folder import FLIGHT_FOLDER
 from leakwatch.run.limit_watch import LimitWatch
 from leakwatch.run.member import Member, publishers_of
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic
+from leakwatch.transports.ray.cluster import Cluster
 
 # The recorder's thread writes to the run's folder once this share of the room has been taken.
 KEEP_FROM_SHARE = 0.25

@@ -11,7 +11,7 @@ from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.outputs.tensorboard import TensorBoardWriter
 from leakwatch.report import Report
 from leakwatch.run.killed_run import examined
-from leakwatch.run.parts import ASIDE, Parts
+from leakwatch.run.subfolders import ASIDE, Parts
 
 
 def as_it_stands(folder: Path, last: Report, is_live: bool, status: int | None = None) -> Report:

@@ -17,7 +17,6 @@ import psutil
 from leakwatch.model.flight import RunUsage
 from leakwatch.model.readings import Count, LineStat
 from leakwatch.outputs.console import Console
-from leakwatch.outputs.folder import Folder, default_path, is_held
 from leakwatch.outputs.history import HistoryWriter
 from leakwatch.outputs.output import Output, Update
 from leakwatch.outputs.phrases import plain
@@ -28,8 +27,9 @@ from leakwatch.probes.ranks import Rank
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
 from leakwatch.run.flight_files import FlightKeeper, remove_flight
+from leakwatch.run.folder import Folder, default_path, is_held
 from leakwatch.run.job import Job, Turn
-from leakwatch.run.parts import PROGRAM, RANK
+from leakwatch.run.subfolders import PROGRAM, RANK
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic, timestamp

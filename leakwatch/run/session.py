@@ -32,7 +32,6 @@ from leakwatch.process.steps import ImportedSteps
 from leakwatch.process.usage import Usage
 from leakwatch.report import Report
 from leakwatch.run.children import ChildProcesses
-from leakwatch.run.cluster import Cluster
 from leakwatch.run.limit_response import LimitResponse
 from leakwatch.run.limit_watch import LimitWatch
 from leakwatch.run.member import Member, publishers_of
@@ -43,6 +42,7 @@ from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.forks import register_at_fork
 from leakwatch.support.messages import say, wait_for_messages
+from leakwatch.transports.ray.cluster import Cluster
 
 # A report is made this often, and at once when this process's findings change or memory leaps.
 REPORT_SECONDS = 3.0

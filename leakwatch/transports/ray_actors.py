@@ -25,11 +25,11 @@ from leakwatch.process import agent
 from leakwatch.process.monitor import Monitor
 from leakwatch.process.progress import Progress
 from leakwatch.report import Node, Report
-from leakwatch.run.departed import Departed
+from leakwatch.run.roster import Departed
 from leakwatch.support import background
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic, timestamp
-from leakwatch.transports.ray_store import (
+from leakwatch.transports.ray.store import (
     CALL_SECONDS,
     MOST_MISSED,
     call_period,

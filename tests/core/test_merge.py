@@ -8,7 +8,7 @@ from leakwatch.analysis.leaks.copying import Copying
 from leakwatch.analysis.merge import merge, relabel
 from leakwatch.model.readings import Moment
 from leakwatch.report import Peak, Report, Use
-from leakwatch.run.departed import Departed
+from leakwatch.run.roster import Departed
 
 MAIN = process_report(1, "main")
 

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from leakwatch.cli import main
-from leakwatch.outputs.folder import Folder
 from leakwatch.outputs.history import read_history
 from leakwatch.outputs.report_file import read_report
+from leakwatch.run.folder import Folder
 
 RELEASED = Path(__file__).parent / "released" / "format-1"
 

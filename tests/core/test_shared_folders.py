@@ -11,10 +11,10 @@ from click.testing import CliRunner
 from leakwatch import LeakWatch
 from leakwatch.cli import main
 from leakwatch.model.flight import RunUsage
-from leakwatch.outputs.folder import Folder
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
 from leakwatch.run.flight_files import FlightKeeper
+from leakwatch.run.folder import Folder
 from leakwatch.run.interruption import StopSignal
 from leakwatch.support.boundary import RAISE_VARIABLE
 from leakwatch.support.files import append

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import trial
 from benchmarks.catalog import KIB, Scenario
-from leakwatch.run.cluster import RAY_CLIENT
+from leakwatch.transports.ray.cluster import RAY_CLIENT
 from tests.programs import run, start
 
 DRIVER = Path(__file__).with_name("ray_driver.py")

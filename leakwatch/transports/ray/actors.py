@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from leakwatch.analysis.merge import relabel
-from leakwatch.attach import ray_caller
 from leakwatch.libraries.ray import runs_users_code
 from leakwatch.process.progress import Progress
 from leakwatch.report import Node, Report
-from leakwatch.run.departed import Departed
+from leakwatch.run.roster import Departed
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.masking import masked
-from leakwatch.transports.ray_agent import (
+from leakwatch.transports.ray import caller
+from leakwatch.transports.ray.link import (
     ACTOR,
     Keys,
     clock_key,
@@ -27,7 +27,7 @@ from leakwatch.transports.ray_agent import (
     keys_of,
     quiet_period,
 )
-from leakwatch.transports.ray_store import MOST_MISSED, living_actors, own_node, store
+from leakwatch.transports.ray.store import MOST_MISSED, living_actors, own_node, store
 from leakwatch.transports.spool import ABANDONED_SECONDS, Clock
 
 # Actors are told the step this often, since their rates per step are no more exact than that.
@@ -185,7 +185,7 @@ class Job:
         ]
         if silent:
             self._next_round, self._gap = now + self._gap, min(2 * self._gap, LONGEST_GAP_SECONDS)
-            self._caller = ray_caller.launch(self.node, self._job, [it.id for it in silent])
+            self._caller = caller.launch(self.node, self._job, [it.id for it in silent])
             for actor in silent:
                 actor.is_called = True
 

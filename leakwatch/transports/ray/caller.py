@@ -16,8 +16,8 @@ from typing import Any
 
 import ray
 
-from leakwatch.attach.ray_ticket import Ticket
-from leakwatch.transports.ray_store import living_actors
+from leakwatch.transports.ray.store import living_actors
+from leakwatch.transports.ray.ticket import Ticket
 
 # A call that has been delivered stays in a busy actor's queue when this process has gone.
 DELIVERY_SECONDS = 10.0

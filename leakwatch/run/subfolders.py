@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from leakwatch.analysis.job import ranks_in
 from leakwatch.analysis.merge import ended
-from leakwatch.outputs.folder import is_abandoned
 from leakwatch.outputs.report_file import REPORT
 from leakwatch.report import OutOfMemory, Report
+from leakwatch.run.folder import is_abandoned
 from leakwatch.run.killed_run import DAMAGED, examined
 from leakwatch.support.files import read_plain, refuse_planted_links
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from leakwatch.analysis.merge import relabel
-from leakwatch.attach import entry, ray_ticket
+from leakwatch.attach import entry
 from leakwatch.model.flight import Holdings
 from leakwatch.probes import recorder
 from leakwatch.process import agent
@@ -23,7 +23,8 @@ from leakwatch.support import background
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.transports import ray_actors
-from leakwatch.transports.ray_store import CALL_SECONDS, call_period, own_node, store
+from leakwatch.transports.ray import ticket
+from leakwatch.transports.ray.store import CALL_SECONDS, call_period, own_node, store
 from leakwatch.transports.spool import Clock, find_ancestors_spool
 
 ACTOR = "actor"  # the role of one that leaves its name to the driver
@@ -63,7 +64,7 @@ def start(actor_id: Any) -> None:
         return
     with Boundary():
         if _is_running.acquire(False):
-            ray_ticket.add_to_new_classes()
+            ticket.add_to_new_classes()
             link = _Link(actor_id.job_id.hex(), actor_id.hex())
             if not background.start_thread(partial(_run, link)):
                 _is_running.release()
@@ -80,7 +81,7 @@ def _run(link: _Link) -> None:
                 background.sleep(link.quiet_seconds if link.is_requested else CALL_SECONDS)
             link.withdraw()
         finally:
-            ray_ticket.stop_adding()
+            ticket.stop_adding()
             _is_running.release()
 
 

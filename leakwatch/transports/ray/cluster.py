@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from leakwatch.attach import ray_ticket
 from leakwatch.process.progress import Progress
 from leakwatch.report import Node, Report
-from leakwatch.run.departed import Departed
 from leakwatch.run.member import Member
+from leakwatch.run.roster import Departed
+from leakwatch.transports.ray import ticket
 
 if TYPE_CHECKING:
-    from leakwatch.transports.ray_job import Job
+    from leakwatch.transports.ray.actors import Job
 
 RAY_CLIENT = (
     "Ray's actors are not watched, since this program reaches them through Ray Client (ray://)."
@@ -38,7 +38,7 @@ class Cluster:
     def tell(self, progress: Progress) -> None:
         """Call it often: one call has to come between the import of Ray and the first actor."""
         if not _is_rays_worker():
-            ray_ticket.add_to_new_classes()
+            ticket.add_to_new_classes()
         if self._job and self._job.node is _driver()[1]:
             self._job.tell(progress)
 
@@ -64,7 +64,7 @@ class Cluster:
         if keep_workers:
             return
         if not _is_rays_worker():
-            ray_ticket.stop_adding()
+            ticket.stop_adding()
         if job := self._job:
             self._job = None
             job.close(is_connected=job.node is _driver()[1])
@@ -77,7 +77,7 @@ class Cluster:
             self._job = None
             job.close(is_connected=False)
         if node and not self._job:
-            from leakwatch.transports.ray_job import Job
+            from leakwatch.transports.ray.actors import Job
 
             self._job = self._last_job = Job(job_id, node, self._departed, self._counts)
 

@@ -1,0 +1,1 @@
+"""Snapshots from Ray's actors, through its key-value store."""
