@@ -165,8 +165,8 @@ def _longest_hold(job):
 def hold(shape):
     """All that looks at the heap, on a heap or a stack of an awkward shape."""
     from leakwatch.model.readings import Moment
-    from leakwatch.probes.by_value import with_files
     from leakwatch.probes.census import Census
+    from leakwatch.probes.cloudpickle_frames import with_files
     from leakwatch.probes.code import BY_VALUE
     from leakwatch.probes.sampler import Sampler
     from leakwatch.process.inspector import inspect
@@ -198,14 +198,14 @@ def hold(shape):
 def traced_call(depth, objects):
     """One call that makes many objects and keeps the GIL, during the brief tracemalloc session."""
     from benchmarks.heap_shapes import at_depth
-    from leakwatch.probes.snapshots import Snapshots
+    from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 
     def call():
         began = time.thread_time()
         return list(range(int(objects))), time.thread_time() - began
 
     def measure():
-        snapshots, bare = Snapshots(), call()[1]
+        snapshots, bare = TracemallocTracer(), call()[1]
         bare_mib = _peak_mib()
         snapshots.arm()
         kept, seconds = call()
@@ -263,7 +263,7 @@ def holes():
     with LeakWatch() as watch:
         while last - began < 90:
             sum(range(2000)), bytes(2000)
-            if watch._watch.progress.due:
+            if watch._watch.progress.request_reading:
                 started = time.thread_time()
                 watch.step()
                 in_steps += time.thread_time() - started

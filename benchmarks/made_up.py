@@ -15,7 +15,7 @@ from leakwatch.model.readings import (
     Reading,
     Source,
 )
-from leakwatch.process.states import Watching
+from leakwatch.process.states import TraceSchedule
 from leakwatch.report import Finding, Limit, Node, Process, Report, Site, Vitals
 
 MIB = 1024**2
@@ -36,7 +36,7 @@ class Run:
     def __init__(self, lines=(), rings=(), untraced=None, resident=None, can_trace=True, seed=0):
         self.lines, self.rings = dict(lines), dict(rings)
         self.untraced, self.resident = untraced or (lambda _: 0), resident or (lambda _: 0)
-        self.judge, self.watching = Judge(can_trace), Watching()
+        self.judge, self.watching = Judge(can_trace), TraceSchedule()
         self.seconds = self.traced_seconds = 0.0
         self.cycle_seconds = float("inf")
         self.steps = lambda seconds: 1 + seconds * STEPS_PER_SECOND

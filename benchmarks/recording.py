@@ -15,19 +15,19 @@ from benchmarks.made_up import inspection_of
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.model.readings import (
     KIB,
-    Beneath,
     Blocks,
     Call,
+    CalledPackages,
     Cycle,
     Holder,
     Inspection,
     Line,
     Moment,
-    Patience,
     Pool,
+    PreallocatedBuffer,
     Reading,
-    Reserve,
     Source,
+    WarmUp,
 )
 from leakwatch.outputs import text
 from leakwatch.outputs.phrases import place
@@ -45,7 +45,7 @@ def rows(path):
 
 def readings(recorded):
     sources = [
-        Source(Pool(pool), Line(*line), Line(*inner), Patience(*patience))
+        Source(Pool(pool), Line(*line), Line(*inner), WarmUp(*patience))
         for pool, line, inner, patience in (value for what, value in recorded if what == "source")
     ]
     for at, (what, value) in enumerate(recorded):
@@ -105,7 +105,7 @@ def _inspection(value):
         return Holder(**{**named(it), "shares": by_line(it["shares"], float), **more})
 
     def beneath(it):
-        return Beneath(*(tuple(map(package, each)) for each in it))
+        return CalledPackages(*(tuple(map(package, each)) for each in it))
 
     cycle = value.get("cycle")
     built = {
@@ -119,7 +119,7 @@ def _inspection(value):
         "context": by_line(value["context"], str),
         "frames": by_line(value["frames"], lambda it: frozenset(frames(it))),
         "holders": tuple(map(holder, value["holders"])),
-        "reserves": tuple(Reserve(**named(it)) for it in value["reserves"]),
+        "reserves": tuple(PreallocatedBuffer(**named(it)) for it in value["reserves"]),
     }
     return Inspection(**{**value, **built})
 

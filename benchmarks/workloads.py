@@ -44,9 +44,9 @@ def begin():
     elif mode == "idle-thread":  # with a second thread, malloc and shared_ptr start to lock
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     elif mode == "armed":
-        from leakwatch.process.states import Watching
+        from leakwatch.process.states import TraceSchedule
 
-        Watching.advance = lambda watching, *_: setattr(watching, "trace_began", -1e9)
+        TraceSchedule.advance = lambda watching, *_: setattr(watching, "trace_began", -1e9)
 
 
 def piece_done():

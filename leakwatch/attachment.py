@@ -22,7 +22,7 @@ from leakwatch.attach import entry, gymnasium_workers
 from leakwatch.libraries.ipython import CELL_ENDED
 from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
-from leakwatch.probes import notebook, ranks
+from leakwatch.probes import ipython_shell, ranks
 from leakwatch.probes.errors import describe_error
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
@@ -109,7 +109,9 @@ class Attachment:
             watch_thread.submit(partial(self.boundary.run, join))
             self._wait_for_threads()
             if self._starts == 1 and self.session and gymnasium_workers.is_gymnasium_loaded():
-                self.boundary.run_aside(gymnasium_workers.enter_gymnasium, self.session.children)
+                self.boundary.run_on_own_thread(
+                    gymnasium_workers.enter_gymnasium, self.session.children
+                )
         except BaseException:  # the program's own, after which no end hook is called
             self.stop()
             raise
@@ -125,10 +127,10 @@ class Attachment:
     ) -> None:
         for warning in () if self.session else unknown_variables():
             say(logging.WARNING, warning)
-        if self._call and (shell := notebook.shell()):
+        if self._call and (shell := ipython_shell.shell()):
             shell.events.register(CELL_ENDED, _after_cell)
         entry.stop_agent()
-        stack = lines and tuple((notebook.cell_name(file), line) for file, line in lines)
+        stack = lines and tuple((ipython_shell.cell_name(file), line) for file, line in lines)
         session = Session.for_call(self, stack, self.boundary)
         if session is not self.session:
             self.session, self.publisher = session, self.given_publisher
@@ -149,7 +151,7 @@ class Attachment:
         progress = self.progress
         progress.step += step - self._counted
         self._counted = step
-        if progress.due is not None:
+        if progress.request_reading is not None:
             progress.advance(0)
 
     def stop(self, for_good: bool = False, error: BaseException | None = None) -> None:
@@ -233,7 +235,9 @@ def _after_cell(result: Any) -> None:
     """A cell that is interrupted, or fails, skips its callbacks' end hooks, and the process lives on."""
     _stop_abandoned(None, getattr(result, "error_in_exec", None))
     if not Session.current:
-        Boundary().run_aside(lambda: notebook.shell().events.unregister(CELL_ENDED, _after_cell))
+        Boundary().run_on_own_thread(
+            lambda: ipython_shell.shell().events.unregister(CELL_ENDED, _after_cell)
+        )
 
 
 def _stop_abandoned(new_call: _Call | None, error: BaseException | None = None) -> None:

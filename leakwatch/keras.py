@@ -104,7 +104,7 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
         watch = self._watch
         self._last_batch, self._stop_flag = -1, stop_flag
         if watch.settings.stop_before_limit:
-            watch.boundary.run_aside(self._see_if_it_can_stop)
+            watch.boundary.run_on_own_thread(self._see_if_it_can_stop)
         folder = partial(_tensorboards_folder, _siblings())
         watch.start(None, batches, folder, within=("fit", "evaluate", "predict"))
 

@@ -57,7 +57,7 @@ class LeakWatchCallback(Adapter, Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_due = getattr(getattr(trainer, "_logger_connector", None), "should_update_logs", False)
         if is_due and trainer.loggers and trainer.is_global_zero and self._watch.headline:
-            self._watch.boundary.run_aside(_log, trainer, self._watch.headline)
+            self._watch.boundary.run_on_own_thread(_log, trainer, self._watch.headline)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         """A stop that waited for the next batch would bring another validation with it."""

@@ -51,10 +51,10 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
         watch = self._watch
         if not watch.settings.enabled:
             return
-        watch.boundary.run_aside(self._prepare, algorithm)
+        watch.boundary.run_on_own_thread(self._prepare, algorithm)
         if self._actors:
             watch.start(framework_dir=partial(_lasting_folder, algorithm))
-            watch.boundary.run_aside(self._enrol, algorithm, True)
+            watch.boundary.run_on_own_thread(self._enrol, algorithm, True)
 
     def _prepare(self, algorithm: Any) -> None:
         # `algorithm.stop()` fires no hook.
@@ -63,7 +63,7 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
 
     def on_env_runners_recreated(self, *, algorithm: Any, **_: Any) -> None:
         if self._actors:
-            self._watch.boundary.run_aside(self._enrol, algorithm, True)
+            self._watch.boundary.run_on_own_thread(self._enrol, algorithm, True)
 
     on_workers_recreated = on_env_runners_recreated  # its only name in Ray 2.40
 
@@ -75,7 +75,7 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
         watch = self._watch
         if self._actors is None:
             return
-        watch.boundary.run_aside(self._end_iteration, self._actors, algorithm, result)
+        watch.boundary.run_on_own_thread(self._end_iteration, self._actors, algorithm, result)
         watch.progress.advance(0)
         # Not through the metrics logger, which smooths values and averages over runners.
         result["leakwatch"] = dict(watch.headline)
@@ -96,7 +96,7 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
     def _clean_up(self, reference: weakref.ref[Any]) -> None:
         self._watch.stop(for_good=True)
         if self._actors:
-            self._watch.boundary.run_aside(self._actors.close)
+            self._watch.boundary.run_on_own_thread(self._actors.close)
         algorithm: Any = reference()
         type(algorithm).cleanup(algorithm)
 

@@ -32,7 +32,7 @@ class LeakWatchCallback(Adapter, BaseCallback):
         to_go = model._total_timesteps - model.num_timesteps
         watch.start(model.num_timesteps, int(to_go), self._log_dir, within=("learn",))
         if watch.is_running:
-            watch.boundary.run_aside(self._enter_envs)
+            watch.boundary.run_on_own_thread(self._enter_envs)
 
     def _on_step(self) -> bool:
         self._watch.follow(self.num_timesteps)

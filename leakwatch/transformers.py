@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from leakwatch.attachment import Adapter, Attachment
-from leakwatch.outputs.unpublished import SUBFOLDER, UNPUSHED_SUBFOLDER, make_folder
+from leakwatch.outputs.ignore_rules import SUBFOLDER, UNPUSHED_SUBFOLDER, make_folder
 from leakwatch.settings import Options
 from leakwatch.support.extras import needs
 
@@ -43,7 +43,7 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         self._is_training = True
         self._leave_reporters()
         if self._watch.is_running and state.is_world_process_zero:
-            self._watch.boundary.run_aside(self._join_reporters, sys._getframe())
+            self._watch.boundary.run_on_own_thread(self._join_reporters, sys._getframe())
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any

@@ -40,7 +40,7 @@ class LeakWatch(Adapter):
         if progress.is_inferred:
             progress.is_inferred, progress.step = False, self._watch.first_step
         progress.step += n if type(n) is int else int(n)
-        if progress.due is not None:
+        if progress.request_reading is not None:
             progress.advance(0)
 
     def end_cycle(self) -> None:
@@ -50,5 +50,5 @@ class LeakWatch(Adapter):
     @property
     def should_stop(self) -> bool:
         """With `stop_before_limit=True`, turns true shortly before memory runs out."""
-        self._watch.progress.times_asked += 1
+        self._watch.progress.stop_checks += 1
         return self._watch.should_stop

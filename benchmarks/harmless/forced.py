@@ -12,7 +12,7 @@ from leakwatch.model.readings import Moment
 from leakwatch.probes import _native as native
 from leakwatch.probes import recorder
 from leakwatch.probes.census import Census
-from leakwatch.probes.snapshots import Snapshots
+from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 from leakwatch.process.holder_search import HolderSearch
 from leakwatch.process.inspector import inspect
 from leakwatch.process.monitor import Monitor
@@ -33,7 +33,7 @@ def forced_watch(is_running=False):
     `faults` are those of the watch itself, and whose `extension` is the file of the C in use.
     """
     counts = SimpleNamespace(copies=0, faults=[], extension=native.__file__)
-    snapshots, rounds = Snapshots(), itertools.count(1)
+    snapshots, rounds = TracemallocTracer(), itertools.count(1)
     tick, pause = Monitor.tick, Monitor.pause
 
     def forced_tick(monitor):

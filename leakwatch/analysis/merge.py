@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import islice
 
 from leakwatch.analysis.forecast import Pace, forecast
+from leakwatch.analysis.leaks.child_processes import merge_child_findings
 from leakwatch.analysis.leaks.verdict import leak_that_filled
-from leakwatch.analysis.leaks.workers import as_one
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,
@@ -69,7 +69,9 @@ def merge(
     findings: list[Finding] = []
     ignored = [finding for part in parts for finding in part.ignored]
     everyone = [process for part in parts for process in part.processes]
-    for finding in as_one([each for part in parts for each in part.findings], everyone, earlier):
+    for finding in merge_child_findings(
+        [each for part in parts for each in part.findings], everyone, earlier
+    ):
         (ignored if is_ignored(finding, ignore) else findings).append(finding)
     verdicts: dict[_Place, list[Verdict]] = {(f.node, f.pid): ["stable"] for f in ignored}
     for finding in findings:

@@ -22,12 +22,12 @@ from leakwatch.analysis.merge import merge
 from leakwatch.model.readings import KIB, MIB, Inspection, Moment, Reading
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
-from leakwatch.probes.abilities import LOST
 from leakwatch.probes.devices.counters import Counters, DeviceReading
+from leakwatch.probes.limitations import LIMITATION_NOTES
 from leakwatch.probes.sampler import Sampler
-from leakwatch.probes.snapshots import Snapshots
+from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 from leakwatch.probes.tracer import Tracer
-from leakwatch.probes.vitals import Care, OwnVitals
+from leakwatch.probes.vitals import OwnVitals, Precision
 from leakwatch.process.device_monitor import tracer_for, vitals_of
 from leakwatch.process.devices import with_devices
 from leakwatch.process.explain import describe_lines, with_lines
@@ -100,13 +100,17 @@ class Checker:
     ) -> None:
         self._settings, self._seconds, self._say = settings, seconds, say
         self._boundary = Boundary()
-        self._host_vitals = partial(OwnVitals(self._boundary.attempt).read, None, Care.AT_ANY_COST)
+        self._host_vitals = partial(
+            OwnVitals(self._boundary.attempt).read, None, Precision.AT_ANY_COST
+        )
         self._counters = Counters(self._boundary.attempt)
         self._publisher = Publisher(folder, None, self._boundary) if folder else None
-        self._tracer: Tracer = Sampler(SAMPLE_BYTES) if AVAILABLE else Snapshots(always=True)
+        self._tracer: Tracer = (
+            Sampler(SAMPLE_BYTES) if AVAILABLE else TracemallocTracer(always=True)
+        )
         self._progress = Progress()
         self._findings: list[Finding] = []
-        self._notes = list(LOST)
+        self._notes = list(LIMITATION_NOTES)
         self._started = time.time()
         # It stays for the whole of a check, or the count of threads would flicker.
         self._is_checking = False

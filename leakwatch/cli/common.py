@@ -12,7 +12,7 @@ import click
 
 from leakwatch.outputs.phrases import plain
 from leakwatch.settings import Options, Settings
-from leakwatch.support.fresh_line import line_start
+from leakwatch.support.progress_bars import line_start
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 # By the words that a heading begins with.

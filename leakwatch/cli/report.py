@@ -11,9 +11,9 @@ import psutil
 from leakwatch.cli.common import Failure, json_option, show
 from leakwatch.outputs import text
 from leakwatch.outputs.html.page import render
+from leakwatch.outputs.ignore_rules import SUBFOLDER, make_folder
 from leakwatch.outputs.phrases import plain
-from leakwatch.outputs.report_file import REPORT, is_strangers, read_report
-from leakwatch.outputs.unpublished import SUBFOLDER, make_folder
+from leakwatch.outputs.report_file import REPORT, is_foreign, read_report
 from leakwatch.report import Report
 from leakwatch.run.folder import SILENT_SECONDS, is_held
 from leakwatch.run.post_mortem import as_it_stands
@@ -63,7 +63,7 @@ def _find_run(folder: Path) -> Path:
     strangers: list[Path] = []
     for depth in range(MOST_DEPTH + 1):
         reports = list(folder.glob("*/" * depth + REPORT))
-        if ours := [path for path in reports if not is_strangers(path.parent)]:
+        if ours := [path for path in reports if not is_foreign(path.parent)]:
             return max(ours, key=lambda path: path.stat().st_mtime).parent
         strangers += reports
     if strangers:  # reading it will say what is wrong with it

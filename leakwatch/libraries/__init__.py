@@ -29,5 +29,5 @@ LIBRARIES = tuple(
 )  # fmt: skip
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)
 LOADER_FILES = tuple(name for library in LIBRARIES for name in library.loader_files)
-KEEPERS = ipython.KEEPERS
+SHELL_CACHES = ipython.SHELL_CACHES
 MODELS = torch.MODELS

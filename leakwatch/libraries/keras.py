@@ -1,14 +1,14 @@
 from leakwatch.libraries.common_causes import KEPT_MODELS
-from leakwatch.libraries.library import Counted, Library
+from leakwatch.libraries.library import Library, StepMethod
 
 # The first is in Keras 3 and in Keras 2.13 to 2.15. Since then, Keras 2 is called tf_keras.
 _CALLBACKS = ("keras.src.callbacks", "tf_keras.src.callbacks")
 
 LIBRARY = Library(
     "keras",
-    counted=(
-        *(Counted(each, "CallbackList", "on_train_batch_begin") for each in _CALLBACKS),
-        *(Counted(each, "CallbackList", "on_epoch_end", ends_cycle=True) for each in _CALLBACKS),
+    step_methods=(
+        *(StepMethod(each, "CallbackList", "on_train_batch_begin") for each in _CALLBACKS),
+        *(StepMethod(each, "CallbackList", "on_epoch_end", ends_cycle=True) for each in _CALLBACKS),
     ),
     causes=(
         KEPT_MODELS._replace(

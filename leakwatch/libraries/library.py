@@ -11,7 +11,7 @@ HELD: tuple[Kind, ...] = ("retained", "gpu")
 ALLOCATED: tuple[Kind, ...] = ("retained", "native", "unowned")
 
 
-class Counted(NamedTuple):
+class StepMethod(NamedTuple):
     """A method that the library calls once for each step, or each cycle, of training."""
 
     module: str
@@ -49,7 +49,7 @@ class Cause(NamedTuple):
     package: str | None = None
 
 
-class Keeper(NamedTuple):
+class ShellCache(NamedTuple):
     """Where an interactive shell keeps objects unasked. Under any of its names it is one holder."""
 
     name: str
@@ -117,7 +117,7 @@ def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:
 
 class Library(NamedTuple):
     package: str
-    counted: tuple[Counted, ...] = ()
+    step_methods: tuple[StepMethod, ...] = ()
     compiler_files: tuple[str, ...] = ()
     compiler_binaries: tuple[str, ...] = ()  # parts of their names
     compile_seconds: float | None = None  # how long a first compilation can take, if over a minute

@@ -1,12 +1,14 @@
-from leakwatch.libraries.library import Counted, Library
+from leakwatch.libraries.library import Library, StepMethod
 
 _COMMON = "stable_baselines3.common"
 
 LIBRARY = Library(
     "stable_baselines3",
-    counted=(
-        Counted(f"{_COMMON}.base_class", "BaseAlgorithm", "_update_info_buffer", "n_envs"),
-        Counted(f"{_COMMON}.base_class", "BaseAlgorithm", "_update_learning_rate", ends_cycle=True),
+    step_methods=(
+        StepMethod(f"{_COMMON}.base_class", "BaseAlgorithm", "_update_info_buffer", "n_envs"),
+        StepMethod(
+            f"{_COMMON}.base_class", "BaseAlgorithm", "_update_learning_rate", ends_cycle=True
+        ),
     ),
     rollout_types=(f"{_COMMON}.buffers.RolloutBuffer",),
 )

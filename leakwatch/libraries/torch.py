@@ -1,5 +1,5 @@
 from leakwatch.libraries.common_causes import KEPT_MODELS, RECOMPILING
-from leakwatch.libraries.library import Cause, Counted, ErrorText, Library, Models, Remedy
+from leakwatch.libraries.library import Cause, ErrorText, Library, Models, Remedy, StepMethod
 from leakwatch.model.readings import MIB
 
 _MODULE = "torch/nn/modules/module.py"
@@ -78,7 +78,7 @@ _REMEDIES = (
 LIBRARY = Library(
     "torch",
     # Every optimizer calls this after its step, for the profiler's sake.
-    counted=(Counted("torch.optim.optimizer", "Optimizer", "_optimizer_step_code"),),
+    step_methods=(StepMethod("torch.optim.optimizer", "Optimizer", "_optimizer_step_code"),),
     compiler_files=("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"),
     compiler_binaries=("triton",),
     compile_seconds=900.0,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from typing import Literal, NamedTuple
 
-from leakwatch.libraries.library import Keeper
+from leakwatch.libraries.library import ShellCache
 
 # Past this many nodes an autograd graph is not counted any further.
 MOST_GRAPH_NODES = 30_000
@@ -172,7 +172,7 @@ class Seen:
     has_graph: bool = False
     function: str = ""  # of a generator or coroutine of the user's
     members: Members | None = None
-    keeper: Keeper | None = None  # if this name is one of those under which a shell keeps it
+    keeper: ShellCache | None = None  # if this name is one of those under which a shell keeps it
 
 
 @dataclass

@@ -51,7 +51,7 @@ class Line(NamedTuple):
     function: str = ""
 
 
-class Patience(NamedTuple):
+class WarmUp(NamedTuple):
     """When growth is no longer taken for warm-up."""
 
     recurrences: float  # once it has come at this many different steps
@@ -59,10 +59,10 @@ class Patience(NamedTuple):
 
 
 # It takes three stairs to tell a leak from warm-up. Most loading is over within a minute.
-ORDINARY = Patience(3, 60.0)
+ORDINARY = WarmUp(3, 60.0)
 # A healthy run compiles at its first step, its last short batch and its first evaluation.
-COMPILING = Patience(6, 60.0)
-IMPORTING = Patience(math.inf, math.inf)
+COMPILING = WarmUp(6, 60.0)
+IMPORTING = WarmUp(math.inf, math.inf)
 
 
 class Source(NamedTuple):
@@ -71,7 +71,7 @@ class Source(NamedTuple):
     pool: Pool
     line: Line
     inner: Line
-    patience: Patience = ORDINARY
+    warm_up: WarmUp = ORDINARY
 
 
 class Sample(NamedTuple):
@@ -80,7 +80,7 @@ class Sample(NamedTuple):
     bytes: float  # what it stands for
     is_object: bool  # allocated by Python or NumPy, not by other native code
     may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
-    is_compilers: bool = False
+    is_from_compiler: bool = False
     iteration: int = 0  # in which a device's block was made
 
 
@@ -124,7 +124,7 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class Reserve:
+class PreallocatedBuffer:
     """Memory of a fixed size whose pages are taken as they are first written or read."""
 
     name: str
@@ -148,7 +148,7 @@ class Blocks:
         return self.object_bytes + self.native_bytes
 
 
-class Beneath(NamedTuple):
+class CalledPackages(NamedTuple):
     """The packages whose code runs beneath a line of the user's, innermost first."""
 
     native: tuple[Package, ...] = ()
@@ -177,10 +177,10 @@ class Inspection:
     sites: Mapping[Line, Site] = field(default_factory=dict)
     blocks: Mapping[Line, Blocks] = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
-    reserves: tuple[Reserve, ...] = ()
+    reserves: tuple[PreallocatedBuffer, ...] = ()
     context: Mapping[Line, str] = field(default_factory=dict)  # the user's code near each line
     frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)  # of its main stacks
-    beneath: Mapping[Line, Beneath] = field(default_factory=dict)
+    beneath: Mapping[Line, CalledPackages] = field(default_factory=dict)
     keepers: tuple[Call, ...] = ()  # in which lost objects gained a reference, the commonest first
     handed_to: tuple[Call, ...] = ()  # the calls that such objects are given to
     touching: Call | None = None  # in which a pool's pages are first written
@@ -196,7 +196,7 @@ class Inspection:
 
 
 @dataclass(frozen=True)
-class Count:
+class ObjectCounts:
     """A census of the objects that the collector tracks."""
 
     total: int

@@ -70,7 +70,7 @@ def _is_ours(line: bytes) -> bool:
     return bool(_HEADER.match(line) or _RECORD.match(line))
 
 
-def is_strangers(folder: Path) -> bool:
+def is_foreign(folder: Path) -> bool:
     """Whether the file of this name is not ours, or has been added to by someone else."""
     try:
         with open(folder / HISTORY, "rb", opener=plain_opener) as file:
@@ -95,7 +95,7 @@ def _is_saved_again(folder: Path) -> bool:
 
 def move_ours(folder: Path, subfolder: Path) -> None:
     """Leaves behind the lines that the program has added, in the very file that it may have open."""
-    if not is_strangers(folder):
+    if not is_foreign(folder):
         with contextlib.suppress(FileNotFoundError):
             (folder / HISTORY).rename(subfolder / HISTORY)
         return

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from leakwatch.model.readings import Count, LineStat
+from leakwatch.model.readings import LineStat, ObjectCounts
 from leakwatch.report import Report
 
 
@@ -15,7 +15,7 @@ from leakwatch.report import Report
 class Update:
     report: Report
     step: int = 0  # for the horizontal axis: seconds, where no step is counted
-    count: Count | None = None  # a census, if one was taken since the last update
+    count: ObjectCounts | None = None  # a census, if one was taken since the last update
     line_stats: Sequence[LineStat] = ()  # and a tracemalloc snapshot
 
 

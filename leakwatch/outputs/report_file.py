@@ -24,7 +24,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
 
 
-def is_strangers(folder: Path, name: str = REPORT) -> bool:
+def is_foreign(folder: Path, name: str = REPORT) -> bool:
     try:
         if _OUR_START.match(read_plain(folder / name, 100)):
             return False
@@ -48,12 +48,12 @@ def write_report(folder: Path, report: Report) -> bool:
     draft, path = folder / f".report.{os.getpid()}.tmp", folder / REPORT
     try:
         write_bytes(draft, report.to_json().encode())
-        if is_strangers(folder):
+        if is_foreign(folder):
             return False
         # The program may write its own at this very moment. After a swap it is still there to see.
         if not _swap(draft, path):
             draft.replace(path)
-        elif is_strangers(folder, draft.name):
+        elif is_foreign(folder, draft.name):
             draft.replace(path)
             return False
         return True

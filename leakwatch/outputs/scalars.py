@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from leakwatch.model.readings import MIB, Count, LineStat
+from leakwatch.model.readings import MIB, LineStat, ObjectCounts
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.tags import Tags, safe
 from leakwatch.report import COUNTED_KINDS, Report
@@ -144,7 +144,7 @@ class Scalars:
                     yield f"gpu/{name}/high", device.high_bytes / MIB
                     yield f"gpu/{name}/reserved", device.reserved_bytes / MIB
 
-    def _objects(self, count: Count) -> _Pairs:
+    def _objects(self, count: ObjectCounts) -> _Pairs:
         yield "objects/total", count.total
         if count.diff is not None:
             yield "objects/total_diff", count.diff

@@ -147,7 +147,7 @@ def copy_heap(
     layouts: Sequence[Any],
     seconds: float,
     most_bytes: int,
-    of_ledger: bool,
+    of_coarse_table: bool,
     /,
 ) -> tuple[bytes, bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
     """Buffers of `Node`, `Edge`, `Block`, `Hit` and `DeviceTensor`; types and roots; and whether it is whole.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from leakwatch.probes import holes
+from leakwatch.probes import free_blocks
 from leakwatch.support.extension import AVAILABLE, native
 
 
@@ -104,7 +104,7 @@ def read_malloc() -> Heap | None:
 
 def is_malloc_slow_to_read() -> bool:
     reader = _malloc_reader()
-    return reader is not None and reader[0] == "mallinfo" and holes.are_many()
+    return reader is not None and reader[0] == "mallinfo" and free_blocks.are_many()
 
 
 _SMALL_OBJECTS = re.compile(rb"bytes/arena += *([\d,]+)\s+# bytes in allocated blocks += *([\d,]+)")

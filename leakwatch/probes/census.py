@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from functools import lru_cache
 
-from leakwatch.model.readings import Count
+from leakwatch.model.readings import ObjectCounts
 from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
 from leakwatch.support.extension import AVAILABLE, native
 
@@ -32,22 +32,22 @@ class Census:
         self._lowest: Counter[str] = Counter()
         self._followed: list[str] = []
 
-    def take(self) -> Count | None:
+    def take(self) -> ObjectCounts | None:
         counts = _count() if AVAILABLE else _count_without_extension()
         return self.add(counts) if counts else None
 
-    def add(self, counts: Counter[str]) -> Count:
+    def add(self, counts: Counter[str]) -> ObjectCounts:
         last, self._last = self._last, counts
         if last is None:
             self._lowest = counts
-            return Count(counts.total(), None, ())
+            return ObjectCounts(counts.total(), None, ())
         self._lowest = self._lowest & counts
         for name, _ in (counts - last).most_common(TOP_TYPES):
             stands_out = counts[name] - self._lowest[name] >= LEAST_GAIN or not self._followed
             if stands_out and name not in self._followed and len(self._followed) < MOST_FOLLOWED:
                 self._followed.append(name)
         diffs = tuple((name, counts[name] - last[name]) for name in self._followed)
-        return Count(counts.total(), counts.total() - last.total(), diffs)
+        return ObjectCounts(counts.total(), counts.total() - last.total(), diffs)
 
 
 def _count() -> Counter[str]:

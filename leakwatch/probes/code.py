@@ -13,8 +13,8 @@ from functools import lru_cache
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Library
-from leakwatch.model.readings import COMPILING, IMPORTING, ORDINARY, Line, Patience, Pool, Source
-from leakwatch.probes import notebook, packages, statements
+from leakwatch.model.readings import COMPILING, IMPORTING, ORDINARY, Line, Pool, Source, WarmUp
+from leakwatch.probes import ipython_shell, packages, statements
 from leakwatch.report import Frame
 from leakwatch.support.masking import masked_lines
 
@@ -48,12 +48,12 @@ def _is_installed(file: str) -> bool:
 
 
 @lru_cache(maxsize=8192)
-def _patience_with(file: str) -> Patience:
+def _patience_with(file: str) -> WarmUp:
     path = file.replace(os.sep, "/")
     return _compiling(next((it for it in LIBRARIES if path.endswith(it.compiler_files)), None))
 
 
-def _compiling(library: Library | None) -> Patience:
+def _compiling(library: Library | None) -> WarmUp:
     if library is None:
         return ORDINARY
     return COMPILING._replace(seconds=library.compile_seconds or COMPILING.seconds)
@@ -104,7 +104,7 @@ def without_checker(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
 def original(frame: Frame) -> Frame:
     """The line as the user knows it, where its code was compiled from another file."""
     frame = _before_autograph(frame)
-    file = notebook.cell_name(frame.file)
+    file = ipython_shell.cell_name(frame.file)
     return frame if file == frame.file else Frame(file, frame.line, frame.function)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from leakwatch.model.readings import KIB, Reserve
+from leakwatch.model.readings import KIB, PreallocatedBuffer
 from leakwatch.support.files import opener, read_bytes
 from leakwatch.support.masking import masked
 
@@ -144,7 +144,7 @@ def count_faults(pid: int | str) -> int | None:
         return None
 
 
-def mapped_reserves(pid: int, shared: bool) -> tuple[Reserve, ...]:
+def mapped_reserves(pid: int, shared: bool) -> tuple[PreallocatedBuffer, ...]:
     """The mapped data files or, with `shared`, the segments of shared memory. Slow."""
     try:
         text = read_bytes(f"/proc/{pid}/smaps")
@@ -159,7 +159,9 @@ def mapped_reserves(pid: int, shared: bool) -> tuple[Reserve, ...]:
         size, resident = sizes.get(path, (0, 0))
         sizes[path] = size + int(match[3]) * KIB, resident + int(match[4]) * KIB
     return tuple(
-        Reserve(masked(path), "shared memory" if shared else "mapped file", size, resident)
+        PreallocatedBuffer(
+            masked(path), "shared memory" if shared else "mapped file", size, resident
+        )
         for path, (size, resident) in sizes.items()
         # Ray's object store is shown once for its node.
         if path.startswith(_SHARED_MEMORY) == shared

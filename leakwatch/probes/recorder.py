@@ -112,7 +112,7 @@ def _lines(sites: list[Any]) -> list[RecordedLine]:
     least = LARGE_SHARE * _total(sites, "resident")
     groups: dict[object, list[Any]] = defaultdict(list)
     for source, own in by_source.items():
-        if source.patience != IMPORTING:
+        if source.warm_up != IMPORTING:
             groups[source if _total(own, "allocated") >= least else source.line] += own
     ranked = (
         sorted(groups, key=lambda group: -_total(groups[group], key))[:MOST_LINES]

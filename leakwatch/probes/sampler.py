@@ -82,7 +82,7 @@ class Sampler:
         blocks = native.live_blocks() if blocks is None else blocks
         for address, size, weight, site in struct.iter_unpack("QQfI8x", blocks):
             source = self._sources.get(site)
-            if source is None or source.pool >= Pool.THREAD or source.patience == IMPORTING:
+            if source is None or source.pool >= Pool.THREAD or source.warm_up == IMPORTING:
                 continue
             if lines is None or source.line in lines:
                 if site not in makers:
@@ -145,4 +145,4 @@ def _maker(site: int, source: Source) -> tuple[bool, bool, bool]:
     by_python = source.pool is Pool.PYTHON or symbols.is_interpreter(library)
     is_object = by_python or library.startswith("_multiarray_umath")
     may_be_owned = library.startswith("libc10") or ".cpython-" in library
-    return is_object, may_be_owned, source.patience != ORDINARY
+    return is_object, may_be_owned, source.warm_up != ORDINARY

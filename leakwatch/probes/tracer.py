@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass, replace
 from itertools import takewhile
 from typing import Protocol, TypeVar
 
-from leakwatch.model.readings import Beneath, Line, Sample, Source
-from leakwatch.probes import by_value, code, packages
+from leakwatch.model.readings import CalledPackages, Line, Sample, Source
+from leakwatch.probes import cloudpickle_frames, code, packages
 from leakwatch.probes.symbols import NativeCall
 from leakwatch.report import Action, Frame, Package, Site
 
@@ -27,7 +27,7 @@ class Origin:
     site: Site
     frames: frozenset[Frame]
     context: str
-    beneath: Beneath
+    beneath: CalledPackages
 
 
 class Tracer(Protocol):
@@ -96,8 +96,8 @@ def origin_of(
     binaries = _packages_of(native.paths)
     if not stacks[0]:
         site = Site(None, None, None, native.requester or line.file, native_stack=native.stack)
-        return Origin(site, frozenset(), "", Beneath(binaries))
-    stack = by_value.with_files(stacks[0])
+        return Origin(site, frozenset(), "", CalledPackages(binaries))
+    stack = cloudpickle_frames.with_files(stacks[0])
     if line.file == code.BY_VALUE:
         line = Line(*astuple(stack[code.blamed(stack)]))
     function = line.function or code.function_at(line.file, line.line)
@@ -114,5 +114,5 @@ def origin_of(
     context = "\n".join(code.text_near(each.file, each.line, CONTEXT_MARGIN) for each in users)
     site = Site(line.file, line.line, function, native.requester, None, shown, source, native.stack)
     called = takewhile(lambda file: not code.is_users(file), (frame.file for frame in stack))
-    beneath = Beneath(binaries, _packages_of(called))
+    beneath = CalledPackages(binaries, _packages_of(called))
     return Origin(site, frozenset().union(shown, *stacks), context, beneath)

@@ -39,7 +39,7 @@ TOO_MANY_HOLES = (
 _Figures = TypeVar("_Figures")
 
 
-class Care(IntEnum):
+class Precision(IntEnum):
     GLANCE = 0  # for one of many workers
     ROUGH = 1  # while nothing is known to grow
     EXACT = 2
@@ -72,14 +72,14 @@ class _Rationed(Generic[_Figures]):
         self._signs: object = None
         self._expires = 0.0
 
-    def update(self, signs: object, may_reuse: bool, care: Care) -> bool:
+    def update(self, signs: object, may_reuse: bool, care: Precision) -> bool:
         """Whether `figures` are current. `signs` are cheaper figures that change when these grow."""
         if may_reuse and signs == self._signs and monotonic() < self._expires:
             return True
-        if not (self._budget.is_open or care >= Care.TRACING):
+        if not (self._budget.is_open or care >= Precision.TRACING):
             return False
-        with self._budget.spending() if care < Care.TRACING else nullcontext():
-            self.was_too_slow = care is not Care.AT_ANY_COST and self._is_slow()
+        with self._budget.spending() if care < Precision.TRACING else nullcontext():
+            self.was_too_slow = care is not Precision.AT_ANY_COST and self._is_slow()
             if not self.was_too_slow:
                 self.figures = self._read()
                 self._signs, self._expires = signs, monotonic() + REUSE_SECONDS
@@ -101,7 +101,7 @@ class OwnVitals:
     def notes(self) -> tuple[str, ...]:
         return (TOO_MANY_HOLES,) * self.has_many_holes
 
-    def read(self, children: int | None, care: Care) -> Vitals:
+    def read(self, children: int | None, care: Precision) -> Vitals:
         pid, attempt = os.getpid(), self._attempt
         status = read_status(pid)
         if status is None:
@@ -111,10 +111,11 @@ class OwnVitals:
         are_current = [
             attempt(
                 "pymalloc's figures",
-                lambda: self._small_objects.update(data, care <= Care.ROUGH, care),
+                lambda: self._small_objects.update(data, care <= Precision.ROUGH, care),
             ),
             attempt(
-                "malloc's figures", lambda: self._malloc.update(signs, care <= Care.GLANCE, care)
+                "malloc's figures",
+                lambda: self._malloc.update(signs, care <= Precision.GLANCE, care),
             ),
         ]
         small, blocks = self._small_objects.figures or (None, None)

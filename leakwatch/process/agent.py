@@ -98,7 +98,7 @@ def _serve(link: Link) -> None:
                 size = monitor.vitals.anonymous_bytes if monitor.vitals else 0
                 if monitor.usage.look_if_grown(size, clock.look_bytes) and monitor.usage.holdings:
                     link.send_holdings(monitor.usage.holdings)
-                standing = monitor.standing, monitor.usage.recorded_peak_bytes
+                standing = monitor.findings_signature, monitor.usage.recorded_peak_bytes
                 period = min(
                     FINDING_SECONDS if monitor.has_findings else math.inf, link.quiet_seconds
                 )

@@ -11,9 +11,9 @@ from leakwatch.analysis.leaks.metrics import MAPPINGS
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.analysis.leaks.verdict import decide
 from leakwatch.model.readings import MIB, Inspection
+from leakwatch.probes.call_stepping import CallStepper, calls_handed
 from leakwatch.probes.heap.copy import copy_heap
 from leakwatch.probes.sampler import Sampler
-from leakwatch.probes.stepping import Stepping, calls_handed
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.inspector import Inspector
 from leakwatch.support.extension import native
@@ -29,7 +29,7 @@ class ForKeepers:
         self, sampler: Sampler, suspect: Suspect, evidence: Evidence, inspector: Inspector
     ) -> None:
         makers = [source for source in suspect.sources if source.line in evidence.lines]
-        self.stepping = Stepping(sampler, makers, inspector.type_addresses)
+        self.stepping = CallStepper(sampler, makers, inspector.type_addresses)
         self._sites, self._most_bytes = evidence.sites, inspector.most_bytes
         self._sampler, self._lines = sampler, evidence.lines
 
@@ -51,7 +51,7 @@ class ForKeepers:
 
 class ForPages:
     def __init__(self, sampler: Sampler) -> None:
-        self.stepping = Stepping(sampler)
+        self.stepping = CallStepper(sampler)
 
     def has_seen_enough(self, have_lines_grown: bool) -> bool:
         return self.stepping.page_bytes >= ENOUGH_PAGE_BYTES or not self.stepping.goes_on

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from leakwatch.analysis.leaks.judge import Need
+from leakwatch.analysis.leaks.judge import TraceRequest
 from leakwatch.analysis.oom.timeline import Rise
 from leakwatch.model.readings import Attempt, Reading
 from leakwatch.probes.devices import counters, cuda_ledger
@@ -60,7 +60,7 @@ class Devices:
         return [each.rise for each in self._monitors.values() if each.rise]
 
     @property
-    def need_of_the_hosts_trace(self) -> Need | None:
+    def need_of_the_hosts_trace(self) -> TraceRequest | None:
         needs = (each.detector.judge.need for each in self._monitors.values() if not each.tracer)
         return next(filter(None, needs), None)
 

@@ -11,11 +11,11 @@ from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.model.readings import Attempt, Inspection, Line, Moment
 from leakwatch.probes import handles
+from leakwatch.probes.holder_owner import with_owner
 from leakwatch.probes.kernel import inspect_from_outside
-from leakwatch.probes.stores import with_owner
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.inspector import Inspector, inspect
-from leakwatch.process.survivors import Survivors
+from leakwatch.process.survivors import SurvivorTracker
 from leakwatch.report import Finding
 from leakwatch.support.budget import Budget
 from leakwatch.support.extension import AVAILABLE
@@ -57,7 +57,7 @@ class Explainer:
         self._budget = budget
         self._lengths: dict[str, Callable[[], int | None]] = {}  # of the holders, by name
         self.room_bytes: int | None = None  # this process's part of what is left under the limit
-        self.survivors = Survivors(tracer)
+        self.survivors = SurvivorTracker(tracer)
         self.has_answered = False
         self.hurry = False  # the run is ending: answer with what there is
 

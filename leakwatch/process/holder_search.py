@@ -19,7 +19,7 @@ PAUSE_SECONDS = 0.3
 class HolderSearch:
     def __init__(self, record: Record, most_bytes: int) -> None:
         """`record` was taken just now."""
-        copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_ledger=True)
+        copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_coarse_table=True)
         found = survey_by_size(copy)
         del copy
         self._paths = found.paths

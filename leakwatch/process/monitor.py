@@ -13,11 +13,11 @@ from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.model.readings import MIB, LineStat, Moment, Reading
 from leakwatch.probes import procfs, recorder, vitals
-from leakwatch.probes.abilities import LOST
+from leakwatch.probes.limitations import LIMITATION_NOTES
 from leakwatch.probes.sampler import Sampler
-from leakwatch.probes.snapshots import Snapshots
+from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 from leakwatch.probes.tracer import Tracer
-from leakwatch.probes.vitals import Care, OwnVitals
+from leakwatch.probes.vitals import OwnVitals, Precision
 from leakwatch.process.devices import CapturedDevice, Devices, with_devices
 from leakwatch.process.explain import COPY_BURST_SECONDS, COPY_SHARE, Explainer
 from leakwatch.process.leak_detector import LeakDetector
@@ -77,7 +77,7 @@ class Monitor:
         self.line_stats: list[LineStat] = []  # of a snapshot that has yet to be published
         self._boundary, self._is_main, self._always = boundary, is_main, always
         self._own_vitals = OwnVitals(boundary.attempt)
-        self._snapshots = Snapshots(always)
+        self._snapshots = TracemallocTracer(always)
         self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
         self._judge = new_judge(f"inside-{os.getpid()}")
         self._copies = Budget(COPY_SHARE, COPY_BURST_SECONDS)
@@ -125,7 +125,7 @@ class Monitor:
         return bool(self.findings)
 
     @property
-    def standing(self) -> object:
+    def findings_signature(self) -> object:
         """Changes when there is news that should not wait for the next report."""
         findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self.findings]
         return self._verdict, findings
@@ -157,12 +157,12 @@ class Monitor:
             # Only now, or that reading would count the copy of the heap. And not among holes:
             # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
             if not self._own_vitals.has_many_holes:
-                self.progress.due = self._wait_for_reading
+                self.progress.request_reading = self._wait_for_reading
         return max(self._next_reading - monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:
         """A call has ended. Finishes an explanation under way."""
-        self.progress.due = None
+        self.progress.request_reading = None
         for detector in self._detectors:
             detector.finish()
         self._snapshots.disarm()
@@ -213,7 +213,7 @@ class Monitor:
         findings = (replace(each, pid=process.pid, process=process.name) for each in current)
         thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
         notes = (
-            *LOST,
+            *LIMITATION_NOTES,
             *self._snapshots.notes,
             *[THINNED] * thinned,
             *[NO_UNWINDING] * (AVAILABLE and not native.can_unwind()),
@@ -238,7 +238,7 @@ class Monitor:
         return self.progress.step if self.progress.counts_steps else None
 
     def read(self) -> None:
-        self.progress.due = None
+        self.progress.request_reading = None
         taken, self._between_steps = self._between_steps, None
         if self._always and not self._snapshots.armed:
             self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
@@ -261,7 +261,7 @@ class Monitor:
         reading = replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
         self._judge.add(reading)
         self.devices.add(
-            taken.devices, reading, self._step, reading.moment.step + self.progress.times_asked
+            taken.devices, reading, self._step, reading.moment.step + self.progress.stop_checks
         )
         for detector in self._detectors if self._is_new_call else ():
             attempt(
@@ -270,9 +270,12 @@ class Monitor:
         self._is_new_call = False
 
     def _measure(self) -> _Measured:
-        number, care = self._trace_number, Care.GLANCE if self._is_one_of_many else Care.ROUGH
+        number, care = (
+            self._trace_number,
+            Precision.GLANCE if self._is_one_of_many else Precision.ROUGH,
+        )
         if self._tracer.armed or self._judge.findings:
-            care = Care.TRACING if self._is_tracing else Care.EXACT
+            care = Precision.TRACING if self._is_tracing else Precision.EXACT
         captured = self._tracer.capture() if self._tracer.armed else None
         devices = self.devices.measure()
         return _Measured(
@@ -288,9 +291,9 @@ class Monitor:
         self.sleeper.call_if_asleep(self._measure_between_steps, READING_PATIENCE_SECONDS)
 
     def _measure_between_steps(self) -> None:
-        if self.progress.due is None:  # another thread has asked too
+        if self.progress.request_reading is None:  # another thread has asked too
             return
-        self.progress.due = None
+        self.progress.request_reading = None
         with self._boundary:
             began = time.thread_time()
             self._between_steps = self._measure()
@@ -330,7 +333,7 @@ class Monitor:
                 self._window_end = self._next_reading = now + EXACT_WINDOW_SECONDS
 
     def _wait(self) -> float:
-        states = [each.watching for each in self._detectors]
+        states = [each.schedule for each in self._detectors]
         share = (
             self.calm_share if all(each.state is State.CALM for each in states) else TRACING_SHARE
         )

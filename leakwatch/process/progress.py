@@ -21,21 +21,28 @@ else:
 
 
 class Progress(_Steps):
-    __slots__ = ("counts_steps", "cycle", "due", "is_inferred", "planned_steps", "times_asked")
+    __slots__ = (
+        "counts_steps",
+        "cycle",
+        "is_inferred",
+        "planned_steps",
+        "request_reading",
+        "stop_checks",
+    )
 
     def __init__(self, counts_steps: bool = True) -> None:
         self.step = 0
         self.cycle = 0
-        self.times_asked = 0  # whether to stop, which a loop may do without counting a step
+        self.stop_checks = 0  # whether to stop, which a loop may do without counting a step
         self.planned_steps: int | None = None
         self.counts_steps = counts_steps
         self.is_inferred = False  # the steps come from the libraries that the program uses
         # Set by the watch until it has had a reading between two steps, when memory is lowest.
-        self.due: Callable[[], None] | None = None
+        self.request_reading: Callable[[], None] | None = None
 
     def advance(self, steps: int = 1) -> None:
         self.step += steps
-        due = self.due
+        due = self.request_reading
         if due is not None:
             due()
 
@@ -63,7 +70,7 @@ class RunClock:
     def mark(self, progress: Progress | None = None) -> bool:
         """Counts on from here, perhaps with another adapter's steps. True if they were set back."""
         was_set_back = self.progress.step < self._mark[2]
-        self.progress.due, progress = None, progress or self.progress
+        self.progress.request_reading, progress = None, progress or self.progress
         self._mark = (monotonic(), progress, progress.step, progress.cycle, self.now())
         self._longest_gap = math.inf
         return was_set_back

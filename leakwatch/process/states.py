@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from enum import Enum
 
-from leakwatch.analysis.leaks.judge import Need
+from leakwatch.analysis.leaks.judge import TraceRequest
 
 # Seconds between readings: while a trace is young or an answer is due, otherwise, and in a run that
 # is calm and past its start.
@@ -30,15 +30,15 @@ class State(Enum):
     EXPLAINING = "has copied the heap, and waits to see what grows"
 
 
-class Watching:
+class TraceSchedule:
     def __init__(self) -> None:
         self.state = State.CALM
         self.trace_began: float | None = None
-        self._need: Need | None = None  # the weightiest that this trace has served
+        self._need: TraceRequest | None = None  # the weightiest that this trace has served
         self._needed_at = 0.0
         self._rests: dict[str, tuple[float, float]] = {}  # by reason: until when, and how long
 
-    def advance(self, now: float, need: Need | None, is_explaining: bool) -> None:
+    def advance(self, now: float, need: TraceRequest | None, is_explaining: bool) -> None:
         if need and now >= self._rests.get(need.reason, (-math.inf, 0))[0]:
             self._serve(now, need)
         if not is_explaining and self._is_spent(now):
@@ -58,7 +58,7 @@ class Watching:
         """Judging costs more than reading, so it is done at about every other one."""
         return 1.5 * self.reading_seconds(now)
 
-    def _serve(self, now: float, need: Need) -> None:
+    def _serve(self, now: float, need: TraceRequest) -> None:
         if self.trace_began is None:
             self.trace_began = now
         if need.reason == "growth" or now < self.trace_began + need.seconds:

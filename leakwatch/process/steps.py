@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from leakwatch.libraries import LIBRARIES
-from leakwatch.libraries.library import Counted
+from leakwatch.libraries.library import StepMethod
 from leakwatch.process.progress import Progress
 from leakwatch.support.clock import monotonic
 
@@ -45,7 +45,7 @@ def _is_being_compiled() -> bool:
 class ImportedSteps:
     def __init__(self) -> None:
         self._progress: Progress | None = None
-        self._replaced: dict[Counted, tuple[type, _Noticed]] = {}
+        self._replaced: dict[StepMethod, tuple[type, _Noticed]] = {}
         self._leader, self._heard = _Place(len(LIBRARIES), 0), 0.0
 
     def restore(self) -> None:
@@ -59,11 +59,11 @@ class ImportedSteps:
         """Call it now and then, for what has been imported since."""
         self._progress = progress
         for number, library in enumerate(LIBRARIES):
-            for method, counted in enumerate(library.counted):
+            for method, counted in enumerate(library.step_methods):
                 if counted.module in sys.modules and counted not in self._replaced:
                     self._replace(counted, _Place(number, method))
 
-    def _replace(self, counted: Counted, place: _Place) -> None:
+    def _replace(self, counted: StepMethod, place: _Place) -> None:
         # Through the dicts, since asking a lazy module for a name would import it.
         owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
         if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
@@ -71,7 +71,7 @@ class ImportedSteps:
             setattr(owner, counted.method, stand_in)
             self._replaced[counted] = owner, stand_in
 
-    def _count(self, counted: Counted, place: _Place, instance: object) -> None:
+    def _count(self, counted: StepMethod, place: _Place, instance: object) -> None:
         progress, now = self._progress, monotonic()
         if progress is None or not progress.is_inferred:
             return

@@ -22,7 +22,7 @@ LEAST_SHARE = 0.1
 _Samples = dict[int, Sample]
 
 
-class Survivors:
+class SurvivorTracker:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         # What was live as each of the latest calls began. It is forgotten with its trace.

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import psutil
 
-from leakwatch.analysis.leaks.copying import Copying
+from leakwatch.analysis.leaks.copy_on_write import CopyOnWriteTracker
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.merge import relabel
 from leakwatch.analysis.oom.peaks import CLOSE, HighWater
@@ -51,7 +51,7 @@ class Child:
         self._first_vitals: Vitals | None = None
         self._rollup: procfs.Rollup | None = None
         self._rollup_faults, self._anonymous_at_rollup = -LEAST_NEW_FAULTS, 0
-        self._copying: Copying | None = None
+        self._copying: CopyOnWriteTracker | None = None
         self._high_water, self._peak_read_at_bytes = HighWater(), 0
 
     @property
@@ -107,7 +107,7 @@ class Child:
         if self._rollup is None:
             return
         if self._copying is None:
-            self._copying = Copying(
+            self._copying = CopyOnWriteTracker(
                 self._inherited_at_fork() if self._rollup.inherited_bytes else 0
             )
         ours = self.inside.processes[0].own_faults if self.inside else 0

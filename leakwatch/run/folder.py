@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 from leakwatch.outputs import history, report_file
-from leakwatch.outputs.events import EVENTS_SUFFIX
-from leakwatch.outputs.unpublished import DEFAULT_FOLDER, make_folder
+from leakwatch.outputs.ignore_rules import DEFAULT_FOLDER, make_folder
+from leakwatch.outputs.tensorboard.events import EVENTS_SUFFIX
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import opener, read_plain, touch
 
@@ -142,7 +142,7 @@ class Folder:
     def _move_out(self, subfolder: Path) -> None:
         make_folder(subfolder)
         history.move_ours(self.path, subfolder)
-        report = [] if report_file.is_strangers(self.path) else [self.path / report_file.REPORT]
+        report = [] if report_file.is_foreign(self.path) else [self.path / report_file.REPORT]
         for file in (*report, *_events(self.path), self.path / FLIGHT_FOLDER, self.path / _LOCK):
             with contextlib.suppress(FileNotFoundError):
                 file.rename(subfolder / file.name)
@@ -180,7 +180,7 @@ def _machine() -> str:
 
 
 def has_strangers_files(folder: Path) -> bool:
-    return report_file.is_strangers(folder) or history.is_strangers(folder)
+    return report_file.is_foreign(folder) or history.is_foreign(folder)
 
 
 def _holder(folder: Path) -> str:

@@ -102,7 +102,7 @@ class LimitWatch:
             self._children.inherited_bytes,
         )
         self.pressures = [
-            self._timelines[name].add(now, gauge, steps_made, steps_made + progress.times_asked)
+            self._timelines[name].add(now, gauge, steps_made, steps_made + progress.stop_checks)
             for name, gauge in _gauges(processes, machine, memory_limit)
         ]
         count_file = limits.kill_count_file()

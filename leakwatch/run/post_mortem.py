@@ -8,7 +8,7 @@ from pathlib import Path
 from leakwatch.analysis.job import merge_job
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.report_file import read_report, write_report
-from leakwatch.outputs.tensorboard import TensorBoardWriter
+from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
 from leakwatch.report import Report
 from leakwatch.run.killed_run import examined
 from leakwatch.run.subfolders import ASIDE, Parts

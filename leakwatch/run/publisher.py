@@ -15,14 +15,14 @@ from typing import ClassVar
 import psutil
 
 from leakwatch.model.flight import RunUsage
-from leakwatch.model.readings import Count, LineStat
+from leakwatch.model.readings import LineStat, ObjectCounts
 from leakwatch.outputs.console import Console
 from leakwatch.outputs.history import HistoryWriter
+from leakwatch.outputs.ignore_rules import keep_from_the_hub
 from leakwatch.outputs.output import Output, Update
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import ReportWriter
-from leakwatch.outputs.tensorboard import TensorBoardWriter
-from leakwatch.outputs.unpublished import keep_from_the_hub
+from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
 from leakwatch.probes.ranks import Rank
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
@@ -79,7 +79,7 @@ class Publisher:
         self._job_outputs = _new_outputs()
         self._covered_at = self._began if part else -math.inf
         # These outlive a report that a newer one replaces.
-        self._count: Count | None = None
+        self._count: ObjectCounts | None = None
         self._line_stats: Sequence[LineStat] = ()
         self._is_running = False
         # The thread stays for as long as the run, or the count of threads would flicker.
@@ -108,7 +108,7 @@ class Publisher:
         self,
         report: Report,
         progress: Progress,
-        count: Count | None = None,
+        count: ObjectCounts | None = None,
         line_stats: Sequence[LineStat] = (),
     ) -> None:
         keep_from_the_hub()

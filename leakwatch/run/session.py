@@ -18,7 +18,7 @@ from leakwatch.analysis.job import largest_first, with_ranks
 from leakwatch.analysis.merge import merge, with_death
 from leakwatch.attach import entry
 from leakwatch.model.flight import Raised
-from leakwatch.model.readings import Count
+from leakwatch.model.readings import ObjectCounts
 from leakwatch.outputs.console import Console
 from leakwatch.probes import (
     code,
@@ -273,13 +273,13 @@ class Session:
         self._boundary.attempt(WORKERS, partial(self.children.tick, monitor.progress))
         monitor.children = self.children.size
         wait = monitor.tick()
-        has_news = monitor.standing != self._published_standing or monitor.line_stats
+        has_news = monitor.findings_signature != self._published_standing or monitor.line_stats
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
         if has_news or monotonic() + wait / 2 >= self._next_report:
             self._publish(self._take_census())
         return min(wait, REPORT_SECONDS)
 
-    def _take_census(self) -> Count | None:
+    def _take_census(self) -> ObjectCounts | None:
         monitor = self._monitor
         owed = 2 + monitor.has_findings  # one that a busy machine cuts short is tried once more
         is_owed = self._censuses < owed and self._census_tries < 2 * owed
@@ -296,7 +296,7 @@ class Session:
 
     def _publish(
         self,
-        count: Count | None = None,
+        count: ObjectCounts | None = None,
         leaving: Member | None = None,
         is_brief: bool = False,
         raised: Raised | None = None,
@@ -304,7 +304,7 @@ class Session:
         """A brief report leaves the workers to the next, since training is waiting for it."""
         wait = SECOND_REPORT_SECONDS if is_brief else REPORT_SECONDS
         self._next_report = monotonic() + wait
-        self._published_standing = self._monitor.standing
+        self._published_standing = self._monitor.findings_signature
         report, progress = self._gather(is_brief), self._monitor.progress
         self._last, finished = report, replace(report, state="finished")
         if raised and (flight := self._limits.flight):

@@ -37,7 +37,7 @@ def _reason(error: BaseException) -> str:
 class Boundary:
     """Turns any number of faults into one warning.
 
-    Only on a thread of ours is every error our own. On the program's threads, use `run_aside`.
+    Only on a thread of ours is every error our own. On the program's threads, use `run_on_own_thread`.
     """
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Boundary:
         with self:
             job(*arguments)
 
-    def run_aside(self, job: Callable[..., object], *arguments: object) -> None:
+    def run_on_own_thread(self, job: Callable[..., object], *arguments: object) -> None:
         """Runs it on a thread of ours. The caller waits, so the job may use the caller's objects."""
         thread = BackgroundThread(patience_seconds=math.inf)
         try:

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from leakwatch import startup
 from leakwatch.support.background import BackgroundThread
-from leakwatch.support.fresh_line import is_console, is_stdout, set_apart
+from leakwatch.support.progress_bars import is_console, is_stdout, set_apart
 
 log = logging.getLogger("leakwatch")
 _background = BackgroundThread()

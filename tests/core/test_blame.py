@@ -8,12 +8,12 @@ from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
-from leakwatch.analysis.leaks.releases import with_known_leak
+from leakwatch.analysis.leaks.known_leaks import with_known_leak
 from leakwatch.analysis.leaks.verdict import decide
 from leakwatch.analysis.merge import is_ignored, merge
 from leakwatch.libraries.known_leaks import KNOWN_LEAKS
 from leakwatch.libraries.library import KnownLeak
-from leakwatch.model.readings import Beneath, Call, Cycle, Holder, Inspection, Line, Moment
+from leakwatch.model.readings import Call, CalledPackages, Cycle, Holder, Inspection, Line, Moment
 from leakwatch.outputs.text import message
 from leakwatch.report import Finding, Frame, Limit, Node, Package, Report, Site, Vitals
 
@@ -26,7 +26,7 @@ def finding_of(kind, called=(), native=(), holder=None, seen=None, **more):
     """`called` are the functions beneath the user's line, innermost first, each with its package."""
     frames = [Frame(f"/site-packages/{it.name}/core.py", 1, function) for it, function in called]
     site = Site(LINE.file, LINE.line, LINE.function, bytes=MIB, stack=(*frames, LINE))
-    beneath = Beneath(tuple(native), tuple(dict.fromkeys(package for package, _ in called)))
+    beneath = CalledPackages(tuple(native), tuple(dict.fromkeys(package for package, _ in called)))
     lines, seen = frozenset([Line(LINE.file, LINE.line)]), Inspection(**(seen or {}))
     known = {"holder": holder, "inspection": seen, "beneath": beneath, **more}
     return decide(Evidence(kind, GROWTH, lines, (site,), **known))

@@ -4,7 +4,7 @@ import pytest
 
 from leakwatch.analysis.leaks.causes import CAUSES, describe, recognise
 from leakwatch.analysis.leaks.evidence import Evidence
-from leakwatch.model.readings import Beneath, Blocks, Call, Cycle, Holder, Inspection
+from leakwatch.model.readings import Blocks, Call, CalledPackages, Cycle, Holder, Inspection
 from leakwatch.report import Finding, Frame, Package, Site
 
 
@@ -23,7 +23,7 @@ def evidence(kind, verdict="leak", path=None, frame=None, seen=None, native=None
 
 def within(name, example):
     package = Package(name, "1.0")
-    return replace(example, beneath=Beneath((package,), (package,)))
+    return replace(example, beneath=CalledPackages((package,), (package,)))
 
 
 SOLVER = Package("solver", "1.0")

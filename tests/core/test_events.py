@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.boards import board
 from benchmarks.catalog import RUN
-from leakwatch.outputs.events import EventFile
+from leakwatch.outputs.tensorboard.events import EventFile
 from tests.programs import write
 
 

@@ -16,11 +16,11 @@ from benchmarks.stress.kills import kill_at_random
 from leakwatch import LeakWatch
 from leakwatch.analysis.merge import merge
 from leakwatch.cli import main
-from leakwatch.model.readings import Count, LineStat
+from leakwatch.model.readings import LineStat, ObjectCounts
 from leakwatch.outputs.history import HistoryWriter, read_history
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.report_file import read_report
-from leakwatch.outputs.tensorboard import TensorBoardWriter
+from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
 from leakwatch.probes.ranks import Rank
 from leakwatch.process.progress import Progress
 from leakwatch.run.publisher import Publisher
@@ -45,7 +45,7 @@ def made_up(runners=1, seconds=0, **changes):
 
 
 def test_tensorboards_reader_gets_the_scalars_and_the_text(tmp_path):
-    report, count = made_up(holder="a.__dict__['```|*']"), Count(9, 2, (("<b>/", 2),))
+    report, count = made_up(holder="a.__dict__['```|*']"), ObjectCounts(9, 2, (("<b>/", 2),))
     stats = [LineStat("/app/maze.py", 31, 2 * MIB, 20, MIB, 10)]
     TensorBoardWriter().write(tmp_path, Update(report, 5, count, stats))
     events = board(tmp_path)

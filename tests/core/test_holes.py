@@ -29,4 +29,4 @@ def test_among_holes_no_reading_is_left_to_the_training_thread(has_holes, monkey
     monkeypatch.setattr("leakwatch.probes.vitals.is_malloc_slow_to_read", lambda: has_holes)
     monitor = Monitor(Progress(), Boundary(), is_main=False)
     monitor.tick()
-    assert (monitor.progress.due is None) == has_holes
+    assert (monitor.progress.request_reading is None) == has_holes

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.made_up import MIB, leak, process_report
-from leakwatch.analysis.leaks.copying import Copying
+from leakwatch.analysis.leaks.copy_on_write import CopyOnWriteTracker
 from leakwatch.analysis.merge import merge, relabel
 from leakwatch.model.readings import Moment
 from leakwatch.report import Peak, Report, Use
@@ -68,7 +68,7 @@ def test_workers_that_come_and_go_take_bounded_space_and_keep_their_findings():
     ("faulted", "ours", "size"), [(900, 0, 200), (20, 0, None), (900, 180, 200), (200, 180, None)]
 )
 def test_only_pages_that_the_worker_copied_itself_count(faulted, ours, size):
-    copying = Copying(500 * MIB)
+    copying = CopyOnWriteTracker(500 * MIB)
     copying.add(Moment(0), 500 * MIB, 0, 0)
     copying.add(Moment(10), 300 * MIB, faulted * MIB, ours * MIB)
     assert (copying.finding and copying.finding.size / MIB) == size

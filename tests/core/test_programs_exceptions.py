@@ -64,14 +64,14 @@ def test_at_any_point_of_a_step_that_takes_a_reading_it_arrives_and_readings_go_
         from leakwatch import LeakWatch
         def ask_for_a_reading():
             time.sleep(0.02)  # for the last one to end
-            progress.due = due
+            progress.request_reading = due
         with LeakWatch() as watch:
             progress = watch._watch.progress
-            while not (due := progress.due):
+            while not (due := progress.request_reading):
                 time.sleep(0.05)
             points = list(at_each_point(lambda: watch.step(), ask_for_a_reading))
             ask_for_a_reading()
-            while progress.due:
+            while progress.request_reading:
                 watch.step()
         print("points", len(points) > 2)
     """)  # fmt: skip
@@ -163,7 +163,7 @@ def test_a_job_that_uses_the_programs_objects_is_finished_before_the_exception_a
             done.append("job")
         signal.signal(signal.SIGUSR1, on_signal)
         try:
-            Boundary().run_aside(job)
+            Boundary().run_on_own_thread(job)
         except TimeoutError:
             print(done)
     """)
@@ -198,7 +198,7 @@ def test_none_is_swallowed_during_a_check():
         report = check_callable(lambda: kept.append(bytes(10_000)), seconds=1, raise_on_leak=False)
         sys.setprofile(None)
         # These are where errors are caught.
-        probes = {"probes/procfs.py", "probes/holes.py", "probes/symbols.py", "files.py"}
+        probes = {"probes/procfs.py", "probes/free_blocks.py", "probes/symbols.py", "files.py"}
         print(report.verdict, sorted(places & probes), "checks/checker.py" in places)
     """)
     assert program.output.endswith("leak [] True\n")

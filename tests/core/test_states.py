@@ -1,14 +1,14 @@
 """When a process is traced, on a made-up clock."""
 
-from leakwatch.analysis.leaks.judge import Need
-from leakwatch.process.states import State, Watching
+from leakwatch.analysis.leaks.judge import TraceRequest
+from leakwatch.process.states import State, TraceSchedule
 
-DOUBT, GROWTH = Need("doubt", 30), Need("growth", 90)
+DOUBT, GROWTH = TraceRequest("doubt", 30), TraceRequest("growth", 90)
 
 
 def states(needs, explaining=()):
     """One for each second."""
-    watching = Watching()
+    watching = TraceSchedule()
     for now, need in enumerate(needs):
         watching.advance(now, need, now in explaining)
         yield watching.state
@@ -29,7 +29,7 @@ def test_steady_growth_does_not_wait_for_the_rest_after_a_doubt():
 
 
 def test_a_trace_is_not_ended_under_an_explanation():
-    watching = Watching()
+    watching = TraceSchedule()
     watching.advance(0, DOUBT, is_explaining=False)
     watching.advance(100, None, is_explaining=True)
     assert (watching.state, watching.trace_began) == (State.EXPLAINING, 0)

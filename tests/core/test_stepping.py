@@ -16,7 +16,7 @@ from leakwatch.analysis.heap.survey import lost_like
 from leakwatch.probes import _native as native
 from leakwatch.probes.heap.copy import copy_heap
 from leakwatch.probes.sampler import Sampler
-from leakwatch.probes.stepping import Stepping
+from leakwatch.probes.call_stepping import CallStepper
 
 sampler = Sampler(2048)
 
@@ -34,7 +34,7 @@ def begin():
     sources = sampler.by_source(sampler.capture())
     makers = [source for source in sources if source.line.function in ("make", "step")]
     types = [kind.address for kind in copy_heap(2**32, 300)[0].object_types if kind.address]
-    return Stepping(sampler, makers, types), {{source.line for source in makers}}
+    return CallStepper(sampler, makers, types), {{source.line for source in makers}}
 
 def print_keepers():
     stepping, lines = begin()
@@ -105,7 +105,7 @@ def test_the_call_that_takes_a_pools_pages_among_others_that_take_mallocs(is_men
             del batch
         repeat(2)
         sampler.arm()
-        stepping = Stepping(sampler)
+        stepping = CallStepper(sampler)
         repeat(200)
         stepping.stop()
         print([call.site.source.partition("# ")[2] for size, call in stepping.touching() if size > 2**23])

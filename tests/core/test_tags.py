@@ -9,12 +9,12 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from benchmarks.boards import board
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.merge import merge
-from leakwatch.model.readings import Count, LineStat
-from leakwatch.outputs import layout
+from leakwatch.model.readings import LineStat, ObjectCounts
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.scalars import Scalars, headline
 from leakwatch.outputs.tags import Tags
-from leakwatch.outputs.tensorboard import TensorBoardWriter
+from leakwatch.outputs.tensorboard import layout
+from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
 from leakwatch.probes.census import Census
 from leakwatch.report import Device, Node, Site
 
@@ -23,7 +23,7 @@ LEAKING = merge([MAIN, process_report(2, "env worker", 1, findings=[leak()])])
 
 
 def test_the_first_cards_are_the_few_that_matter():
-    tags = sorted(Scalars().of(Update(LEAKING, 1, Count(9, 2, (("Batch", 2),)))))
+    tags = sorted(Scalars().of(Update(LEAKING, 1, ObjectCounts(9, 2, (("Batch", 2),)))))
     assert [tag.removeprefix("leakwatch/") for tag in tags[:4]] == [
         "at_a_glance/gpu",
         "at_a_glance/line/maze.py:31",
@@ -85,7 +85,7 @@ def test_each_chart_of_the_layout_has_curves(tmp_path):
     main = replace(main, growth_per_second=1.0, vitals=vitals)
     report = replace(report, processes=(main, *report.processes[1:]))
     stats = [LineStat("/app/maze.py", 31, MIB, 1, MIB, 1)]
-    TensorBoardWriter().write(tmp_path, Update(report, 1, Count(9, 2, ()), stats))
+    TensorBoardWriter().write(tmp_path, Update(report, 1, ObjectCounts(9, 2, ()), stats))
     events = board(tmp_path)
     (stored,) = events.Tensors(layout.TAG)
     groups = Layout.FromString(stored.tensor_proto.string_val[0]).category

@@ -14,8 +14,8 @@ def test_a_session_may_end_while_numpy_reports_an_array_without_the_gil():
     """That report waits for the GIL. Before 3.12.9 and 3.13.2 it crashes after a plain `stop`."""
     program = run("""
         import threading, time, tracemalloc, numpy
-        from leakwatch.probes.snapshots import Snapshots
-        line, sessions, snapshots = " ".join(["15"] * 50_000), 0, Snapshots()
+        from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
+        line, sessions, snapshots = " ".join(["15"] * 50_000), 0, TracemallocTracer()
         def parse():
             while sessions < 150:
                 numpy.fromstring(line, dtype=int, sep=" ")
@@ -67,9 +67,9 @@ def test_a_session_that_the_user_starts_during_ours_outlives_it():
 def test_the_programs_session_is_never_lost_to_the_start_or_end_of_ours():
     program = run("""
         import sys, threading, time, tracemalloc
-        from leakwatch.probes.snapshots import Snapshots
+        from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
         sys.setswitchinterval(1e-6)
-        snapshots, limits = Snapshots(), []
+        snapshots, limits = TracemallocTracer(), []
         def ours():
             while len(limits) < 1000:
                 snapshots.arm(), snapshots.disarm()
@@ -88,10 +88,10 @@ def test_the_programs_session_is_never_lost_to_the_start_or_end_of_ours():
 
 SUBINTERPRETER = """
         import sys, tracemalloc
-        from leakwatch.probes.snapshots import Snapshots
+        from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
         interpreters = __import__("_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters")
         WORK = "exec(compile('rows = [[n] for n in range(20_000)]', 'else' + str(id(0)), 'exec'))"
-        snapshots = Snapshots()
+        snapshots = TracemallocTracer()
 """
 
 
@@ -127,8 +127,8 @@ def test_a_subinterpreter_that_is_made_during_a_session_is_left_out_of_it():
 def test_a_brief_session_has_few_traces_whatever_one_call_makes_and_goes_on_afterwards():
     program = run("""
         import tracemalloc
-        from leakwatch.probes.snapshots import Snapshots
-        snapshots = Snapshots()
+        from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
+        snapshots = TracemallocTracer()
         snapshots.arm()
         numbers = list(range(300_000))
         print(50_000 < len(tracemalloc._get_traces()) < 80_000)
@@ -168,8 +168,8 @@ def test_a_fork_does_not_wait_for_a_session_that_is_ending():
 def test_a_snapshot_that_would_not_fit_is_left_out_with_a_note(room_mib, is_taken):
     program = run(f"""
         import resource, psutil
-        from leakwatch.probes.snapshots import Snapshots
-        snapshots = Snapshots(always=True)
+        from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
+        snapshots = TracemallocTracer(always=True)
         snapshots.arm()
         numbers = list(range(100_000))
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + {room_mib} * 2**20, -1))

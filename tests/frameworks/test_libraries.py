@@ -39,7 +39,7 @@ def is_left_to_the_floors(name):
 
 @each_library
 def test_its_classes_and_methods_exist(library):
-    for counted in library.counted:
+    for counted in library.step_methods:
         if is_left_to_the_floors(counted.module):
             continue
         owner = vars(importlib.import_module(counted.module))[counted.owner]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from leakwatch.analysis.heap.path_nodes import PathNode
-from leakwatch.libraries.library import Keeper
+from leakwatch.libraries.library import ShellCache
 from leakwatch.model.heap import MOST_GRAPH_NODES, RootKind
 
 # A child with this share of a container's samples is where they really gather.
@@ -104,7 +104,7 @@ def _written(node: PathNode) -> str:
     return f".<{node.type.name}>" if node.type.is_instance else ""
 
 
-def keeper_of(node: PathNode) -> Keeper | None:
+def keeper_of(node: PathNode) -> ShellCache | None:
     """A module's globals can be reached from any of its functions, and are not kept by those."""
     own = takewhile(lambda each: each.label != ".__globals__", reversed(node.path()))
     return next((each.seen.keeper for each in own if each.seen.keeper), None)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.path_nodes import PathNode
-from leakwatch.model.readings import Blocks, Holder, Line, Moment, Reserve, Sample
+from leakwatch.model.readings import Blocks, Holder, Line, Moment, PreallocatedBuffer, Sample
 
 MOST_HOLDERS = 16
 # A buffer with more of its pages than this has nothing left to fill.
@@ -53,11 +53,11 @@ def blocks_by_line(
     sums: dict[Line, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     compiled: dict[Line, float] = defaultdict(float)  # above zero if that is most of a line's bytes
     for sample in samples.values():
-        compiled[sample.line] += sample.bytes if sample.is_compilers else -sample.bytes
+        compiled[sample.line] += sample.bytes if sample.is_from_compiler else -sample.bytes
     for address, sample in samples.items():
         sums[sample.line][0 if sample.is_object else 1] += sample.bytes
         # The cycles that a first call's compilation left say nothing about later calls.
-        if address in in_garbage and (not sample.is_compilers or compiled[sample.line] > 0):
+        if address in in_garbage and (not sample.is_from_compiler or compiled[sample.line] > 0):
             sums[sample.line][2] += sample.bytes
     return {line: Blocks(*amounts) for line, amounts in sums.items()}
 
@@ -176,7 +176,7 @@ def _shared_bytes_now(node: PathNode) -> float:
     return _bytes_now(node) * (1 - contents.own_bytes / contents.bytes) if contents.bytes else 0
 
 
-def find_reserves(roots: list[PathNode]) -> tuple[Reserve, ...]:
+def find_reserves(roots: list[PathNode]) -> tuple[PreallocatedBuffer, ...]:
     """The buffers that are taking pages, gathered under the object that owns them."""
     owned: dict[PathNode, list[PathNode]] = defaultdict(list)
     for node in (node for root in roots for node in root.below()):
@@ -198,7 +198,7 @@ def find_reserves(roots: list[PathNode]) -> tuple[Reserve, ...]:
             nodes = [node for node in nodes if unfilled(node) or filling(node)]
             named = owner if len(nodes) > 1 and owner.type.owner != "user" else nodes[0]
             reserves.append(
-                Reserve(
+                PreallocatedBuffer(
                     choice.name_of(named),
                     named.type.name,
                     sum(node.later_length or 0 for node in nodes),

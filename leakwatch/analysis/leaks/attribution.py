@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.ownership import binary_of, holders_of, is_garbage, sites_around
 from leakwatch.analysis.leaks.trace import Suspect
-from leakwatch.model.readings import Beneath, Blocks, Holder, Inspection, Line
+from leakwatch.model.readings import Blocks, CalledPackages, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
 # Lines that add up to this many times the measured growth include something that turns over.
@@ -133,7 +133,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         for line, part in shares.items()
         if line in inspection.sites and part > shares[ranked[0]] / 100
     ]
-    beneath, touching = inspection.beneath.get(ranked[0], Beneath()), inspection.touching
+    beneath, touching = inspection.beneath.get(ranked[0], CalledPackages()), inspection.touching
     if touching and sites and not sites[0].file and touching.package in beneath.native:
         sites.insert(0, replace(touching.site, bytes=sites[0].bytes))
     return Evidence(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from leakwatch.analysis.leaks.evidence import Evidence
-from leakwatch.model.readings import Beneath, Call
+from leakwatch.model.readings import Call, CalledPackages
 from leakwatch.report import Frame, Package, Site
 
 # A library that is called by such a name keeps what it is given because it was asked to.
@@ -35,7 +35,7 @@ def blame(evidence: Evidence) -> Blame:
         return _on(next(iter(beneath.native), None), beneath)
     if evidence.kind == "garbage":
         package = seen.cycle.package if seen.cycle else None
-        return _on(package, beneath if package in beneath.python else Beneath())
+        return _on(package, beneath if package in beneath.python else CalledPackages())
     inside = _frames_beneath(evidence.sites)
     if evidence.kind == "processes":  # what the user constructs is the user's to close
         is_made_here = not inside or any(
@@ -55,13 +55,15 @@ def blame(evidence: Evidence) -> Blame:
     return _on(package, beneath)
 
 
-def _on(package: Package | None, beneath: Beneath) -> Blame:
+def _on(package: Package | None, beneath: CalledPackages) -> Blame:
     called = next(reversed(beneath.python), None)
     return Blame(package, called if package and called != package else None)
 
 
 def _by(call: Call) -> Blame:
-    return _on(call.package, Beneath(python=(call.called_package,) if call.called_package else ()))
+    return _on(
+        call.package, CalledPackages(python=(call.called_package,) if call.called_package else ())
+    )
 
 
 def _for_lost_objects(evidence: Evidence) -> Blame:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from leakwatch.analysis.leaks.blame import Blame, blame
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
-from leakwatch.analysis.leaks.releases import normalised, with_known_leak
+from leakwatch.analysis.leaks.known_leaks import normalised, with_known_leak
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.common_causes import NEVER_RESET
 from leakwatch.libraries.known_leaks import KNOWN_LEAKS

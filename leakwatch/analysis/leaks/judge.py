@@ -10,7 +10,12 @@ from typing import Literal, NamedTuple
 
 from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.attribution import attribute
-from leakwatch.analysis.leaks.cases import PAUSES_PER_WINDOW, Case, Cases
+from leakwatch.analysis.leaks.child_processes import is_for_children
+from leakwatch.analysis.leaks.finding_tracker import (
+    PAUSES_PER_WINDOW,
+    FindingTracker,
+    TrackedFinding,
+)
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import (
@@ -27,10 +32,9 @@ from leakwatch.analysis.leaks.metrics import (
     TOUCHED,
     Metric,
 )
-from leakwatch.analysis.leaks.residence import as_resident, resident_share
+from leakwatch.analysis.leaks.resident_growth import as_resident, resident_share
 from leakwatch.analysis.leaks.sawtooth import tall_tooth
 from leakwatch.analysis.leaks.trace import LEAST_EXPLAINED, Suspect
-from leakwatch.analysis.leaks.workers import is_for_children
 from leakwatch.model.readings import MIB, ORDINARY, Inspection, Line, Reading
 from leakwatch.report import Finding, Verdict
 
@@ -46,7 +50,7 @@ LARGE_BUFFER_BYTES, LARGE_BUFFER_SHARE = 256 * MIB, 0.08
 LEAST_CHILDREN_WITH_HANDLES = 4
 
 
-class Need(NamedTuple):
+class TraceRequest(NamedTuple):
     """Why a trace is wanted, and for how long at most."""
 
     reason: Literal["growth", "doubt"]
@@ -64,9 +68,9 @@ class _Look(NamedTuple):
 class Judge:
     def __init__(self, can_trace: bool = True, metrics: Sequence[Metric] = JUDGED) -> None:
         self.history = History(metrics)
-        self.need: Need | None = None
+        self.need: TraceRequest | None = None
         self._can_trace = can_trace
-        self._cases = {metric: Cases(metric) for metric in metrics}
+        self._cases = {metric: FindingTracker(metric) for metric in metrics}
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
         self._retries: dict[_Look, tuple[float, float]] = {}  # when, and after what wait
         self._reviews = 0
@@ -109,7 +113,7 @@ class Judge:
         heap = self._cases[HEAP].active if metric is TOUCHED else ()
         named = {case.finding.holder for case in heap} - {None}
         found = [(it, evidence) for it, evidence in decided if it and it.holder not in named]
-        replaced: list[Case] = []
+        replaced: list[TrackedFinding] = []
         if found and metric in (HEAP, MAPPINGS):
             for cases in filter(None, map(self._cases.get, LAST_RESORTS)):
                 replaced, cases.all = replaced + cases.all, []
@@ -140,7 +144,7 @@ class Judge:
         )
         return list(filter(verdict.matters, found))
 
-    def _is_compiled_code(self, metric: Metric, case: Case) -> bool:
+    def _is_compiled_code(self, metric: Metric, case: TrackedFinding) -> bool:
         """Whether a compiler maps it for the compilations that the heap has a finding for."""
         is_compilers = metric is MAPPINGS and case.evidence.is_compilers_thread
         return is_compilers and any(each.evidence.lines for each in self._cases[HEAP].all)
@@ -220,7 +224,7 @@ class Judge:
         is_large = growth.amount >= verdict.LEAST_UNACCOUNTED_BYTES
         return is_large and not self.history.unwritten_bytes
 
-    def _need(self) -> Need | None:
+    def _need(self) -> TraceRequest | None:
         """Untraced memory is traced too, once a look has not settled it, for its holder's line."""
         lengths = [
             growth.seconds
@@ -233,13 +237,15 @@ class Judge:
         ]
         history, trace = self.history, self.history.trace
         if lengths or (trace and trace.has_promise(GPU if GPU in self._cases else HEAP)):
-            return Need("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths, default=0)))
+            return TraceRequest("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths, default=0)))
         if not any(history.is_restless(metric) for metric in history.series if metric.pools):
             return None
         if history.has_recent_steps:
-            return Need("doubt", SHORT_TRACE_SECONDS)
+            return TraceRequest("doubt", SHORT_TRACE_SECONDS)
         return (
-            Need("doubt", LONG_TRACE_SECONDS) if history.seconds >= STEPLESS_WAIT_SECONDS else None
+            TraceRequest("doubt", LONG_TRACE_SECONDS)
+            if history.seconds >= STEPLESS_WAIT_SECONDS
+            else None
         )
 
 

@@ -29,7 +29,7 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     if is_garbage(blocks):
         return []
     # A compilation adds to dozens of caches, so only one that the user's code names can bound it.
-    compiles = any(it.line == line and it.patience != ORDINARY for it in suspect.sources)
+    compiles = any(it.line == line and it.warm_up != ORDINARY for it in suspect.sources)
     holders = [
         it
         for it in inspection.holders

@@ -17,7 +17,7 @@ def tall_tooth(history: History, rising: Growth | None) -> Suspect | None:
     trace, heap = history.trace, history.series[HEAP]
     line, size = (trace and trace.largest(HEAP)) or (None, 0.0)
     is_tall = size >= max(PEAKS.least_amount, LEAST_SHARE * history.process_bytes)
-    if not (trace and line and is_tall and heap.tooth_seconds):
+    if not (trace and line and is_tall and heap.sawtooth_period_seconds):
         return None
     if rising and has_lasted(rising):
         return Suspect(PEAKS, rising, {line: rising.per_second})

@@ -70,14 +70,14 @@ class Series:
         return self.times[-1] - self.times[0] if self.times else 0.0
 
     @property
-    def tooth_seconds(self) -> float:
+    def sawtooth_period_seconds(self) -> float:
         """The longest gradual rise that was given back. Any shorter window can be fooled."""
         length, ended = self._tooth
         return length if length and self.times[-1] - ended < TOOTH_MEMORY * length else 0.0
 
     @property
     def shortest_window(self) -> float:
-        return TEETH_PER_WINDOW * self.tooth_seconds
+        return TEETH_PER_WINDOW * self.sawtooth_period_seconds
 
     def forget_sawtooth(self) -> None:
         """What is given back from now on counts only if it is gained from now on too."""
@@ -116,7 +116,7 @@ class Series:
             < TOOTH_BEND
             for part in (1 / 3, 1 / 2, 2 / 3)
         )
-        if gradual and now - began >= ALIKE * self.tooth_seconds:
+        if gradual and now - began >= ALIKE * self.sawtooth_period_seconds:
             self._tooth = (now - began, now)
 
     def _thin(self) -> None:

@@ -49,7 +49,7 @@ class Suspect:
     @property
     def compiler_threads(self) -> set[Line]:
         """They work for some line of the program, and are no cause of their own."""
-        return {it.line for it in self.sources if not it.line.line and it.patience != ORDINARY}
+        return {it.line for it in self.sources if not it.line.line and it.warm_up != ORDINARY}
 
 
 class Trace:
@@ -129,7 +129,7 @@ class Trace:
         """The line with the most live bytes just now."""
         sizes: dict[Line, float] = defaultdict(float)
         for source in self._sources(metric):
-            sizes[source.line] += self._columns[source][-1] * (source.patience == ORDINARY)
+            sizes[source.line] += self._columns[source][-1] * (source.warm_up == ORDINARY)
         return max(sizes.items(), key=lambda item: item[1], default=None)
 
     def has_sources(self, metric: Metric) -> bool:
@@ -210,8 +210,8 @@ class Trace:
         pools: dict[object, list[Source]] = defaultdict(list)
         for source in self._sources(metric):
             counts = self._counts_since(source, metric, self._moments[first])
-            if counts and source.patience != IMPORTING and (gain := self._gain(source, first)):
-                key = source if gain >= few else (source.inner.file, source.patience)
+            if counts and source.warm_up != IMPORTING and (gain := self._gain(source, first)):
+                key = source if gain >= few else (source.inner.file, source.warm_up)
                 pools[key].append(source)
         groups, rest = {}, []
         for sources in pools.values():
@@ -259,7 +259,7 @@ def _parts(total: Growth | None, seconds: float) -> int:
 
 def _has_recurred(group: Sequence[Source], growth: Growth, total: Growth) -> bool:
     """False while it may be one long compilation, or the few that any run makes."""
-    patience = sorted(source.patience for source in group)[len(group) // 2]
+    patience = sorted(source.warm_up for source in group)[len(group) // 2]
     if total.recurrences:
         return max(growth.recurrences, total.recurrences) >= patience.recurrences
     return total.seconds >= patience.seconds

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from leakwatch.analysis.leaks.series import floor_of
 from leakwatch.analysis.oom.uses import NOT_MEMORY
-from leakwatch.libraries import KEEPERS
+from leakwatch.libraries import SHELL_CACHES
 from leakwatch.model.flight import LimitUsage, RunUsage
 from leakwatch.report import OutOfMemory, Report, Use, Why
 from leakwatch.support.units import size
@@ -131,7 +131,7 @@ def decide(
 def with_leftovers(found: OutOfMemory) -> OutOfMemory:
     """Where a shell has kept much from earlier cells, that is the first thing to free."""
     sizes = {use.holder: use.bytes for use in found.uses}
-    for keeper in KEEPERS:
+    for keeper in SHELL_CACHES:
         amount = sizes.get(keeper.name, 0)
         if amount > LEAST_SHARE * (found.used or 0) and keeper.cause not in (found.cause or ""):
             cause = f"{found.cause} {keeper.cause} That takes {size(amount)}."

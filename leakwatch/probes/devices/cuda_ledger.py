@@ -139,7 +139,7 @@ class CudaTracer:
         return {
             address: Sample(maker.source.line, size, size, False, may_be_owned=True, iteration=turn)
             for address, (size, maker, turn) in live.items()
-            if turn >= self._first_turn and maker.source.patience != IMPORTING
+            if turn >= self._first_turn and maker.source.warm_up != IMPORTING
             if lines is None or maker.source.line in lines
         }
 

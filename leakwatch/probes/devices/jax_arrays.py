@@ -64,7 +64,7 @@ class JaxTracer:
         return {
             address: Sample(source.line, amount, amount, False, may_be_owned=True)
             for address, source, _, amount in self.placed(read_arrays(self._device))
-            if source.patience != IMPORTING and (lines is None or source.line in lines)
+            if source.warm_up != IMPORTING and (lines is None or source.line in lines)
         }
 
     def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:

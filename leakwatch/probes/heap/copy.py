@@ -36,7 +36,7 @@ _EMPTY = HeapCopy(
 def copy_heap(
     most_bytes: int = sys.maxsize,
     seconds: float = LONGEST_PAUSE_SECONDS,
-    of_ledger: bool = False,
+    of_coarse_table: bool = False,
     with_gradients: bool = False,
 ) -> tuple[HeapCopy, bytes]:
     """The copy, and the trace's or the ledger's live blocks.
@@ -47,7 +47,12 @@ def copy_heap(
         return _EMPTY, b""
     users = users_modules(dict(native.list_modules(sys.modules)))
     nodes, edges, blocks, hits, tensors, (types, roots), is_whole = native.copy_heap(
-        sys.modules, users, layouts(with_gradients), seconds, min(most_bytes, spare), of_ledger
+        sys.modules,
+        users,
+        layouts(with_gradients),
+        seconds,
+        min(most_bytes, spare),
+        of_coarse_table,
     )
     # `Node`, `Edge`, `Block` and `Hit` in the C. The last node only ends the edges.
     words, pairs = memoryview(nodes).cast("I"), memoryview(edges).cast("I")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from leakwatch.libraries.library import Keeper
+from leakwatch.libraries.library import ShellCache
 from leakwatch.model.heap import MOST_GRAPH_NODES, Link, Members, Paths, Seen
-from leakwatch.probes import code, notebook
+from leakwatch.probes import code, ipython_shell
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.heap.object_types import JAX_ARRAYS, TENSORFLOW_TENSORS
 from leakwatch.support.extension import native
@@ -28,11 +28,11 @@ def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:
 
 def follow(paths: Paths) -> list[Seen | None]:
     """For each step, what it leads to now."""
-    keeper_of = notebook.keepers()
+    keeper_of = ipython_shell.keepers()
     return [row and _seen(keeper_of(row[0], row[1][1]), *row) for row in _follow(paths)]
 
 
-def _seen(keeper: Keeper | None, address: int, link: tuple[int, object], *figures: Any) -> Seen:
+def _seen(keeper: ShellCache | None, address: int, link: tuple[int, object], *figures: Any) -> Seen:
     *sizes, data_address, on_device, has_graph, function, members = figures
     length, capacity, buffer_bytes = (None if size < 0 else size for size in sizes)
     return Seen(

@@ -43,7 +43,7 @@ static void count_arriving(const Change *change, int by) {
 }
 
 static bool enqueue(const Change *change) {
-    int64_t room = change->block.size >= LEDGER_INTERVAL ? QUEUE_LENGTH : QUEUE_LENGTH_FOR_ANY;
+    int64_t room = change->block.size >= COARSE_INTERVAL ? QUEUE_LENGTH : QUEUE_LENGTH_FOR_ANY;
     uint64_t position = LOAD_IN_ORDER(queue_tail);
     do {
         if ((int64_t)(position - LOAD_IN_ORDER(queue_head)) >= room) return false;
@@ -79,7 +79,7 @@ static NOINLINE void catch_up(void) {
     for (size_t word = 0; of_addresses && word < LOST_WORDS; word++)
         lost_now[word] = EXCHANGE(lost_addresses[word], 0);
     make_queued_changes();
-    for (Table **table = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *table; table++) {
+    for (Table **table = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *table; table++) {
         if (of_addresses) table_remove_if(*table, is_lost);
         if (of_mappings) table_unmap(*table, 0, UINTPTR_MAX);
     }
@@ -121,14 +121,14 @@ static void remove_from_trace(const Change *change) { table_remove(&trace, chang
 
 static void remove_from_both(const Change *change) {
     table_remove(&trace, change->block.address);
-    table_remove(&ledger, change->block.address);
+    table_remove(&coarse_table, change->block.address);
 }
 
 /* True if `taken` has what to put back, should the block turn out to live on. */
 bool note_freed(uintptr_t address, Taken *taken) {
     if (!address) return false;
     if (taken && table_try_lock()) {
-        *taken = (Taken){table_remove(&trace, address), table_remove(&ledger, address)};
+        *taken = (Taken){table_remove(&trace, address), table_remove(&coarse_table, address)};
         table_unlock();
         return taken->traced.address || taken->recorded.address;
     }
@@ -144,7 +144,7 @@ static void insert_again(Table *table, Block block) {
 }
 
 static void put_back_traced(const Change *change) { insert_again(&trace, change->block); }
-static void put_back_recorded(const Change *change) { insert_again(&ledger, change->block); }
+static void put_back_recorded(const Change *change) { insert_again(&coarse_table, change->block); }
 
 void put_back(const Taken *taken) {
     if (taken->traced.address) change_now_or_later(&(Change){put_back_traced, taken->traced, .adds_block = true});
@@ -153,12 +153,12 @@ void put_back(const Taken *taken) {
 
 static void unmap_from_both(const Change *change) {
     table_unmap(&trace, change->block.address, change->block.address + change->block.size);
-    table_unmap(&ledger, change->block.address, change->block.address + change->block.size);
+    table_unmap(&coarse_table, change->block.address, change->block.address + change->block.size);
 }
 
 void note_unmapped(uintptr_t start, size_t size) {
     /* While the lock is held, a count can be 0 between the removal of a range and the return of its rest. */
-    if (!(LOAD_IN_ORDER(arriving_count) || LOAD_IN_ORDER(trace.range_count) || LOAD_IN_ORDER(ledger.range_count) ||
+    if (!(LOAD_IN_ORDER(arriving_count) || LOAD_IN_ORDER(trace.range_count) || LOAD_IN_ORDER(coarse_table.range_count) ||
           LOAD_IN_ORDER(is_locked)))
         return;
     size_t page = (size_t)getpagesize();

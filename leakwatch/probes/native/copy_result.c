@@ -120,12 +120,12 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
     PyObject *modules, *users;
     double seconds;
     Py_ssize_t most_bytes;
-    int of_ledger;
+    int of_coarse_table;
     if (!PyArg_ParseTuple(arguments, "O!O!O&dnp", &PyDict_Type, &modules, &PyList_Type, &users,
-                          layouts_parse, &copy.layouts, &seconds, &most_bytes, &of_ledger) ||
+                          layouts_parse, &copy.layouts, &seconds, &most_bytes, &of_coarse_table) ||
         !(copy.self_name = PyUnicode_InternFromString("self")))
         return NULL;
-    copy.samples = of_ledger ? &ledger : &trace;
+    copy.samples = of_coarse_table ? &coarse_table : &trace;
     copy.most_bytes = (size_t)Py_MAX(most_bytes, 0);
     bool was_inside = this_thread.inside; /* in a check, this thread's allocations are sampled */
     this_thread.inside = true;

@@ -72,7 +72,7 @@ static void recognise_autograd(bool has_frames) {
 }
 
 static void change_with_site(Change *change) {
-    Sites *sites = begin_visit(&device_ledger);
+    Sites *sites = begin_visit(&device_table);
     if (!sites) return;
     uint64_t fingerprint = stack_fingerprint();
     if (LOAD(caller_count) && !this_user.runs_backward) recognise_autograd(fingerprint);
@@ -93,11 +93,11 @@ static void change_with_site(Change *change) {
 /* Most programs never use a device, so the table is made at the first call. */
 static bool is_followed(Device device) {
     if (device.type != CUDA_DEVICE_TYPE || (unsigned)device.index >= MOST_DEVICES) return false;
-    if (UNLIKELY(!LOAD(device_ledger.slots)) && patch_serves_devices() && !EXCHANGE(is_opening, true)) {
-        if (!LOAD_IN_ORDER(device_ledger.slots)) {
+    if (UNLIKELY(!LOAD(device_table.slots)) && patch_serves_devices() && !EXCHANGE(is_opening, true)) {
+        if (!LOAD_IN_ORDER(device_table.slots)) {
             books_clear();
-            device_ledger.counters.interval = SMALLEST_BLOCK;
-            table_open(&device_ledger);
+            device_table.counters.interval = SMALLEST_BLOCK;
+            table_open(&device_table);
         }
         STORE_IN_ORDER(is_opening, false);
     }
@@ -123,26 +123,26 @@ static Block enter_in_books(const Change *change) {
     Block block = change->block;
     block.tag = books_enter(change->device, change->allocated, change->reserved);
     if (change->runs_model) books_note_model(change->device);
-    if (!table_update_site(&device_ledger, &block)) block.site = NO_SITE;
-    Site *site = block.site == NO_SITE ? NULL : site_at(device_ledger.sites, block.site);
+    if (!table_update_site(&device_table, &block)) block.site = NO_SITE;
+    Site *site = block.site == NO_SITE ? NULL : site_at(device_table.sites, block.site);
     if (site && !site->sampled_at) site->sampled_at = 1.0 + block.tag;
     return block;
 }
 
 static void add_block(const Change *change) {
-    if (!device_ledger.sites) return;
+    if (!device_table.sites) return;
     Block block = enter_in_books(change);
-    if (block.site != NO_SITE) table_insert(&device_ledger, block);
+    if (block.site != NO_SITE) table_insert(&device_table, block);
 }
 
 static void remove_block(const Change *change) {
-    if (!device_ledger.sites) return;
-    table_remove(&device_ledger, change->block.address);
+    if (!device_table.sites) return;
+    table_remove(&device_table, change->block.address);
     books_enter(change->device, change->allocated, change->reserved);
 }
 
 static void note_failure(const Change *change) {
-    if (device_ledger.sites) books_refuse(change->device, enter_in_books(change).site);
+    if (device_table.sites) books_refuse(change->device, enter_in_books(change).site);
 }
 
 static void note_usage(Change change, int64_t size) {
@@ -173,7 +173,7 @@ static void hook_report_failure(int64_t size, size_t allocated, size_t reserved,
 /* Its site is found now, since another thread could not be sure that its frames are still there.
  * NULL if there is no room for it. */
 static Caller *start_waiting(void) {
-    Sites *sites = begin_visit(&device_ledger);
+    Sites *sites = begin_visit(&device_table);
     if (!sites) return NULL;
     Stack stack;
     stack_capture(&stack);
@@ -209,7 +209,7 @@ typedef uintptr_t Word;
 
 static Vector (*real_execute)(PARAMETERS);
 static Vector hook_execute(PARAMETERS) {
-    if (this_user.runs_backward || !LOAD(device_ledger.slots)) return real_execute(ARGUMENTS);
+    if (this_user.runs_backward || !LOAD(device_table.slots)) return real_execute(ARGUMENTS);
     __attribute__((cleanup(stop_waiting))) Caller *place = start_waiting(); /* also when it throws */
     return real_execute(ARGUMENTS);
 }
@@ -243,18 +243,18 @@ PyObject *device_generation(PyObject *self, PyObject *may_renumber) {
     static double used_share;
     table_lock();
     STORE(period, period + (may_renumber == Py_True));
-    if (may_renumber == Py_True && sites_share_used(device_ledger.sites) > used_share + NEW_SITES_SHARE) {
-        table_retire_unused_sites(&device_ledger, NULL);
+    if (may_renumber == Py_True && sites_share_used(device_table.sites) > used_share + NEW_SITES_SHARE) {
+        table_retire_unused_sites(&device_table, NULL);
         books_forget_sites();
-        used_share = sites_share_used(device_ledger.sites);
+        used_share = sites_share_used(device_table.sites);
     }
-    if (device_ledger.least_interval && device_ledger.block_count < MAX_BLOCKS / 4) { /* it need be thin no longer */
-        device_ledger.least_interval = 0;
-        device_ledger.counters.interval = SMALLEST_BLOCK;
+    if (device_table.least_interval && device_table.block_count < MAX_BLOCKS / 4) { /* it need be thin no longer */
+        device_table.least_interval = 0;
+        device_table.counters.interval = SMALLEST_BLOCK;
     }
-    uint32_t generation = device_ledger.generation;
+    uint32_t generation = device_table.generation;
     table_unlock();
-    table_free_retired_sites(&device_ledger);
+    table_free_retired_sites(&device_table);
     return PyLong_FromUnsignedLong(generation);
 }
 

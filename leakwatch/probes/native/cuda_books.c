@@ -111,7 +111,7 @@ PyObject *device_books(PyObject *self, PyObject *starts_anew) {
         table_lock();
         Book book = books[device];
         uint32_t now = turn, made = turns_with_steps ? turns_with_steps : turn;
-        bool is_open = device_ledger.slots;
+        bool is_open = device_table.slots;
         if (starts_anew == Py_True) {
             books[device].lowest_lately = book.allocated;
             books[device].highest_lately = books[device].has_run_a_model = 0;

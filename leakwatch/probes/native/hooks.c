@@ -32,11 +32,11 @@ static inline void *allocated(void *block, size_t size, void *caller) {
 
 /* The ledger takes every block from the lowest level, and also hears of a failure: a null block. */
 static inline void *recorded(void *block, size_t size, Pool pool, void *caller) {
-    if (!passes_ledger(size)) ledger_sample(block, size, pool, caller);
+    if (!skips_coarse_table(size)) coarse_table_sample(block, size, pool, caller);
     return block;
 }
 
-static inline bool passes(size_t size) { return !LOAD(armed) && passes_ledger(size); }
+static inline bool passes(size_t size) { return !LOAD(armed) && skips_coarse_table(size); }
 
 static NOINLINE void *allocate(Word a, Word b, size_t size, void *(*real)(Word, Word), void *caller) {
     void *block;
@@ -299,15 +299,15 @@ static int hook_fclose(FILE *file) {
 
 /* malloc comes first: patch.c takes its library for the allocator. The other forms of `new` and `delete`
  * lead to these. */
-#define FOR_THE_LEDGER                                                                        \
+#define FOR_THE_COARSE_TABLE                                                                        \
     ENTRY(malloc) ENTRY(calloc) ENTRY(realloc) ENTRY(valloc) ENTRY(pvalloc) ENTRY(memalign)   \
     ENTRY(aligned_alloc) ENTRY(posix_memalign) EVERY_FREE(ENTRY)                              \
     ENTRY(mmap) ALIAS(mmap64, mmap) ENTRY(munmap) ENTRY(mremap)                               \
     EVERY_PLAIN_NEW(ENTRY) EVERY_PLAIN_DELETE(ENTRY)
 
-const size_t ledger_redirect_count = sizeof(Redirect[]){FOR_THE_LEDGER} / sizeof(Redirect);
+const size_t coarse_redirect_count = sizeof(Redirect[]){FOR_THE_COARSE_TABLE} / sizeof(Redirect);
 const Redirect redirects[] = {
-    FOR_THE_LEDGER EVERY_OTHER_NEW(ENTRY) EVERY_OTHER_DELETE(ENTRY) ENTRY(pthread_create)
+    FOR_THE_COARSE_TABLE EVERY_OTHER_NEW(ENTRY) EVERY_OTHER_DELETE(ENTRY) ENTRY(pthread_create)
     EVERY_OPENER(ENTRY) ALIAS(open64, open) ALIAS(openat64, openat) ENTRY(pipe) ENTRY(pipe2)
     ENTRY(socketpair) ENTRY(close) ENTRY(fopen) ALIAS(fopen64, fopen) ENTRY(fclose)
     ENTRY(fork) ENTRY(posix_spawn) ENTRY(execv) ENTRY(execve) ENTRY(waitpid)

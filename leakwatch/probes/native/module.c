@@ -47,7 +47,7 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
     stepping_end();
     pymem_unwrap();
     WITHOUT_GIL(patch_for(&trace, false));
-    if (!patch_serves_devices()) table_close(&device_ledger);
+    if (!patch_serves_devices()) table_close(&device_table);
     Py_RETURN_NONE;
 }
 
@@ -78,16 +78,16 @@ static PyObject *symbol(PyObject *self, PyObject *argument) {
 
 /* Python objects are built after unlocking: building one can run a collection, and so any code. */
 
-static Table *chosen(int of_devices) { return of_devices ? &device_ledger : &trace; }
+static Table *chosen(int of_devices) { return of_devices ? &device_table : &trace; }
 
 static void add_up_devices_sites(void) {
-    for (uint32_t index = 0; index < sites_count(device_ledger.sites); index++)
-        site_at(device_ledger.sites, index)->bytes = site_at(device_ledger.sites, index)->samples = 0;
-    for (uint32_t slot = 0; device_ledger.slots && slot < 1u << device_ledger.slot_bits; slot++) {
-        const Block *block = &device_ledger.slots[slot];
+    for (uint32_t index = 0; index < sites_count(device_table.sites); index++)
+        site_at(device_table.sites, index)->bytes = site_at(device_table.sites, index)->samples = 0;
+    for (uint32_t slot = 0; device_table.slots && slot < 1u << device_table.slot_bits; slot++) {
+        const Block *block = &device_table.slots[slot];
         if (!block->address) continue;
-        site_at(device_ledger.sites, block->site)->bytes += (double)block->size * block->weight;
-        site_at(device_ledger.sites, block->site)->samples++;
+        site_at(device_table.sites, block->site)->bytes += (double)block->size * block->weight;
+        site_at(device_table.sites, block->site)->samples++;
     }
 }
 

@@ -21,7 +21,7 @@
 #endif
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static bool for_trace, for_ledger;
+static bool for_trace, for_coarse_table;
 static struct {
     unsigned long long loads, unloads;
     size_t libraries;
@@ -240,7 +240,7 @@ static int read_loads(struct dl_phdr_info *info, size_t size, void *argument) {
 /* No library is opened for this: one that the program closed meanwhile would stay loaded, and its
  * next `dlopen` would give the old code. */
 static void patch_libraries(void) {
-    Pass pass = {.end = redirects + (for_trace ? redirect_count : for_ledger ? ledger_redirect_count : 0)};
+    Pass pass = {.end = redirects + (for_trace ? redirect_count : for_coarse_table ? coarse_redirect_count : 0)};
     loader_enter();
     dl_iterate_phdr(read_loads, &pass);
     loader_leave();
@@ -258,7 +258,7 @@ static void patch_libraries(void) {
 
 void patch_for(const Table *table, bool is_wanted) {
     pthread_mutex_lock(&mutex);
-    *(table == &trace ? &for_trace : &for_ledger) = is_wanted;
+    *(table == &trace ? &for_trace : &for_coarse_table) = is_wanted;
     find_real_functions();
     patched.libraries = 0;
     patch_libraries();
@@ -274,8 +274,8 @@ void patch_new_libraries(bool may_allocate) {
     pthread_mutex_unlock(&mutex);
 }
 
-bool patch_serves_ledger(void) { return for_ledger; }
-bool patch_serves_devices(void) { return for_ledger || for_trace; }
+bool patch_serves_coarse_table(void) { return for_coarse_table; }
+bool patch_serves_devices(void) { return for_coarse_table || for_trace; }
 
 bool patch_has_unsearched_libraries(void) { return patch_serves_devices() && LOAD(searched_loads) < LOAD(patched.loads); }
 

@@ -119,7 +119,7 @@ static void put_frames(Draft *draft, const Sites *sites) {
 /* Our other mappings, such as a copy of the heap, are filled as they are made. */
 static size_t own_resident_bytes(void) {
     double resident = (double)LOAD(own_mapped_bytes) - (double)reserve_bytes();
-    for (Table **table = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *table; table++) {
+    for (Table **table = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *table; table++) {
         const Sites *sites = begin_visit(*table);
         if (!sites) continue;
         resident -= (double)sites_mapped_bytes(sites) * (1 - resident_share((uintptr_t)sites, sites_mapped_bytes(sites)));

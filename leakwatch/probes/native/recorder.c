@@ -21,7 +21,7 @@
 /* After a record it waits so many times what that took: at a new height, and below. */
 #define REST_AT_A_PEAK 4
 #define REST_BELOW 1000
-/* A rise of the ledger by this much wakes the thread. A worker has none until its first. */
+/* A rise of the coarse table by this much wakes the thread. A worker has none until its first. */
 #define WAKING_BYTES (8 * MIB)
 /* Unused sites are dropped once new ones have taken this share of the room. */
 #define NEW_SITES_SHARE 0.125
@@ -47,7 +47,7 @@ PyTypeObject steps_type = {
     .tp_new = PyType_GenericNew,
 };
 
-/* Held while the ledger's sites are read or dropped, and never while a file is written. No hook takes it. */
+/* Held while the coarse table's sites are read or dropped, and never while a file is written. No hook takes it. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Draft threads_draft, hooks_draft;
 static bool is_hook_saving;
@@ -92,13 +92,13 @@ static long long read_step(void) {
 /* Needs the mutex. */
 static bool compose_into(Column *text, Situation situation) {
     Draft *draft = &threads_draft;
-    if (!ledger.sites) return false;
-    draft->block_count = table_copy_blocks(&ledger, draft->blocks, LEDGER_BLOCKS);
+    if (!coarse_table.sites) return false;
+    draft->block_count = table_copy_blocks(&coarse_table, draft->blocks, COARSE_BLOCKS);
     table_lock();
     situation.refusal = refusal;
     table_unlock();
     draft->text = *text;
-    bool is_whole = record_compose(draft, ledger.sites, &situation);
+    bool is_whole = record_compose(draft, coarse_table.sites, &situation);
     *text = draft->text;
     return is_whole;
 }
@@ -130,17 +130,17 @@ static void take_record(Column *text, Sizes sizes, uint32_t refusals_heard) {
 }
 
 /* Gives the share of the room for sites that was in use when the others were last dropped. */
-static double tend_ledger(double used_share) {
+static double maintain_coarse_table(double used_share) {
     pthread_mutex_lock(&mutex);
-    if (ledger.sites) reserve_take_if_limited();
+    if (coarse_table.sites) reserve_take_if_limited();
     table_lock();
-    if (sites_share_used(ledger.sites) > used_share + NEW_SITES_SHARE) {
-        table_retire_unused_sites(&ledger, refusal.size ? &refusal.site : NULL);
-        used_share = sites_share_used(ledger.sites);
+    if (sites_share_used(coarse_table.sites) > used_share + NEW_SITES_SHARE) {
+        table_retire_unused_sites(&coarse_table, refusal.size ? &refusal.site : NULL);
+        used_share = sites_share_used(coarse_table.sites);
     }
-    STORE(waking_level, Py_MAX(waking_level, (size_t)Py_MAX(ledger.bytes, 0) + WAKING_BYTES));
+    STORE(waking_level, Py_MAX(waking_level, (size_t)Py_MAX(coarse_table.bytes, 0) + WAKING_BYTES));
     table_unlock();
-    table_free_retired_sites(&ledger);
+    table_free_retired_sites(&coarse_table);
     pthread_mutex_unlock(&mutex);
     return used_share;
 }
@@ -175,7 +175,7 @@ static void *watch(void *number) {
             recorded_at = seconds_on(CLOCK_MONOTONIC);
             refusals_saved = refused;
         }
-        used_share = tend_ledger(used_share);
+        used_share = maintain_coarse_table(used_share);
         patch_new_libraries(false);
         wait_for_change(&alarms, heard, hurry ? HURRIED_SECONDS : CALM_SECONDS);
     }
@@ -191,16 +191,16 @@ void recorder_wake(void) {
     announce(&alarms, LOAD(alarms) + 1);
 }
 
-void recorder_notice_rise(double ledger_bytes) {
-    if (ledger_bytes < (double)LOAD(waking_level)) return;
-    STORE(waking_level, (size_t)ledger_bytes + WAKING_BYTES);
+void recorder_notice_rise(double table_bytes) {
+    if (table_bytes < (double)LOAD(waking_level)) return;
+    STORE(waking_level, (size_t)table_bytes + WAKING_BYTES);
     recorder_wake();
 }
 
 /* Without the tables' lock, a block that is being moved may be missed. */
 static void save_from_hook(const Sites *sites, Refusal refused) {
-    const Block *slots = LOAD_IN_ORDER(ledger.slots);
-    size_t count = slots ? (1u << LEDGER_SLOT_BITS) + LOAD(ledger.range_count) : 0;
+    const Block *slots = LOAD_IN_ORDER(coarse_table.slots);
+    size_t count = slots ? (1u << COARSE_SLOT_BITS) + LOAD(coarse_table.range_count) : 0;
     hooks_draft.block_count = 0;
     for (const Block *block = slots; count--; block++)
         if (block->address) hooks_draft.blocks[hooks_draft.block_count++] = *block;
@@ -228,27 +228,27 @@ void recorder_notice_refusal(const Sites *sites, Refusal refused) {
 
 static void start(const char *spool, bool at_once) {
     pthread_mutex_lock(&mutex);
-    if (!ledger.slots) {
+    if (!coarse_table.slots) {
         inherited = was_forked ? read_sizes().anonymous : 0;
-        ledger.counters.interval = LEDGER_INTERVAL;
+        coarse_table.counters.interval = COARSE_INTERVAL;
         refusal.size = 0;
         last_step = -1;
         if (!hooks_draft.text.data) column_reserve(&hooks_draft.text, READY_TEXT_BYTES);
         STORE(waking_level, WAKING_BYTES);
-        table_open(&ledger);
+        table_open(&coarse_table);
     }
     if (at_once) reserve_take_if_limited();
     pthread_mutex_unlock(&mutex);
     table_lock();
     snprintf(places.spool, sizeof places.spool, "%s", spool);
     table_unlock();
-    if (!patch_serves_ledger()) patch_for(&ledger, true); /* a forked child has its parent's hooks */
+    if (!patch_serves_coarse_table()) patch_for(&coarse_table, true); /* a forked child has its parent's hooks */
     if (at_once) recorder_wake();
 }
 
 static void stop(void) {
     pthread_mutex_lock(&mutex);
-    table_close(&ledger);
+    table_close(&coarse_table);
     reserve_give_up();
     column_free(&peak);
     STORE(peak_bytes, 0);
@@ -258,7 +258,7 @@ static void stop(void) {
     struct timespec limit = {.tv_sec = time(NULL) + 2}; /* its disk may hang */
     if (LOAD(has_thread) && pthread_timedjoin_np(thread, NULL, &limit)) pthread_detach(thread);
     STORE(has_thread, false);
-    if (patch_serves_ledger()) patch_for(&ledger, false);
+    if (patch_serves_coarse_table()) patch_for(&coarse_table, false);
 }
 
 PyObject *start_recording(PyObject *self, PyObject *arguments) {
@@ -271,7 +271,7 @@ PyObject *start_recording(PyObject *self, PyObject *arguments) {
 
 PyObject *stop_recording(PyObject *self, PyObject *unused) {
     WITHOUT_GIL(stop());
-    if (!patch_serves_devices()) table_close(&device_ledger);
+    if (!patch_serves_devices()) table_close(&device_table);
     Py_RETURN_NONE;
 }
 

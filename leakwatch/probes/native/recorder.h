@@ -24,16 +24,16 @@ typedef struct {
     size_t largest;
 } Total;
 
-#define LEDGER_BLOCKS ((1 << LEDGER_SLOT_BITS) + LEDGER_RANGES)
+#define COARSE_BLOCKS ((1 << COARSE_SLOT_BITS) + COARSE_RANGES)
 
 /* What composing a record needs. It is kept ready, since there may be no memory to be had by then. */
 typedef struct {
     Column text;
     bool has_failed;
     size_t block_count;
-    Block blocks[LEDGER_BLOCKS];
-    Total totals[LEDGER_SITES];
-    uint8_t is_frame_used[LEDGER_SITES / SITES_PER_FRAME / 8];
+    Block blocks[COARSE_BLOCKS];
+    Total totals[COARSE_SITES];
+    uint8_t is_frame_used[COARSE_SITES / SITES_PER_FRAME / 8];
 } Draft;
 
 Sizes read_sizes(void);
@@ -47,7 +47,7 @@ extern PyTypeObject steps_type;
 bool recorder_init(void);
 long long followed_step(void); /* negative if none is followed; call with the tables locked */
 void recorder_wake(void);
-void recorder_notice_rise(double ledger_bytes);
+void recorder_notice_rise(double table_bytes);
 void recorder_notice_refusal(const Sites *sites, Refusal refused);
 PyObject *start_recording(PyObject *self, PyObject *arguments);
 PyObject *stop_recording(PyObject *self, PyObject *unused);

@@ -52,9 +52,9 @@ extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")
 
 #define MAX_BLOCKS (1 << 15)
 /* The ledger has one sample for this many bytes, and every block of this size or more. */
-#define LEDGER_INTERVAL (512 * 1024)
-#define LEDGER_SLOT_BITS 13
-#define LEDGER_RANGES 2048
+#define COARSE_INTERVAL (512 * 1024)
+#define COARSE_SLOT_BITS 13
+#define COARSE_RANGES 2048
 
 typedef struct {
     uintptr_t address;
@@ -89,7 +89,7 @@ typedef struct {
     Block traced, recorded;
 } Taken;
 
-extern Table trace, ledger, device_ledger;
+extern Table trace, coarse_table, device_table;
 
 static inline uint64_t spread(uint64_t value) { return value * 0x9E3779B97F4A7C15ull; }
 
@@ -176,7 +176,7 @@ void trace_adopt_orphan(void);
 /* sites.c: the stacks that blocks came from. Call during a visit, or with the tables locked. */
 
 #define TRACE_SITES (1 << 16)
-#define LEDGER_SITES (1 << 15) /* and the devices' ledger's */
+#define COARSE_SITES (1 << 15) /* and the devices' ledger's */
 #define SITES_PER_FRAME 2
 #define MAX_DEPTH 256
 #define NATIVE_DEPTH 48
@@ -256,7 +256,7 @@ typedef struct {
 } Refusal;
 
 extern Refusal refusal; /* the last allocation that failed */
-void ledger_sample(void *address, size_t size, Pool pool, void *caller);
+void coarse_table_sample(void *address, size_t size, Pool pool, void *caller);
 
 /* frames.c: the interpreter's frames. Safe without the GIL, for the calling thread. */
 
@@ -281,7 +281,7 @@ typedef struct {
 
 #define MOST_REDIRECTS 64 /* each has a bit in a word */
 extern const Redirect redirects[];
-extern const size_t redirect_count, ledger_redirect_count; /* the ledger needs only the first */
+extern const size_t redirect_count, coarse_redirect_count; /* the ledger needs only the first */
 
 /* An import of one library alone. The list ends with an empty one. */
 typedef struct {
@@ -296,7 +296,7 @@ void patch_init(void);
 void patch_for(const Table *table, bool is_wanted);
 void patch_new_libraries(bool may_allocate);
 bool patch_has_unsearched_libraries(void);
-bool patch_serves_ledger(void);
+bool patch_serves_coarse_table(void);
 bool patch_serves_devices(void);
 
 /* malloc_arena.c: where our own threads allocate */
@@ -337,8 +337,8 @@ static inline void note_allocation(void *address, size_t size, Pool pool, void *
 }
 
 /* Nearly every call to malloc ends here, and is passed straight on. */
-static inline bool passes_ledger(size_t size) {
-    if (UNLIKELY(size >= this_thread.until_record || size >= LEDGER_INTERVAL)) return false;
+static inline bool skips_coarse_table(size_t size) {
+    if (UNLIKELY(size >= this_thread.until_record || size >= COARSE_INTERVAL)) return false;
     this_thread.until_record -= size;
     return true;
 }

@@ -16,9 +16,9 @@ __thread ThreadState this_thread;
 size_t own_mapped_bytes;
 
 Table trace = {.first_slot_bits = 16, .most_slot_bits = 16, .most_ranges = 8192, .most_sites = TRACE_SITES};
-Table ledger = {.first_slot_bits = LEDGER_SLOT_BITS, .most_slot_bits = LEDGER_SLOT_BITS,
-                .most_ranges = LEDGER_RANGES, .most_sites = LEDGER_SITES};
-Table device_ledger = {.first_slot_bits = 10, .most_slot_bits = 16, .most_sites = LEDGER_SITES};
+Table coarse_table = {.first_slot_bits = COARSE_SLOT_BITS, .most_slot_bits = COARSE_SLOT_BITS,
+                .most_ranges = COARSE_RANGES, .most_sites = COARSE_SITES};
+Table device_table = {.first_slot_bits = 10, .most_slot_bits = 16, .most_sites = COARSE_SITES};
 
 double seconds_on(int clock) {
     struct timespec time;
@@ -42,7 +42,7 @@ double weight_of(size_t size, uint32_t interval) {
 }
 
 static void book(Table *table, const Block *block, int sign) {
-    if (table == &device_ledger) return; /* its sites' totals are added up only when they are read */
+    if (table == &device_table) return; /* its sites' totals are added up only when they are read */
     Site *site = site_at(table->sites, block->site);
     double bytes = sign * (double)block->size * block->weight;
     site->samples += (uint32_t)sign;
@@ -62,7 +62,7 @@ static uint32_t slot_of(const Table *table, uintptr_t address) {
 }
 
 /* No call to `free` is about a device's addresses. */
-static bool is_filtered(const Table *table) { return table != &device_ledger; }
+static bool is_filtered(const Table *table) { return table != &device_table; }
 
 static void remove_slot(Table *table, uint32_t hole) {
     Block *slots = table->slots;
@@ -284,8 +284,8 @@ size_t table_copy_blocks(const Table *table, Block *out, size_t most) {
 
 /* Another of the parent's threads may have been in the middle of any change, so nothing in them is read. */
 void tables_forget_in_child(void) {
-    if (trace.slots || ledger.slots) filter_clear();
-    for (Table **each = (Table *[]){&trace, &ledger, &device_ledger, NULL}; *each; each++) {
+    if (trace.slots || coarse_table.slots) filter_clear();
+    for (Table **each = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *each; each++) {
         Table *table = *each;
         if (table->slots) unmap_pages(table->slots, mapped_bytes(table));
         if (table->retired != table->sites) sites_close(table->retired);

@@ -1,1 +1,1 @@
-"""Snapshots from Ray's actors, through its key-value store."""
+"""TracemallocTracer from Ray's actors, through its key-value store."""

@@ -34,7 +34,7 @@ _NO_GIL = (
 )
 _NO_TRACEMALLOC = "tracemalloc cannot be stopped safely on this build, so no line is traced at all."
 
-LOST: tuple[str, ...] = (
+LIMITATION_NOTES: tuple[str, ...] = (
     *(() if AVAILABLE else (_NO_EXTENSION, _NO_COPY if HAS_GIL else _NO_GIL)),
     *([_NO_TRACEMALLOC] * (not AVAILABLE and not tracemalloc_session.CAN_RUN)),
 )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from leakwatch.libraries.ipython import CELL_NAME, LAST_TRACEBACK, OUT, SHELL
-from leakwatch.libraries.library import Keeper
+from leakwatch.libraries.library import ShellCache
 
 _names: dict[str, str] = {}  # of cells, by their text
 
@@ -41,7 +41,7 @@ def cell_name(file: str) -> str:
     return _names[text]
 
 
-def keepers() -> Callable[[int, object], Keeper | None]:
+def keepers() -> Callable[[int, object], ShellCache | None]:
     """Tells which keeper has an object, from its address and the name by which it was reached."""
     if not (own := _attributes(shell())):  # a script's last traceback is that of its end
         return lambda address, name: None
@@ -50,7 +50,7 @@ def keepers() -> Callable[[int, object], Keeper | None]:
     errors = set(map(id, map(vars(sys).get, ("last_traceback", "last_value", "last_exc"))))
     errors.update(map(id, map(_attributes(own.get("InteractiveTB")).get, ["tb"])))
 
-    def keeper_of(address: int, name: object) -> Keeper | None:
+    def keeper_of(address: int, name: object) -> ShellCache | None:
         for keeper, addresses in ((OUT, results), (LAST_TRACEBACK, errors)):
             if (
                 address in addresses

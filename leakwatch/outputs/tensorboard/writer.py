@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from leakwatch.outputs import text
-from leakwatch.outputs.events import EventFile
 from leakwatch.outputs.output import Update
 from leakwatch.outputs.scalars import Scalars
+from leakwatch.outputs.tensorboard.events import EventFile
 
 # Points are this share of the run's age apart, up to the longest gap.
 GAP_SHARE, LONGEST_GAP_SECONDS = 1 / 60, 30.0

@@ -26,7 +26,7 @@ MOST_CALLS = 4
 _NATIVE_STACK_BITS = 11  # as in sampler.h
 
 
-class Stepping:
+class CallStepper:
     def __init__(
         self, sampler: Sampler, makers: Collection[Source] = (), types: Collection[int] = ()
     ) -> None:

@@ -30,7 +30,7 @@ OUT_OF_ROOM = (
 _Frames = tuple[tuple[str, int], ...]  # innermost first
 
 
-class Snapshots:
+class TracemallocTracer:
     """Starts tracemalloc unless the user has, and stops only a session that it started."""
 
     sample_bytes = 4 * KIB
@@ -88,7 +88,7 @@ class Snapshots:
             source, stack = self._known[frames] = known.get(frames) or _describe(frames)
             amount = sum(sizes[frames])
             by_source[source] += amount
-            if source.patience != IMPORTING:
+            if source.warm_up != IMPORTING:
                 size, count = self._totals.get(source.line, (0, 0))
                 self._totals[source.line] = size + amount, count + len(sizes[frames])
                 self._stacks.setdefault(source.line, stack)

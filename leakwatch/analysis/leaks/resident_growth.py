@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.leaks.attribution import AGREEING
-from leakwatch.analysis.leaks.cases import Case
+from leakwatch.analysis.leaks.finding_tracker import TrackedFinding
 from leakwatch.analysis.leaks.growth import find_growth
 from leakwatch.analysis.leaks.history import LEAST_RESIDENT, History
 from leakwatch.analysis.leaks.metrics import RESIDENT
 from leakwatch.report import Finding
 
 
-def resident_share(cases: Sequence[Case], history: History) -> float | None:
+def resident_share(cases: Sequence[TrackedFinding], history: History) -> float | None:
     """How much of these cases' growth is written to. None if that cannot be told now."""
     if not cases:
         return None

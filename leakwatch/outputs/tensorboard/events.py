@@ -14,8 +14,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from leakwatch.outputs import layout
-from leakwatch.outputs.wire_format import float_32, float_64, integer, message, string
+from leakwatch.outputs.tensorboard import layout
+from leakwatch.outputs.tensorboard.wire_format import float_32, float_64, integer, message, string
 from leakwatch.support.files import append
 
 EVENTS_SUFFIX = ".leakwatch"

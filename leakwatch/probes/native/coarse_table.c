@@ -8,23 +8,23 @@ Refusal refusal;
 
 static void add_block(const Change *change) {
     Block block = change->block;
-    if (!table_update_site(&ledger, &block)) return;
-    site_at(ledger.sites, block.site)->sampled_at = seconds_on(CLOCK_REALTIME);
-    table_insert(&ledger, block);
+    if (!table_update_site(&coarse_table, &block)) return;
+    site_at(coarse_table.sites, block.site)->sampled_at = seconds_on(CLOCK_REALTIME);
+    table_insert(&coarse_table, block);
     /* A table that was thinned for a peak becomes fine again once that has passed. */
-    if (ledger.least_interval && ledger.bytes < 256.0 * ledger.counters.interval) {
-        ledger.counters.interval /= 2;
-        if (ledger.counters.interval == LEDGER_INTERVAL) ledger.least_interval = 0;
+    if (coarse_table.least_interval && coarse_table.bytes < 256.0 * coarse_table.counters.interval) {
+        coarse_table.counters.interval /= 2;
+        if (coarse_table.counters.interval == COARSE_INTERVAL) coarse_table.least_interval = 0;
     }
 }
 
 static void note_refusal(const Change *change) {
     Block block = change->block;
-    if (table_update_site(&ledger, &block)) refusal = (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site};
+    if (table_update_site(&coarse_table, &block)) refusal = (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site};
 }
 
 static void enter(Block block, Pool pool, void *caller) {
-    Sites *sites = begin_visit(&ledger);
+    Sites *sites = begin_visit(&coarse_table);
     if (!sites) return;
     Stack stack;
     stack_capture(&stack);
@@ -34,7 +34,7 @@ static void enter(Block block, Pool pool, void *caller) {
         recorder_wake(); /* it drops the sites that are no longer used */
     } else if (block.address) {
         bool is_in = change_now_or_later(&(Change){add_block, block, .adds_block = true});
-        recorder_notice_rise(ledger.bytes + (is_in ? 0 : (double)block.size * block.weight));
+        recorder_notice_rise(coarse_table.bytes + (is_in ? 0 : (double)block.size * block.weight));
     } else {
         change_now_or_later(&(Change){note_refusal, .block = block});
         recorder_notice_refusal(sites, (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site});
@@ -43,15 +43,15 @@ static void enter(Block block, Pool pool, void *caller) {
 }
 
 /* For a block that did not pass. It is null if the allocation failed. */
-void ledger_sample(void *address, size_t size, Pool pool, void *caller) {
+void coarse_table_sample(void *address, size_t size, Pool pool, void *caller) {
     if (this_thread.is_ours) return; /* with no gap drawn, none of its calls passes, so a failure is seen */
     int saved_errno = errno;
-    bool is_large = size >= LEDGER_INTERVAL, is_sample = is_large || this_thread.has_drawn;
+    bool is_large = size >= COARSE_INTERVAL, is_sample = is_large || this_thread.has_drawn;
     if (!is_large) {
-        this_thread.until_record = (size_t)(-log(uniform()) * LEDGER_INTERVAL) + 1;
+        this_thread.until_record = (size_t)(-log(uniform()) * COARSE_INTERVAL) + 1;
         this_thread.has_drawn = true;
     }
     if (is_sample)
-        enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, LEDGER_INTERVAL), 0, 0, 0}, pool, caller);
+        enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, COARSE_INTERVAL), 0, 0, 0}, pool, caller);
     errno = saved_errno;
 }

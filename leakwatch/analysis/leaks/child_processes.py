@@ -17,7 +17,7 @@ def is_for_children(finding: Finding) -> bool:
     return any(name in file for file in stacks for name in _STARTERS)
 
 
-def as_one(
+def merge_child_findings(
     findings: Sequence[Finding], processes: Sequence[Process], earlier: Sequence[Finding]
 ) -> list[Finding]:
     """`processes` has a parent's descendants after it, the oldest first. `earlier` is from the last report."""

@@ -34,7 +34,7 @@ COVERED_WITHIN = 1.4
 
 
 @dataclass(eq=False)
-class Case:
+class TrackedFinding:
     finding: Finding
     evidence: Evidence
     start: Moment
@@ -50,21 +50,24 @@ class Case:
         return self.finding.per_second or 0.0
 
 
-class Cases:
+class FindingTracker:
     """The findings about one metric."""
 
     _ids = count(1)
 
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
-        self.all: list[Case] = []
+        self.all: list[TrackedFinding] = []
 
     @property
-    def active(self) -> list[Case]:
+    def active(self) -> list[TrackedFinding]:
         return [case for case in self.all if not case.stopped]
 
     def enter(
-        self, found: Iterable[tuple[Finding, Evidence]], now: Moment, replaced: Iterable[Case] = ()
+        self,
+        found: Iterable[tuple[Finding, Evidence]],
+        now: Moment,
+        replaced: Iterable[TrackedFinding] = (),
     ) -> None:
         """Renews the cases that are about the same things, and opens new ones for the rest. Those
         go on under the numbers of another metric's cases that they have `replaced`."""
@@ -76,7 +79,9 @@ class Cases:
                 _renew(case, finding, evidence)
             else:
                 finding = replace(finding, id=next(ids))
-                self.all.append(case := Case(finding, evidence, growth.start, growth.start_level))
+                self.all.append(
+                    case := TrackedFinding(finding, evidence, growth.start, growth.start_level)
+                )
             case.gained, case.updated = max(case.gained, growth.amount), now.seconds
             case.window_seconds = max(
                 case.window_seconds,
@@ -111,7 +116,7 @@ class Cases:
         stops = (case.stopped.seconds for case in self.all if case.stopped)
         return find_growth(series, least, min(longest, now.seconds - max(stops, default=-math.inf)))
 
-    def _withdraw(self, case: Case, now: Moment) -> None:
+    def _withdraw(self, case: TrackedFinding, now: Moment) -> None:
         """Garbage that was collected at last will take as much room again."""
         if case.finding.kind != "garbage":
             self.all.remove(case)
@@ -119,7 +124,7 @@ class Cases:
             case.finding = replace(verdict.levelled(case.finding), active=False)
             case.stopped = now
 
-    def _follow_stopped(self, case: Case, series: Series) -> None:
+    def _follow_stopped(self, case: TrackedFinding, series: Series) -> None:
         assert case.stopped
         now = series.moments[-1]
         seconds = now.seconds - case.stopped.seconds
@@ -138,7 +143,7 @@ class Cases:
             case.finding = verdict.levelled(case.finding)
 
 
-def _is_same(case: Case, finding: Finding, evidence: Evidence) -> bool:
+def _is_same(case: TrackedFinding, finding: Finding, evidence: Evidence) -> bool:
     old, lines = case.finding, case.evidence.lines
     if (
         old.holder
@@ -149,7 +154,7 @@ def _is_same(case: Case, finding: Finding, evidence: Evidence) -> bool:
     return bool(lines & evidence.lines) or not lines
 
 
-def _renew(case: Case, finding: Finding, evidence: Evidence) -> None:
+def _renew(case: TrackedFinding, finding: Finding, evidence: Evidence) -> None:
     old = case.finding
     if old.verdict != finding.verdict:  # it has yet to be confirmed as a leak
         case.start = evidence.growth.start
@@ -158,13 +163,13 @@ def _renew(case: Case, finding: Finding, evidence: Evidence) -> None:
     _resume(case, evidence.growth.start)
 
 
-def _resume(case: Case, when: Moment) -> None:
+def _resume(case: TrackedFinding, when: Moment) -> None:
     if case.stopped:  # it only paused, so wait longer next time
         case.window_seconds = max(case.window_seconds, 2 * (when.seconds - case.stopped.seconds))
     case.finding, case.stopped, case.returned = replace(case.finding, active=True), None, None
 
 
-def _grow(case: Case, now: Moment) -> None:
+def _grow(case: TrackedFinding, now: Moment) -> None:
     finding = case.finding
     gain = case.per_second * (now.seconds - case.updated)
     size = (finding.size or 0) + gain
@@ -175,13 +180,13 @@ def _grow(case: Case, now: Moment) -> None:
     case.gained, case.updated = case.gained + gain, now.seconds
 
 
-def _is_quiet(case: Case, trace: Trace) -> bool:
+def _is_quiet(case: TrackedFinding, trace: Trace) -> bool:
     """Whether its lines have kept next to nothing, while others may keep the total growing."""
     lines, least = case.evidence.lines, STOPPED_BELOW * case.per_second * trace.seconds
     return bool(lines) and trace.seconds >= case.window_seconds and trace.live(lines) < least
 
 
-def _level_since(active: list[Case], series: Series) -> Moment | None:
+def _level_since(active: list[TrackedFinding], series: Series) -> Moment | None:
     """The start of a stretch in which even the slowest of these would have shown, and did not."""
     shortest = max(series.shortest_window, *(case.window_seconds for case in active))
     age = min(series.span_seconds, series.times[-1] - min(case.start.seconds for case in active))
@@ -195,7 +200,7 @@ def _level_since(active: list[Case], series: Series) -> Moment | None:
 
 
 def _unaccounted(
-    active: list[Case], series: Series, least: Callable[[float], float]
+    active: list[TrackedFinding], series: Series, least: Callable[[float], float]
 ) -> Growth | None:
     """Takes the ages from the measured growth, and the rates for as long as the two agree."""
     age = series.times[-1] - max(case.evidence.growth.start.seconds for case in active)
@@ -224,7 +229,7 @@ def _unaccounted(
     return measured if has_outgrown or is_partial else None
 
 
-def _is_given_back(case: Case, series: Series) -> bool:
+def _is_given_back(case: TrackedFinding, series: Series) -> bool:
     now = series.moments[-1]
     if series.values[-1] - case.start_level >= RETURNED_BELOW * case.gained and not case.returned:
         return False

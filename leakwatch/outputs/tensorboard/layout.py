@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from leakwatch.outputs.wire_format import integer, message, string
+from leakwatch.outputs.tensorboard.wire_format import integer, message, string
 
 # The names that the plugin looks for.
 TAG, PLUGIN = "custom_scalars__config__", "custom_scalars"

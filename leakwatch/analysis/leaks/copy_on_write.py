@@ -18,7 +18,7 @@ RATE_SECONDS = 10.0
 FINDING_ID = -1
 
 
-class Copying:
+class CopyOnWriteTracker:
     def __init__(self, inherited_bytes: int) -> None:
         self._inherited = inherited_bytes
         self._recent: list[tuple[Moment, int]] = []

@@ -1,0 +1,1 @@
+"""The event file that TensorBoard reads, written without importing TensorBoard or protobuf."""
