@@ -1,127 +1,160 @@
-"""Runs scenarios and their twins, and scores each answer at fixed times."""
+"""Runs the scenarios and their healthy twins as a user would, and marks each answer."""
 
-import argparse
-import itertools
-import json
 import statistics
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
 from benchmarks import trial
 from benchmarks.catalog import ELSEWHERE, GROUPS
+from benchmarks.suite import (
+    Case,
+    Figures,
+    Result,
+    count_right,
+    misses,
+    place,
+    right_and_misses,
+    runs_at_once,
+)
+from leakwatch.support import clock
 
 # Each answer is read at its deadline, counted from the first step, and again this much later.
 DEADLINE_SECONDS, STEPLESS_DEADLINE_SECONDS, LATER_SECONDS = 30, 90, 10
 # Time for a suspicion to be raised and withdrawn.
 WITHDRAWAL_SECONDS = 150
-ASPECTS = {
-    "verdict": lambda case: True,
-    "process": lambda case: True,
-    "kind": lambda case: True,
-    "line": lambda case: case.has_line,
-    "holder": lambda case: case.holder,
-    "rate": lambda case: case.per_step,
+# The quick form waits this many deadlines for a right answer. It checks answers, not their speed.
+QUICK_PATIENCE = 4
+
+# Each row's groups of scenarios, and how many of them run at once.
+ROWS = {
+    "Python, tensor graphs, native code and libraries": (
+        ("python", "graphs", "native", "libraries", "no-leak"),
+        8,
+    ),
+    "SB3, env and loader workers, Keras, Lightning and Transformers": (
+        ("sb3", "workers", "trainers"),
+        2,
+    ),
+    "ranks under torchrun, `spawn` and Lightning; Ray's actors and Ray Train": (
+        ("ranks", "ray"),
+        2,
+    ),
+    "RLlib: PPO, IMPALA, the old API stack, a learner and two nodes": (("rllib",), 1),
 }
 
 
-def times(case, rate=1.0):
-    deadline = DEADLINE_SECONDS if case.has_steps else STEPLESS_DEADLINE_SECONDS
-    if case.passes_as_leak:
-        deadline = WITHDRAWAL_SECONDS
-    return [deadline / min(rate, 1), deadline / min(rate, 1) + LATER_SECONDS]
+def deadline(scenario):
+    if scenario.passes_as_leak:
+        return WITHDRAWAL_SECONDS
+    return DEADLINE_SECONDS if scenario.has_steps else STEPLESS_DEADLINE_SECONDS
 
 
-def chosen(options):
-    groups = {"": ELSEWHERE[options.elsewhere]} if options.elsewhere else GROUPS
-    for group, cases in groups.items():
-        for case in cases:
-            if options.only and not any(
-                w == group or w in f"{case.command}." for w in options.only
-            ):
-                continue
-            if options.part != "healthy" and case.verdict == "leak":
-                yield case
-            if options.part != "leaks":
-                yield from [case] * (case.verdict != "leak") + [case.fixed()] * bool(case.twin)
+def with_twin(scenario):
+    return [scenario, scenario.fixed()] if scenario.twin else [scenario]
 
 
-def attempt(case, seed, rate, options, root):
-    name = "-".join([*case.command.split(), str(seed), str(rate)])
-    outcome = trial.score(case, root / name, times(case, rate), ["--seed", seed, "--rate", rate])
-    findings = (outcome.report or {}).get("findings")
-    answer = (outcome.report or {}).get("verdict", "-")
-    if finding := (outcome.false_alarms or findings or [None])[0]:
-        site = (finding["sites"] or [{}])[0]
-        place = (
-            f"{Path(site['file']).name}:{site['line']}" if site.get("file") else site.get("native")
-        )
-        parts = (answer, finding["kind"], finding["process"], place, finding["holder"])
-        answer = ", ".join(filter(None, parts))
-    time = "   -  " if outcome.seconds is None else f"{outcome.seconds:4.1f} s"
-    wrong = outcome.wrong or outcome.wrong_earlier
-    status = (
-        f"{'WRONG' if outcome.wrong else 'WRONG EARLIER'} ({', '.join(wrong)})"
-        if wrong
-        else "right"
+def name_of(scenario):
+    return scenario.command.replace("--", "")
+
+
+def _health(scenario):
+    return "leak" if scenario.verdict == "leak" else "healthy"
+
+
+def _result(outcome):
+    report = outcome.report or {}
+    said = [report.get("verdict")]
+    for finding in (outcome.false_alarms or report.get("findings", []))[:1]:
+        said += [finding["kind"], finding["process"], place(finding), finding["holder"]]
+    seconds = outcome.seconds and round(outcome.seconds, 1)
+    return Result(
+        ", ".join(filter(None, [*said, seconds and f"after {seconds} s"])),
+        outcome.wrong + outcome.wrong_earlier,
+        {"seconds": seconds, "watched_seconds": round(outcome.watched_seconds)},
     )
-    print(f"{case.command:44} {rate:5.3g} MiB/s {time}  {status}: {answer}", flush=True)
+
+
+def _at_deadline(scenario, seed, rate, folder):
+    first = deadline(scenario) / min(rate, 1)
+    options = ["--seed", seed, "--rate", rate]
+    return _result(trial.score(scenario, folder, [first, first + LATER_SECONDS], options))
+
+
+def _leak_cells(results):
+    seconds = [each.values["seconds"] for each in results if each.values["seconds"]]
     return {
-        "case": case.command,
-        "is_leak": case.verdict == "leak",
-        "rate": rate,
-        "seconds": outcome.seconds,
-        "watched_seconds": outcome.watched_seconds,
-        "expected": [aspect for aspect, is_known in ASPECTS.items() if is_known(case)],
-        "wrong": outcome.wrong,
-        "is_right_throughout": not wrong,
+        **runs_at_once(results),
+        "right": count_right(results),
+        "median time": f"{statistics.median(seconds):.0f} s" if seconds else "",
+        "misses": misses(results),
     }
 
 
-def summarise(results):
-    leaks = [each for each in results if each["is_leak"]]
-    healthy = [each for each in results if not each["is_leak"]]
-    for aspect in ASPECTS if leaks else ():
-        scored = [each for each in leaks if aspect in each["expected"]]
-        right = sum(not {aspect, "verdict", "no report"} & set(each["wrong"]) for each in scored)
-        print(f"leaks with the right {aspect} at the end: {right} of {len(scored)}")
-    if seconds := [each["seconds"] for each in leaks if each["seconds"]]:
-        right = sum(each["is_right_throughout"] for each in leaks)
-        print(f"all right at the deadline and at the end: {right} of {len(leaks)}")
-        print(f"first all right after a median of {statistics.median(seconds):.1f} s")
-    if healthy:
-        minutes = sum(each["watched_seconds"] for each in healthy) / 60
-        alarms = sum("false alarm" in each["wrong"] for each in healthy)
-        right = sum(each["is_right_throughout"] for each in healthy)
-        print(
-            f"healthy runs right: {right} of {len(healthy)}; {alarms} false alarms in {minutes:.0f} min"
-        )
+def _healthy_cells(results):
+    minutes = sum(each.values["watched_seconds"] for each in results) / 60
+    right = f"{count_right(results)}, in {minutes:.0f} min"
+    return {**runs_at_once(results), "right": right, "misses": misses(results)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", help=f"parts of scenarios' names, or of: {', '.join(GROUPS)}"
-    )
-    parser.add_argument("--elsewhere", choices=ELSEWHERE, help="in that framework's environment")
-    parser.add_argument("--part", choices=["leaks", "healthy"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--rates", type=float, nargs="+", default=[1.0], help="in MiB/s")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at once, to make a busy machine")
-    parser.add_argument("--keep", type=Path, help="a folder for the runs' output")
-    options = parser.parse_args()
-    plans = [
-        (case, seed, rate)
-        for case, seed, rate in itertools.product(chosen(options), options.seeds, options.rates)
-        if rate == options.rates[0] or (case.paced and case.verdict == "leak")
-    ]
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        root = options.keep or Path(scratch)
-        results = list(pool.map(lambda plan: attempt(*plan, options, root), plans))
-        (root / "results.json").write_text(json.dumps(results))
-    summarise(results)
-    raise SystemExit(not all(each["is_right_throughout"] for each in results))
+def _leaks_and_healthy(table, row, cases):
+    leaks = [case for case in cases if "leak" in case.tags]
+    healthy = [case for case in cases if "healthy" in case.tags]
+    yield Figures(table, row, leaks, _leak_cells)
+    yield Figures(table, f"{row}: healthy runs", healthy, _healthy_cells)
 
 
-if __name__ == "__main__":
-    main()
+def accuracy(seeds=(0,), rates=(1.0,)):
+    """Our own scenarios and their twins, in real time, scored at fixed deadlines.
+
+    `rates` are in MiB/s. Scenarios that cannot follow a rate, and healthy ones, get only the first.
+    """
+
+    def cases(scenario, group, at_once):
+        for seed in seeds:
+            for rate in rates if scenario.paced and scenario.verdict == "leak" else rates[:1]:
+                name = name_of(scenario) + f" seed-{seed}" * (len(seeds) > 1)
+                name += f" rate-{rate}" * (len(rates) > 1)
+                run = partial(_at_deadline, scenario, seed, rate)
+                yield Case(name, run, (group, _health(scenario)), at_once)
+
+    for row, (groups, at_once) in ROWS.items():
+        runs = [(it, group) for group in groups for each in GROUPS[group] for it in with_twin(each)]
+        found = [case for run in runs for case in cases(*run, at_once)]
+        yield from _leaks_and_healthy("accuracy", row, found)
+
+
+def old_frameworks():
+    """As `accuracy`, for the two frameworks that need an environment of their own."""
+    for row, (environment, scenario) in ELSEWHERE.items():
+        cases = [
+            Case(name_of(it), partial(_at_deadline, it, 0, 1.0), (_health(it),), 1, environment)
+            for it in with_twin(scenario)
+        ]
+        yield from _leaks_and_healthy("old-frameworks", row, cases)
+
+
+def _on_fast_clock(scenario, speed, record, folder):
+    clock.set_speed(speed)
+    recording = {"_LEAKWATCH_RECORD": str(folder / "recording")} if record else {}
+    limit = QUICK_PATIENCE * deadline(scenario)
+    return _result(trial.run(scenario, folder, limit, deadline(scenario), **recording))
+
+
+def _quick_pace(scenario, group):
+    """The speed of the clock, and how many such runs share the machine."""
+    return (5, 3) if scenario.paced else (3, 2)
+
+
+def quick(record=False):
+    """Every scenario and its twin, on a faster clock. A leak's run ends once its answer is right.
+
+    With `record` and --keep, each run leaves the recordings of its processes.
+    """
+    for row, (groups, _) in ROWS.items():
+        cases = []
+        for group in groups:
+            for scenario in GROUPS[group]:
+                speed, at_once = _quick_pace(scenario, group)
+                for each in with_twin(scenario):
+                    run = partial(_on_fast_clock, each, speed, record)
+                    cases.append(Case(name_of(each), run, (group, _health(each)), at_once))
+        yield Figures("quick", row, cases, right_and_misses)

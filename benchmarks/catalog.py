@@ -245,23 +245,16 @@ LIBRARIES = [
 ]
 # Each of these needs an environment of its own.
 ELSEWHERE = {
-    "sample_factory": [
-        Scenario(
-            "sample_factory_training",
-            "native",
-            package="numba",
-            process="other (rollout",
-            launcher=RUN,
-            has_steps=False,
-            paced=False,
-        )
-    ],
-    "tf_agents": [
-        Scenario(
-            "tf_agents_stepping", "retained", cause="graph grows", launcher=RUN, has_steps=False
-        )
-    ],
-}
+    "TF-Agents 0.19, stepping a `TFPyEnvironment` in graph mode": (
+        ".venv-tf-agents",
+        Scenario("tf_agents_stepping", "retained", cause="graph grows", launcher=RUN, has_steps=False),
+    ),
+    "Sample Factory 2.1, on an env that leaks in numba code": (
+        ".venv-sample-factory",
+        Scenario("sample_factory_training", "native", package="numba", process="other (rollout",
+                 launcher=RUN, has_steps=False, paced=False),
+    ),
+}  # fmt: skip
 
 GROUPS = {
     "python": PYTHON,

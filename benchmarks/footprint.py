@@ -1,13 +1,10 @@
 """What the watch costs besides CPU time: a step, a start, pauses, a month's memory, a merge."""
 
-import argparse
 import gc
 import json
 import os
 import random
 import re
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -17,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.heap_shapes import SHAPES
+from benchmarks.suite import Case, Figures, Result, as_said
 
 MIB = 1024**2
 
@@ -43,7 +41,7 @@ def start():
             watch.step(), time.sleep(0.01)
             most = max(most, address_space_mib() - mapped - len(kept) / 64)
     return (
-        f"import and start: {seconds:.2f} s, {resident:.1f} MiB; address space: {calm:.0f} MiB, "
+        f"{seconds:.2f} s, {resident:.1f} MiB; address space: {calm:.0f} MiB, "
         f"and {most:.0f} MiB at most while a leak is found in a small heap"
     )
 
@@ -59,7 +57,7 @@ def step():
             min(timeit.repeat(f, timer=time.thread_time, number=10**6, repeat=5)) * 1000
             for f in (watch.step, nothing)
         )
-    return f"step(): {ours:.0f} ns, {ours / call:.1f} times an empty call"
+    return f"{ours:.0f} ns, {ours / call:.1f} times an empty call"
 
 
 def _longest_pause(seconds, leak_bytes_per_second, until=lambda watch: False):
@@ -85,9 +83,7 @@ def healthy_pause():
     import stable_baselines3  # noqa: F401 - for a heap of a real size
 
     longest, _ = _longest_pause(30, 0)
-    return (
-        f"longest pause, healthy, among {len(gc.get_objects()):,} tracked objects: {longest:.0f} ms"
-    )
+    return f"{longest:.0f} ms, among {len(gc.get_objects()):,} tracked objects"
 
 
 def explaining_pause(objects):
@@ -103,7 +99,7 @@ def explaining_pause(objects):
     threading.Thread(target=lose_references, daemon=True).start()
     longest, report = _longest_pause(30, MIB)
     holders = [finding.holder or finding.kind for finding in report.findings]
-    return f"longest pause, explaining, with {len(heap):,} more objects: {longest:.0f} ms; found {holders}"
+    return f"{longest:.0f} ms with {len(heap):,} more objects, and it found {holders}"
 
 
 def _peak_mib():
@@ -138,7 +134,7 @@ def copy(what):
     seconds, peak, kept = last - began, _peak_mib() - before, resident_mib() - before
     heap_copy, _ = copy_heap(2**40)
     return (
-        f"copy of {objects:,} tracked objects ({what}), {len(heap_copy.types):,} in all: a pause of {pauses[0]:.2f} s, "
+        f"{objects:,} tracked objects, {len(heap_copy.types):,} in all: a pause of {pauses[0]:.2f} s, "
         f"{pauses[0] / collection:.1f} times a full collection; {seconds:.2f} s with the analysis; "
         f"at the peak {peak * MIB / len(heap_copy.types):.0f} bytes an object "
         f"({peak * MIB / objects:.0f} for each tracked one), {kept:.1f} MiB afterwards; "
@@ -185,11 +181,12 @@ def hold(shape):
         _, counting = _longest_hold(
             lambda: (Census().take(), with_files((Frame(BY_VALUE, 1, ""),)))
         )
-        return (
-            f"longest hold of the GIL, {shape}: {copying:.2f} s to copy, {looking:.2f} s to look again, "
+        said = (
+            f"{copying:.2f} s to copy, {looking:.2f} s to look again, "
             f"{counting:.2f} s to count and search; {_peak_mib() - before:.0f} MiB at the peak; "
             f"whole: {inspector._survey.is_whole}; found {[each.name for each in found.holders if each.grew]}"
         )
+        return Result(said, values={"seconds": round(max(copying, looking, counting), 2)})
 
     gc.disable()  # or making the shape would take minutes
     return SHAPES[shape](measure)
@@ -211,7 +208,7 @@ def traced_call(depth, objects):
         kept, seconds = call()
         _, longest = _longest_hold(lambda: (snapshots.by_source(None), snapshots.disarm()))
         return (
-            f"a call that makes {len(kept):,} objects, {int(depth):,} frames deep: {seconds - bare:.2f} s longer under "
+            f"for {len(kept):,} objects, {seconds - bare:.2f} s longer under "
             f"tracemalloc, then a hold of {longest:.2f} s; {_peak_mib() - bare_mib:.0f} MiB more at the peak"
         )
 
@@ -246,7 +243,7 @@ def forked_worker():
             time.sleep(0.2)
         private = psutil.Process(worker.pid).memory_full_info().uss - leaked.value
     found = [(each.kind, each.holder) for each in watch.report.findings]
-    return f"a forked worker after its diagnosis: {private / MIB:.1f} MiB private beyond its leak; found {found}"
+    return f"{private / MIB:.1f} MiB private beyond its leak; found {found}"
 
 
 def holes():
@@ -270,7 +267,7 @@ def holes():
             longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
     share = (time.process_time() - time.thread_time() - others + in_steps) / (last - began)
     return (
-        f"a healthy run on {resident_mib() / 1024:.1f} GiB full of holes: {share:.2%} of a core, "
+        f"{share:.2%} of a core on {resident_mib() / 1024:.1f} GiB, "
         f"longest pause {longest * 1000:.0f} ms; {watch.report.verdict}"
     )
 
@@ -285,7 +282,7 @@ def month():
         run.until(run.seconds + 300)  # five minutes of each day; the rest passes between readings
         run.seconds = day * 86400.0
         sizes.append(asizeof(run.judge) / 1024)
-    return f"analysis state on days 1, 10 and 30: {sizes[0]:.0f}, {sizes[9]:.0f} and {sizes[29]:.0f} KiB"
+    return f"{sizes[0]:.0f}, {sizes[9]:.0f} and {sizes[29]:.0f} KiB"
 
 
 def history():
@@ -298,7 +295,7 @@ def history():
         for seconds in range(0, 7 * 86400, 3):
             later = replace(report, started=0, updated=seconds + 0.1, step=seconds * 5000)
             writer.write(Path(folder), Update(later))
-        return f"a week's history: {Path(folder, 'history.jsonl').stat().st_size / 1e6:.1f} MB"
+        return f"{Path(folder, 'history.jsonl').stat().st_size / 1e6:.1f} MB"
 
 
 def merge(runners):
@@ -317,28 +314,51 @@ def merge(runners):
     began = time.process_time()
     report = merge([Report.from_dict(json.loads(post)) for post in posts])
     seconds, tags = time.process_time() - began, Scalars().of(Update(report))
-    return f"reading and merging {len(posts):,} runners' reports: {seconds * 1000:.0f} ms, {len(tags)} tags"
+    return f"{seconds * 1000:.0f} ms, {len(tags)} tags"
 
 
-PLAN = [
-    "start", "step", "healthy_pause", "explaining_pause 300000", "explaining_pause 5000000",
-    "copy frameworks", "copy 5000000", "copy 20000000", "forked_worker", "holes",
-    *(f"hold {shape}" for shape in SHAPES), "traced_call 1 10000000", "traced_call 100000 20000",
-    "month", "history", "merge 100", "merge 1000",
-]  # fmt: skip
+def _longest_holds(results):
+    longest = sorted(results, key=lambda each: -each.values["seconds"])[:3]
+    return {"result": "; ".join(f"{it.values['seconds']} s for `{it.case}`" for it in longest)}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("entry", nargs="*", help=f"one of: {', '.join(PLAN)}")
-    entry = parser.parse_args().entry
-    if entry:
-        print(globals()[entry[0]](*entry[1:]), flush=True)
-    for planned in [] if entry else PLAN:  # each in a fresh process
-        with tempfile.TemporaryDirectory() as logs:
-            command = [sys.executable, "-m", "benchmarks.footprint", *planned.split()]
-            subprocess.run(
-                command,
-                env={**os.environ, "LEAKWATCH_LOG_DIR": logs},
-                stderr=subprocess.DEVNULL,
-                check=True,
-            )
+
+# Each row's measurements: the name of a function above, then its arguments.
+ROWS = {
+    "`step()`": ["step"],
+    "import and start": ["start"],
+    "longest pause of healthy training": ["healthy_pause"],
+    "longest pause while a leak is explained": [
+        "explaining_pause 300000",
+        "explaining_pause 5000000",
+    ],
+    "the copy of a heap with torch and TensorFlow loaded": ["copy frameworks"],
+    "the copy of 5 million containers": ["copy 5000000"],
+    "the copy of 20 million containers": ["copy 20000000"],
+    "one call during the brief tracemalloc session": ["traced_call 1 10000000"],
+    "the same, 100,000 frames deep": ["traced_call 100000 20000"],
+    "a forked worker after its diagnosis, under a parent of 1 GiB": ["forked_worker"],
+    "a healthy run on a heap of 2 GiB that is full of holes": ["holes"],
+    "the analysis's state on days 1, 10 and 30 of made-up readings": ["month"],
+    "a week's history of one process": ["history"],
+    "reading and merging the reports of 100 and 1,000 runners": ["merge 100", "merge 1000"],
+}
+
+
+def _measure(entry, folder):
+    os.environ["LEAKWATCH_LOG_DIR"] = str(folder)
+    name, *arguments = entry.split()
+    found = globals()[name](*arguments)
+    return Result(found) if isinstance(found, str) else found
+
+
+def footprint():
+    """What the watch costs besides CPU time: a step, a start, pauses, a month's memory, a merge."""
+
+    def cases(entries):
+        return [Case(entry, partial(_measure, entry)) for entry in entries]
+
+    for row, entries in ROWS.items():
+        yield Figures("footprint", row, cases(entries), as_said)
+    holds = cases(f"hold {shape}" for shape in SHAPES)
+    row = f"longest holds of the GIL over {len(SHAPES)} awkward heaps and stacks, in CPU time"
+    yield Figures("footprint", row, holds, _longest_holds)

@@ -4,21 +4,23 @@ Each is started at the first step and read at the deadline that leakwatch has. I
 there is a leak, and its largest growth is read at the innermost line of the scenario's own.
 """
 
-import argparse
 import collections
 import itertools
 import json
 import os
 import runpy
 import sys
-import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks import trial
-from benchmarks.accuracy import times
+from benchmarks.accuracy import deadline
 from benchmarks.catalog import GROUPS, SCENARIOS
+from benchmarks.suite import Case, Figures, Result
+
+AT_ONCE = 8
 
 
 def _top_line(growths):
@@ -90,45 +92,40 @@ def inside(tool, seconds, script, *arguments):
     runpy.run_path(script, run_name="__main__")
 
 
-def is_right(tool, case):
-    variables = {
-        "LEAKWATCH_ENABLED": "0",
-        **({"PYTHONMALLOC": "malloc"} if tool == "memray" else {}),
-    }
-    command = [
-        "-m",
-        "benchmarks.peers",
-        "--inside",
-        tool,
-        times(case)[0],
-        case.script,
-        *case.arguments,
-    ]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        trial.running(command, folder, **variables) as process,
-    ):
+def _attempt(tool, scenario, folder):
+    """A peer's miss is a figure, and no failure of the benchmark."""
+    variables = {"PYTHONMALLOC": "malloc"} if tool == "memray" else {}
+    command = ["-m", __name__, tool, deadline(scenario), scenario.script, *scenario.arguments]
+    with trial.running(command, folder, LEAKWATCH_ENABLED="0", **variables) as process:
         process.wait()
-        answer = json.loads(Path(folder, "answer").read_text())
+    answer = json.loads(Path(folder, "answer").read_text())
     if tool == "objgraph":
-        return case.holder.split(" ")[0].split(".")[-1].split("[")[0] in answer
-    return tuple(answer or ()) in case.lines
+        has_found = scenario.holder.split(" ")[0].split(".")[-1].split("[")[0] in answer
+    else:
+        has_found = tuple(answer or ()) in scenario.lines
+    return Result("found" if has_found else "missed")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", default=["python", "graphs", "native", "sb3"])
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    options = parser.parse_args()
-    cases = [case for name in options.groups for case in GROUPS[name] if case.verdict == "leak"]
-    for tool in options.tools:
-        fair = [case for case in cases if (case.holder if tool == "objgraph" else case.has_line)]
-        with ThreadPoolExecutor(options.jobs) as pool:
-            marks = list(pool.map(is_right, [tool] * len(fair), fair))
-        missed = ", ".join(case.command for case, mark in zip(fair, marks, strict=True) if not mark)
-        print(f"{tool}: {sum(marks)} of {len(fair)}. Missed: {missed}", flush=True)
+def _cells(what, results):
+    missed = [f"`{each.case.partition(' ')[2]}`" for each in results if each.said == "missed"]
+    right = f"the {what} in {len(results) - len(missed)} of {len(results)}"
+    return {"right": right, "misses": ", ".join(missed)}
+
+
+def peers(groups=("python", "graphs", "native", "sb3")):
+    """tracemalloc, memray and objgraph, on the scenarios that leak in the main process."""
+    if unknown := set(groups) - GROUPS.keys():
+        raise SystemExit(f"there is no group {', '.join(unknown)}: choose from {', '.join(GROUPS)}")
+    for tool in TOOLS:
+        what = "holder" if tool == "objgraph" else "line"
+        cases = [
+            Case(f"{tool} {each.command}", partial(_attempt, tool, each), (group,), AT_ONCE)
+            for group in groups
+            for each in GROUPS[group]
+            if each.verdict == "leak" and (each.holder if what == "holder" else each.has_line)
+        ]
+        yield Figures("peers", tool, cases, partial(_cells, what))
 
 
 if __name__ == "__main__":
-    inside(*sys.argv[2:]) if sys.argv[1:2] == ["--inside"] else main()
+    inside(*sys.argv[1:])

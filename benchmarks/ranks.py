@@ -5,9 +5,11 @@ import random
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.made_up import leak, process_report
+from benchmarks.suite import Case, Figures, Result
 from leakwatch.analysis.job import with_ranks
 from leakwatch.analysis.merge import merge
 from leakwatch.outputs.report_file import read_report
@@ -60,18 +62,23 @@ def one_round(ranks, workers=0):
     return seconds, size, calls
 
 
-def main():
+def _measure(count, workers, folder):
     background.start_thread = lambda function: False  # so that each write is made at once
     logging.disable(logging.INFO)
     one_round(2)
-    for ranks, workers in (16, 0), (128, 0), (1024, 0), (1024, 4):
-        seconds, size, calls = one_round(ranks, workers)
-        print(
-            f"{ranks:>5} ranks with {workers} workers each: read, merged and written in "
-            f"{seconds * 1000:.0f} ms; for each rank {size / ranks / 1024:.1f} KiB "
-            f"in {calls / ranks:.1f} writes"
-        )
+    seconds, size, calls = one_round(count, workers)
+    cells = {
+        "reading, merging and writing the job's report": f"{seconds * 1000:.0f} ms",
+        "written for each rank, in one round of reports": (
+            f"{size / count / 1024:.1f} KiB in {calls / count:.0f} writes"
+        ),
+    }
+    return Result("; ".join(cells.values()), values=cells)
 
 
-if __name__ == "__main__":
-    main()
+def ranks():
+    """What a job's one report costs, by its count of ranks."""
+    for count, workers in (16, 0), (128, 0), (1024, 0), (1024, 4):
+        case = Case(f"{count} ranks {workers} workers", partial(_measure, count, workers))
+        row = f"{count:,} ranks" + f" with {workers} workers each" * bool(workers)
+        yield Figures("ranks", row, [case], lambda results: results[0].values)

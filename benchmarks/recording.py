@@ -1,15 +1,8 @@
-"""Judges recorded runs again, and packs them small enough to keep as tests.
+"""Reads what `leakwatch.process.recording` wrote: judges it again, or packs it small enough to keep."""
 
-_LEAKWATCH_RECORD=FOLDER python train.py             records each process of a run
-python -m benchmarks.recording FILE ...              tells what today's analysis makes of them
-python -m benchmarks.recording --pack OUT.xz FILE
-"""
-
-import argparse
 import json
 import lzma
 import re
-from pathlib import Path
 
 from benchmarks.made_up import inspection_of
 from leakwatch.analysis.leaks.judge import Judge
@@ -29,8 +22,6 @@ from leakwatch.model.readings import (
     Source,
     WarmUp,
 )
-from leakwatch.outputs import text
-from leakwatch.outputs.phrases import place
 from leakwatch.report import Frame, Package, Site, Vitals
 
 # A source that never holds this much is left out of a packed recording.
@@ -148,32 +139,3 @@ def pack(path, out):
                     site["source"] = None
             line = json.dumps([what, value], separators=(",", ":"))
             file.write(re.sub(r'"/[^"]*(?:-packages(/[^"]+")|(/[^"/]+"))', r'"\1\2', line) + "\n")
-
-
-def tell(path):
-    told = None
-    for moment, judge in replay(path):
-        findings = judge.findings
-        standing = judge.verdict, [(f.id, f.verdict, f.active, f.confidence) for f in findings]
-        if standing != told:
-            told = standing
-            print(f"{moment.seconds:7.0f} s, step {moment.step}: {judge.verdict}")
-            for each in findings:
-                where = each.sites and place(each.sites[0])
-                print(
-                    f"{'':10}{each.verdict}, {each.kind}, {text.rate([each])}, {where}, {each.holder}"
-                )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--pack", type=Path, metavar="OUT")
-    options = parser.parse_args()
-    for path in options.files:
-        print(path)
-        pack(path, options.pack) if options.pack else tell(path)
-
-
-if __name__ == "__main__":
-    main()

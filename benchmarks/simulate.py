@@ -1,23 +1,22 @@
 """Judges thousands of hours of made-up training, shaped after the recordings of real programs."""
 
-import argparse
 import math
+import os
 import random
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, pairwise
-from pathlib import Path
 
-from benchmarks import recording
+from benchmarks import recording, recordings
 from benchmarks.made_up import MIB, Run, slope, stairs, teeth, walk
+from benchmarks.suite import Case, Figures, Result
 from leakwatch.analysis.forecast import Pace, forecast
 from leakwatch.analysis.leaks.series import floor_of, troughs
 from leakwatch.report import Limit, Node, Process
 
-RECORDINGS = Path(__file__).parent.parent / "tests" / "core" / "recordings"
 HOURS_PER_RUN = 4
+SEEDS_PER_CASE = 100
 # The recorded programs are small, so each run scales their sizes and times by a factor in these ranges.
 SIZES, TIMES = (0.5, 8), (0.5, 2)
 TROUGH_SECONDS = 10
@@ -61,7 +60,7 @@ def fit(path):
 
 @cache
 def shapes():
-    return [fit(path) for path in sorted(RECORDINGS.glob("healthy-*"))]
+    return [fit(path) for path in sorted(recordings.FOLDER.glob("field/healthy-*"))]
 
 
 def between(generator, low, high):
@@ -136,24 +135,33 @@ def forecasts(seed):
     return held
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hours", type=int, default=10_000, help="of healthy training")
-    parser.add_argument(
-        "--leaks", type=int, default=500, help="for the bound, and for the forecast"
-    )
-    parser.add_argument("--jobs", type=int)
-    options = parser.parse_args()
-    with ProcessPoolExecutor(options.jobs) as pool:
-        for name, trial in (('"no leak faster than"', bounds), ("the forecast's range", forecasts)):
-            marks = [mark for each in pool.map(trial, range(options.leaks)) for mark in each]
-            print(f"{name} held {sum(marks)} times of {len(marks)}", flush=True)
-        counts = list(pool.map(healthy, range(options.hours // HOURS_PER_RUN), chunksize=10))
-    suspected, confirmed = map(sum, zip(*counts, strict=True))
-    print(
-        f"{len(counts)} healthy runs of {HOURS_PER_RUN} h: {suspected} suspicions, {confirmed} confirmed"
-    )
+def _count_alarms(seeds, folder):
+    suspected, confirmed = map(sum, zip(*map(healthy, seeds), strict=True))
+    return Result(values={"runs": len(seeds), "suspected": suspected, "confirmed": confirmed})
 
 
-if __name__ == "__main__":
-    main()
+def _count_true(trial, seeds, folder):
+    marks = [mark for seed in seeds for mark in trial(seed)]
+    return Result(values={"true": sum(marks), "all": len(marks)})
+
+
+def _cells(wording, results):
+    totals = {key: sum(each.values[key] for each in results) for key in results[0].values}
+    return {"result": wording.format(**totals)}
+
+
+def simulate(hours=10_000, leaks=500):
+    """Thousands of hours of made-up training, shaped after the recordings of real programs."""
+    alarms = "{suspected} suspicions in {runs:,} runs, of which {confirmed} were confirmed"
+    held = "held {true:,} times of {all:,}"
+    for name, row, count, run, wording in (
+        ("healthy", f"{hours:,} healthy hours", hours // HOURS_PER_RUN, _count_alarms, alarms),
+        ("bounds", '"no leak faster than"', leaks, partial(_count_true, bounds), held),
+        ("forecasts", "the forecast's range", leaks, partial(_count_true, forecasts), held),
+    ):
+        batches = (range(count)[at : at + SEEDS_PER_CASE] for at in range(0, count, SEEDS_PER_CASE))
+        cases = [
+            Case(f"{name} {seeds[0]}-{seeds[-1]}", partial(run, seeds), at_once=os.cpu_count())
+            for seeds in batches
+        ]
+        yield Figures("simulate", row, cases, partial(_cells, wording))

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import threading
 import time
 from dataclasses import dataclass, field
 
@@ -19,9 +18,6 @@ LONGEST_START_SECONDS = 600
 LONGEST_EXIT_SECONDS = 45
 POLL_SECONDS = 1.0
 FIXED_SECONDS = (60, 120, 180)
-
-# Set on Ctrl-C, which does not reach the programs: each has a session of its own.
-cancelled = threading.Event()
 
 
 @dataclass
@@ -57,7 +53,8 @@ def follow(command, environment, cwd, folder, training, seconds):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
-        while process.poll() is None and not cancelled.wait(POLL_SECONDS):
+        while process.poll() is None:
+            time.sleep(POLL_SECONDS)
             now, processes = time.time(), truth.tree(process.pid)
             family.update(processes)
             sizes = {each.pid: truth.anonymous_bytes(each.pid) for each in processes}

@@ -33,3 +33,7 @@ class Program:
         """The file in `drivers/`, or None for a program that a package ships."""
         first = self.command.split()[0]
         return None if first.startswith(("-m", "{bin}")) else first
+
+    @property
+    def origin(self):
+        return "driver" if self.driver else "shipped"

@@ -4,13 +4,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import threading
 from pathlib import Path
 
+from benchmarks.suite import ROOT, locked
 from benchmarks.trial import on_this_host
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 DATA = ROOT / "build" / "field"
 
 OFFLINE_ON_ONE_THREAD = {
@@ -26,7 +25,6 @@ OFFLINE_ON_ONE_THREAD = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "PYTHONUNBUFFERED": "1",  # the first step is seen in the output
 }
-_generating = threading.Lock()
 
 
 def python(program):
@@ -43,9 +41,8 @@ def generate_data(program):
     if not program.data:
         return
     folder = DATA / program.data
-    with _generating, tempfile.TemporaryDirectory() as home:
+    with locked(folder), tempfile.TemporaryDirectory() as home:
         if not (folder / ".complete").exists():
-            folder.mkdir(parents=True, exist_ok=True)
             command = [python(program), HERE / "data" / f"{program.data}.py"]
             subprocess.run(command, cwd=folder, env=environment(home), check=True)
             (folder / ".complete").touch()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from benchmarks import example
 
 EXAMPLES = example.EXAMPLES / "gpu"
+ENVIRONMENT = ".venv-gpu"
 KIB, MIB = 1024, 1024**2
 DEVICE_BYTES = 2048 * MIB  # as in the examples' device.py
 # Long enough for a verdict on a slow leak, and so for a false alarm.

@@ -4,21 +4,26 @@ As in `benchmarks.cost`, each side gets half of the core, so the watch's timers 
 per step as they would alone. Start-up is left out. `bare` against itself shows the noise.
 """
 
-import argparse
-import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from benchmarks import trial
-from benchmarks.cost import pieces
+from benchmarks.cost import LAST_CORE, pieces
+from benchmarks.gpu.cases import ENVIRONMENT
+from benchmarks.suite import ROOT, Case, Figures, Result, as_said, median_and_range
 
-MODES = ("bare", "watched", "history-state", "history")
+MODES = {
+    "bare": "bare: the noise",
+    "watched": "watched",
+    "history-state": 'torch\'s `_record_memory_history("state")` with Python stacks',
+    "history": "the same at its defaults",
+}
 SIMULATED = {"SIMULATED_CUDA_MIB": "16384", "SIMULATED_CUDA_DEVICES": "1"}
 # The first steps make the optimizer's state and fill the allocator's cache.
 WARM_UP_STEPS = 10
-ROOT = Path(__file__).parents[2]
 
 
 def side(mode, core, folder):
@@ -52,28 +57,18 @@ def pair(mode, core, seconds):
     return *((each[-1] - each[0]) / (len(each) - 1) for each in times), allocations
 
 
-def summary(pairs):
-    ratios = [other / bare for bare, other, _ in pairs]
-    bare, _, allocations = map(median, zip(*pairs, strict=True))
-    return (
-        f"{median(ratios):.3f}  ({min(ratios):.3f} to {max(ratios):.3f} in {len(pairs)} pairs;"
-        f" a bare step takes {1000 * bare:.0f} ms; {allocations:,.0f} allocations a step)"
+def compare(mode, core, pairs, seconds, folder):
+    found = [pair(mode, core, seconds) for _ in range(pairs)]
+    step_seconds, _, allocations = map(median, zip(*found, strict=True))
+    return Result(
+        f"{median_and_range([other / bare for bare, other, _ in found])}, {pairs} pairs of "
+        f"{seconds:.0f} s; a bare step takes {1000 * step_seconds:.0f} ms, "
+        f"with {allocations:,.0f} allocations"
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.cost", description=__doc__)
-    parser.add_argument("modes", nargs="*", default=MODES, help=f"any of {', '.join(MODES)}")
-    parser.add_argument("--core", type=int, default=max(os.sched_getaffinity(0)))
-    parser.add_argument("--pairs", type=int, default=5, help="for each mode")
-    parser.add_argument("--seconds", type=float, default=30.0, help="measured in each pair")
-    options = parser.parse_args()
-    if unknown := set(options.modes) - set(MODES):
-        parser.error(f"there is no mode {', '.join(unknown)}")
-    for mode in options.modes:
-        pairs = [pair(mode, options.core, options.seconds) for _ in range(options.pairs)]
-        print(f"{mode:14} {summary(pairs)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def gpu_cost(pairs=5, seconds=30.0, core=LAST_CORE):
+    """The host's CPU time for a training step of GPT-2, over that of a bare run."""
+    for mode, row in MODES.items():
+        case = Case(mode, partial(compare, mode, core, pairs, seconds), environment=ENVIRONMENT)
+        yield Figures("gpu-cost", row, [case], as_said)

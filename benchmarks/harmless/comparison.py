@@ -8,10 +8,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks import trial
-from benchmarks.harmless import plan
+from benchmarks.harmless import plan, settings
+from benchmarks.harmless.program import BARE, COMMAND, COPIES, EXTENSION
 from benchmarks.harmless.runners import ROUNDS, TOO_SLOW
-from benchmarks.harmless.settings import python_arguments
-from benchmarks.harmless.suite import BARE, COMMAND, COPIES, EXTENSION
 from benchmarks.stress import hangs, locked_library
 from leakwatch.support.boundary import RAISE_VARIABLE
 
@@ -28,7 +27,7 @@ VARIABLES = {
 }
 
 
-def run(suite, way, settings, rounds=0, hang_seconds=HANG_SECONDS):
+def run(suite, way, builds_folder, rounds=0, hang_seconds=HANG_SECONDS):
     """Each test's outcome and detail, and the process's own."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         results, logs = Path(folder, "results"), Path(folder, "logs")
@@ -36,7 +35,7 @@ def run(suite, way, settings, rounds=0, hang_seconds=HANG_SECONDS):
         locked_library.build(folder)
         arguments = [
             "-m",
-            "benchmarks.harmless.suite",
+            "benchmarks.harmless.program",
             way,
             suite.kind,
             suite.name,
@@ -45,8 +44,8 @@ def run(suite, way, settings, rounds=0, hang_seconds=HANG_SECONDS):
         ]
         if way == COMMAND:
             arguments = ["-m", "leakwatch", "run", *arguments]
-        arguments = python_arguments(suite.setting, arguments)
-        variables = VARIABLES | settings.variables(suite.setting)
+        arguments = settings.python_arguments(suite.setting, arguments)
+        variables = VARIABLES | settings.variables(suite.setting, builds_folder)
         with trial.running(arguments, logs, cwd=folder, **variables) as process:
             end = hangs.wait_for_end(process, results, hang_seconds)
         output = (logs / "output").read_text(errors="replace")
@@ -74,18 +73,19 @@ def compare(bare, watched):
             yield test, f"bare: {before[0]!s:.200}; watched: {after[0]}\n{after[1]}"
 
 
-def check(suite, settings, hang_seconds=HANG_SECONDS):
-    bare = run(suite, BARE, settings, hang_seconds=hang_seconds)
+def check(suite, builds_folder, hang_seconds=HANG_SECONDS):
+    bare = run(suite, BARE, builds_folder, hang_seconds=hang_seconds)
     end, output = bare[PROCESS]
     if end != "status 0":
         print(f"{suite}: NOT COMPARED, as it ends with {end} even bare\n{output}", flush=True)
         return Counter(broken=1)
     rounds, total = bare.pop(ROUNDS, (1,))[0], Counter()
     for way in suite.ways:
-        watched = run(suite, way, settings, rounds, hang_seconds)
+        watched = run(suite, way, builds_folder, rounds, hang_seconds)
         watched.pop(ROUNDS, None)
         extension = watched.pop(EXTENSION, (None,))[0]
-        if extension and not Path(extension).is_relative_to(settings.package_folder(suite.setting)):
+        package = settings.package_folder(suite.setting, builds_folder)
+        if extension and not Path(extension).is_relative_to(package):
             watched[EXTENSION] = "failed", f"another build was used: {extension}"
         total.update(_report(f"{suite}, {way}", bare, watched))
     return total
@@ -105,7 +105,8 @@ def _report(title, bare, watched):
             lines.append(f"  may differ: {test}: {reasons[0]}")
         elif counts["changed"] <= MOST_CHANGES_SHOWN or test == PROCESS:
             lines += [f"  CHANGED: {test}", *(f"      {it}" for it in explanation.splitlines())]
-    print("\n".join([f"{title}: {summary(counts)}", *lines]), flush=True)
+    if lines:
+        print("\n".join([f"{title}:", *lines]), flush=True)
     return counts
 
 

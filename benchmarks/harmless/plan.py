@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.harmless.program import COMMAND, IMPORT_FIRST, WATCH_FIRST
 from benchmarks.harmless.settings import GVISOR, PLAIN
-from benchmarks.harmless.suite import COMMAND, IMPORT_FIRST, WATCH_FIRST
 from benchmarks.stress.builds import ASSERTIONS, SANITIZERS
 
 EVERY_WAY = (WATCH_FIRST, IMPORT_FIRST, COMMAND)

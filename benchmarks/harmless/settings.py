@@ -1,12 +1,11 @@
 """Where a suite runs: as it is, in gVisor's sandbox, or with a build that checks itself."""
 
+import json
 import shutil
 import sys
-import tempfile
-import threading
-from pathlib import Path
 
 from benchmarks.stress import builds
+from benchmarks.suite import locked
 
 PLAIN, GVISOR = "", "gvisor"
 # Without its overlay, so that the results are written to the real folder.
@@ -15,30 +14,21 @@ RUNSC = ("runsc", "--rootless", "--network=none", "--ignore-cgroups", "do", "--f
 EXEC = ("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])")
 
 
-class Settings:
+def package_folder(setting, builds_folder):
+    """The one that has `leakwatch/` in it."""
+    return builds_folder / setting if setting in builds.CFLAGS else builds.ROOT
+
+
+def variables(setting, builds_folder):
     """Makes each build once, when it is first needed."""
-
-    def __init__(self):
-        self._folder, self._builds = tempfile.TemporaryDirectory(), {}
-        self._locks = {kind: threading.Lock() for kind in builds.CFLAGS}
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._folder.cleanup()
-
-    def package_folder(self, setting):
-        """The one that has `leakwatch/` in it."""
-        return Path(self._folder.name, setting) if setting in builds.CFLAGS else builds.ROOT
-
-    def variables(self, setting):
-        if setting not in builds.CFLAGS:
-            return {"PYTHONPATH": str(builds.ROOT)}
-        with self._locks[setting]:
-            if setting not in self._builds:
-                self._builds[setting] = builds.build(setting, self.package_folder(setting))
-        return self._builds[setting]
+    if setting not in builds.CFLAGS:
+        return {"PYTHONPATH": str(builds.ROOT)}
+    folder = package_folder(setting, builds_folder)
+    receipt = folder / "variables.json"
+    with locked(folder):
+        if not receipt.exists():
+            receipt.write_text(json.dumps(builds.build(setting, folder)))
+    return json.loads(receipt.read_text())
 
 
 def python_arguments(setting, arguments):

@@ -1,43 +1,43 @@
-"""Runs one suite in this process, and writes a line for each test as it ends.
+"""Runs other people's code bare and under a forced watch, and compares the results one by one."""
 
-usage: python -m benchmarks.harmless.suite WAY KIND NAME ROUNDS RESULTS
-"""
+import platform
+from collections import Counter
+from functools import partial
 
-import faulthandler
-import json
-import os
-import sys
+from benchmarks.harmless import plan
+from benchmarks.harmless.comparison import HANG_SECONDS, check, summary
+from benchmarks.suite import Case, Figures, Result, failed
 
-from benchmarks.harmless.runners import KINDS
-
-BARE = "bare"
-# A `LeakWatch` that starts before the suite's code is imported, or after; or `leakwatch run`.
-WATCH_FIRST, IMPORT_FIRST, COMMAND = "watch-first", "import-first", "leakwatch-run"
-COPIES, EXTENSION = "copies of the heap", "the extension"
+AT_ONCE = 2
 
 
-def main(way, kind, name, rounds, results):
-    pid = os.getpid()
-
-    def record(test, outcome, detail):
-        if os.getpid() == pid:  # the child of a test that forks may return here
-            with open(results, "a") as file:  # some tests close every descriptor
-                print(json.dumps([test, outcome, detail]), file=file)
-
-    faulthandler.enable()
-    suite = KINDS[kind](name, record) if way in (BARE, IMPORT_FIRST) else None
-    if way == BARE:
-        suite.run(int(rounds))
-        return
-    from benchmarks.harmless.forced import forced_watch
-
-    with forced_watch(is_running=way == COMMAND) as counts:
-        record(EXTENSION, counts.extension, "")
-        (suite or KINDS[kind](name, record)).run(int(rounds))
-    record(COPIES, counts.copies, "")
-    for fault in counts.faults[:1]:
-        record("the watch", "failed", fault)
+def _compare(tests, hang_seconds, folder):
+    counts = check(tests, folder.parent / "builds", hang_seconds)
+    checks = {"changed": not counts["changed"], "could not be compared": not counts["broken"]}
+    return Result(summary(counts), failed(checks), dict(counts))
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _cells(parts, results):
+    total = sum((Counter(each.values) for each in results), Counter())
+    broken = f"; {total['broken']} suites could not be compared" * bool(total["broken"])
+    return {
+        "parts": parts,
+        "tests": f"{total['tests'] - total['left out']:,}",
+        "changed": f"{total['changed'] or 'none'}{broken}",
+    }
+
+
+def harmless(short=False, ways=plan.EVERY_WAY, hang_seconds=HANG_SECONDS):
+    """Other people's tests, bare and under a forced watch, compared one by one.
+
+    `short` runs a little of each part. `ways` are those of watching, and `hang_seconds` is for one test.
+    """
+    python, parts, cases = platform.python_version(), plan.parts(short), []
+    for part, suites in parts.items():
+        for tests in suites:
+            if own := tuple(way for way in tests.ways if way in ways):
+                run = partial(_compare, tests._replace(ways=own), hang_seconds)
+                cases.append(Case(f"{part} {tests.name} on {python}", run, at_once=AT_ONCE))
+    lacking = [part for part, suites in parts.items() if not suites]
+    covered = f"all but {', '.join(lacking)}" if lacking else "all"
+    yield Figures("harmless", f"Python {python}", cases, partial(_cells, covered))

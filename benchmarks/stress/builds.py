@@ -17,7 +17,10 @@ CFLAGS = {
 def build(kind, folder):
     """Puts a copy of the package in `folder`. Returns the variables with which a program uses it."""
     shutil.copytree(
-        ROOT / "leakwatch", Path(folder, "leakwatch"), ignore=shutil.ignore_patterns("*.so")
+        ROOT / "leakwatch",
+        Path(folder, "leakwatch"),
+        ignore=shutil.ignore_patterns("*.so"),
+        dirs_exist_ok=True,
     )
     places = [f"--build-lib={folder}", f"--build-temp={folder}/objects"]
     subprocess.run(

@@ -37,9 +37,6 @@ class Tally:
         if event in HARMS:
             self.harms.append(f"{event}: {detail}")
 
-    def __add__(self, other):
-        return Tally(self.counts + other.counts, self.harms + other.harms)
-
     def __str__(self):
         counts = self.counts
         return (

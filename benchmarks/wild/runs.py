@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import trial
 from benchmarks.field import truth
+from benchmarks.suite import CannotRun
 from benchmarks.wild.releases import Release
 
 NO_KNOWN_LEAKS_VARIABLE = "_LEAKWATCH_NO_KNOWN_LEAKS"
@@ -86,7 +87,7 @@ def under_peer(case, folder, tool):
 def _started(case, folder, is_fixed, launcher=(), arguments=(), leakwatch=None, **variables):
     release = Release.of(case, is_fixed)
     if not release.is_installed:
-        raise RunFailed(f"{case.package} {release.version} is not installed: run with --install")
+        raise CannotRun(f"{case.package} {release.version}, which --install sets up")
     workaround = ["--fixed"] if is_fixed and case.fixed is None else []
     command = [*launcher, case.script, "--seconds", case.seconds, *workaround, *arguments]
     path = os.pathsep.join(str(each) for each in (release.folder, leakwatch) if each)

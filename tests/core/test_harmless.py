@@ -11,13 +11,6 @@ from benchmarks.harmless import forced, lifetimes
 from benchmarks.harmless.comparison import check, compare
 from benchmarks.harmless.plan import EVERY_WAY, Suite
 from benchmarks.harmless.runners import TOO_SLOW
-from benchmarks.harmless.settings import Settings
-
-
-@pytest.fixture
-def settings():
-    with Settings() as settings:
-        yield settings
 
 
 def test_a_made_up_program_logs_the_same_each_time_unless_its_locals_are_held():
@@ -53,8 +46,8 @@ def test_a_test_that_fails_bare_or_only_runs_out_of_time_is_no_evidence():
 
 
 @pytest.mark.parametrize("kind", ["unittest", "pytest", "script"])
-def test_a_suite_that_cannot_be_loaded_does_not_pass_for_unchanged(kind, settings):
-    assert check(Suite(kind, "no_such_module"), settings) == {"broken": 1}
+def test_a_suite_that_cannot_be_loaded_does_not_pass_for_unchanged(kind, tmp_path):
+    assert check(Suite(kind, "no_such_module"), tmp_path) == {"broken": 1}
 
 
 def test_a_watch_that_never_runs_does_not_pass_for_harmless(monkeypatch):
@@ -65,7 +58,7 @@ def test_a_watch_that_never_runs_does_not_pass_for_harmless(monkeypatch):
 
 
 @pytest.mark.parametrize("way", EVERY_WAY)
-def test_the_forced_watch_copies_the_heap_and_changes_no_lifetime(way, settings):
-    counts = check(Suite("lifetimes", "1000-1004", (way,)), settings)
+def test_the_forced_watch_copies_the_heap_and_changes_no_lifetime(way, tmp_path):
+    counts = check(Suite("lifetimes", "1000-1004", (way,)), tmp_path)
     assert (counts["tests"], counts["changed"]) == (4, 0)
     assert counts["copies"] > 0

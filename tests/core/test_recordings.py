@@ -5,8 +5,10 @@ import pytest
 from benchmarks import simulate
 from benchmarks.catalog import CASES
 from benchmarks.recording import pack, replay
+from benchmarks.recordings import FOLDER
 from tests.programs import start
 
+FIELD = FOLDER / "field"
 HOLDERS = {
     "planted-timm_workers": "sample_cache",
     "planted-torchrl_ppo": "VALUE_LOSSES",
@@ -14,9 +16,7 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "path", sorted(simulate.RECORDINGS.glob("healthy-*")), ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", sorted(FIELD.glob("healthy-*")), ids=lambda p: p.name)
 def test_a_healthy_program_never_has_a_leak(path):
     verdicts = [judge.verdict for _, judge in replay(path)]
     assert "leak" not in verdicts
@@ -25,7 +25,7 @@ def test_a_healthy_program_never_has_a_leak(path):
 
 @pytest.mark.parametrize("name", HOLDERS)
 def test_a_planted_leak_is_found_with_its_holder(name):
-    *_, (_, judge) = replay(simulate.RECORDINGS / f"{name}.xz")
+    *_, (_, judge) = replay(FIELD / f"{name}.xz")
     (leak,) = (each for each in judge.findings if each.verdict == "leak")
     assert HOLDERS[name] in leak.holder
 

@@ -4,11 +4,13 @@ import json
 
 import pytest
 
-from benchmarks.wild import peers, results
+from benchmarks.suite import Result
+from benchmarks.wild import peers
 from benchmarks.wild.catalog import SETS
 from benchmarks.wild.labels import LABELS, Label
 from benchmarks.wild.runs import Run
 from benchmarks.wild.scoring import false_alarms, label_of, mark_faulty
+from benchmarks.wild.suite import advice_cells
 
 CASES = {case.command: case for case in SETS["all"]}
 CASE = CASES["pydantic_recursive"]
@@ -108,16 +110,9 @@ def test_a_peer_is_read_at_its_largest_growth():
         assert peers.mark(CASE, growths, {GUILTY}, set()) == {"line": is_right, "package": is_right}
 
 
-def test_a_failed_run_counts_against_the_totals_and_unlabelled_advice_does_not():
-    marks = mark_faulty(CASE, {"findings": [finding()]}, 1000)
-    done = [
-        {"faulty": {"marks": marks, "label": {"leads_to_fix": True}}},
-        {"faulty": {"marks": marks, "label": None}},
-        {"faulty": {"failure": "no report"}},
-    ]
-    lines = results.totals(done).splitlines()
-    assert "line: 2 of 3" in lines
-    assert lines[-1] == "advice, model-labelled: 1 of 1; 2 unlabelled"
+def test_unlabelled_advice_is_counted_apart():
+    results = [Result(values={"advice": label}) for label in (True, False, None)]
+    assert advice_cells(results) == {"leakwatch": "1 of 2; 1 unlabelled"}
 
 
 def test_each_case_has_its_own_name_and_a_right_line():

@@ -1,0 +1,132 @@
+"""Scores leakwatch, tracemalloc and memray on real leaks in released libraries."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks.suite import Case, Figures, Result, as_said, count_right, failed, misses, place
+from benchmarks.wild import peers, runs, scoring
+from benchmarks.wild.catalog import SETS
+from benchmarks.wild.labels import LABELS
+from benchmarks.wild.releases import Release
+
+AT_ONCE = 5
+ASPECTS = ("line", "package")
+
+
+def _rate(bytes_per_second):
+    return "no rate" if bytes_per_second is None else f"{bytes_per_second * 60 / 2**20:.1f} MiB/min"
+
+
+def _bare(leak, folder):
+    """Shows that the one release leaks and the other does not, with no tool in either."""
+    faulty = runs.bare(leak, folder / "faulty").bytes_per_second
+    fixed = runs.bare(leak, folder / "fixed", is_fixed=True).bytes_per_second
+    return Result(f"faulty {_rate(faulty)}, fixed {_rate(fixed)}")
+
+
+def _faulty(leak, folder, **settings):
+    outside = runs.bare(leak, folder / "outside")
+    run = runs.watched(leak, folder / "faulty", False, **settings)
+    # The two runs' paces differ with the machine's load, so the truth is carried over by the step.
+    expected = outside.bytes_per_second / outside.steps_per_second * run.steps_per_second
+    report = run.reports[-1]
+    marks, finding = scoring.mark_faulty(leak, report, expected), (report["findings"] or [{}])[0]
+    label = scoring.label_of(finding.get("fix"), LABELS.get(leak.command, ()))
+    for key in filter(finding.get, ("holder", "cause", "fix")):
+        print(f"{leak.command}, {key}: {finding[key]}")
+    print(f"{leak.command}, label: {label.reason if label else 'none for this advice'}")
+    said = [
+        report["verdict"],
+        finding.get("kind"),
+        place(finding),
+        (finding.get("package") or {}).get("name"),
+        f"{_rate(scoring.memory_rate(finding))} against the kernel's {_rate(expected)}",
+    ]
+    values = {**marks, "advice": label and label.leads_to_fix}
+    return Result(", ".join(filter(None, said)), failed(marks), values)
+
+
+def _fixed(leak, folder, **settings):
+    run = runs.watched(leak, folder, True, **settings)
+    alarms = scoring.false_alarms(run.reports, run.output)
+    return Result(run.reports[-1]["verdict"], ["false alarm"] * bool(alarms))
+
+
+def _under_peer(tool, leak, folder):
+    """A peer's miss is a figure, and no failure of the benchmark."""
+    growths = peers.READERS[tool](runs.under_peer(leak, folder, tool))
+    files = Release.of(leak, is_fixed=False).files
+    marks = peers.mark(leak, growths, files, peers.functions_in(files))
+    return Result(_what_is_right(marks), values=marks)
+
+
+def _what_is_right(marks):
+    right = [aspect for aspect in ASPECTS if marks[aspect]]
+    return "both" if len(right) == len(ASPECTS) else right[0] if right else "neither"
+
+
+def _program_cells(tool, results):
+    return {tool: _what_is_right(results[0].values)}
+
+
+def _total_cells(tool, aspect, results):
+    return {tool: f"{sum(each.values[aspect] for each in results)} of {len(results)}"}
+
+
+def advice_cells(results):
+    labelled = [each.values["advice"] for each in results if each.values["advice"] is not None]
+    unlabelled = f"; {len(results) - len(labelled)} unlabelled" * (len(labelled) < len(results))
+    return {"leakwatch": f"{sum(labelled)} of {len(labelled)}{unlabelled}"}
+
+
+def _quiet_cells(results):
+    return {"leakwatch": f"{count_right(results)} {misses(results)}"}
+
+
+def _install(leak):
+    for is_fixed in (False, True):
+        Release.of(leak, is_fixed).install()
+
+
+def _row(leak):
+    name = f"*`{leak.command}`*" if leak in SETS["held-out"] else f"`{leak.command}`"
+    return f"{name}: {leak.package} {leak.faulty}, mended by {leak.fixed or 'a workaround'}"
+
+
+def wild(seconds=0, bare=False, known_leaks=False, checkout=""):
+    """Real leaks in released libraries, and the releases that mend them.
+
+    `seconds` replaces each program's own time. `bare` measures both releases with no tool.
+    `known_leaks` lets leakwatch use its table of releases, and `checkout` takes it from another folder.
+    """
+    settings = {"leakwatch": checkout and Path(checkout).resolve(), "known_leaks": known_leaks}
+
+    def cases(part, run):
+        return [
+            Case(
+                f"{leak.command} {part}",
+                partial(run, replace(leak, seconds=seconds or leak.seconds)),
+                ("held-out" if leak in SETS["held-out"] else "design",),
+                AT_ONCE,
+                install=partial(_install, leak),
+            )
+            for leak in SETS["all"]
+        ]
+
+    if bare:
+        for leak, case in zip(SETS["all"], cases("bare", _bare), strict=True):
+            yield Figures("wild", _row(leak), [case], as_said)
+        return
+    faulty = cases("faulty", partial(_faulty, **settings))
+    by_tool = {tool: cases(tool, partial(_under_peer, tool)) for tool in peers.READERS}
+    for tool, found in {"leakwatch": faulty, **by_tool}.items():
+        for leak, case in zip(SETS["all"], found, strict=True):
+            yield Figures("wild", _row(leak), [case], partial(_program_cells, tool))
+        for aspect in ASPECTS:
+            yield Figures("wild", f"**the {aspect}**", found, partial(_total_cells, tool, aspect))
+    rates = partial(_total_cells, "leakwatch", "rate")
+    yield Figures("wild", "**the rate**, within 25% of the kernel's for a bare run", faulty, rates)
+    yield Figures("wild", "**advice** that leads to the upstream fix", faulty, advice_cells)
+    fixed = cases("fixed", partial(_fixed, **settings))
+    yield Figures("wild", "**no alarm** once it is mended", fixed, _quiet_cells)
