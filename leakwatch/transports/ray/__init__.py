@@ -1,1 +1,1 @@
-"""TracemallocTracer from Ray's actors, through its key-value store."""
+"""Snapshots from Ray's actors, through its key-value store."""
