@@ -2,7 +2,7 @@
 
 Each asks for more than its limit at the line marked `# takes the memory`. With `--fixed` it comes
 near the limit and lives. The limit is `ulimit -v`, or else `LEAKWATCH_MEMORY_LIMIT`, or else 1 GiB.
-Nothing here enforces the latter two: `python -m benchmarks.out_of_memory` does the killing.
+Nothing here enforces the latter two: `python -m benchmarks out-of-memory` does the killing.
 """
 
 import argparse

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from leakwatch.report import COUNTED_KINDS, Finding, Forecast, Limit, Node, Process
 
-# The range runs from the time divided by this to the time multiplied by it. `make simulate` shows
+# The range runs from the time divided by this to the time multiplied by it. `make bench ARGS=simulate` shows
 # how often it holds.
 RATE_MARGIN = 1.4
 # Growth with no finding may end at any time, so it is extended only this many times its own length.

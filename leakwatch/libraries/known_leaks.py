@@ -1,4 +1,4 @@
-"""Leaks in released packages that a later release has fixed. `make wild` has a program for each."""
+"""Leaks in released packages that a later release has fixed. `make bench ARGS=wild` has a program for each."""
 
 from __future__ import annotations
 

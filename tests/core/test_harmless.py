@@ -1,4 +1,4 @@
-"""The comparison behind `make harmless` can tell a harmful watch from a harmless one."""
+"""The comparison behind `make bench ARGS=harmless` can tell a harmful watch from a harmless one."""
 
 import gc
 import sys

@@ -16,7 +16,7 @@ from leakwatch.cli import main
 from tests.core.test_files import RELEASED
 from tests.programs import PATIENCE, assert_explained, run, start
 
-# The rest are in `make out-of-memory`.
+# The rest are in `make bench ARGS=out-of-memory`.
 CHOSEN = (
     "evaluation", "data_set", "worker_tables", "replay_array", "neighbours", "too_large_bytearray",
     "one_worker", "ulimit", "preemption", "caught_error", "level",

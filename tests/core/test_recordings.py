@@ -1,4 +1,4 @@
-"""Real programs' runs, as `make field` recorded them, judged again."""
+"""Real programs' runs, as `make bench ARGS=field` recorded them, judged again."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The short form of `make stress`, and proof that it sees each harm which it counts."""
+"""The short form of `make bench ARGS=stress`, and proof that it sees each harm which it counts."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The scoring of `make wild`, on made-up reports."""
+"""The scoring of `make bench ARGS=wild`, on made-up reports."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A telling subset of `make accuracy`: real leaks in real frameworks, each with its twin."""
+"""A telling subset of `make bench ARGS=accuracy`: real leaks in real frameworks, each with its twin."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A telling subset of the GPU scenarios. `python -m benchmarks.gpu` runs them all."""
+"""A telling subset of the GPU scenarios. `python -m benchmarks gpu` runs them all."""
 
 import json
 from dataclasses import replace

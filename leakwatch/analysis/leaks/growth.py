@@ -24,7 +24,7 @@ ONE_OFF_RATIO = 2.6
 LEAST_SHARE = 0.18
 # A random walk often rises, but seldom without falling on the way, and seldom in a straight line.
 # So growth is clear when it is this many times its falls, or its bends, and worth a trace at this
-# share of that. `make simulate` shows the effect.
+# share of that. `make bench ARGS=simulate` shows the effect.
 TIMES_ITS_FALLS, TIMES_ITS_BENDS, WORTH_A_TRACE = 45, 18, 0.13
 # Sampling noise seldom strays further than this many times its median deviation.
 TIMES_ITS_NOISE = 5
