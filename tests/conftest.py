@@ -6,7 +6,11 @@ import pytest
 from hypothesis import Phase, settings
 
 from leakwatch.run.session import Session
+from leakwatch.support import clock
 from leakwatch.support.boundary import RAISE_VARIABLE
+
+# How much faster leakwatch's clock runs in a test that is marked `fast_clock`.
+FAST_CLOCK_SPEED = 4
 
 settings.register_profile(
     "seeded",
@@ -32,8 +36,10 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def clean_slate(monkeypatch, tmp_path):
+def clean_slate(request, monkeypatch, tmp_path):
     """A fault of ours fails the test, and nothing is written into the checkout."""
+    marker = request.node.get_closest_marker("fast_clock")
+    clock.set_speed(marker.kwargs.get("speed", FAST_CLOCK_SPEED) if marker else 1)
     for name in [name for name in os.environ if name.startswith("LEAKWATCH_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv(RAISE_VARIABLE, "1")

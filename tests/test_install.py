@@ -12,11 +12,11 @@ import pytest
 from tests.programs import ROOT, write
 
 PROGRAM = """
-    import os, time, leakwatch
-    kept = []
+    import os, time, leakwatch.support.clock
+    kept, pause = [], leakwatch.support.clock.real_seconds(0.02)
     with leakwatch.LeakWatch() as watch:
         while watch.report.verdict != "leak":
-            kept.append(os.urandom(40_000)), watch.step(), time.sleep(0.02)
+            kept.append(os.urandom(40_000)), watch.step(), time.sleep(pause)
     assert "/fresh/" in leakwatch.__file__ and "<svg" in watch.report._repr_html_()
     print(watch.report.findings[0].sites[0].line, len(watch.report.notes))
 """
@@ -39,6 +39,7 @@ def call(*command, **variables):
         "no compiler",
     ],
 )
+@pytest.mark.fast_clock
 def test_installing(way):
     source = Path("source").absolute()
     shutil.copytree(

@@ -17,7 +17,7 @@ from tests.core.test_files import RELEASED, WAITS
 from tests.programs import run, start, write
 
 LEAKS = """
-    import json, os, sys, time
+    import json, os, sys, tests.fast_time as time
     kept, path = [], os.environ["LEAKWATCH_LOG_DIR"] + "/report.json"
     def work(is_leaky, verdict):
         while json.load(open(path))["verdict"] != verdict:
@@ -72,6 +72,7 @@ def test_a_signal_reaches_the_program_once(number, send):
 
 
 @pytest.mark.parametrize(("call", "status"), [("True, 'leak'", 1), ("False, 'stable'", 0)])
+@pytest.mark.fast_clock
 def test_fail_on_leak(call, status):
     program = run(
         f"{LEAKS}    work({call})", launcher=(*RUN, "--fail-on-leak", "--json"), status=status
@@ -79,6 +80,7 @@ def test_fail_on_leak(call, status):
     assert json.loads(program.output.splitlines()[-1]) == program.report
 
 
+@pytest.mark.fast_clock
 def test_a_killed_program_gets_its_last_diagnosis_and_rates_by_time():
     source = LEAKS + "    work(True, 'leak'); print('dying', flush=True); os.kill(os.getpid(), 9)"
     program = run(source, launcher=RUN, status=-9)
@@ -88,6 +90,7 @@ def test_a_killed_program_gets_its_last_diagnosis_and_rates_by_time():
     assert (program.report["state"], program.report["findings"][0]["per_step"]) == ("killed", None)
 
 
+@pytest.mark.fast_clock
 def test_a_python_child_is_watched_from_inside():
     write(LEAKS + "    work(True, 'leak')", "child.py")
     program = run(

@@ -219,9 +219,10 @@ def test_a_folder_that_a_live_run_holds_is_left_to_it():
     ],
     ids=["full disk", "read-only folder", "a fault of ours"],
 )
+@pytest.mark.fast_clock
 def test_trouble_gives_one_warning_and_training_goes_on(trouble):
     source = f"""
-        import os, resource, time, leakwatch
+        import os, resource, tests.fast_time as time, leakwatch
         {trouble}
         with leakwatch.LeakWatch() as watch:
             for _ in range(60):

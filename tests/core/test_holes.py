@@ -9,9 +9,10 @@ from tests.programs import run
 
 
 @pytest.mark.parametrize("has_holes", [True, False])
+@pytest.mark.fast_clock
 def test_a_heap_full_of_holes_is_not_asked_and_its_leak_is_still_found(has_holes):
     program = run(f"""
-        import os, time, leakwatch
+        import os, tests.fast_time as time, leakwatch
         records, kept = [b"x" * (600 + number % 64) for number in range(1_400_000)], []
         if {has_holes}:
             del records[::2]

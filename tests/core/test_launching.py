@@ -18,7 +18,7 @@ from tests.programs import ROOT, run, start, write
 PYTHON = shlex.quote(sys.executable)
 # It goes on until the job's report has as many verdicts as its second argument says.
 TRAINS = """
-    import contextlib, json, os, sys, time, leakwatch
+    import contextlib, json, os, sys, tests.fast_time as time, leakwatch
     kept, path = [], os.environ["LEAKWATCH_LOG_DIR"] + "/report.json"
     def is_decided():
         with contextlib.suppress(FileNotFoundError), open(path) as file:
@@ -117,6 +117,7 @@ def test_what_python_runs(arguments, name):
 
 
 @pytest.mark.parametrize(("variant", "status"), [("leaks", 1), ("healthy", 0)])
+@pytest.mark.fast_clock
 def test_a_shell_scripts_program_has_its_line_and_holder(variant, status):
     write(TRAINS, "train.py")
     write(f"for n in 1 2; do {PYTHON} -c pass; done\n{PYTHON} train.py {variant} 1; true", "job.sh")
@@ -158,8 +159,9 @@ def test_a_command_that_is_killed_is_not_called_finished():
     assert (job.report["state"], "killed by signal 9" in job.output) == ("killed", True)
 
 
+@pytest.mark.fast_clock
 def test_a_program_that_is_no_python_is_judged_from_outside():
-    grows = 'BEGIN { for (;;) { kept[n++] = sprintf("%4000d", n); if (n % 50 == 0) system("sleep 0.1") } }'
+    grows = 'BEGIN { for (;;) { kept[n++] = sprintf("%4000d", n); if (n % 50 == 0) system("sleep 0.025") } }'
     with start(Path("awk"), grows, launcher=RUN) as job:
         report = job.until_leak()
     first = report["processes"][0]
@@ -213,6 +215,7 @@ def test_the_stop_before_the_limit(script, count):
 
 
 @needs_namespaces
+@pytest.mark.fast_clock
 def test_ranks_on_three_hosts_with_equal_pids():
     write(TRAINS, "train.py")
     host = f"hostname host-$SLURM_PROCID; {PYTHON} train.py $0 3; true"

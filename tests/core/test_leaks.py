@@ -23,11 +23,13 @@ CHOSEN = with_twins(
 
 
 @pytest.mark.parametrize("case", CHOSEN, ids=name_of)
+@pytest.mark.fast_clock
 def test_the_answer_is_right(case, tmp_path):
     assert_right(case, tmp_path)
 
 
 @pytest.mark.parametrize("case", with_twins("episode_dict"), ids=name_of)
+@pytest.mark.fast_clock
 def test_without_the_sampler_tracemalloc_finds_the_line(case, tmp_path):
     write(NO_EXTENSION, "sitecustomize.py")
     report = assert_right(case, tmp_path / "logs", PYTHONPATH=str(tmp_path))
@@ -36,11 +38,13 @@ def test_without_the_sampler_tracemalloc_finds_the_line(case, tmp_path):
 
 @pytest.mark.parametrize("allocator", ["jemalloc", "tcmalloc_minimal"])
 @pytest.mark.parametrize("case", with_twins("native new"), ids=name_of)
+@pytest.mark.fast_clock
 def test_under_another_allocator(case, allocator, tmp_path):
     library = ctypes.util.find_library(allocator) or pytest.skip(f"{allocator} is not installed")
     assert_right(case, tmp_path, LD_PRELOAD=library)
 
 
+@pytest.mark.fast_clock
 def test_ignored_growth_is_on_the_books_but_raises_no_alarm(tmp_path):
     with start(
         CASES["episode_dict"].script, "--seconds=600", LEAKWATCH_IGNORE="Maze.debug*"
@@ -53,6 +57,7 @@ def test_ignored_growth_is_on_the_books_but_raises_no_alarm(tmp_path):
 
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="mimalloc came with Python 3.13")
 @pytest.mark.parametrize("case", with_twins("info_list"), ids=name_of)
+@pytest.mark.fast_clock
 def test_under_mimalloc(case, tmp_path):
     assert_right(case, tmp_path, PYTHONMALLOC="mimalloc")
 

@@ -46,9 +46,10 @@ def test_no_handler_is_set_and_no_mask_changed():
     assert "same True 1" in program.output
 
 
+@pytest.mark.fast_clock
 def test_a_worker_that_waits_in_native_code_is_entered_without_being_interrupted():
     program = run("""
-        import ctypes, multiprocessing, os, time, leakwatch
+        import ctypes, multiprocessing, os, tests.fast_time as time, leakwatch
         def work(failures, kept=[]):
             while True:
                 kept.append(os.urandom(400_000))
@@ -77,6 +78,7 @@ def test_a_child_with_no_leakwatch_can_unpickle_its_ticket():
 @pytest.mark.parametrize(
     ("hook", "warning"), [("time.sleep(10**6)", ""), ("sys.exit('leak')", "raised SystemExit")]
 )
+@pytest.mark.fast_clock
 def test_a_hook_that_hangs_or_exits_ends_neither_the_watch_nor_training(hook, warning):
     program = run(LEAKS + f"""
     heard = []
@@ -130,7 +132,7 @@ def test_the_status_and_standard_output_are_the_programs_whatever_standard_error
 
 def test_a_program_that_closes_every_descriptor_keeps_the_files_that_it_opens_next():
     source = """
-        import json, os, time
+        import json, os, tests.fast_time as time
         path = os.environ["LEAKWATCH_LOG_DIR"] + "/report.json"
         os.closerange(3, 2**16)
         files, then = [open(f"{number}.txt", "w") for number in range(12)], time.time()
@@ -192,9 +194,10 @@ def test_any_signal_that_the_program_handles_is_survived_with_no_program_on_the_
         program.finish(7)
 
 
+@pytest.mark.fast_clock
 def test_the_programs_profiler_and_recursion_limit_do_not_reach_the_watch():
     program = run("""
-        import cProfile, sys, time, leakwatch
+        import cProfile, sys, tests.fast_time as time, leakwatch
         with leakwatch.LeakWatch() as watch, cProfile.Profile() as profile:
             time.sleep(4)
             sys.setrecursionlimit(8)
@@ -216,9 +219,10 @@ def test_messages_outlive_a_configuration_of_logging():
     assert "leakwatch: undecided" not in program.output
 
 
+@pytest.mark.fast_clock
 def test_under_gevent_a_loop_that_never_yields_gets_its_line():
-    source = LEAKS.replace("import os", "import gevent.monkey as m; m.patch_all(); import os")
-    source = source.replace("time.sleep", "m.get_original('time', 'sleep')")
+    # `fast_time` has Python's own `sleep` by then, which does not yield.
+    source = LEAKS.replace("tracemalloc,", "gevent.monkey as m; m.patch_all(); import")
     program = run(source + """
     with leakwatch.LeakWatch() as watch:
         while watch.report.verdict != "leak":

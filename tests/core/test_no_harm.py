@@ -225,9 +225,10 @@ def test_a_program_that_makes_garbage_slowly_still_collects_it_and_on_its_own_th
     assert "collected True" in program.output
 
 
+@pytest.mark.fast_clock
 def test_a_whole_diagnosis_leaves_the_collector_random_state_and_threads_alone():
     program = run("""
-        import gc, glob, os, random, tempfile, threading, time, tracemalloc, leakwatch
+        import gc, glob, os, random, tempfile, threading, tests.fast_time as time, tracemalloc, leakwatch
         gc.disable()
         def state():
             spools = glob.glob(os.path.join(tempfile.gettempdir(), "leakwatch-*"))

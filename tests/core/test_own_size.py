@@ -9,7 +9,7 @@ from tests.programs import run
 MIB = 2**20
 # Each of the watch's threads comes to run, and each of its probes.
 LEAK = """
-    import contextlib, os, sys, threading, time
+    import contextlib, os, sys, threading, tests.fast_time as time
     def address_space():
         return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
     def train():
@@ -29,6 +29,7 @@ LEAK = """
 @pytest.mark.parametrize(
     "thread, stack_bytes", [("main", 64 * 1024), ("other", 256 * MIB)], ids=["small", "large"]
 )
+@pytest.mark.fast_clock
 def test_a_diagnosis_takes_little_address_space_whatever_stacks_the_program_has(
     thread, stack_bytes
 ):

@@ -178,9 +178,10 @@ def test_any_text_keeps_its_lines(pieces):
     assert masked(text).count("\n") == masked_source(text).count("\n") == text.count("\n")
 
 
+@pytest.mark.fast_clock
 def test_no_output_of_a_real_leak_has_the_secrets_on_its_line_near_it_or_in_its_keys():
     program = run("""
-        import json, os, time, leakwatch
+        import json, os, tests.fast_time as time, leakwatch
         rows = []
         request = json.dumps({"apiKey": "InJson" + "x" * 40})
         pools = {"postgres://ann:InTheKey7@db/runs": {request: {("PGPASSWORD", "InAPair"): rows}}}

@@ -15,7 +15,7 @@ from leakwatch.outputs.report_file import read_report
 from tests.programs import run
 
 SEARCH = """
-    import itertools, os, time, numpy as np
+    import itertools, os, tests.fast_time as time, numpy as np
     from leakwatch import LeakWatch
     results, scores, began = [], np.ones(0), time.monotonic()
     def trial(size, seconds):
@@ -43,6 +43,7 @@ def only_folder():
     ],
     ids=["short trials", "long trials", "a growing array"],
 )
+@pytest.mark.fast_clock
 def test_a_search_that_keeps_something_from_each_trial(keep, seconds, holder, line):
     program = run(SEARCH + f"""\
     while True:
@@ -64,6 +65,7 @@ def test_a_search_that_keeps_something_from_each_trial(keep, seconds, holder, li
     [("2**20", 0.1), ("number * 2**18", 0.3), ("number * 2**23", 4), ("number * 7 % 11 << 22", 1)],
     ids=["alike", "ever larger", "ever larger and long", "larger and smaller"],
 )
+@pytest.mark.fast_clock
 def test_a_search_that_frees_its_models_raises_no_alarm(size, seconds):
     program = run(SEARCH + f"""\
     for number in range(1, {int(40 / (seconds + 0.05))}):
@@ -83,9 +85,10 @@ def test_the_present_model_is_no_holder_where_earlier_ones_are_kept(grew):
     assert judged_by_age(found, found[:1]) == tuple(found)
 
 
+@pytest.mark.fast_clock
 def test_the_warm_ups_of_unrelated_trainings_do_not_add_up_to_a_leak():
     program = run("""
-        import os, time
+        import os, tests.fast_time as time
         from leakwatch import LeakWatch
         def batches(watch, seconds):
             ends = time.monotonic() + seconds
@@ -117,9 +120,10 @@ def test_a_trials_own_folder_has_its_own_steps():
     assert {name: read_report(Path(name)).step for name in os.listdir()} == {"a": 10, "b": 10}
 
 
+@pytest.mark.fast_clock
 def test_each_watch_has_its_own_settings_and_other_work_gets_no_earlier_finding():
     program = run("""
-        import os, time, tracemalloc
+        import os, tests.fast_time as time, tracemalloc
         from leakwatch import LeakWatch
         kept, heard = [], []
         def train(until, **settings):

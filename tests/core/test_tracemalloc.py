@@ -36,6 +36,7 @@ def test_a_session_may_end_while_numpy_reports_an_array_without_the_gil():
     assert program.output == "False (0, 0)\nTrue\n"
 
 
+@pytest.mark.fast_clock
 def test_always_logs_a_snapshot_at_each_reading_and_leaves_a_users_session_as_it_was():
     program = run(LEAKS + """
     tracemalloc.start(3)

@@ -26,9 +26,10 @@ print(len(setuptools.setup.call_args.kwargs["ext_modules"]))
 
 
 @pytest.mark.parametrize(("has_gil", "holder"), [(True, "kept"), (False, None)])
+@pytest.mark.fast_clock
 def test_without_them_no_frame_is_read_and_with_no_gil_no_object(has_gil, holder):
     program = run(NO_EXTENSION + f"""
-    import os, time
+    import os, tests.fast_time as time
     sys._is_gil_enabled, events, kept = lambda: {has_gil}, set(), []
     sys.addaudithook(lambda event, _: events.add(event))
     import leakwatch

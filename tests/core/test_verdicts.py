@@ -5,7 +5,6 @@ import random
 from bisect import bisect
 from dataclasses import replace
 from itertools import accumulate
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -354,8 +353,7 @@ def test_a_container_that_outgrows_its_supposed_cap_is_a_leak():
 
 
 def test_the_clock_misses_nothing_of_a_long_call_but_most_of_a_pause_between_calls(monkeypatch):
-    times = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("leakwatch.process.progress.time", times)
+    monkeypatch.setattr("leakwatch.process.progress.monotonic", lambda: now)
     now = 0
     clock = RunClock(Progress())
     now = 60

@@ -13,7 +13,7 @@ from leakwatch.outputs.report_file import read_report
 from tests.programs import run, start
 
 LEAKS = """
-    import os, sys, time, tracemalloc, leakwatch
+    import os, sys, tests.fast_time as time, tracemalloc, leakwatch
     kept = []
     def step(watch):
         kept.append(os.urandom(40_000))
@@ -25,6 +25,7 @@ LINE = "program.py:5"
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.fast_clock
 def test_what_was_known_survives_the_end_of_the_run(number):
     source = LEAKS + "    with leakwatch.LeakWatch() as watch:\n        while True: step(watch)"
     with start(source) as program:
@@ -41,6 +42,7 @@ def test_what_was_known_survives_the_end_of_the_run(number):
     assert LINE.encode() in events.Tensors("leakwatch/diagnosis")[-1].tensor_proto.string_val[0]
 
 
+@pytest.mark.fast_clock
 def test_the_forecast_the_hook_and_the_clean_stop():
     program = run(LEAKS + """
     import psutil

@@ -7,6 +7,7 @@ from benchmarks.catalog import CASES
 from tests.programs import run, start
 
 
+@pytest.mark.fast_clock
 def test_a_killed_worker_keeps_its_finding_and_the_run_goes_on():
     with start(CASES["plain_workers fork"].script, "fork", "--seconds=600") as program:
         (finding,) = program.until_leak()["findings"]
@@ -61,9 +62,10 @@ def test_a_forked_child_that_leaves_the_block_does_not_end_its_parents_run():
     assert program.output.count("leakwatch: undecided") == 1
 
 
+@pytest.mark.fast_clock
 def test_a_workers_finding_stays_and_its_watch_resumes_when_a_watch_is_used_again():
     program = run("""
-        import multiprocessing, os, time, leakwatch
+        import multiprocessing, os, tests.fast_time as time, leakwatch
         def work(kept=[]):
             while True:
                 kept.append(os.urandom(40_000)), time.sleep(0.02)
@@ -85,8 +87,9 @@ def test_a_workers_finding_stays_and_its_watch_resumes_when_a_watch_is_used_agai
     ("source", "verdict"),
     [("file.read(40_000)", "stable"), ("bytes(file.name, 'ascii') * 4000", "leak")],
 )
+@pytest.mark.fast_clock
 def test_from_outside_python_that_reads_what_it_keeps_is_taken_to_be_importing(source, verdict):
-    child = f"""import time
+    child = f"""import tests.fast_time as time
 kept, file = [], open("/dev/zero", "rb")
 while True: kept.append({source}), time.sleep(0.02)"""
     program = f"""

@@ -5,7 +5,7 @@ import pytest
 from tests.programs import run
 
 SOURCE = """
-    import sys, time, jax, leakwatch
+    import sys, tests.fast_time as time, jax, leakwatch
     from leakwatch.probes.devices import counters, jax_arrays
 
     def stats(device):
@@ -28,6 +28,7 @@ SOURCE = """
 """
 
 
+@pytest.mark.fast_clock
 def test_a_leak_on_one_device_has_its_line_and_holder_and_the_healthy_device_none():
     report = run(SOURCE, XLA_FLAGS="--xla_force_host_platform_device_count=2").report
     (leak,) = (each for each in report["findings"] if each["device"])

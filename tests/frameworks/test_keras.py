@@ -71,9 +71,10 @@ def test_batches_are_counted_beside_tensorboard_and_the_stop_works(back_end, tmp
     assert board(tmp_path / "board" / "leakwatch").Scalars("leakwatch/rss")[-1].step == 22
 
 
+@pytest.mark.fast_clock
 def test_a_leak_inside_a_traced_function_is_blamed_on_the_users_line():
     source = """
-    import time, numpy as np, tensorflow as tf, leakwatch
+    import tests.fast_time as time, numpy as np, tensorflow as tf, leakwatch
     kept = []
     def trace(step):
         if step >= 0:  # makes AutoGraph rewrite the function

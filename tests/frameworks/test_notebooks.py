@@ -2,16 +2,16 @@
 
 import json
 import os
-import time
 from pathlib import Path
 
 import pytest
 from jupyter_client import KernelManager
 
+from leakwatch.support import clock
 from tests.programs import IMPORT_PATH, PATIENCE
 
 SETUP = """
-import gc, os, time, numpy as np, psutil
+import gc, os, tests.fast_time as time, numpy as np, psutil
 from leakwatch import LeakWatch
 def train(watch):
     for _ in range(5):
@@ -45,9 +45,9 @@ class Notebook:
         assert "Exception in thread" not in self.output and "Error in callback" not in self.output
         return shown
 
-    def run_until_leak(self, source, seconds=PATIENCE):
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+    def run_until_leak(self, source, seconds=4 * PATIENCE):
+        deadline = clock.monotonic() + seconds
+        while clock.monotonic() < deadline:
             self.run(source)
             if self.report["verdict"] == "leak":
                 break
@@ -88,6 +88,7 @@ predictions = np.ones(2**16)
 """
 
 
+@pytest.mark.fast_clock
 def test_a_cell_that_is_run_again_and_keeps_its_result(notebook):
     notebook.run("history = []")
     cell = CELL + "history.append(predictions)"
@@ -104,6 +105,7 @@ def test_a_cell_that_is_run_again_and_keeps_its_result(notebook):
 
 
 @pytest.mark.parametrize("value", ["predictions", "Fit(predictions)"])
+@pytest.mark.fast_clock
 def test_results_that_out_keeps_are_named_and_the_fix_frees_them(notebook, value):
     notebook.run("class Fit:\n    def __init__(self, values): self.parts = {'all': [values]}")
     (finding,) = notebook.run_until_leak(CELL + value)
@@ -113,6 +115,7 @@ def test_results_that_out_keeps_are_named_and_the_fix_frees_them(notebook, value
     assert notebook.run("%reset -f out\nprint(first())")["stdout"].endswith("None\n")
 
 
+@pytest.mark.fast_clock
 def test_a_cell_that_ends_with_a_semicolon_raises_no_alarm(notebook):
     assert notebook.run_until_leak(CELL + "predictions;", seconds=30) == []
     assert notebook.report["verdict"] == "stable"
