@@ -41,7 +41,7 @@ def forced_watch(is_running=False):
         snapshots.disarm()
         if number % TRACE_ROUNDS == 0:
             monitor.disarm()
-        monitor._host.watching.trace_began, monitor._host._next_review = 0.0, float("inf")
+        monitor._host.schedule.trace_began, monitor._host._next_review = 0.0, float("inf")
         monitor._next_reading = 0.0
         tick(monitor)
         tracer = monitor._tracer
