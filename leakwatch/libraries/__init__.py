@@ -1,32 +1,19 @@
 """What is known of each library, as data. Nothing here imports the library that it describes."""
 
-from leakwatch.libraries import (
-    cachetools,
-    gymnasium,
-    ipython,
-    jax,
-    keras,
-    matplotlib,
-    numba,
-    pyarrow,
-    pybullet,
-    ray,
-    spacy,
-    stable_baselines3,
-    tensorflow,
-    torch,
-    torchmetrics,
-    transformers,
-)
+from importlib import import_module
 
-# Where two count steps, or have a cause that fits, the earlier one is used.
-LIBRARIES = tuple(
-    module.LIBRARY
-    for module in (
-        ipython, stable_baselines3, gymnasium, matplotlib, keras, transformers, torch, tensorflow,
-        jax, numba, ray, torchmetrics, cachetools, pyarrow, pybullet, spacy,
-    )
+from leakwatch.libraries import cloudpickle, ipython, torch
+from leakwatch.libraries.library import Library
+
+# The modules of this package. Where two count steps, or have a cause that fits, the earlier wins.
+_MODULES = (
+    "ipython", "stable_baselines3", "gymnasium", "matplotlib", "keras", "transformers", "torch",
+    "tensorflow", "jax", "numba", "ray", "torchmetrics", "cachetools", "pyarrow", "pybullet",
+    "spacy", "numpy", "cloudpickle", "tqdm", "rich", "huggingface_hub",
 )  # fmt: skip
+LIBRARIES: tuple[Library, ...] = tuple(import_module(f"{__name__}.{it}").LIBRARY for it in _MODULES)
+OBJECT_BINARIES = tuple(name for library in LIBRARIES for name in library.object_binaries)
+BY_VALUE_FILE = cloudpickle.BY_VALUE_FILE
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)
 LOADER_FILES = tuple(name for library in LIBRARIES for name in library.loader_files)
 SHELL_CACHES = ipython.SHELL_CACHES

@@ -23,6 +23,7 @@ SHELL_CACHES = (OUT, LAST_TRACEBACK)
 
 LIBRARY = Library(
     "IPython",
+    user_code_files=("<ipython-",),
     causes=tuple(
         Cause(it.type, HELD, it.cause, it.fix, holder=f"<{it.type}>") for it in SHELL_CACHES
     ),

@@ -10,6 +10,7 @@ LIBRARY = Library(
         *(StepMethod(each, "CallbackList", "on_train_batch_begin") for each in _CALLBACKS),
         *(StepMethod(each, "CallbackList", "on_epoch_end", ends_cycle=True) for each in _CALLBACKS),
     ),
+    progress_bar_modules=("keras", "tf_keras"),
     causes=(
         KEPT_MODELS._replace(
             entries=("keras.src.layers.layer.Layer", "tf_keras.src.engine.base_layer.Layer"),

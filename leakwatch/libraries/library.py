@@ -133,3 +133,14 @@ class Library(NamedTuple):
     errors: tuple[ErrorText, ...] = ()
     loader_files: tuple[str, ...] = ()  # where weights are made, or put on a device
     remedies: tuple[Remedy, ...] = ()
+    # A module, and its function that says whether the library is compiling the running code.
+    compile_checks: tuple[tuple[str, str], ...] = ()
+    user_code_files: tuple[str, ...] = ()  # prefixes of its made-up file names for the user's code
+    wrapper_functions: tuple[str, ...] = ()  # patterns for its native allocators and constructors
+    object_binaries: tuple[str, ...] = ()  # their blocks count as the data of Python objects
+    owned_binaries: tuple[str, ...] = ()  # their blocks may belong to a Python object
+    progress_bar_modules: tuple[str, ...] = ()  # once loaded, they may leave a line unfinished
+    redrawing_modules: tuple[str, ...] = ()  # once loaded, they may erase the rows above the cursor
+    stream_proxy_attributes: tuple[str, ...] = ()  # mark a stream that prints above its own bars
+    # A module, and its list of file patterns that the library leaves out when it uploads a folder.
+    upload_ignore_lists: tuple[tuple[str, str], ...] = ()

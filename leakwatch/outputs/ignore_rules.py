@@ -9,6 +9,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+from leakwatch.libraries import LIBRARIES
 from leakwatch.support.files import refuse_planted_links, write_bytes
 
 DEFAULT_FOLDER = "leakwatch_logs"
@@ -25,7 +26,7 @@ _OUR_FILES = (
     ".gitignore",
 )
 # As `fnmatch` reads them, where * matches a slash too.
-_HUB_PATTERNS = [
+_UPLOAD_PATTERNS = [
     f"{above}{folder}/*{file}"
     for above in ("", "*/")
     for folder in _OUR_FOLDERS
@@ -50,7 +51,7 @@ def make_folder(path: Path) -> None:
 def keep_from_the_hub() -> None:
     """Adds to what huggingface_hub leaves out of any folder that it uploads, if the program has
     imported it. The Hub pays no heed to a `.gitignore` in a subfolder."""
-    paths = sys.modules.get("huggingface_hub.utils._paths")
-    left_out = getattr(paths, "DEFAULT_IGNORE_PATTERNS", None)
-    if isinstance(left_out, list) and _HUB_PATTERNS[0] not in left_out:
-        left_out.extend(_HUB_PATTERNS)
+    for module, name in (each for library in LIBRARIES for each in library.upload_ignore_lists):
+        left_out = getattr(sys.modules.get(module), name, None)
+        if isinstance(left_out, list) and _UPLOAD_PATTERNS[0] not in left_out:
+            left_out.extend(_UPLOAD_PATTERNS)

@@ -6,15 +6,14 @@ import ast
 import linecache
 import os
 import re
-import sys
 import sysconfig
 from collections.abc import Sequence
 from functools import lru_cache
 
-from leakwatch.libraries import LIBRARIES
+from leakwatch.libraries import BY_VALUE_FILE, LIBRARIES
 from leakwatch.libraries.library import Library
 from leakwatch.model.readings import COMPILING, IMPORTING, ORDINARY, Line, Pool, Source, WarmUp
-from leakwatch.probes import ipython_shell, packages, statements
+from leakwatch.probes import ipython_shell, packages, statements, tensorflow_autograph
 from leakwatch.report import Frame
 from leakwatch.support.masking import masked_lines
 
@@ -24,9 +23,9 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
 _GENERATED = "|".join(name for library in LIBRARIES for name in library.generated_files)
 _INSTALLED = re.compile(rf"[/\\]((site|dist)-packages[/\\]|{_GENERATED})")
-# What cloudpickle puts in place of the file of a function that it sends by value.
-BY_VALUE = "<dynamic-code>"
-_TYPED = ("<stdin>", "<ipython-", "<python-input-", BY_VALUE)
+BY_VALUE = BY_VALUE_FILE
+# The made-up file names of code that the user typed, or that was sent to a worker.
+_TYPED = ("<stdin>", "<python-input-", *(name for it in LIBRARIES for name in it.user_code_files))
 
 
 @lru_cache(maxsize=8192)
@@ -103,26 +102,9 @@ def without_checker(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 def original(frame: Frame) -> Frame:
     """The line as the user knows it, where its code was compiled from another file."""
-    frame = _before_autograph(frame)
+    frame = tensorflow_autograph.source_frame(frame)
     file = ipython_shell.cell_name(frame.file)
     return frame if file == frame.file else Frame(file, frame.line, frame.function)
-
-
-def _before_autograph(frame: Frame) -> Frame:
-    """The line that a frame of TensorFlow's AutoGraph was generated from."""
-    if "__autograph_generated_" not in frame.file:
-        return frame
-    api = sys.modules.get("tensorflow.python.autograph.impl.api")
-    try:
-        factories = list(api._TRANSPILER._cache._cache.values())  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError):
-        return frame
-    for by_options in factories:
-        for factory in list(by_options.values()):
-            if origin := factory.source_map.get((frame.file, frame.line)):
-                function = origin.function_name or frame.function
-                return Frame(origin.loc.filename, origin.loc.lineno, function)
-    return frame
 
 
 def text_near(file: str, line: int, margin: int = 0) -> str:

@@ -58,8 +58,9 @@ class _Cgroup(NamedTuple):
     tells_hidden_limit: bool  # its parents are out of sight, and memory.stat has their least limit
 
 
-def read_limit(proc: Path = Path("/proc/self"), ray_share: float | None = None) -> Limit:
-    """The limit with the least room left. Ray kills a worker at `ray_share` of a hard limit."""
+def read_limit(proc: Path = Path("/proc/self"), killer: tuple[str, float] | None = None) -> Limit:
+    """The limit with the least room left. `killer` is the name of a supervisor such as Ray, and
+    the share of a hard limit at which it kills a worker."""
     machine = _machine()
     limits = [machine]
     for cgroup in _cgroups(proc):
@@ -67,10 +68,11 @@ def read_limit(proc: Path = Path("/proc/self"), ray_share: float | None = None) 
             limits.extend(_cgroup_limits(cgroup, below=machine.bytes))
         except (OSError, ValueError):  # it was removed, or a sandbox imitates only some files
             continue
-    if ray_share:
+    if killer:
+        name, share = killer
         hard = min((each for each in limits if each.source != _THROTTLE), key=_room)
         limits = [each for each in limits if each.source == _THROTTLE]
-        limits.append(Limit("Ray", int(hard.bytes * ray_share), hard.used_bytes))
+        limits.append(Limit(name, int(hard.bytes * share), hard.used_bytes))
     return min(limits, key=_room)
 
 

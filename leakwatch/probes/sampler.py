@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import astuple
 from typing import ClassVar, cast
 
+from leakwatch.libraries import LIBRARIES, OBJECT_BINARIES
 from leakwatch.model.readings import IMPORTING, KIB, ORDINARY, Line, Pool, Sample, Source
 from leakwatch.probes import code, symbols
 from leakwatch.probes.tracer import Origin, main_stacks, origin_of
@@ -23,6 +24,7 @@ MOST_INTERVAL_BYTES = 256 * KIB
 MOST_SAMPLES_PER_SECOND = 2000
 # Sampling ends by itself this long after the last renewal, as between two calls to `fit`.
 LEASE_SECONDS = 60.0
+_OWNED_BINARIES = tuple(name for library in LIBRARIES for name in library.owned_binaries)
 
 
 class Sampler:
@@ -143,6 +145,6 @@ def _maker(site: int, source: Source) -> tuple[bool, bool, bool]:
     """The fields of a `Sample` that all of a site's blocks share."""
     library = symbols.library_at(_caller(site))
     by_python = source.pool is Pool.PYTHON or symbols.is_interpreter(library)
-    is_object = by_python or library.startswith("_multiarray_umath")
-    may_be_owned = library.startswith("libc10") or ".cpython-" in library
+    is_object = by_python or library.startswith(OBJECT_BINARIES)
+    may_be_owned = library.startswith(_OWNED_BINARIES) or ".cpython-" in library
     return is_object, may_be_owned, source.warm_up != ORDINARY

@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
+from leakwatch.libraries import LIBRARIES, OBJECT_BINARIES
 from leakwatch.probes.demangling import readable
 from leakwatch.probes.packages import OURS
 from leakwatch.support.extension import native
@@ -33,20 +34,17 @@ _WRAPPER = re.compile(
     r"""
     ^(std|__gnu_cxx|Eigen::internal|alloc|core|hashbrown|__rustc|pyo3::types)::
     | ^(operator\ new|__rust_|__rdl_|__rg_|__Pyx_|_?(mi|je)_|pybind11::array)
-    | ^c10::.*([aA]lloc|intrusive_ptr|make_storage)
-    | ^(PyDataMem_|PyArray_(New|From|CheckFrom|Zeros|Empty|Arange|Copy$)|_array_fromobject)
-    | ^array_(empty|zeros|arange|new|(as\w*)?array)$
     # CUDA's functions say which kind of memory it is.
     | ^(?!cu(da)?[A-Z]).*(
         (([mMcCzZ]|[rR]e)alloc|memalign|strn?dup)\w*
         | (?<![dD]e)[aA]lloc(ate)?(?i:_?(aligned|raw|zero|zeroed|safe|external|cache|buffer))*
     )$
-    """,
+    """
+    + "".join(f"|{pattern}" for library in LIBRARIES for pattern in library.wrapper_functions),
     re.VERBOSE,
 )
 # Whatever these call in their own library is the inside of an allocator.
 _ALLOCATOR = re.compile(r"^_?(mi|je)_|([mMcC]|[rR]e)alloc(x|_aligned)?$")
-_NUMPY = "_multiarray_umath"
 _SYMBOL_TABLE, _FUNCTION, _FIXED_ADDRESS = 2, 2, 2
 _SYMBOL = struct.Struct("IB3xQQ")
 
@@ -91,7 +89,9 @@ class _Frame(NamedTuple):
     @property
     def is_wrapper(self) -> bool:
         # A stripped NumPy has no names for its constructors: it exports them through a table.
-        return bool(_WRAPPER.search(self.function) if self.function else _NUMPY in self.library)
+        if not self.function:
+            return self.library.startswith(OBJECT_BINARIES)
+        return bool(_WRAPPER.search(self.function))
 
 
 _known: dict[int, _Frame] = {}

@@ -14,6 +14,7 @@ from leakwatch.support.clock import monotonic
 
 # The method whose calls are counted gives way to a later one once it has had none for this long.
 SILENCE_SECONDS = 60.0
+_COMPILE_CHECKS = [check for library in LIBRARIES for check in library.compile_checks]
 
 
 class _Place(NamedTuple):
@@ -38,8 +39,10 @@ class _Noticed:
 
 def _is_being_compiled() -> bool:
     """`torch.compile` would take a changing count for a reason to compile again."""
-    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
-    return is_compiling is not None and bool(is_compiling())
+    for module, function in _COMPILE_CHECKS:
+        if (is_compiling := getattr(sys.modules.get(module), function, None)) and is_compiling():
+            return True
+    return False
 
 
 class ImportedSteps:

@@ -12,10 +12,13 @@ import stat
 import sys
 from typing import Any, TextIO
 
+from leakwatch.libraries import LIBRARIES
 from leakwatch.support.files import opener
 
 # A pipe or a notebook cannot show whether a line is unfinished. With one of these loaded, it may be.
-BAR_LIBRARIES = ("tqdm", "keras", "tf_keras")
+_BAR_MODULES = [name for library in LIBRARIES for name in library.progress_bar_modules]
+_REDRAWING_MODULES = [name for library in LIBRARIES for name in library.redrawing_modules]
+_PROXY_ATTRIBUTES = [name for library in LIBRARIES for name in library.stream_proxy_attributes]
 # A display of several rows, such as rich's, erases the rows above the cursor that it takes for its
 # own. These follow a message that it may do that to, and are erased in place of its last lines.
 SPARE_ROWS = 2
@@ -44,16 +47,17 @@ def is_stdout(stream: Any) -> bool:
 
 def set_apart(text: str, stream: TextIO, is_warning: bool) -> str:
     """The text, with what it needs around it if it is written to the stream now."""
-    if hasattr(type(stream), "rich_proxied_file"):  # rich prints what it is given above its bars
-        return text
-    may_be_erased = _is_terminal(stream) and (is_warning or "rich.live" in sys.modules)
+    if any(hasattr(type(stream), name) for name in _PROXY_ATTRIBUTES):
+        return text  # such a stream prints it above the bars by itself
+    is_redrawn = any(name in sys.modules for name in _REDRAWING_MODULES)
+    may_be_erased = _is_terminal(stream) and (is_warning or is_redrawn)
     spare_rows = "\n" * SPARE_ROWS if may_be_erased else ""
     return line_start(stream, is_warning) + text + spare_rows
 
 
 def line_start(stream: TextIO, is_warning: bool) -> str:
     """What ends an unfinished line, if there is one. A warning is worth the risk of a blank line."""
-    guess = "\n" * (is_warning or any(name in sys.modules for name in BAR_LIBRARIES))
+    guess = "\n" * (is_warning or any(name in sys.modules for name in _BAR_MODULES))
     with contextlib.suppress(*_NOT_A_FILE):
         if _is_terminal(stream):
             # A row's width of spaces wraps to the next row, unless it began in the first column.

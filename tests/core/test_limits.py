@@ -143,7 +143,7 @@ def test_a_v2_limit_on_a_parent_binds_and_cached_files_are_not_used(tmp_path):
     job = v2(100, 75, file=45, shmem=15, inactive_file=20, active_file=10, slab_reclaimable=5)
     cgroup_tree(tmp_path, "0::/job/task", [("/", "fs", V2)], {"fs/job": job, "fs/job/task": v2()})
     assert read_limit(tmp_path) == limit(100, 40)
-    assert read_limit(tmp_path, ray_share=0.5) == limit(50, 40, "Ray")
+    assert read_limit(tmp_path, killer=("Ray", 0.5)) == limit(50, 40, "Ray")
 
 
 def test_v1_leaves_out_the_cached_files_of_the_whole_subtree(tmp_path):
@@ -161,8 +161,8 @@ def test_the_least_room_binds_and_not_the_least_limit(tmp_path):
 def test_memory_high_binds_under_its_own_name(tmp_path):
     cgroup_tree(tmp_path, "0::/", [("/", "fs", V2)], {"fs": v2(100, high=80)})
     assert read_limit(tmp_path) == limit(80, 10, "cgroup memory.high")
-    assert read_limit(tmp_path, ray_share=0.95) == limit(80, 10, "cgroup memory.high")
-    assert read_limit(tmp_path, ray_share=0.5) == limit(50, 10, "Ray")
+    assert read_limit(tmp_path, killer=("Ray", 0.95)) == limit(80, 10, "cgroup memory.high")
+    assert read_limit(tmp_path, killer=("Ray", 0.5)) == limit(50, 10, "Ray")
 
 
 def test_a_limit_that_is_set_later_is_seen(tmp_path):

@@ -63,5 +63,5 @@ def own_node(name: str) -> Node:
     share = float(os.environ.get("RAY_memory_usage_threshold", KILL_SHARE))  # noqa: SIM112
     # Each process counts the store's pages that it has touched; the fullest view stands for it.
     status = read_status(os.getpid())
-    limit = read_limit(ray_share=share if monitors else None)
+    limit = read_limit(killer=("Ray", share) if monitors else None)
     return Node(name, limit, status and status.shared_bytes, socket.gethostname())

@@ -1,0 +1,6 @@
+from leakwatch.libraries.library import Library
+
+LIBRARY = Library(
+    "huggingface_hub",
+    upload_ignore_lists=(("huggingface_hub.utils._paths", "DEFAULT_IGNORE_PATTERNS"),),
+)

@@ -1,0 +1,10 @@
+from leakwatch.libraries.library import Library
+
+LIBRARY = Library(
+    "numpy",
+    wrapper_functions=(
+        r"^(PyDataMem_|PyArray_(New|From|CheckFrom|Zeros|Empty|Arange|Copy$)|_array_fromobject)",
+        r"^array_(empty|zeros|arange|new|(as\w*)?array)$",
+    ),
+    object_binaries=("_multiarray_umath",),
+)
