@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from functools import lru_cache
 
 from leakwatch.model.readings import ObjectCounts
 from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
 from leakwatch.support.extension import AVAILABLE, native
-
-if not AVAILABLE:
-    import objgraph
 
 # Counting stops every thread, and is given up after this long.
 LONGEST_PAUSE_SECONDS = 0.07
@@ -58,14 +54,8 @@ def _count() -> Counter[str]:
 
 
 def _count_without_extension() -> Counter[str]:
-    """objgraph is Python, so other threads run while it counts, and it must not have their objects:
-    a half-built tuple would raise SystemError there, and a dropped file would stay unflushed."""
+    """Python code must not hold the objects while other threads run: a half-built tuple would raise
+    SystemError there, and a dropped file would stay unflushed."""
     if not HAS_GIL or sys.getallocatedblocks() > MOST_BLOCKS:
         return Counter()
-    names = in_one_hold(map(_name_of, map(type, tracked_objects())))
-    return Counter(objgraph.typestats(map(_stand_in, names)))
-
-
-@lru_cache(maxsize=8192)
-def _stand_in(name: str) -> object:
-    return type(name, (), {"__slots__": ()})()
+    return Counter(in_one_hold(map(_name_of, map(type, tracked_objects()))))

@@ -8,7 +8,9 @@ import re
 import threading
 from collections import Counter
 
-from leakwatch.probes import code
+from leakwatch.model.readings import Inspection
+from leakwatch.probes import code, procfs
+from leakwatch.report import Kind
 from leakwatch.support.extension import AVAILABLE, native
 from leakwatch.support.masking import masked
 
@@ -38,3 +40,11 @@ def commonest_descriptor(pid: int) -> str | None:
             if count > len(targets) / 3:
                 return masked(name)
     return None
+
+
+def inspect_from_outside(kind: Kind, pid: int) -> Inspection:
+    if kind in ("mapped", "shared"):
+        return Inspection(reserves=procfs.mapped_reserves(pid, shared=kind == "shared"))
+    if kind == "descriptors":
+        return Inspection(commonest_descriptor=commonest_descriptor(pid))
+    return Inspection()

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 from leakwatch.model.readings import MIB, Attempt
 from leakwatch.probes.allocators import is_malloc_slow_to_read, read_malloc, read_small_objects
-from leakwatch.probes.procfs import count_descriptors, read_status
+from leakwatch.probes.procfs import Status, count_descriptors, read_status
 from leakwatch.report import Vitals
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
@@ -136,19 +136,13 @@ class OwnVitals:
                 self._mapping_bytes = mappings
             else:  # until they are read again, new address space counts as heap in use
                 heap, mappings = heap + mappings - self._mapping_bytes, self._mapping_bytes
-        return Vitals(
-            rss_bytes=status.rss_bytes,
-            anonymous_bytes=status.anonymous_bytes,
-            file_bytes=status.file_bytes,
-            shared_bytes=status.shared_bytes,
+        return replace(
+            _from_status(pid, status),
             heap_bytes=heap - tracemalloc.get_tracemalloc_memory(),
             allocator_free_bytes=free,
             mapping_bytes=mappings,
             python_blocks=blocks,
-            threads=status.threads,
-            descriptors=count_descriptors(pid),
             children=children,
-            high_water_bytes=status.high_water_bytes,
         )
 
 
@@ -161,8 +155,10 @@ def refreshed(older: Vitals, fresh: Vitals) -> Vitals:
 def read_other(pid: int) -> Vitals | None:
     """From outside, the private address space is the nearest thing to the bytes in use."""
     status = read_status(pid)
-    if status is None:
-        return None
+    return status and _from_status(pid, status)
+
+
+def _from_status(pid: int, status: Status) -> Vitals:
     return Vitals(
         rss_bytes=status.rss_bytes,
         anonymous_bytes=status.anonymous_bytes,

@@ -11,8 +11,8 @@ from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.model.readings import Attempt, Inspection, Line, Moment
 from leakwatch.probes import handles
+from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.probes.holder_owner import with_owner
-from leakwatch.probes.kernel import inspect_from_outside
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.inspector import Inspector, inspect
 from leakwatch.process.survivors import SurvivorTracker

@@ -18,7 +18,7 @@ from leakwatch.analysis.oom.peaks import CLOSE, HighWater
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import MIB, Moment, Reading
 from leakwatch.probes import procfs, vitals
-from leakwatch.probes.kernel import inspect_from_outside
+from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.process.recording import new_judge
 from leakwatch.report import Peak, Process, Report, Vitals
 from leakwatch.run.flight_files import read_peak_record

@@ -26,10 +26,8 @@ static void note_refusal(const Change *change) {
 static void enter(Block block, Pool pool, void *caller) {
     Sites *sites = begin_visit(&coarse_table);
     if (!sites) return;
-    Stack stack;
-    stack_capture(&stack);
     block.generation = sites_generation(sites);
-    block.site = sites_find(sites, &stack, pool, caller);
+    block.site = sites_find_current(sites, pool, caller);
     if (block.site == NO_SITE) {
         recorder_wake(); /* it drops the sites that are no longer used */
     } else if (block.address) {

@@ -82,7 +82,7 @@ static Type describe(const Copy *copy, PyTypeObject *type) {
     return described;
 }
 
-static inline uint32_t number_of(Copy *copy, PyTypeObject *type) {
+inline uint32_t copy_number_type(Copy *copy, PyTypeObject *type) {
     size_t slot = spread((uintptr_t)type) >> (64 - TYPE_BITS);
     for (; copy->table->types[slot]; slot = (slot + 1) % (1 << TYPE_BITS))
         if (ITEMS(copy->types, Type)[copy->table->types[slot] - 1].type == type)
@@ -93,13 +93,6 @@ static inline uint32_t number_of(Copy *copy, PyTypeObject *type) {
     *added = describe(copy, type);
     copy->table->types[slot] = (uint32_t)COUNT(copy->types, Type);
     return copy->table->types[slot] - 1;
-}
-
-uint32_t copy_number_type(Copy *copy, PyTypeObject *type) { return number_of(copy, type); }
-
-static int by_address(const void *first, const void *second) {
-    uintptr_t a = ((const Block *)first)->address, b = ((const Block *)second)->address;
-    return (a > b) - (a < b);
 }
 
 static size_t sample_cell(uintptr_t address) { return (address >> 4) % (1 << SAMPLE_FILTER_BITS); }
@@ -143,7 +136,7 @@ typedef struct {
 } Postponed;
 
 static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
-    uint32_t number = number_of(copy, Py_TYPE(object));
+    uint32_t number = copy_number_type(copy, Py_TYPE(object));
     if (!number) return;
     const Type *type = &ITEMS(copy->types, Type)[number];
     Figures figures = figures_of(object, type->layout);
@@ -170,7 +163,7 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
 
 /* What is added to those that refer to an object which has no node, or -1 if it must have one. */
 static inline Py_ssize_t bytes_to_share(Copy *copy, PyObject *object) {
-    uint32_t number = number_of(copy, Py_TYPE(object));
+    uint32_t number = copy_number_type(copy, Py_TYPE(object));
     const Type *type = &ITEMS(copy->types, Type)[number];
     /* A class that is written in C is never freed, and gains nothing. */
     if (type->type && PyType_FastSubclass(type->type, Py_TPFLAGS_TYPE_SUBCLASS))
@@ -242,8 +235,7 @@ static void expand_one(Copy *copy) {
         note_sample(copy, copy->expanded, ((uintptr_t *)object)[word], false);
     if (node->type == LOCALS_TYPE) frame_each_local(object, add_reference, copy);
     else if (node->type == TEMPORARIES_TYPE) frame_each_temporary(object, add_reference, copy);
-    else if (node->flags & FROM_LISTS) each_child_of_tracked(object, type->layout, add_reference, copy);
-    else each_child(object, type->layout, add_reference, copy);
+    else each_child(object, node->flags & FROM_LISTS, type->layout, add_reference, copy);
 }
 
 /* Writes the edges of every node that has none yet, and so of all that those lead to. */

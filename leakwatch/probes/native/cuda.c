@@ -175,9 +175,7 @@ static void hook_report_failure(int64_t size, size_t allocated, size_t reserved,
 static Caller *start_waiting(void) {
     Sites *sites = begin_visit(&device_table);
     if (!sites) return NULL;
-    Stack stack;
-    stack_capture(&stack);
-    Caller caller = {{sites_find(sites, &stack, MALLOC, NULL), (uint16_t)sites_generation(sites), (int8_t)this_user.device, true}};
+    Caller caller = {{sites_find_current(sites, MALLOC, NULL), (uint16_t)sites_generation(sites), (int8_t)this_user.device, true}};
     end_visit();
     for (Caller *place = callers; place < callers + MOST_CALLERS; place++) {
         uint64_t none = 0;

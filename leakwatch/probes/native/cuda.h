@@ -18,14 +18,8 @@ void books_refuse(int device, uint32_t site);
 void books_note_model(int device);
 void books_forget_sites(void);
 void books_end_backward(void);
-PyObject *device_books(PyObject *self, PyObject *starts_anew);
 
 /* cuda.c: the hooks */
-
-PyObject *has_device_hooks(PyObject *self, PyObject *unused);
-PyObject *call_at_next_device_allocation(PyObject *self, PyObject *function);
-PyObject *mark_module_call(PyObject *self, PyObject *code);
-PyObject *device_generation(PyObject *self, PyObject *may_renumber);
 void cuda_init(void);
 
 #pragma GCC visibility pop

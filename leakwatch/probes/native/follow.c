@@ -56,11 +56,6 @@ static int add_guess(PyObject *address, Py_ssize_t position, PyObject *key, void
     return !guess;
 }
 
-static int by_address(const void *first, const void *second) {
-    uintptr_t a = (uintptr_t)((const Guess *)first)->address, b = (uintptr_t)((const Guess *)second)->address;
-    return (a > b) - (a < b);
-}
-
 /* Where an address is there twice, it gives the same one each time. */
 static Guess *guess_at(const Follower *follower, PyObject *address) {
     size_t count = COUNT(follower->guesses, Guess);
@@ -98,8 +93,8 @@ static void list_children(Follower *follower, Py_ssize_t parent) {
     if (place->is_temporaries) frame_each_temporary(place->frame, add_if_confirmed, follower);
     else if (place->frame) frame_each_local(place->frame, add_child, &follower->children);
     else if (place->object)
-        (place->is_from_lists ? each_child_of_tracked : each_child)(
-            place->object, layout_of(&follower->layouts, Py_TYPE(place->object)), add_child, &follower->children);
+        each_child(place->object, place->is_from_lists, layout_of(&follower->layouts, Py_TYPE(place->object)),
+                   add_child, &follower->children);
 }
 
 /* A variable or attribute is the same one when it has a new value. An entry is the same one when it

@@ -53,6 +53,14 @@ static inline void *column_add(Column *column, size_t size) {
 #define ITEMS(column, Item) ((Item *)(column).data)
 #define COUNT(column, Item) ((column).size / sizeof(Item))
 
+/* For qsort and bsearch, over any items whose first member is an address. */
+static inline int by_address(const void *first, const void *second) {
+    uintptr_t a, b;
+    memcpy(&a, first, sizeof a);
+    memcpy(&b, second, sizeof b);
+    return (a > b) - (a < b);
+}
+
 /* A deadline is in this thread's CPU time. Every loop whose length the program decides has one. */
 
 typedef struct {
@@ -147,8 +155,7 @@ typedef struct {
 DeviceTensor device_tensor_of(PyObject *object, const Layout *layout, uint32_t node);
 int layouts_parse(PyObject *rows, void *layouts);
 const Layout *layout_of(const Layouts *layouts, PyTypeObject *type);
-int each_child(PyObject *object, const Layout *layout, Visit visit, void *context);
-int each_child_of_tracked(PyObject *object, const Layout *layout, Visit visit, void *context);
+int each_child(PyObject *object, bool is_known_tracked, const Layout *layout, Visit visit, void *context);
 uint8_t header_bytes_of(PyTypeObject *type);
 Figures figures_of(PyObject *object, const Layout *layout);
 PyObject *text_copy(PyObject *text);
@@ -159,20 +166,6 @@ bool append_new(PyObject *list, PyObject *item);
 
 /* The kinds of root. The order is that of `RootKind` in heap.py. */
 typedef enum { MODULE_ROOT, LOCALS_ROOT, TEMPORARIES_ROOT, GLOBALS_ROOT, GARBAGE_ROOT } RootKind;
-
-/* The module's functions. _native.pyi documents each. */
-
-PyObject *copy_heap(PyObject *self, PyObject *arguments);
-PyObject *follow(PyObject *self, PyObject *arguments);
-PyObject *count_graph_nodes(PyObject *self, PyObject *arguments);
-PyObject *count_objects(PyObject *self, PyObject *seconds);
-PyObject *list_functions(PyObject *self, PyObject *file);
-PyObject *list_modules(PyObject *self, PyObject *modules);
-PyObject *list_frames(PyObject *self, PyObject *unused);
-PyObject *start_tracemalloc(PyObject *self, PyObject *arguments);
-PyObject *start_stepping(PyObject *self, PyObject *arguments);
-PyObject *stepping_progress(PyObject *self, PyObject *unused);
-PyObject *finish_stepping(PyObject *self, PyObject *unused);
 
 /* Making the result must not start a collection, whose finalizers would let other threads run. */
 #define WITHOUT_COLLECTIONS(statement)    \

@@ -105,15 +105,11 @@ void keepers_note_birth(void *address, size_t size, bool is_blamed) {
     table_unlock();
 }
 
-static int by_value(const void *first, const void *second) {
-    return (*(const uintptr_t *)first > *(const uintptr_t *)second) - (*(const uintptr_t *)first < *(const uintptr_t *)second);
-}
-
 /* A block may be a table of keys or a buffer, so it counts only with a known type in the right place. */
 static PyObject *object_in(const Birth *birth) {
     for (uint32_t offset = 0; offset <= 32 && offset + sizeof(PyObject) <= birth->size; offset += 16) {
         PyObject *object = (PyObject *)(birth->block + offset);
-        if (bsearch(&object->ob_type, keepers->types, keepers->type_count, sizeof(uintptr_t), by_value))
+        if (bsearch(&object->ob_type, keepers->types, keepers->type_count, sizeof(uintptr_t), by_address))
             return header_bytes_of(Py_TYPE(object)) == offset ? object : NULL;
     }
     return NULL;
@@ -212,7 +208,7 @@ static void count_references(void) {
     for (size_t at = 0; at < keepers->queued && keepers->visits < MOST_VISITS; at++) {
         allow_visits();
         keepers->expanded = keepers->queue[at];
-        each_child(keepers->expanded, layout_of(&keepers->layouts, Py_TYPE(keepers->expanded)), count_reference, NULL);
+        each_child(keepers->expanded, false, layout_of(&keepers->layouts, Py_TYPE(keepers->expanded)), count_reference, NULL);
     }
 }
 

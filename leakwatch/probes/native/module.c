@@ -7,17 +7,13 @@
 #include "loader.h"
 #include "threads.h"
 
-PyObject *run_fork_hook(PyObject *self, PyObject *hook);
-PyObject *start_listening(PyObject *self, PyObject *arguments);
-PyObject *stop_listening(PyObject *self, PyObject *unused);
-
 static void close_trace(void) {
     STORE(armed, false);
     table_close(&trace);
     STORE(orphan, 0);
 }
 
-static PyObject *arm(PyObject *self, PyObject *arguments) {
+PyObject *arm(PyObject *self, PyObject *arguments) {
     unsigned int interval;
     double lease;
     if (!PyArg_ParseTuple(arguments, "Id", &interval, &lease)) return NULL;
@@ -32,7 +28,7 @@ static PyObject *arm(PyObject *self, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *renew(PyObject *self, PyObject *arguments) {
+PyObject *renew(PyObject *self, PyObject *arguments) {
     unsigned int interval;
     double lease;
     if (!PyArg_ParseTuple(arguments, "Id", &interval, &lease)) return NULL;
@@ -42,7 +38,7 @@ static PyObject *renew(PyObject *self, PyObject *arguments) {
     Py_RETURN_TRUE;
 }
 
-static PyObject *disarm(PyObject *self, PyObject *unused) {
+PyObject *disarm(PyObject *self, PyObject *unused) {
     close_trace();
     stepping_end();
     pymem_unwrap();
@@ -51,21 +47,21 @@ static PyObject *disarm(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *search_new_libraries(PyObject *self, PyObject *unused) {
+PyObject *search_new_libraries(PyObject *self, PyObject *unused) {
     if (patch_has_unsearched_libraries()) WITHOUT_GIL(patch_new_libraries(true));
     Py_RETURN_NONE;
 }
 
-static PyObject *counters(PyObject *self, PyObject *unused) {
+PyObject *counters(PyObject *self, PyObject *unused) {
     table_lock();
     Counters now = trace.counters;
     table_unlock();
     return Py_BuildValue("KKKI", now.samples, now.thinnings, now.dropped, now.interval);
 }
 
-static PyObject *can_unwind(PyObject *self, PyObject *unused) { return PyBool_FromLong(!LOAD(is_unwinding_refused)); }
+PyObject *can_unwind(PyObject *self, PyObject *unused) { return PyBool_FromLong(!LOAD(is_unwinding_refused)); }
 
-static PyObject *symbol(PyObject *self, PyObject *argument) {
+PyObject *symbol(PyObject *self, PyObject *argument) {
     void *address = PyLong_AsVoidPtr(argument);
     if (PyErr_Occurred()) return NULL;
     Symbol *found = PyMem_Malloc(sizeof *found);
@@ -91,7 +87,7 @@ static void add_up_devices_sites(void) {
     }
 }
 
-static PyObject *live_sites(PyObject *self, PyObject *arguments) {
+PyObject *live_sites(PyObject *self, PyObject *arguments) {
     int of_devices = false;
     if (!PyArg_ParseTuple(arguments, "|p", &of_devices)) return NULL;
     table_lock();
@@ -112,7 +108,7 @@ static PyObject *live_sites(PyObject *self, PyObject *arguments) {
     return packed;
 }
 
-static PyObject *live_blocks(PyObject *self, PyObject *arguments) {
+PyObject *live_blocks(PyObject *self, PyObject *arguments) {
     int of_devices = false;
     if (!PyArg_ParseTuple(arguments, "|p", &of_devices)) return NULL;
     Block *blocks = malloc(2 * MAX_BLOCKS * sizeof *blocks);
@@ -124,7 +120,7 @@ static PyObject *live_blocks(PyObject *self, PyObject *arguments) {
     return packed;
 }
 
-static PyObject *site(PyObject *self, PyObject *arguments) {
+PyObject *site(PyObject *self, PyObject *arguments) {
     unsigned long index;
     int of_devices = false;
     if (!PyArg_ParseTuple(arguments, "k|p", &index, &of_devices)) return NULL;
@@ -145,7 +141,7 @@ static PyObject *site(PyObject *self, PyObject *arguments) {
                          of_devices ? (long)copy.sampled_at - 1 : copy.votes ? (long)copy.waiter : -1L);
 }
 
-static PyObject *native_stack(PyObject *self, PyObject *arguments) {
+PyObject *native_stack(PyObject *self, PyObject *arguments) {
     unsigned int site, number = 0;
     if (!PyArg_ParseTuple(arguments, "I|I", &site, &number)) return NULL;
     NativeStack copy = {0};
@@ -162,7 +158,7 @@ static PyObject *string_of(Text text) {
 }
 
 /* No lock: a frame never changes, and only a holder of the GIL can unmap it. */
-static PyObject *frame(PyObject *self, PyObject *arguments) {
+PyObject *frame(PyObject *self, PyObject *arguments) {
     unsigned long index;
     int of_devices = false;
     if (!PyArg_ParseTuple(arguments, "k|p", &index, &of_devices)) return NULL;
@@ -172,13 +168,13 @@ static PyObject *frame(PyObject *self, PyObject *arguments) {
     return Py_BuildValue("NiN", string_of(found->file), found->line, string_of(found->function));
 }
 
-static PyObject *small_object_stats(PyObject *self, PyObject *unused) {
+PyObject *small_object_stats(PyObject *self, PyObject *unused) {
     char text[8192] = "";
     if (!pymem_print_stats(text, sizeof text - 1)) Py_RETURN_NONE;
     return PyBytes_FromString(text);
 }
 
-static PyObject *open_high(PyObject *self, PyObject *arguments) {
+PyObject *open_high(PyObject *self, PyObject *arguments) {
     PyObject *path, *encoded;
     int flags, descriptor;
     if (!PyArg_ParseTuple(arguments, "Oi", &path, &flags) || !PyUnicode_FSConverter(path, &encoded))
@@ -199,51 +195,55 @@ static PyObject *open_high(PyObject *self, PyObject *arguments) {
     return descriptor < 0 ? NULL : PyLong_FromLong(descriptor);
 }
 
-static PyMethodDef methods[] = {
-    {"arm", arm, METH_VARARGS, NULL},
-    {"renew", renew, METH_VARARGS, NULL},
-    {"disarm", disarm, METH_NOARGS, NULL},
-    {"search_new_libraries", search_new_libraries, METH_NOARGS, NULL},
-    {"start_thread", start_thread, METH_O, NULL},
-    {"rest", rest, METH_VARARGS, NULL},
-    {"run_fork_hook", run_fork_hook, METH_O, NULL},
-    {"start_listening", start_listening, METH_VARARGS, NULL},
-    {"stop_listening", stop_listening, METH_NOARGS, NULL},
-    {"start_recording", start_recording, METH_VARARGS, NULL},
-    {"stop_recording", stop_recording, METH_NOARGS, NULL},
-    {"keep_records", keep_records, METH_VARARGS, NULL},
-    {"follow_steps", follow_steps, METH_O, NULL},
-    {"record_now", record_now, METH_NOARGS, NULL},
-    {"record_of_peak", record_of_peak, METH_O, NULL},
-    {"open_high", open_high, METH_VARARGS, NULL},
-    {"counters", counters, METH_NOARGS, NULL},
-    {"own_footprint", own_footprint, METH_NOARGS, NULL},
-    {"can_unwind", can_unwind, METH_NOARGS, NULL},
-    {"symbol", symbol, METH_O, NULL},
-    {"live_sites", live_sites, METH_VARARGS, NULL},
-    {"live_blocks", live_blocks, METH_VARARGS, NULL},
-    {"site", site, METH_VARARGS, NULL},
-    {"native_stack", native_stack, METH_VARARGS, NULL},
-    {"start_stepping", start_stepping, METH_VARARGS, NULL},
-    {"stepping_progress", stepping_progress, METH_NOARGS, NULL},
-    {"finish_stepping", finish_stepping, METH_NOARGS, NULL},
-    {"frame", frame, METH_VARARGS, NULL},
-    {"has_device_hooks", has_device_hooks, METH_NOARGS, NULL},
-    {"device_books", device_books, METH_O, NULL},
-    {"device_generation", device_generation, METH_O, NULL},
-    {"mark_module_call", mark_module_call, METH_O, NULL},
-    {"call_at_next_device_allocation", call_at_next_device_allocation, METH_O, NULL},
-    {"small_object_stats", small_object_stats, METH_NOARGS, NULL},
-    {"start_tracemalloc", start_tracemalloc, METH_VARARGS, NULL},
-    {"count_objects", count_objects, METH_O, NULL},
-    {"list_functions", list_functions, METH_O, NULL},
-    {"list_modules", list_modules, METH_O, NULL},
-    {"list_frames", list_frames, METH_NOARGS, NULL},
-    {"copy_heap", copy_heap, METH_VARARGS, NULL},
-    {"follow", follow, METH_VARARGS, NULL},
-    {"count_graph_nodes", count_graph_nodes, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
+/* Every function that Python can call, from whichever file, with how it takes its arguments. */
+#define EVERY_FUNCTION(X) \
+    X(arm, METH_VARARGS) \
+    X(renew, METH_VARARGS) \
+    X(disarm, METH_NOARGS) \
+    X(search_new_libraries, METH_NOARGS) \
+    X(start_thread, METH_O) \
+    X(rest, METH_VARARGS) \
+    X(run_fork_hook, METH_O) \
+    X(start_listening, METH_VARARGS) \
+    X(stop_listening, METH_NOARGS) \
+    X(start_recording, METH_VARARGS) \
+    X(stop_recording, METH_NOARGS) \
+    X(keep_records, METH_VARARGS) \
+    X(follow_steps, METH_O) \
+    X(record_now, METH_NOARGS) \
+    X(record_of_peak, METH_O) \
+    X(open_high, METH_VARARGS) \
+    X(counters, METH_NOARGS) \
+    X(own_footprint, METH_NOARGS) \
+    X(can_unwind, METH_NOARGS) \
+    X(symbol, METH_O) \
+    X(live_sites, METH_VARARGS) \
+    X(live_blocks, METH_VARARGS) \
+    X(site, METH_VARARGS) \
+    X(native_stack, METH_VARARGS) \
+    X(start_stepping, METH_VARARGS) \
+    X(stepping_progress, METH_NOARGS) \
+    X(finish_stepping, METH_NOARGS) \
+    X(frame, METH_VARARGS) \
+    X(has_device_hooks, METH_NOARGS) \
+    X(device_books, METH_O) \
+    X(device_generation, METH_O) \
+    X(mark_module_call, METH_O) \
+    X(call_at_next_device_allocation, METH_O) \
+    X(small_object_stats, METH_NOARGS) \
+    X(start_tracemalloc, METH_VARARGS) \
+    X(count_objects, METH_O) \
+    X(list_functions, METH_O) \
+    X(list_modules, METH_O) \
+    X(list_frames, METH_NOARGS) \
+    X(copy_heap, METH_VARARGS) \
+    X(follow, METH_VARARGS) \
+    X(count_graph_nodes, METH_VARARGS)
+
+#define DECLARE(name, flags) PyObject *name(PyObject *self, PyObject *arguments);
+#define DEFINE(name, flags) {#name, name, flags, NULL},
+EVERY_FUNCTION(DECLARE)
+static PyMethodDef methods[] = {EVERY_FUNCTION(DEFINE){0}};
 
 /* With a size of 0, each interpreter that imports it calls the function below. */
 static struct PyModuleDef module = {

@@ -186,7 +186,9 @@ static int function_each_child(const PyFunctionObject *function, Visit visit, vo
     return each_item(others, sizeof others / sizeof *others, visit, context);
 }
 
-static int each_child_of(PyObject *object, bool is_known_tracked, const Layout *layout, Visit visit, void *context) {
+/* Pass `is_known_tracked` for an object that was found in the collector's lists. It may be half made, and
+ * asking whether it is tracked runs its type's `tp_is_gc`, which crashes for a half-made greenlet. */
+int each_child(PyObject *object, bool is_known_tracked, const Layout *layout, Visit visit, void *context) {
     if (PyList_CheckExact(object) || PyTuple_CheckExact(object))
         return each_item(PySequence_Fast_ITEMS(object), Py_SIZE(object), visit, context);
     if (PyDict_CheckExact(object)) return each_entry(object, visit, context);
@@ -198,16 +200,6 @@ static int each_child_of(PyObject *object, bool is_known_tracked, const Layout *
     if (is_generator(object)) return generator_each_child(object, visit, context);
     Traversal traversal = {visit, context, (PyObject *)Py_TYPE(object), 0};
     return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
-}
-
-int each_child(PyObject *object, const Layout *layout, Visit visit, void *context) {
-    return each_child_of(object, false, layout, visit, context);
-}
-
-/* For one that was found in the collector's lists, and may be half made. Asking whether it is tracked
- * runs its type's `tp_is_gc`, which the collector would not do yet, and which crashes for a greenlet. */
-int each_child_of_tracked(PyObject *object, const Layout *layout, Visit visit, void *context) {
-    return each_child_of(object, true, layout, visit, context);
 }
 
 /* A string of our own: a reference to the program's would write to its page. */

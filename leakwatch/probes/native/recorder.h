@@ -49,12 +49,6 @@ long long followed_step(void); /* negative if none is followed; call with the ta
 void recorder_wake(void);
 void recorder_notice_rise(double table_bytes);
 void recorder_notice_refusal(const Sites *sites, Refusal refused);
-PyObject *start_recording(PyObject *self, PyObject *arguments);
-PyObject *stop_recording(PyObject *self, PyObject *unused);
-PyObject *keep_records(PyObject *self, PyObject *arguments);
-PyObject *follow_steps(PyObject *self, PyObject *steps);
-PyObject *record_now(PyObject *self, PyObject *unused);
-PyObject *record_of_peak(PyObject *self, PyObject *above);
 
 #pragma GCC visibility pop
 #endif

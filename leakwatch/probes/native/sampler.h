@@ -225,6 +225,7 @@ size_t sites_mapped_bytes(const Sites *store);
 uint32_t sites_generation(const Sites *store);
 double sites_share_used(const Sites *store);
 uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller);
+uint32_t sites_find_current(Sites *store, Pool pool, void *caller); /* for the calling thread's stack */
 uint32_t sites_copy(Sites *store, const Sites *from, uint32_t index);
 uint32_t sites_count(const Sites *store);
 uint32_t frames_count(const Sites *store);

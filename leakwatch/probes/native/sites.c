@@ -138,6 +138,12 @@ uint32_t sites_find(Sites *store, const Stack *stack, Pool pool, void *caller) {
     return add(&store->sites, &site);
 }
 
+uint32_t sites_find_current(Sites *store, Pool pool, void *caller) {
+    Stack stack;
+    stack_capture(&stack);
+    return sites_find(store, &stack, pool, caller);
+}
+
 uint32_t sites_copy(Sites *store, const Sites *from, uint32_t index) {
     const Site *original = site_at(from, index);
     uint32_t known = look_up(&store->sites, original->key, NO_ITEM);

@@ -163,10 +163,8 @@ Block *table_find(Table *table, uintptr_t address) {
 }
 
 Block table_remove(Table *table, uintptr_t address) {
-    if (!table->slots) return (Block){0};
-    uint32_t slot = slot_of(table, address);
-    Block block = table->slots[slot];
-    if (block.address) remove_slot(table, slot);
+    Block *found = table_find(table, address), block = found ? *found : (Block){0};
+    if (found) remove_slot(table, (uint32_t)(found - table->slots));
     return block;
 }
 

@@ -13,9 +13,6 @@ void thread_begin(void);
 void thread_end(void);
 bool start_python_thread(PyObject *function); /* needs the GIL */
 size_t own_address_space(void);
-PyObject *start_thread(PyObject *self, PyObject *function);
-PyObject *rest(PyObject *self, PyObject *arguments);
-PyObject *own_footprint(PyObject *self, PyObject *unused);
 
 #pragma GCC visibility pop
 #endif

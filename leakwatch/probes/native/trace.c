@@ -37,10 +37,8 @@ static void record(Block block, Pool pool, void *caller) {
     if (!sites) return;
     int saved_errno = errno;
     this_thread.inside = true;
-    Stack stack;
-    stack_capture(&stack);
     block.generation = sites_generation(sites);
-    block.site = sites_find(sites, &stack, pool, caller);
+    block.site = sites_find_current(sites, pool, caller);
     if (block.site != NO_SITE && is_worth_unwinding(site_at(sites, block.site), (double)block.size * block.weight))
         block.tag = unwind_from(sites, caller);
     change_now_or_later(&(Change){add_block, block, .adds_block = true});
@@ -73,9 +71,7 @@ void trace_adopt_orphan(void) {
     Sites *sites = begin_visit(&trace);
     uint32_t adopted = EXCHANGE(orphan, 0);
     if (!sites) return;
-    Stack stack;
-    stack_capture(&stack);
-    uint32_t waiter = adopted && adopted <= sites_count(sites) ? sites_find(sites, &stack, PYTHON, NULL) : NO_SITE;
+    uint32_t waiter = adopted && adopted <= sites_count(sites) ? sites_find_current(sites, PYTHON, NULL) : NO_SITE;
     if (waiter != NO_SITE) { /* the GIL keeps the votes in order */
         Site *site = site_at(sites, adopted - 1);
         if (!site->votes) site->waiter = waiter;
