@@ -82,7 +82,7 @@ class ErrorText(NamedTuple):
 
 Situation = Literal[
     "batch", "longer batch", "other phase", "evaluation", "graphs", "gathering", "held", "one tensor",
-    "model", "optimizer", "working copy", "fragmentation",
+    "model", "optimizer", "working copy", "fragmentation", "neighbours",
 ]  # fmt: skip
 
 
@@ -107,6 +107,7 @@ class Models(NamedTuple):
     training_flag: str  # a module's attribute
     buffer_files: tuple[str, ...]  # those that allocate buffers which only native code holds
     workspace_sizes: tuple[int, ...]
+    workspace_name: str = ""  # what to call a block of one of those sizes
 
 
 def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:
