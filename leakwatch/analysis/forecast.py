@@ -15,7 +15,7 @@ from leakwatch.report import COUNTED_KINDS, Finding, Forecast, Limit, Node, Proc
 # how often it holds.
 RATE_MARGIN = 1.4
 # Growth with no finding may end at any time, so it is extended only this many times its own length.
-SIGHT = 2.0
+HORIZON_FACTOR = 2.0
 # Training is stopped with this share of the limit left, or this long before it, if that is sooner.
 STOP_SHARE, STOP_SECONDS = 0.05, 10.0
 
@@ -29,7 +29,7 @@ class Pace:
     planned_steps: int | None = None
 
 
-class _Span(NamedTuple):
+class _Trend(NamedTuple):
     """Growth that is expected to go on for so long."""
 
     seconds: float
@@ -46,19 +46,19 @@ def forecast(
     for finding in findings:
         if finding.active and finding.per_second:
             growing[finding.node, finding.pid].append(finding)
-    spans: dict[str | None, list[_Span]] = defaultdict(list)
+    trends: dict[str | None, list[_Trend]] = defaultdict(list)
     forecasts = []
     for process in processes:
         own = growing[process.node, process.pid]
-        spans[process.node] += _memory_spans(own, process)
-        opening = [_span(each) for each in own if each.kind == "descriptors"]
-        opening += _with_children(own, attrgetter("descriptors_per_second"))
+        trends[process.node] += _memory_trends(own, process)
+        opening = [_trend(each) for each in own if each.kind == "descriptors"]
+        opening += _trends_from_children(own, attrgetter("descriptors_per_second"))
         if opening and process.descriptor_limit and process.vitals:
             limit = Limit("ulimit -n", process.descriptor_limit, process.vitals.descriptors or 0)
             found = _forecast(opening, limit, pace)
             forecasts.append(replace(found, resource="descriptors", node=process.node))
         for device in process.devices:
-            filling = [_span(each) for each in own if each.device == device.name]
+            filling = [_trend(each) for each in own if each.device == device.name]
             if filling and device.limit_bytes:  # it is the top of a step that fails, not its floor
                 limit = Limit(
                     device.limit_source or device.name, device.limit_bytes, device.high_bytes
@@ -68,9 +68,9 @@ def forecast(
                     replace(found, resource="gpu", node=process.node, device=device.name)
                 )
     for node in nodes:
-        if node.limit and (here := spans[node.name]):
+        if node.limit and (here := trends[node.name]):
             found = _forecast(here, node.limit, pace)
-            if found.seconds is not None or any(span.is_known for span in here):
+            if found.seconds is not None or any(trend.is_known for trend in here):
                 forecasts.append(replace(found, node=node.name))
     return min(
         forecasts, key=lambda it: math.inf if it.seconds is None else it.seconds, default=None
@@ -84,47 +84,49 @@ def is_imminent(forecast: Forecast | None) -> bool:
     return near or forecast.seconds < STOP_SECONDS
 
 
-def _span(finding: Finding) -> _Span:
+def _trend(finding: Finding) -> _Trend:
     rate = finding.per_second or 0
     left = math.inf if finding.ceiling is None else max(finding.ceiling - (finding.size or 0), 0)
-    return _Span(left / rate, rate, finding.per_step)
+    return _Trend(left / rate, rate, finding.per_step)
 
 
-def _with_children(
+def _trends_from_children(
     findings: list[Finding], rate_of: Callable[[Finding], float | None]
-) -> list[_Span]:
+) -> list[_Trend]:
     """What comes with each of the processes that pile up."""
     return [
-        _Span(math.inf, rate, each.per_step and each.per_step * rate / each.per_second)
+        _Trend(math.inf, rate, each.per_step and each.per_step * rate / each.per_second)
         for each in findings
         if each.verdict == "leak" and each.per_second and (rate := rate_of(each))
     ]
 
 
-def _memory_spans(findings: list[Finding], process: Process) -> Iterator[_Span]:
+def _memory_trends(findings: list[Finding], process: Process) -> Iterator[_Trend]:
     """A leak grows for ever, and bounded growth until its ceiling."""
     memory = [each for each in findings if each.kind not in _NOT_ANONYMOUS]
-    known = [_span(each) for each in memory if each.verdict == "leak" or each.ceiling is not None]
+    known = [_trend(each) for each in memory if each.verdict == "leak" or each.ceiling is not None]
     yield from known
-    yield from _with_children(findings, attrgetter("bytes_per_second"))
-    rest = (process.growth_per_second or 0) - sum(span.per_second for span in known)
+    yield from _trends_from_children(findings, attrgetter("bytes_per_second"))
+    rest = (process.growth_per_second or 0) - sum(trend.per_second for trend in known)
     if process.alive and process.growing_seconds and rest > 0:
         # Leaked blocks pin the free space between them, which grows for as long as they do.
         is_leaking = any(each.verdict == "leak" for each in memory)
-        yield _Span(math.inf if is_leaking else SIGHT * process.growing_seconds, rest, None, False)
+        yield _Trend(
+            math.inf if is_leaking else HORIZON_FACTOR * process.growing_seconds, rest, None, False
+        )
 
 
-def _forecast(spans: Sequence[_Span], limit: Limit, pace: Pace) -> Forecast:
+def _forecast(trends: Sequence[_Trend], limit: Limit, pace: Pace) -> Forecast:
     result = Forecast(
         "memory", limit.bytes, limit.source, limit.used_bytes, planned_steps=pace.planned_steps
     )
-    seconds = _seconds_to_fill(spans, max(limit.bytes - limit.used_bytes, 0))
+    seconds = _seconds_to_fill(trends, max(limit.bytes - limit.used_bytes, 0))
     if seconds is None:
         return replace(result, fits=True)
     early, late = seconds / RATE_MARGIN, seconds * RATE_MARGIN
     result = replace(result, seconds=seconds, seconds_range=(early, late))
     # A finding's own pace takes in the pauses for updates and evaluation, as its rate does.
-    fastest = max(spans, key=lambda span: (span.is_known, span.per_second))
+    fastest = max(trends, key=lambda trend: (trend.is_known, trend.per_second))
     speed = fastest.per_second / fastest.per_step if fastest.per_step else pace.steps_per_second
     if pace.step is None or not speed:
         return result
@@ -133,11 +135,11 @@ def _forecast(spans: Sequence[_Span], limit: Limit, pace: Pace) -> Forecast:
     return replace(result, step=step, step_range=(first, last), fits=fits)
 
 
-def _seconds_to_fill(spans: Sequence[_Span], room: float) -> float | None:
-    elapsed, total_rate = 0.0, sum(span.per_second for span in spans)
-    for span in sorted(spans, key=lambda span: span.seconds):
-        if total_rate * (span.seconds - elapsed) >= room:
+def _seconds_to_fill(trends: Sequence[_Trend], room: float) -> float | None:
+    elapsed, total_rate = 0.0, sum(trend.per_second for trend in trends)
+    for trend in sorted(trends, key=lambda trend: trend.seconds):
+        if total_rate * (trend.seconds - elapsed) >= room:
             return elapsed + room / total_rate
-        room -= total_rate * (span.seconds - elapsed)
-        elapsed, total_rate = span.seconds, total_rate - span.per_second
+        room -= total_rate * (trend.seconds - elapsed)
+        elapsed, total_rate = trend.seconds, total_rate - trend.per_second
     return None

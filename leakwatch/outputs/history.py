@@ -79,14 +79,14 @@ def is_foreign(folder: Path) -> bool:
                 # Two, since ours may have been written just after theirs.
                 if all(map(_is_ours, file.read().splitlines()[-2:])):
                     return False
-        return not _is_saved_again(folder)
+        return not _was_saved_by_an_editor(folder)
     except FileNotFoundError:
         return False
     except PermissionError:
         return True
 
 
-def _is_saved_again(folder: Path) -> bool:
+def _was_saved_by_an_editor(folder: Path) -> bool:
     """Whether it is ours and nothing else, in the encoding or layout of an editor."""
     with open(folder / HISTORY, "rb", opener=plain_opener) as file:
         values = (value for _, value in _values(file))

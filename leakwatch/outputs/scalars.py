@@ -42,7 +42,7 @@ class Scalars:
 
     def __init__(self) -> None:
         self._tags = Tags()
-        self._admits = self._tags.admits
+        self._admit = self._tags.admit
         self._last: dict[str, float] = {}
 
     def of(self, update: Update) -> dict[str, float]:
@@ -62,7 +62,7 @@ class Scalars:
         least = LEAST_SHARE * max((abs(stat.bytes_diff) for stat in stats), default=0)
         for stat in stats:
             line = stat.file, stat.line
-            stands_out = abs(stat.bytes_diff) > least and self._admits("tracemalloc", line)
+            stands_out = abs(stat.bytes_diff) > least and self._admit("tracemalloc", line)
             if stands_out or line in blamed or self._tags.has("tracemalloc", line):
                 name = self._tags.place(*line)
                 yield f"tracemalloc/{name}/bytes_mib", stat.bytes / MIB
@@ -96,7 +96,7 @@ class Scalars:
             yield "minutes_to_limit", report.forecast.seconds / 60
         for node in report.nodes:
             name = safe(node.name or "")[:8]
-            if node.object_store_bytes is not None and self._admits("nodes", name):
+            if node.object_store_bytes is not None and self._admit("nodes", name):
                 yield f"object_store/{name}", node.object_store_bytes / MIB
 
     def _sites(self, report: Report) -> _Pairs:
@@ -104,14 +104,14 @@ class Scalars:
         leading = set()
         for finding in report.findings:
             for site in finding.sites[:3]:
-                if site.bytes and self._admits("sites", (site.file or site.native, site.line)):
+                if site.bytes and self._admit("sites", (site.file or site.native, site.line)):
                     place = site.file and self._tags.place(site.file, site.line)
                     live[name := place or safe(site.native or "native")] += site.bytes / MIB
                     if site is finding.sites[0] or not finding.sites[0].bytes:
                         leading.add(name)
         for name, amount in live.items():
             yield from self._with_diff(f"sites/{name}/live", amount)
-            if name in leading and self._admits("at_a_glance/line", name):
+            if name in leading and self._admit("at_a_glance/line", name):
                 yield f"at_a_glance/line/{name}", amount
 
     def _workers(self, report: Report) -> _Pairs:
@@ -121,12 +121,12 @@ class Scalars:
             if process.alive and process.vitals:
                 by_role[safe(process.role)].append(process.vitals.own_bytes / MIB)
                 has_finding = (process.node, process.pid) in growing
-                if has_finding and self._admits("workers", name := safe(process.name)):
+                if has_finding and self._admit("workers", name := safe(process.name)):
                     yield f"workers/{name}", process.vitals.anonymous_bytes / MIB
-                    if self._admits("at_a_glance/worker", name):
+                    if self._admit("at_a_glance/worker", name):
                         yield f"at_a_glance/worker/{name}", process.vitals.anonymous_bytes / MIB
         for role, amounts in by_role.items():
-            if self._admits("roles", role):
+            if self._admit("roles", role):
                 yield f"workers/{role}/total", sum(amounts)
                 yield f"workers/{role}/worst", max(amounts)
 
@@ -137,7 +137,7 @@ class Scalars:
         for process in living:
             owner = "" if process is report.processes[0] else f"{safe(process.name)}/"
             for device in process.devices:
-                if self._admits("gpu", name := owner + safe(device.name)):
+                if self._admit("gpu", name := owner + safe(device.name)):
                     yield from self._with_diff(
                         f"gpu/{name}/allocated", device.allocated_bytes / MIB
                     )
@@ -149,5 +149,5 @@ class Scalars:
         if count.diff is not None:
             yield "objects/total_diff", count.diff
         for kind, diff in count.growing:
-            if self._admits("objects", name := safe(kind)):
+            if self._admit("objects", name := safe(kind)):
                 yield f"objects/diff/{name}", diff

@@ -40,7 +40,7 @@ class Tags:
     def has(self, family: str, name: object) -> bool:
         return name in self._admitted[family]
 
-    def admits(self, family: str, name: object) -> bool:
+    def admit(self, family: str, name: object) -> bool:
         if len(self._admitted[family]) < MOST_NAMES[family]:
             self._admitted[family].add(name)
         return self.has(family, name)

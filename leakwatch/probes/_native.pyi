@@ -20,7 +20,7 @@ def search_new_libraries() -> None:
 def start_thread(function: Callable[[], object], /) -> bool:
     """Start a thread that is never sampled and never sets off a collection. False if it cannot."""
 
-def rest(wait: Callable[..., _Result], arguments: tuple[Any, ...], /) -> _Result:
+def call_while_idle(wait: Callable[..., _Result], arguments: tuple[Any, ...], /) -> _Result:
     """Call something that waits, with Python's allocator left as it would be without this thread."""
 
 def run_fork_hook(hook: Callable[[], object], /) -> None:
@@ -107,7 +107,7 @@ def frame(index: int, of_devices: bool = False, /) -> tuple[str, int, str]:
 def has_device_hooks() -> bool:
     """Whether torch's CUDA allocator tells the devices' ledger of its blocks."""
 
-def device_books(starts_anew: bool, /) -> list[tuple[Any, ...]]:
+def device_totals(starts_anew: bool, /) -> list[tuple[Any, ...]]:
     """For each device that has been used, the fields of a `DeviceTotals` in device_memory.py."""
 
 def device_generation(may_renumber: bool, /) -> int:

@@ -28,14 +28,14 @@ _NATIVE_STACK_BITS = 11  # as in sampler.h
 
 class CallStepper:
     def __init__(
-        self, sampler: Sampler, makers: Collection[Source] = (), types: Collection[int] = ()
+        self, sampler: Sampler, sources: Collection[Source] = (), types: Collection[int] = ()
     ) -> None:
         """Follows the objects that are made around these sources or, with none, the pages."""
         self._sampler = sampler
         self._calls: list[tuple[int, float, bytes]] | None = None
         self._objects: list[tuple[int, int, bytes, int]] = []
-        frames = array("I", sampler.innermost_frames(makers)).tobytes()
-        seconds = SECONDS_FOR_OBJECTS if makers else SECONDS_FOR_PAGES
+        frames = array("I", sampler.innermost_frames(sources)).tobytes()
+        seconds = SECONDS_FOR_OBJECTS if sources else SECONDS_FOR_PAGES
         native.start_stepping(seconds, frames, array("Q", sorted(types)).tobytes(), layouts())
 
     @property
@@ -87,7 +87,9 @@ class CallStepper:
         site, _, numbers = self._calls[number - 1]
         stack = self._sampler.stack_of(site)
         seen = (self._sampler.native_call(site, it) for it in memoryview(numbers).cast("H") if it)
-        inside = _entry(max(seen, key=lambda it: len(it.stack), default=symbols.NativeCall()))
+        inside = _named_by_entry_point(
+            max(seen, key=lambda it: len(it.stack), default=symbols.NativeCall())
+        )
         origin = origin_of(code.source_of(Pool.FOLLOWED, stack).line, [stack], inside)
         candidates = [
             *((os.path.basename(it), packages.of_file(it)) for it in inside.paths[::-1][:1]),
@@ -99,7 +101,7 @@ class CallStepper:
         return Call(replace(origin.site, action=action), origin.context, extension, package, called)
 
 
-def _entry(seen: symbols.NativeCall) -> symbols.NativeCall:
+def _named_by_entry_point(seen: symbols.NativeCall) -> symbols.NativeCall:
     """What allocated within a call need not be what kept or wrote, so its way in stands for it."""
     entry = os.path.basename(seen.paths[-1]) if seen.paths else None
     named = (frame for frame in reversed(seen.stack) if frame.startswith(f"{entry}: "))

@@ -17,7 +17,7 @@ from leakwatch.probes.procfs import read_status
 from leakwatch.support.files import opener, read_bytes
 
 # `mallinfo` takes about 30 ms for this many.
-MOST_HOLES = 150_000
+MOST_FREE_BLOCKS = 150_000
 # One window is read in each stride, so a free block that is found stands for 8,192.
 WINDOW_BYTES, STRIDE_BYTES = KIB, 8 * MIB
 
@@ -56,7 +56,7 @@ def are_many() -> bool:
         for arena in arenas:
             for start in arena[_random.randrange(STRIDE_BYTES // 16) * 16 :: STRIDE_BYTES]:
                 found += _count_in_window(memory, start)
-                if found * STRIDE_BYTES // WINDOW_BYTES > MOST_HOLES:
+                if found * STRIDE_BYTES // WINDOW_BYTES > MOST_FREE_BLOCKS:
                     return True
         return False
     finally:

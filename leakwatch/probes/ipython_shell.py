@@ -41,7 +41,7 @@ def cell_name(file: str) -> str:
     return _names[text]
 
 
-def keepers() -> Callable[[int, object], ShellCache | None]:
+def shell_cache_finder() -> Callable[[int, object], ShellCache | None]:
     """Tells which keeper has an object, from its address and the name by which it was reached."""
     if not (own := _attributes(shell())):  # a script's last traceback is that of its end
         return lambda address, name: None
@@ -50,14 +50,10 @@ def keepers() -> Callable[[int, object], ShellCache | None]:
     errors = set(map(id, map(vars(sys).get, ("last_traceback", "last_value", "last_exc"))))
     errors.update(map(id, map(_attributes(own.get("InteractiveTB")).get, ["tb"])))
 
-    def keeper_of(address: int, name: object) -> ShellCache | None:
-        for keeper, addresses in ((OUT, results), (LAST_TRACEBACK, errors)):
-            if (
-                address in addresses
-                and isinstance(name, str)
-                and re.fullmatch(keeper.aliases, name)
-            ):
-                return keeper
+    def cache_of(address: int, name: object) -> ShellCache | None:
+        for cache, addresses in ((OUT, results), (LAST_TRACEBACK, errors)):
+            if address in addresses and isinstance(name, str) and re.fullmatch(cache.aliases, name):
+                return cache
         return None
 
-    return keeper_of
+    return cache_of

@@ -80,16 +80,16 @@ class Sampler:
     def samples(
         self, lines: Collection[Line] | None, blocks: bytes | None = None
     ) -> dict[int, Sample]:
-        found, makers = {}, {}
+        found, flags = {}, {}
         blocks = native.live_blocks() if blocks is None else blocks
         for address, size, weight, site in struct.iter_unpack("QQfI8x", blocks):
             source = self._sources.get(site)
             if source is None or source.pool >= Pool.THREAD or source.warm_up == IMPORTING:
                 continue
             if lines is None or source.line in lines:
-                if site not in makers:
-                    makers[site] = _maker(site, source)
-                found[address] = Sample(source.line, size, size * weight, *makers[site])
+                if site not in flags:
+                    flags[site] = _sample_flags(site, source)
+                found[address] = Sample(source.line, size, size * weight, *flags[site])
         return found
 
     def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
@@ -141,7 +141,7 @@ def _caller(site: int) -> int:
     return memoryview(native.site(site)[2]).cast("Q")[0]
 
 
-def _maker(site: int, source: Source) -> tuple[bool, bool, bool]:
+def _sample_flags(site: int, source: Source) -> tuple[bool, bool, bool]:
     """The fields of a `Sample` that all of a site's blocks share."""
     library = symbols.library_at(_caller(site))
     by_python = source.pool is Pool.PYTHON or symbols.is_interpreter(library)

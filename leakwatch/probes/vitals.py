@@ -31,7 +31,7 @@ ALLOCATOR_BURST_SECONDS = 0.1
 
 USES_MIMALLOC = "t" in getattr(sys, "abiflags", "") or "mimalloc" in os.getenv("PYTHONMALLOC", "")
 
-TOO_MANY_HOLES = (
+TOO_MANY_FREE_BLOCKS = (
     "malloc's heap has so many free blocks that asking for its figures would stall training, so "
     "memory that it has freed but not returned counts as in use."
 )
@@ -40,7 +40,7 @@ _Figures = TypeVar("_Figures")
 
 
 class Precision(IntEnum):
-    GLANCE = 0  # for one of many workers
+    MINIMAL = 0  # for one of many workers
     ROUGH = 1  # while nothing is known to grow
     EXACT = 2
     TRACING = 3  # stale figures would hide what the trace is looking for
@@ -61,7 +61,7 @@ def descriptor_limit() -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
-class _Rationed(Generic[_Figures]):
+class _CachedFigures(Generic[_Figures]):
     """An allocator's figures are most of a reading's cost, which grows with the heap."""
 
     def __init__(self, read: Callable[[], _Figures], is_slow: Callable[[], bool] = bool) -> None:
@@ -69,53 +69,53 @@ class _Rationed(Generic[_Figures]):
         self.was_too_slow = False
         self._read, self._is_slow = read, is_slow
         self._budget = Budget(ALLOCATOR_SHARE, ALLOCATOR_BURST_SECONDS)
-        self._signs: object = None
+        self._indicators: object = None
         self._expires = 0.0
 
-    def update(self, signs: object, may_reuse: bool, care: Precision) -> bool:
+    def update(self, indicators: object, may_reuse: bool, precision: Precision) -> bool:
         """Whether `figures` are current. `signs` are cheaper figures that change when these grow."""
-        if may_reuse and signs == self._signs and monotonic() < self._expires:
+        if may_reuse and indicators == self._indicators and monotonic() < self._expires:
             return True
-        if not (self._budget.is_open or care >= Precision.TRACING):
+        if not (self._budget.is_open or precision >= Precision.TRACING):
             return False
-        with self._budget.spending() if care < Precision.TRACING else nullcontext():
-            self.was_too_slow = care is not Precision.AT_ANY_COST and self._is_slow()
+        with self._budget.spending() if precision < Precision.TRACING else nullcontext():
+            self.was_too_slow = precision is not Precision.AT_ANY_COST and self._is_slow()
             if not self.was_too_slow:
                 self.figures = self._read()
-                self._signs, self._expires = signs, monotonic() + REUSE_SECONDS
+                self._indicators, self._expires = indicators, monotonic() + REUSE_SECONDS
         return not self.was_too_slow
 
 
 class OwnVitals:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._malloc = _Rationed(read_malloc, is_malloc_slow_to_read)
-        self._small_objects = _Rationed(read_small_objects)
+        self._malloc = _CachedFigures(read_malloc, is_malloc_slow_to_read)
+        self._small_objects = _CachedFigures(read_small_objects)
         self._mapping_bytes = 0  # when the allocators' figures were last current
 
     @property
-    def has_many_holes(self) -> bool:
+    def has_many_free_blocks(self) -> bool:
         return self._malloc.was_too_slow
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (TOO_MANY_HOLES,) * self.has_many_holes
+        return (TOO_MANY_FREE_BLOCKS,) * self.has_many_free_blocks
 
-    def read(self, children: int | None, care: Precision) -> Vitals:
+    def read(self, children: int | None, precision: Precision) -> Vitals:
         pid, attempt = os.getpid(), self._attempt
         status = read_status(pid)
         if status is None:
             raise OSError(f"cannot read the memory of process {pid}")
         # Small objects cannot grow far without more address space. malloc can, in what it has kept.
-        data, signs = status.data_bytes, (status.data_bytes, status.anonymous_bytes)
+        data, indicators = status.data_bytes, (status.data_bytes, status.anonymous_bytes)
         are_current = [
             attempt(
                 "pymalloc's figures",
-                lambda: self._small_objects.update(data, care <= Precision.ROUGH, care),
+                lambda: self._small_objects.update(data, precision <= Precision.ROUGH, precision),
             ),
             attempt(
                 "malloc's figures",
-                lambda: self._malloc.update(signs, care <= Precision.GLANCE, care),
+                lambda: self._malloc.update(indicators, precision <= Precision.MINIMAL, precision),
             ),
         ]
         small, blocks = self._small_objects.figures or (None, None)

@@ -77,8 +77,8 @@ class Monitor:
         self.line_stats: list[LineStat] = []  # of a snapshot that has yet to be published
         self._boundary, self._is_main, self._always = boundary, is_main, always
         self._own_vitals = OwnVitals(boundary.attempt)
-        self._snapshots = TracemallocTracer(always)
-        self._tracer: Tracer = Sampler() if AVAILABLE else self._snapshots
+        self._tracemalloc = TracemallocTracer(always)
+        self._tracer: Tracer = Sampler() if AVAILABLE else self._tracemalloc
         self._judge = new_judge(f"inside-{os.getpid()}")
         self._copies = Budget(COPY_SHARE, COPY_BURST_SECONDS)
         self._host = LeakDetector(self._judge, self._new_explainer(self._judge, None))
@@ -156,7 +156,7 @@ class Monitor:
             recorder.search_new_libraries()
             # Only now, or that reading would count the copy of the heap. And not among holes:
             # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
-            if not self._own_vitals.has_many_holes:
+            if not self._own_vitals.has_many_free_blocks:
                 self.progress.request_reading = self._wait_for_reading
         return max(self._next_reading - monotonic(), 0.0)
 
@@ -165,7 +165,7 @@ class Monitor:
         self.progress.request_reading = None
         for detector in self._detectors:
             detector.finish()
-        self._snapshots.disarm()
+        self._tracemalloc.disarm()
         self.clock.pause()
         if not keep_trace:
             self.disarm()
@@ -187,7 +187,7 @@ class Monitor:
 
     def _end_trace(self) -> None:
         self._is_tracing = False
-        self._snapshots.disarm()
+        self._tracemalloc.disarm()
         self._tracer.disarm()
         self._host.end_trace()
         self._trace_number += 1
@@ -214,7 +214,7 @@ class Monitor:
         thinned = isinstance(self._tracer, Sampler) and self._tracer.thinned
         notes = (
             *LIMITATION_NOTES,
-            *self._snapshots.notes,
+            *self._tracemalloc.notes,
             *[THINNED] * thinned,
             *[NO_UNWINDING] * (AVAILABLE and not native.can_unwind()),
             *self._own_vitals.notes,
@@ -240,8 +240,8 @@ class Monitor:
     def read(self) -> None:
         self.progress.request_reading = None
         taken, self._between_steps = self._between_steps, None
-        if self._always and not self._snapshots.armed:
-            self._boundary.attempt(SNAPSHOTS, self._snapshots.arm)
+        if self._always and not self._tracemalloc.armed:
+            self._boundary.attempt(SNAPSHOTS, self._tracemalloc.arm)
         is_usable = taken and taken.trace_number == self._trace_number
         is_between_steps = bool(taken and is_usable and taken.moment.seconds > self._read_at)
         if not (taken and is_between_steps):
@@ -253,10 +253,10 @@ class Monitor:
         attempt, traced = self._boundary.attempt, None
         if self._is_tracing and self._tracer.armed:
             traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))
-        if self._snapshots.armed:
-            if self._tracer is not self._snapshots or traced is None:
-                attempt(SNAPSHOTS, lambda: self._snapshots.by_source(None))
-            self.line_stats = self._snapshots.top_lines()
+        if self._tracemalloc.armed:
+            if self._tracer is not self._tracemalloc or traced is None:
+                attempt(SNAPSHOTS, lambda: self._tracemalloc.by_source(None))
+            self.line_stats = self._tracemalloc.top_lines()
         reading = Reading(taken.moment, taken.vitals, traced, self._tracer.sample_bytes)
         reading = replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
         self._judge.add(reading)
@@ -270,20 +270,17 @@ class Monitor:
         self._is_new_call = False
 
     def _measure(self) -> _Measured:
-        number, care = (
-            self._trace_number,
-            Precision.GLANCE if self._is_one_of_many else Precision.ROUGH,
-        )
+        number = self._trace_number
+        precision = Precision.MINIMAL if self._is_one_of_many_workers else Precision.ROUGH
         if self._tracer.armed or self._judge.findings:
-            care = Precision.TRACING if self._is_tracing else Precision.EXACT
+            precision = Precision.TRACING if self._is_tracing else Precision.EXACT
         captured = self._tracer.capture() if self._tracer.armed else None
         devices = self.devices.measure()
-        return _Measured(
-            number, self.clock.now(), self._own_vitals.read(self.children, care), captured, devices
-        )
+        moment, figures = self.clock.now(), self._own_vitals.read(self.children, precision)
+        return _Measured(number, moment, figures, captured, devices)
 
     @property
-    def _is_one_of_many(self) -> bool:
+    def _is_one_of_many_workers(self) -> bool:
         return self.calm_share < CALM_SHARE / 4
 
     def _wait_for_reading(self) -> None:
@@ -308,12 +305,12 @@ class Monitor:
 
     def _arm_as_wanted(self) -> None:
         tracer, now = self._tracer, monotonic()
-        if tracer is not self._snapshots and not self._always:
+        if tracer is not self._tracemalloc and not self._always:
             self._boundary.attempt(SNAPSHOTS, lambda: self._time_exact_window(now))
         is_wanted = self._host.wants_trace
         is_kept = is_wanted or now < self._window_end
         if self._is_tracing and not (tracer.armed and tracer.renew() and is_kept):
-            if tracer is not self._snapshots or not self._always:
+            if tracer is not self._tracemalloc or not self._always:
                 self._end_trace()
             self._is_tracing = False
         if is_wanted and not self._is_tracing and self._has_room(ROOM_FOR_TRACE_BYTES):
@@ -323,13 +320,13 @@ class Monitor:
             self._is_tracing, self._next_reading = True, now
 
     def _time_exact_window(self, now: float) -> None:
-        if self._snapshots.armed and now >= self._window_end:
-            self._snapshots.disarm()
+        if self._tracemalloc.armed and now >= self._window_end:
+            self._tracemalloc.disarm()
         leaks = {each.id for each in self._judge.findings if each.verdict == "leak" and each.sites}
         if self._is_main and leaks - self._exact_for and not self.is_explaining:
             self._exact_for = leaks
-            if self._snapshots.is_affordable and self._has_room(ROOM_FOR_SNAPSHOTS_BYTES):
-                self._snapshots.arm()
+            if self._tracemalloc.is_affordable and self._has_room(ROOM_FOR_SNAPSHOTS_BYTES):
+                self._tracemalloc.arm()
                 self._window_end = self._next_reading = now + EXACT_WINDOW_SECONDS
 
     def _wait(self) -> float:
@@ -338,7 +335,7 @@ class Monitor:
             self.calm_share if all(each.state is State.CALM for each in states) else TRACING_SHARE
         )
         least = min(each.reading_seconds(self._read_at) for each in states)
-        longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many)
+        longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many_workers)
         wait = min(max(least, self._cost_seconds / share), longest)
         # Uneven gaps keep the readings from beating against a cycle of the training.
         return wait * self._random.uniform(0.75, 1.25)

@@ -14,14 +14,14 @@ from leakwatch.analysis.leaks.judge import TraceRequest
 
 # Seconds between readings: while a trace is young or an answer is due, otherwise, and in a run that
 # is calm and past its start.
-HURRIED_SECONDS, STEADY_SECONDS, CALM_SECONDS = 0.35, 1.0, 2.5
+FAST_SECONDS, STEADY_SECONDS, CALM_SECONDS = 0.35, 1.0, 2.5
 YOUNG_SECONDS = 30.0
 # A trace outlasts its need by this long, since growth near the noise comes and goes.
 LINGER_SECONDS = 6.0
 # The rest between two traces for the same reason. It grows by this factor each time, up to the
 # longest, so that a healthy but restless run is traced for under 1% of its time in the end.
-FIRST_REST_SECONDS = {"growth": 4.0, "doubt": 120.0}
-REST_FACTOR, LONGEST_REST_SECONDS = 4.0, 3600.0
+FIRST_COOLDOWN_SECONDS = {"growth": 4.0, "doubt": 120.0}
+COOLDOWN_FACTOR, LONGEST_COOLDOWN_SECONDS = 4.0, 3600.0
 
 
 class State(Enum):
@@ -36,13 +36,13 @@ class TraceSchedule:
         self.trace_began: float | None = None
         self._need: TraceRequest | None = None  # the weightiest that this trace has served
         self._needed_at = 0.0
-        self._rests: dict[str, tuple[float, float]] = {}  # by reason: until when, and how long
+        self._cooldowns: dict[str, tuple[float, float]] = {}  # by reason: until when, and how long
 
     def advance(self, now: float, need: TraceRequest | None, is_explaining: bool) -> None:
-        if need and now >= self._rests.get(need.reason, (-math.inf, 0))[0]:
-            self._serve(now, need)
-        if not is_explaining and self._is_spent(now):
-            self._rest(now)
+        if need and now >= self._cooldowns.get(need.reason, (-math.inf, 0))[0]:
+            self._accept(now, need)
+        if not is_explaining and self._is_trace_over(now):
+            self._start_cooldown(now)
         if is_explaining:
             self.state = State.EXPLAINING
         else:
@@ -52,13 +52,13 @@ class TraceSchedule:
         if self.state is State.CALM:
             return STEADY_SECONDS if now < YOUNG_SECONDS else CALM_SECONDS
         is_young = self.state is State.EXPLAINING or now - (self.trace_began or 0) < YOUNG_SECONDS
-        return HURRIED_SECONDS if is_young else STEADY_SECONDS
+        return FAST_SECONDS if is_young else STEADY_SECONDS
 
     def review_seconds(self, now: float) -> float:
         """Judging costs more than reading, so it is done at about every other one."""
         return 1.5 * self.reading_seconds(now)
 
-    def _serve(self, now: float, need: TraceRequest) -> None:
+    def _accept(self, now: float, need: TraceRequest) -> None:
         if self.trace_began is None:
             self.trace_began = now
         if need.reason == "growth" or now < self.trace_began + need.seconds:
@@ -66,17 +66,19 @@ class TraceSchedule:
         if self._need is None or (need.reason == "growth" and self._need.reason != "growth"):
             self._need = need._replace(seconds=now - self.trace_began + need.seconds)
 
-    def _is_spent(self, now: float) -> bool:
+    def _is_trace_over(self, now: float) -> bool:
         if self._need is None or self.trace_began is None:
             return False
         # The slower the growth, the longer it can drop out of sight.
         linger = max(LINGER_SECONDS, self._need.seconds / 10)
         return now - self._needed_at > linger or now - self.trace_began > self._need.seconds
 
-    def _rest(self, now: float) -> None:
+    def _start_cooldown(self, now: float) -> None:
         assert self._need is not None
         for reason in {"doubt", self._need.reason}:
-            last = self._rests.get(reason, (0, FIRST_REST_SECONDS[reason] / REST_FACTOR))[1]
-            rest = min(last * REST_FACTOR, LONGEST_REST_SECONDS)
-            self._rests[reason] = now + rest, rest
+            last = self._cooldowns.get(
+                reason, (0, FIRST_COOLDOWN_SECONDS[reason] / COOLDOWN_FACTOR)
+            )[1]
+            cooldown = min(last * COOLDOWN_FACTOR, LONGEST_COOLDOWN_SECONDS)
+            self._cooldowns[reason] = now + cooldown, cooldown
         self.trace_began = self._need = None

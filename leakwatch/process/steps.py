@@ -17,23 +17,23 @@ SILENCE_SECONDS = 60.0
 _COMPILE_CHECKS = [check for library in LIBRARIES for check in library.compile_checks]
 
 
-class _Place(NamedTuple):
+class _Priority(NamedTuple):
     """Of a method in `LIBRARIES`. One step may go through several, and only the earliest counts."""
 
     library: int
     method: int
 
 
-class _Noticed:
+class _CountingDescriptor:
     """Stands in for a method, and gives the original whenever that is looked up. So it is on no
     stack while the method runs, and changes no traceback."""
 
-    def __init__(self, original: Any, notice: Callable[[Any], None]) -> None:
-        self.original, self._notice = original, notice
+    def __init__(self, original: Any, on_lookup: Callable[[Any], None]) -> None:
+        self.original, self._on_lookup = original, on_lookup
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is not None and not _is_being_compiled():
-            self._notice(instance)
+            self._on_lookup(instance)
         return self.original.__get__(instance, owner)
 
 
@@ -48,15 +48,15 @@ def _is_being_compiled() -> bool:
 class ImportedSteps:
     def __init__(self) -> None:
         self._progress: Progress | None = None
-        self._replaced: dict[StepMethod, tuple[type, _Noticed]] = {}
-        self._leader, self._heard = _Place(len(LIBRARIES), 0), 0.0
+        self._replaced: dict[StepMethod, tuple[type, _CountingDescriptor]] = {}
+        self._leading, self._last_counted_at = _Priority(len(LIBRARIES), 0), 0.0
 
     def restore(self) -> None:
         self._progress = None
         while self._replaced:
-            counted, (owner, stand_in) = self._replaced.popitem()
-            if vars(owner).get(counted.method) is stand_in:
-                setattr(owner, counted.method, stand_in.original)
+            counted, (owner, descriptor) = self._replaced.popitem()
+            if vars(owner).get(counted.method) is descriptor:
+                setattr(owner, counted.method, descriptor.original)
 
     def count_into(self, progress: Progress) -> None:
         """Call it now and then, for what has been imported since."""
@@ -64,23 +64,23 @@ class ImportedSteps:
         for number, library in enumerate(LIBRARIES):
             for method, counted in enumerate(library.step_methods):
                 if counted.module in sys.modules and counted not in self._replaced:
-                    self._replace(counted, _Place(number, method))
+                    self._replace(counted, _Priority(number, method))
 
-    def _replace(self, counted: StepMethod, place: _Place) -> None:
+    def _replace(self, counted: StepMethod, priority: _Priority) -> None:
         # Through the dicts, since asking a lazy module for a name would import it.
         owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
         if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
-            stand_in = _Noticed(original, partial(self._count, counted, place))
-            setattr(owner, counted.method, stand_in)
-            self._replaced[counted] = owner, stand_in
+            descriptor = _CountingDescriptor(original, partial(self._count, counted, priority))
+            setattr(owner, counted.method, descriptor)
+            self._replaced[counted] = owner, descriptor
 
-    def _count(self, counted: StepMethod, place: _Place, instance: object) -> None:
+    def _count(self, counted: StepMethod, priority: _Priority, instance: object) -> None:
         progress, now = self._progress, monotonic()
         if progress is None or not progress.is_inferred:
             return
         if counted.ends_cycle:
-            progress.cycle += place.library == self._leader.library
-        elif place <= self._leader or now - self._heard > SILENCE_SECONDS:
-            self._leader, self._heard, progress.counts_steps = place, now, True
+            progress.cycle += priority.library == self._leading.library
+        elif priority <= self._leading or now - self._last_counted_at > SILENCE_SECONDS:
+            self._leading, self._last_counted_at, progress.counts_steps = priority, now, True
             steps = getattr(instance, counted.steps_attribute, 1) if counted.steps_attribute else 1
             progress.advance(steps if type(steps) is int else 1)

@@ -106,7 +106,7 @@ class Sleeper:
     def _next_call(self, seconds: float) -> Callable[[], object] | None:
         get = self._calls.get
         try:
-            return native.rest(get, (True, seconds)) if AVAILABLE else get(True, seconds)
+            return native.call_while_idle(get, (True, seconds)) if AVAILABLE else get(True, seconds)
         except _queue.Empty:
             return None
 
@@ -128,7 +128,7 @@ def sleep(seconds: float) -> None:
     Sleeper().sleep(seconds)
 
 
-def forget_this_thread() -> None:
+def _hide_from_threading() -> None:
     """`logging` has `threading` list the thread that calls it, for good."""
     threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
 
@@ -155,7 +155,7 @@ class BackgroundThread:
         self._has_thread, self._is_starting = new_lock(), new_lock()
         self._thread: int | None = None
         self._busy_since: float | None = None
-        self._escaped: Exception | None = None
+        self._uncaught: Exception | None = None
         self._pid = os.getpid()
 
     def submit(self, job: Callable[[], object], key: Hashable = None) -> None:
@@ -187,9 +187,9 @@ class BackgroundThread:
             if deadline > now:
                 self.submit(is_done.release)
                 _wait_for(is_done, min(deadline, now + at_most_seconds))
-        if self._escaped:
-            escaped, self._escaped = self._escaped, None
-            raise escaped
+        if self._uncaught:
+            uncaught, self._uncaught = self._uncaught, None
+            raise uncaught
 
     def _do_jobs(self) -> None:
         while self._jobs:
@@ -198,13 +198,13 @@ class BackgroundThread:
         self._busy_since = None
 
     def _run(self, is_starting: _thread.LockType) -> None:
-        is_the_only_one = self._has_thread.acquire(False)
+        is_the_only_thread = self._has_thread.acquire(False)
         is_starting.release()
-        while is_the_only_one:
+        while is_the_only_thread:
             while self._work():
                 pass
             self._has_thread.release()
-            is_the_only_one = bool(self._jobs) and self._has_thread.acquire(False)
+            is_the_only_thread = bool(self._jobs) and self._has_thread.acquire(False)
 
     def _work(self) -> bool:
         """One round of jobs, idle work and sleep. False if the thread may end."""
@@ -215,12 +215,12 @@ class BackgroundThread:
             seconds = self._when_idle()
             self._busy_since = None
             if seconds is not None and not self._jobs:
-                forget_this_thread()
+                _hide_from_threading()
                 self.sleeper.sleep(seconds)
         except Exception as error:  # noqa: BLE001 - a boundary lets one through only in tests
-            self._escaped, seconds = error, None
+            self._uncaught, seconds = error, None
             print("Exception in thread leakwatch", file=sys.stderr)
             sys.excepthook(type(error), error, error.__traceback__)
         self._busy_since = self._thread = None
-        forget_this_thread()
+        _hide_from_threading()
         return seconds is not None

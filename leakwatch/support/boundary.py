@@ -18,14 +18,14 @@ from leakwatch.support.messages import log, say
 # The test suite sets this, so that a fault fails a test. Child processes inherit it.
 RAISE_VARIABLE = "_LEAKWATCH_RAISE"
 # A probe that has failed is left out for this long, and for twice as long each time it fails again.
-FIRST_REST_SECONDS = 1.0
+FIRST_BACKOFF_SECONDS = 1.0
 
 _Result = TypeVar("_Result")
 
 
 class _Failure(NamedTuple):
     reason: str
-    rest_seconds: float
+    backoff_seconds: float
     when: float
 
 
@@ -83,15 +83,15 @@ class Boundary:
     def attempt(self, name: str, probe: Callable[[], _Result]) -> _Result | None:
         """Runs one probe, so that the others go on if it fails."""
         last = self._failures.get(name)
-        if last and monotonic() < last.when + last.rest_seconds:
+        if last and monotonic() < last.when + last.backoff_seconds:
             return None
         try:
             result = probe()
         except Exception as error:
             if os.environ.get(RAISE_VARIABLE):
                 raise
-            rest = 2 * last.rest_seconds if last else FIRST_REST_SECONDS
-            self._failures[name] = _Failure(_reason(error), rest, monotonic())
+            backoff = 2 * last.backoff_seconds if last else FIRST_BACKOFF_SECONDS
+            self._failures[name] = _Failure(_reason(error), backoff, monotonic())
             self._warn(f"going without {name} ({_reason(error)})", error)
             return None
         self._failures.pop(name, None)

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from leakwatch import startup
 from leakwatch.support.background import BackgroundThread
-from leakwatch.support.progress_bars import is_console, is_stdout, set_apart
+from leakwatch.support.progress_bars import is_console, is_stdout, on_its_own_line
 
 log = logging.getLogger("leakwatch")
 _background = BackgroundThread()
@@ -26,11 +26,11 @@ class _Fallback(logging.Handler):
     def handle(self, record: logging.LogRecord) -> bool:
         """Without the handler's lock, for which `logging` would wait as the program exits."""
         handlers = [each for each in _handlers() if each is not self]
-        willing = [each for each in handlers if record.levelno >= each.level]
-        barred = [each for each in willing if _is_barred(each)]
-        is_shown = any(_prints(each) for each in willing if each not in barred)
-        if not handlers or (barred and not is_shown):
-            print_error(set_apart(self.format(record), sys.stderr, _is_warning(record)))
+        accepting = [each for each in handlers if record.levelno >= each.level]
+        excluded = [each for each in accepting if _is_excluded(each)]
+        is_shown = any(_writes_to_console(each) for each in accepting if each not in excluded)
+        if not handlers or (excluded and not is_shown):
+            print_error(on_its_own_line(self.format(record), sys.stderr, _is_warning(record)))
         return True
 
 
@@ -41,13 +41,13 @@ def _handlers() -> list[logging.Handler]:
     return list(dict.fromkeys(log.handlers + logging.root.handlers * bool(log.propagate)))
 
 
-def _prints(handler: logging.Handler) -> bool:
+def _writes_to_console(handler: logging.Handler) -> bool:
     return isinstance(handler, logging.StreamHandler) and is_console(
         getattr(handler, "stream", None)
     )
 
 
-def _is_barred(handler: logging.Handler) -> bool:
+def _is_excluded(handler: logging.Handler) -> bool:
     """Standard output is the program's, unless it has given that handler to our own logger.
 
     A program under `leakwatch run` did not ask for our messages, so there a handler gets them only if
@@ -63,8 +63,8 @@ def _is_barred(handler: logging.Handler) -> bool:
 
 def _is_enabled(level: int) -> bool:
     """A root logger at WARNING is as Python made it, which is no reason to drop the verdict."""
-    is_unchosen = log.level == logging.NOTSET and logging.root.level == logging.WARNING
-    least = logging.INFO if is_unchosen else log.getEffectiveLevel()
+    is_default_level = log.level == logging.NOTSET and logging.root.level == logging.WARNING
+    least = logging.INFO if is_default_level else log.getEffectiveLevel()
     return level >= least and level > log.manager.disable
 
 
@@ -86,15 +86,15 @@ def print_error(text: str) -> None:
 
 
 @contextlib.contextmanager
-def _setting_apart(handler: logging.StreamHandler[Any]) -> Iterator[None]:
+def _formatting_on_own_line(handler: logging.StreamHandler[Any]) -> Iterator[None]:
     """For a moment, a handler of the program's sets our records apart as it formats them. If the
     line were begun with a write of our own, the bar could be back before the handler's."""
-    its_own = handler.format
+    original_format = handler.format
 
     def format_record(record: logging.LogRecord) -> str:
-        text = its_own(record)
+        text = original_format(record)
         is_ours = record.name == log.name
-        return set_apart(text, handler.stream, _is_warning(record)) if is_ours else text
+        return on_its_own_line(text, handler.stream, _is_warning(record)) if is_ours else text
 
     vars(handler)["format"] = format_record
     try:
@@ -103,7 +103,7 @@ def _setting_apart(handler: logging.StreamHandler[Any]) -> Iterator[None]:
         vars(handler).pop("format", None)
 
 
-def _is_the_programs(record: logging.LogRecord) -> bool:
+def _is_not_ours(record: logging.LogRecord) -> bool:
     return record.name != log.name
 
 
@@ -116,11 +116,13 @@ def say(level: int, text: str, fault: BaseException | None = None) -> None:
         details = None if fault is None else (type(fault), fault, fault.__traceback__)
         with contextlib.ExitStack() as stack:
             for handler in _handlers():
-                if _is_barred(handler):
-                    handler.addFilter(_is_the_programs)
-                    stack.callback(handler.removeFilter, _is_the_programs)
-                elif _prints(handler) and "format" not in vars(handler):
-                    stack.enter_context(_setting_apart(cast("logging.StreamHandler[Any]", handler)))
+                if _is_excluded(handler):
+                    handler.addFilter(_is_not_ours)
+                    stack.callback(handler.removeFilter, _is_not_ours)
+                elif _writes_to_console(handler) and "format" not in vars(handler):
+                    stack.enter_context(
+                        _formatting_on_own_line(cast("logging.StreamHandler[Any]", handler))
+                    )
             log.handle(log.makeRecord(log.name, level, __file__, 0, "%s", (text,), details))
 
     _background.submit(emit, key=text)

@@ -45,7 +45,7 @@ def is_stdout(stream: Any) -> bool:
     return stream is sys.stdout
 
 
-def set_apart(text: str, stream: TextIO, is_warning: bool) -> str:
+def on_its_own_line(text: str, stream: TextIO, is_warning: bool) -> str:
     """The text, with what it needs around it if it is written to the stream now."""
     if any(hasattr(type(stream), name) for name in _PROXY_ATTRIBUTES):
         return text  # such a stream prints it above the bars by itself

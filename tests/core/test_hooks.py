@@ -338,7 +338,7 @@ def test_a_cuda_hook_with_the_headers_assertions_on(tmp_path):
         allocator = ctypes.CDLL("./libc10_cuda.so")
         native.start_recording(b"", False)
         list(map(lambda _: allocator.allocate(), [0]))
-        print(native.device_books(False)[0][:2])
+        print(native.device_totals(False)[0][:2])
     """
     assert run(source).output == "(0, 512)\n"
 

@@ -328,7 +328,7 @@ def test_a_frameworks_own_rollout_is_no_leak_until_it_outlasts_a_cycle():
 
 
 def test_a_month_of_readings_takes_bounded_space_and_keeps_its_troughs():
-    series = Series(least_tooth=MIB)
+    series = Series(least_drop=MIB)
     for minute in range(30 * 24 * 60):
         series.add(Moment(60.0 * minute), -1 if minute == 777 else minute % 5)
     assert len(series.values) < 600

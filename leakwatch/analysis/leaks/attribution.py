@@ -12,13 +12,13 @@ from leakwatch.model.readings import Blocks, CalledPackages, Holder, Inspection,
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
 # Lines that add up to this many times the measured growth include something that turns over.
-OVERDRAWN = 1.35
+MOST_TIMES_TOTAL = 1.35
 # What grows this many times faster than the total is not what makes the total grow.
-IMPLAUSIBLE = 2.5
+IMPLAUSIBLE_TIMES_TOTAL = 2.5
 # What is left after that must still be this much of the total.
-LEAST_LEFT = 0.3
+LEAST_REMAINING_SHARE = 0.3
 # Samples that come to this much of the total agree with it, and the total is the more exact.
-AGREEING = 0.85
+AGREEMENT_SHARE = 0.85
 MOST_SITES = 8
 
 
@@ -43,24 +43,26 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
     ):
         return []
     measured = suspect.measured
-    groups = _joined(_balanced(_groups(suspect, inspection), measured.per_second), inspection)
+    groups = _merged(
+        _without_turnover(_groups(suspect, inspection), measured.per_second), inspection
+    )
     if not groups:
         return []
     traced = sum(group.per_second for group in groups)
-    do_agree = traced * (1 + suspect.noise) > AGREEING * measured.per_second
+    do_agree = traced * (1 + suspect.noise) > AGREEMENT_SHARE * measured.per_second
     whole = traced if do_agree else measured.per_second
     least = suspect.metric.least(measured.seconds) / measured.seconds
     compilers = suspect.compiler_threads
     main, *others = sorted(groups, key=lambda it: (compilers.issuperset(it.rates), -it.per_second))
-    standing = [main]
+    kept = [main]
     for group in others:
         if compilers.issuperset(group.rates) or (
             group.per_second < least and group.kind == main.kind
         ):
             main.rates = group.rates | main.rates
         elif group.per_second >= least:
-            standing.append(group)
-    return [_evidence(group, group.per_second / whole, suspect, inspection) for group in standing]
+            kept.append(group)
+    return [_evidence(group, group.per_second / whole, suspect, inspection) for group in kept]
 
 
 def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
@@ -89,38 +91,40 @@ def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
     return "unowned" if inspection.complete and blocks.object_bytes else "retained"
 
 
-def _balanced(groups: list[_Group], measured: float) -> list[_Group]:
+def _without_turnover(groups: list[_Group], measured: float) -> list[_Group]:
     """Drops what only turns over: a trace never saw a full ring's old entries allocated."""
 
     def excess(chosen: Iterable[_Group]) -> float:
         return sum(group.per_second for group in chosen) - measured
 
-    def is_overdrawn() -> bool:
-        return excess(groups) > (OVERDRAWN - 1) * measured
+    def exceeds_total() -> bool:
+        return excess(groups) > (MOST_TIMES_TOTAL - 1) * measured
 
     groups = [each for each in groups if not (each.holder and each.holder.filled == 1)]
-    if is_overdrawn():
+    if exceeds_total():
         groups = [each for each in groups if not (each.holder and each.holder.grew is False)]
     proven = [each for each in groups if each.holder and each.holder.grew]
-    if is_overdrawn():
-        groups = [g for g in groups if g in proven or g.per_second < IMPLAUSIBLE * measured]
+    if exceeds_total():
+        groups = [
+            g for g in groups if g in proven or g.per_second < IMPLAUSIBLE_TIMES_TOTAL * measured
+        ]
     # What is left may still hold a ring with no known holder: take what best fits the total.
-    while is_overdrawn() and len(groups) > 1:
+    while exceeds_total() and len(groups) > 1:
         over, doubtful = excess(groups), (each for each in groups if each not in proven)
         closest = min(doubtful, key=lambda group: abs(group.per_second - over), default=None)
         if closest is None or closest.per_second > 2 * over:
             break
         groups.remove(closest)
-    return groups if excess(groups) >= (LEAST_LEFT - 1) * measured else []
+    return groups if excess(groups) >= (LEAST_REMAINING_SHARE - 1) * measured else []
 
 
-def _joined(groups: list[_Group], inspection: Inspection) -> list[_Group]:
-    joined: dict[object, _Group] = {}
+def _merged(groups: list[_Group], inspection: Inspection) -> list[_Group]:
+    merged: dict[object, _Group] = {}
     for group in groups:
         site = inspection.sites.get(next(iter(group.rates))) if group.kind == "native" else None
         key = group.holder.name if group.holder else (group.kind, binary_of(site))
-        joined.setdefault(key, group).rates.update(group.rates)
-    return list(joined.values())
+        merged.setdefault(key, group).rates.update(group.rates)
+    return list(merged.values())
 
 
 def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspection) -> Evidence:
@@ -144,8 +148,8 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
-        is_tooth=suspect.is_tooth,
-        is_compilers_thread=suspect.compiler_threads.issuperset(ranked),
+        is_sawtooth=suspect.is_sawtooth,
+        is_compiler_thread=suspect.compiler_threads.issuperset(ranked),
         share=share,
         inspection=inspection,
         beneath=beneath,
@@ -169,7 +173,7 @@ def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
     kind, growth = suspect.metric.kind, suspect.measured
     explains = 0.0 if kind == "unexplained" else None
     evidence = Evidence(kind, growth, explains=explains, inspection=inspection)
-    if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / OVERDRAWN:
+    if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / MOST_TIMES_TOTAL:
         return replace(evidence, reserves=inspection.reserves)
     # Neither a device's allocator nor a library's own pool is traced. Their growth is put down to
     # a growing container of objects that own such memory.

@@ -20,26 +20,27 @@ _ASKS_TO_KEEP = re.compile(
 class Blame:
     package: Package | None = None
     through: Package | None = None  # which the user's line calls, if it is another
-    keeper: Call | None = None  # which was seen to keep lost objects
+    keeping_call: Call | None = None  # which was seen to keep lost objects
     suspects: tuple[Call, ...] = ()  # one of which did, if that was not seen
 
 
 def blame(evidence: Evidence) -> Blame:
-    seen, holder = evidence.inspection, evidence.holder
+    inspection, holder = evidence.inspection, evidence.holder
     beneath = evidence.beneath
     if evidence.kind == "unowned":
         return _for_lost_objects(evidence)
-    if seen.touching and not (evidence.lines or holder):
-        return _by(seen.touching)
+    if inspection.touching and not (evidence.lines or holder):
+        return _blame_call(inspection.touching)
     if evidence.kind == "native":
-        return _on(next(iter(beneath.native), None), beneath)
+        return _blame_package(next(iter(beneath.native), None), beneath)
     if evidence.kind == "garbage":
-        package = seen.cycle.package if seen.cycle else None
-        return _on(package, beneath if package in beneath.python else CalledPackages())
+        package = inspection.cycle.package if inspection.cycle else None
+        return _blame_package(package, beneath if package in beneath.python else CalledPackages())
     inside = _frames_beneath(evidence.sites)
     if evidence.kind == "processes":  # what the user constructs is the user's to close
         is_made_here = not inside or any(
-            frame.function == "__init__" and _top(frame) == _top(inside[-1]) for frame in inside
+            frame.function == "__init__" and _top_package(frame) == _top_package(inside[-1])
+            for frame in inside
         )
         is_users = is_made_here or (holder and not holder.packages)
         return Blame() if is_users or not beneath.python else Blame(beneath.python[-1])
@@ -52,31 +53,31 @@ def blame(evidence: Evidence) -> Blame:
     is_given = not package or "builtins.function" in holder.entry_types[:1]
     if is_given or (inside and _ASKS_TO_KEEP.match(inside[-1].function)):
         return Blame()
-    return _on(package, beneath)
+    return _blame_package(package, beneath)
 
 
-def _on(package: Package | None, beneath: CalledPackages) -> Blame:
+def _blame_package(package: Package | None, beneath: CalledPackages) -> Blame:
     called = next(reversed(beneath.python), None)
     return Blame(package, called if package and called != package else None)
 
 
-def _by(call: Call) -> Blame:
-    return _on(
+def _blame_call(call: Call) -> Blame:
+    return _blame_package(
         call.package, CalledPackages(python=(call.called_package,) if call.called_package else ())
     )
 
 
 def _for_lost_objects(evidence: Evidence) -> Blame:
-    seen = evidence.inspection
-    keepers = _distinct(seen.keepers)
+    inspection = evidence.inspection
+    keepers = _distinct(inspection.keepers)
     if len(keepers) == 1:
-        return replace(_by(keepers[0]), keeper=keepers[0])
-    suspects = keepers or _distinct(seen.handed_to)
+        return replace(_blame_call(keepers[0]), keeping_call=keepers[0])
+    suspects = keepers or _distinct(inspection.handed_to)
     # The outermost extension: an inner one has only made an object for it.
     maker = next(reversed(evidence.beneath.native), None)
     if not suspects:
-        return _on(maker, evidence.beneath)
-    return replace(_by(suspects[0]) if len(suspects) == 1 else Blame(), suspects=suspects)
+        return _blame_package(maker, evidence.beneath)
+    return replace(_blame_call(suspects[0]) if len(suspects) == 1 else Blame(), suspects=suspects)
 
 
 def _distinct(calls: Iterable[Call]) -> tuple[Call, ...]:
@@ -97,7 +98,7 @@ def _frames_beneath(sites: tuple[Site, ...]) -> tuple[Frame, ...]:
     return ()
 
 
-def _top(frame: Frame) -> str:
+def _top_package(frame: Frame) -> str:
     return frame.file.rpartition("-packages/")[2].partition("/")[0]
 
 
@@ -106,20 +107,20 @@ def sites_of(evidence: Evidence) -> tuple[Site, ...]:
     into the holder comes after the first."""
     sites, holder = evidence.sites, evidence.holder
     found = blame(evidence) if evidence.kind == "unowned" else Blame()
-    keeping = [found.keeper] if found.keeper else found.suspects
+    keeping = [found.keeping_call] if found.keeping_call else found.suspects
     is_known = len(keeping) == 1
-    besides = [*(call.site for call in keeping), *(holder.stored_at if holder else ())]
+    other_sites = [*(call.site for call in keeping), *(holder.stored_at if holder else ())]
     places = {_place(site): site for site in sites}
-    if is_known and (same := places.get(_place(besides[0]))):
+    if is_known and (same := places.get(_place(other_sites[0]))):
         return same, *(site for site in sites if site is not same)
     if is_known:
-        return replace(besides[0], bytes=sum(site.bytes or 0 for site in sites)), *sites
+        return replace(other_sites[0], bytes=sum(site.bytes or 0 for site in sites)), *sites
     if sites and holder and _place(sites[0]) in map(_place, holder.stored_at):
         return sites
     # Such a line may also allocate a little, such as a tensor's header.
     moved = {
         _place(site): replace(places.get(_place(site), site), action=site.action)
-        for site in besides
+        for site in other_sites
         if _place(site) not in map(_place, sites[:1])
     }
     return *sites[:1], *moved.values(), *(it for it in sites[1:] if _place(it) not in moved)

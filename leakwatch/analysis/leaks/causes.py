@@ -278,7 +278,9 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
         "has lines": evidence.lines,
         "has a holder": holder,
         "has a cap": holder and holder.filled,
-        "holds a graph": holder and holder.has_graph and not _has_it_directly(holder, evidence),
+        "holds a graph": holder
+        and holder.has_graph
+        and not _holds_the_tensors_itself(holder, evidence),
         "is garbage": any(
             seen.blocks[line].garbage_bytes for line in evidence.lines & seen.blocks.keys()
         ),
@@ -311,7 +313,7 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     return not signs or any(signs)
 
 
-def _has_it_directly(holder: Holder, evidence: Evidence) -> bool:
+def _holds_the_tensors_itself(holder: Holder, evidence: Evidence) -> bool:
     """On a device, a graph that has been run backward keeps nothing, and the tensors are the growth."""
     is_collection = evidence.kind == "gpu" and holder.length
     return bool(is_collection) and (holder.deep_bytes or 0) > evidence.growth.amount / 2
@@ -328,11 +330,11 @@ def cause_of_holding(holder: Holder | None, is_garbage: bool, amount: int) -> tu
 
 def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
     found, seen = blame(evidence), evidence.inspection
-    words = _words(evidence, found)
+    placeholders = _placeholders(evidence, found)
     finding = replace(
         finding,
-        cause=known.cause.format(**words),
-        fix=known.fix.format(**words),
+        cause=known.cause.format(**placeholders),
+        fix=known.fix.format(**placeholders),
         package=None if known.package is None else found.package,
         cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
     )
@@ -340,14 +342,14 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
     return with_known_leak(finding, involved, KNOWN_LEAKS)
 
 
-def _words(evidence: Evidence, found: Blame) -> dict[str, object]:
+def _placeholders(evidence: Evidence, found: Blame) -> dict[str, object]:
     """What the sentences of a cause can have in their braces."""
     seen, holder = evidence.inspection, evidence.holder
     types = f"through `{seen.cycle.name}`" if seen.cycle else ", ".join(seen.garbage_types[:3])
     upgrade = found.package and f"{found.package.name} from {found.package.version}"
     if found.through:
         upgrade = f"{upgrade}, or {_named(found.through)}, through which you call it"
-    calls = [found.keeper] if found.keeper else found.suspects
+    calls = [found.keeping_call] if found.keeping_call else found.suspects
     return {
         "type": holder and holder.type,
         "types": types and (f" ({types})" if seen.cycle else f" (of {types})"),
@@ -385,8 +387,8 @@ def _how_lost(found: Blame) -> str:
     def name(call: Call) -> str:
         return _named(call.package) if call.package else call.extension
 
-    if found.keeper:
-        return f"in this call to {name(found.keeper)} they gain a reference that is never released"
+    if found.keeping_call:
+        return f"in this call to {name(found.keeping_call)} they gain a reference that is never released"
     if found.suspects:
         return f"they were handed to {' and '.join(map(name, found.suspects))}, which may have lost count of them"
     return f"{_named(found.package) if found.package else 'native code'} holds them or lost count of them"

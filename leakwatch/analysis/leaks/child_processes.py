@@ -25,36 +25,36 @@ def merge_child_findings(
     result = [
         it for it in findings if not (it.kind == "descriptors" and _FORK_SERVER in it.process)
     ]
-    for piling in [each for each in findings if each.kind == "processes"]:
-        whole = _with_memory(piling, processes, earlier)
-        parts = [each for each in result if each is not piling and _comes_with(each, whole)]
+    for leak in [each for each in findings if each.kind == "processes"]:
+        whole = _with_memory(leak, processes, earlier)
+        parts = [each for each in result if each is not leak and _comes_with(each, whole)]
         pipes = [each for each in parts if each.kind == "descriptors"]
         opened = sum(each.per_second or 0 for each in pipes)
         whole = replace(whole, descriptors_per_second=opened or None)
-        result = [whole if it is piling else it for it in result if it not in parts]
+        result = [whole if it is leak else it for it in result if it not in parts]
     return result
 
 
 def _with_memory(
-    piling: Finding, processes: Sequence[Process], earlier: Sequence[Finding]
+    leak: Finding, processes: Sequence[Process], earlier: Sequence[Finding]
 ) -> Finding:
     """What a forked child shares with its parent costs nothing, so only private memory counts.
     Once the growth is over, the children may be ending, and the last figure stands."""
-    children = [it for it in processes if it.alive and it.node == piling.node][1:]
-    newest = [it.vitals for it in children[-(piling.size or 1) :] if it.vitals]
+    children = [it for it in processes if it.alive and it.node == leak.node][1:]
+    newest = [it.vitals for it in children[-(leak.size or 1) :] if it.vitals]
     sizes = [each.private_bytes for each in newest if each.private_bytes is not None]
-    if piling.active and sizes and 2 * len(children) >= (piling.size or 0):
-        return replace(piling, bytes_per_second=median(sizes) * (piling.per_second or 0))
-    last = next((each.bytes_per_second for each in earlier if each.key == piling.key), None)
-    return replace(piling, bytes_per_second=last)
+    if leak.active and sizes and 2 * len(children) >= (leak.size or 0):
+        return replace(leak, bytes_per_second=median(sizes) * (leak.per_second or 0))
+    last = next((each.bytes_per_second for each in earlier if each.key == leak.key), None)
+    return replace(leak, bytes_per_second=last)
 
 
-def _comes_with(other: Finding, piling: Finding) -> bool:
-    if (other.node, other.pid, other.verdict) != (piling.node, piling.pid, piling.verdict):
+def _comes_with(other: Finding, leak: Finding) -> bool:
+    if (other.node, other.pid, other.verdict) != (leak.node, leak.pid, leak.verdict):
         return False
-    places = [{(site.file, site.line) for site in each.sites} for each in (other, piling)]
+    places = [{(site.file, site.line) for site in each.sites} for each in (other, leak)]
     is_at_its_lines = bool(places[0] & places[1])
     if other.kind in ("descriptors", "threads", "shared"):
         return is_for_children(other) or is_at_its_lines
     # One line, such as a call to `train`, may also have a leak of its own.
-    return is_at_its_lines and (other.per_second or 0) < (piling.bytes_per_second or 0) / 4
+    return is_at_its_lines and (other.per_second or 0) < (leak.bytes_per_second or 0) / 4

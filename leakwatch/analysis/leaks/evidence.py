@@ -22,8 +22,8 @@ class Evidence:
     room_bytes: float = 0  # memory that is allocated but not yet written, which it may be filling
     explains: float | None = None  # its share of the measured growth
     share: float = 1.0  # the same, but for what may be the samples' noise
-    is_tooth: bool = False
-    is_compilers_thread: bool = False
+    is_sawtooth: bool = False
+    is_compiler_thread: bool = False
     inspection: Inspection = field(default_factory=Inspection)
     beneath: CalledPackages = field(default_factory=CalledPackages)  # the first of its lines
     process_bytes: float = math.inf  # all that the process has, as measured

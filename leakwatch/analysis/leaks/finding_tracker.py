@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 
 from leakwatch.analysis.leaks import verdict
-from leakwatch.analysis.leaks.attribution import AGREEING
+from leakwatch.analysis.leaks.attribution import AGREEMENT_SHARE
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth, find_growth, has_steps_throughout
 from leakwatch.analysis.leaks.metrics import Metric
@@ -61,9 +61,9 @@ class FindingTracker:
 
     @property
     def active(self) -> list[TrackedFinding]:
-        return [case for case in self.all if not case.stopped]
+        return [tracked for tracked in self.all if not tracked.stopped]
 
-    def enter(
+    def record(
         self,
         found: Iterable[tuple[Finding, Evidence]],
         now: Moment,
@@ -71,28 +71,29 @@ class FindingTracker:
     ) -> None:
         """Renews the cases that are about the same things, and opens new ones for the rest. Those
         go on under the numbers of another metric's cases that they have `replaced`."""
-        earlier, ids = list(self.all), chain((case.finding.id for case in replaced), self._ids)
+        earlier = list(self.all)
+        ids = chain((tracked.finding.id for tracked in replaced), self._ids)
         for finding, evidence in found:
             growth = evidence.growth
-            if case := next((each for each in earlier if _is_same(each, finding, evidence)), None):
-                earlier.remove(case)
-                _renew(case, finding, evidence)
+            tracked = next((each for each in earlier if _is_same(each, finding, evidence)), None)
+            if tracked:
+                earlier.remove(tracked)
+                _renew(tracked, finding, evidence)
             else:
                 finding = replace(finding, id=next(ids))
-                self.all.append(
-                    case := TrackedFinding(finding, evidence, growth.start, growth.start_level)
-                )
-            case.gained, case.updated = max(case.gained, growth.amount), now.seconds
-            case.window_seconds = max(
-                case.window_seconds,
+                tracked = TrackedFinding(finding, evidence, growth.start, growth.start_level)
+                self.all.append(tracked)
+            tracked.gained, tracked.updated = max(tracked.gained, growth.amount), now.seconds
+            tracked.window_seconds = max(
+                tracked.window_seconds,
                 SHORTEST_TRACE_SECONDS,
                 PAUSES_PER_WINDOW * growth.pause_seconds,
                 min(growth.seconds, self._metric.least_amount / growth.per_second),
             )
-            _grow(case, now)
-            case.finding = verdict.aged(case.finding, case.start, now)
+            _extrapolate_size(tracked, now)
+            tracked.finding = verdict.confirmed_if_old(tracked.finding, tracked.start, now)
 
-    def follow(
+    def update(
         self, series: Series, trace: Trace | None, least: Callable[[float], float], longest: float
     ) -> Growth | None:
         """Keeps the cases current, and gives the growth that they do not account for, over no more
@@ -101,50 +102,51 @@ class FindingTracker:
             return find_growth(series, least, longest)
         now, active = series.moments[-1], self.active
         level_since = _level_since(active, series) if active else None
-        for case in active:
-            if level_since or (trace and self._metric.pools and _is_quiet(case, trace)):
-                case.finding, case.stopped = replace(case.finding, active=False), level_since or now
-        for case in list(self.all):
-            if _is_given_back(case, series):
-                self._withdraw(case, now)
-            elif not case.stopped:
-                _grow(case, now)
-            elif case.finding.verdict == "leak" and not case.returned:
-                self._follow_stopped(case, series)
+        for tracked in active:
+            if level_since or (trace and self._metric.pools and _is_quiet(tracked, trace)):
+                tracked.finding = replace(tracked.finding, active=False)
+                tracked.stopped = level_since or now
+        for tracked in list(self.all):
+            if _is_given_back(tracked, series):
+                self._withdraw(tracked, now)
+            elif not tracked.stopped:
+                _extrapolate_size(tracked, now)
+            elif tracked.finding.verdict == "leak" and not tracked.returned:
+                self._update_stopped(tracked, series)
         if active := self.active:
             return _unaccounted(active, series, least)
-        stops = (case.stopped.seconds for case in self.all if case.stopped)
+        stops = (tracked.stopped.seconds for tracked in self.all if tracked.stopped)
         return find_growth(series, least, min(longest, now.seconds - max(stops, default=-math.inf)))
 
-    def _withdraw(self, case: TrackedFinding, now: Moment) -> None:
+    def _withdraw(self, tracked: TrackedFinding, now: Moment) -> None:
         """Garbage that was collected at last will take as much room again."""
-        if case.finding.kind != "garbage":
-            self.all.remove(case)
-        elif case.finding.verdict == "leak":
-            case.finding = replace(verdict.levelled(case.finding), active=False)
-            case.stopped = now
+        if tracked.finding.kind != "garbage":
+            self.all.remove(tracked)
+        elif tracked.finding.verdict == "leak":
+            tracked.finding = replace(verdict.levelled(tracked.finding), active=False)
+            tracked.stopped = now
 
-    def _follow_stopped(self, case: TrackedFinding, series: Series) -> None:
-        assert case.stopped
+    def _update_stopped(self, tracked: TrackedFinding, series: Series) -> None:
+        assert tracked.stopped
         now = series.moments[-1]
-        seconds = now.seconds - case.stopped.seconds
+        seconds = now.seconds - tracked.stopped.seconds
         others = sum(each.per_second for each in self.active)
-        if series.gain_per_second(seconds) - others > 3 * STOPPED_BELOW * case.per_second:
+        if series.gain_per_second(seconds) - others > 3 * STOPPED_BELOW * tracked.per_second:
             if not others:
-                _resume(case, now)
+                _resume(tracked, now)
             return
-        lasted = case.stopped.seconds - case.start.seconds
-        needed = max(verdict.SUSPECT_SECONDS, 2 * case.window_seconds, LEVEL_SHARE * lasted)
+        lasted = tracked.stopped.seconds - tracked.start.seconds
+        needed = max(verdict.SUSPECT_SECONDS, 2 * tracked.window_seconds, LEVEL_SHARE * lasted)
         # After a leak that came with the steps, a time without any is a final evaluation.
         if seconds >= needed and (
             has_steps_throughout(series.moments[series.index_at(seconds) :])
-            or (not case.evidence.growth.recurrences and seconds >= ORDINARY.seconds)
+            or (not tracked.evidence.growth.recurrences and seconds >= ORDINARY.seconds)
         ):
-            case.finding = verdict.levelled(case.finding)
+            tracked.finding = verdict.levelled(tracked.finding)
 
 
-def _is_same(case: TrackedFinding, finding: Finding, evidence: Evidence) -> bool:
-    old, lines = case.finding, case.evidence.lines
+def _is_same(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> bool:
+    old, lines = tracked.finding, tracked.evidence.lines
     if (
         old.holder
         and finding.holder
@@ -154,43 +156,48 @@ def _is_same(case: TrackedFinding, finding: Finding, evidence: Evidence) -> bool
     return bool(lines & evidence.lines) or not lines
 
 
-def _renew(case: TrackedFinding, finding: Finding, evidence: Evidence) -> None:
-    old = case.finding
+def _renew(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> None:
+    old = tracked.finding
     if old.verdict != finding.verdict:  # it has yet to be confirmed as a leak
-        case.start = evidence.growth.start
+        tracked.start = evidence.growth.start
     size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
-    case.finding, case.evidence = replace(finding, id=old.id, size=size), evidence
-    _resume(case, evidence.growth.start)
+    tracked.finding, tracked.evidence = replace(finding, id=old.id, size=size), evidence
+    _resume(tracked, evidence.growth.start)
 
 
-def _resume(case: TrackedFinding, when: Moment) -> None:
-    if case.stopped:  # it only paused, so wait longer next time
-        case.window_seconds = max(case.window_seconds, 2 * (when.seconds - case.stopped.seconds))
-    case.finding, case.stopped, case.returned = replace(case.finding, active=True), None, None
+def _resume(tracked: TrackedFinding, when: Moment) -> None:
+    if tracked.stopped:  # it only paused, so wait longer next time
+        tracked.window_seconds = max(
+            tracked.window_seconds, 2 * (when.seconds - tracked.stopped.seconds)
+        )
+    tracked.finding = replace(tracked.finding, active=True)
+    tracked.stopped = tracked.returned = None
 
 
-def _grow(case: TrackedFinding, now: Moment) -> None:
-    finding = case.finding
-    gain = case.per_second * (now.seconds - case.updated)
+def _extrapolate_size(tracked: TrackedFinding, now: Moment) -> None:
+    finding = tracked.finding
+    gain = tracked.per_second * (now.seconds - tracked.updated)
     size = (finding.size or 0) + gain
     size = min(size, finding.ceiling or size)
     scale = size / finding.size if finding.size else 1.0
     sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
-    case.finding = replace(finding, size=round(size), sites=sites)
-    case.gained, case.updated = case.gained + gain, now.seconds
+    tracked.finding = replace(finding, size=round(size), sites=sites)
+    tracked.gained, tracked.updated = tracked.gained + gain, now.seconds
 
 
-def _is_quiet(case: TrackedFinding, trace: Trace) -> bool:
+def _is_quiet(tracked: TrackedFinding, trace: Trace) -> bool:
     """Whether its lines have kept next to nothing, while others may keep the total growing."""
-    lines, least = case.evidence.lines, STOPPED_BELOW * case.per_second * trace.seconds
-    return bool(lines) and trace.seconds >= case.window_seconds and trace.live(lines) < least
+    lines, least = tracked.evidence.lines, STOPPED_BELOW * tracked.per_second * trace.seconds
+    return bool(lines) and trace.seconds >= tracked.window_seconds and trace.live(lines) < least
 
 
 def _level_since(active: list[TrackedFinding], series: Series) -> Moment | None:
     """The start of a stretch in which even the slowest of these would have shown, and did not."""
-    shortest = max(series.shortest_window, *(case.window_seconds for case in active))
-    age = min(series.span_seconds, series.times[-1] - min(case.start.seconds for case in active))
-    rate = min(case.per_second for case in active)
+    shortest = max(series.shortest_window, *(tracked.window_seconds for tracked in active))
+    age = min(
+        series.span_seconds, series.times[-1] - min(tracked.start.seconds for tracked in active)
+    )
+    rate = min(tracked.per_second for tracked in active)
     for seconds in (shortest * 2**doubling for doubling in count()):
         if seconds > age or series.gain_per_second(seconds) >= STOPPED_BELOW * rate:
             break
@@ -203,37 +210,44 @@ def _unaccounted(
     active: list[TrackedFinding], series: Series, least: Callable[[float], float]
 ) -> Growth | None:
     """Takes the ages from the measured growth, and the rates for as long as the two agree."""
-    age = series.times[-1] - max(case.evidence.growth.start.seconds for case in active)
-    window = max(case.window_seconds for case in active)
+    age = series.times[-1] - max(tracked.evidence.growth.start.seconds for tracked in active)
+    window = max(tracked.window_seconds for tracked in active)
     measured = find_growth(series, least, min(age, max(age / 2, WINDOWS_PER_RATE * window)))
     if measured is None or measured.seconds < window:
         return None
-    for case in active:
-        case.finding = verdict.aged(case.finding, case.start, measured.end)
-    growths = [case.evidence.growth for case in active]
+    for tracked in active:
+        tracked.finding = verdict.confirmed_if_old(tracked.finding, tracked.start, measured.end)
+    growths = [tracked.evidence.growth for tracked in active]
     expected = sum(each.per_second for each in growths)
     per_step = sum(each.per_step or 0 for each in growths)
     ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
-    explained = min(sum(case.evidence.share for case in active), 1.0)
+    explained = min(sum(tracked.evidence.share for tracked in active), 1.0)
     has_outgrown = any(
-        it.finding.size == it.finding.ceiling or it.evidence.is_tooth for it in active
+        it.finding.size == it.finding.ceiling or it.evidence.is_sawtooth for it in active
     )
     if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
         return measured
-    for case, growth in zip(active, growths, strict=True):
+    for tracked, growth in zip(active, growths, strict=True):
         part = measured.part(growth.per_second / expected * explained)
-        case.finding = replace(case.finding, per_second=part.per_second, per_step=part.per_step)
-    leaks = [case.finding for case in active if case.finding.verdict == "leak"]
+        tracked.finding = replace(
+            tracked.finding, per_second=part.per_second, per_step=part.per_step
+        )
+    leaks = [tracked.finding for tracked in active if tracked.finding.verdict == "leak"]
     lacks_line = (not it.sites and (it.holder or it.kind == "unexplained") for it in leaks)
-    is_partial = (explained < AGREEING and leaks) or any(lacks_line)
+    is_partial = (explained < AGREEMENT_SHARE and leaks) or any(lacks_line)
     return measured if has_outgrown or is_partial else None
 
 
-def _is_given_back(case: TrackedFinding, series: Series) -> bool:
+def _is_given_back(tracked: TrackedFinding, series: Series) -> bool:
     now = series.moments[-1]
-    if series.values[-1] - case.start_level >= RETURNED_BELOW * case.gained and not case.returned:
+    if (
+        series.values[-1] - tracked.start_level >= RETURNED_BELOW * tracked.gained
+        and not tracked.returned
+    ):
         return False
-    case.returned = case.returned or now
-    seconds = now.seconds - case.returned.seconds
+    tracked.returned = tracked.returned or now
+    seconds = now.seconds - tracked.returned.seconds
     steps = {moment.step for moment in series.moments[series.index_at(seconds) :]}
-    return seconds >= GOES_ON_SECONDS and (len(steps) > 2 or not case.evidence.growth.recurrences)
+    return seconds >= GOES_ON_SECONDS and (
+        len(steps) > 2 or not tracked.evidence.growth.recurrences
+    )

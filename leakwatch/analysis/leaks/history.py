@@ -23,7 +23,7 @@ WARM_UP_SHARE = 0.25
 LEAST_RESIDENT = 0.25
 # A leap is this share of the growth or more. Of three that each double the last, the
 # first is a seventh of their sum.
-LEAST_LEAP = 0.1
+LEAST_JUMP_SHARE = 0.1
 
 
 class History:
@@ -63,7 +63,7 @@ class History:
         for metric in metrics:
             if (value := metric.read(reading.vitals)) is not None:
                 if metric not in self.series:
-                    self.series[metric] = Series(least_tooth=metric.least_amount / 3)
+                    self.series[metric] = Series(least_drop=metric.least_amount / 3)
                 earlier = self.series[metric].values[-1:] * metric.never_falls
                 self.series[metric].add(reading.moment, max([value, *earlier]))
 
@@ -97,26 +97,28 @@ class History:
         gain = self.series[ANONYMOUS].gain_per_second(self.now.seconds - growth.start.seconds)
         return gain >= LEAST_RESIDENT * growth.per_second
 
-    def has_leapt_ahead_of(self, growth: Growth) -> bool:
+    def came_in_jumps(self, growth: Growth) -> bool:
         """Whether new room was allocated for this growth again and again, each time for more of it."""
-        leaps = []
+        jumps = []
         for series in filter(None, map(self.series.get, (HEAP, MAPPINGS))):
             floor = floor_of(
                 series.values[series.index_at(self.now.seconds - growth.start.seconds) :]
             )
             rises = (later - level for level, later in pairwise(floor))
-            leaps += [rise for rise in rises if rise > LEAST_LEAP * growth.amount]
+            jumps += [rise for rise in rises if rise > LEAST_JUMP_SHARE * growth.amount]
         is_ahead = (
             self._drops(TOUCHED, growth) >= ORDINARY.recurrences
         )  # as room is not yet written
-        return is_ahead and len(leaps) >= ORDINARY.recurrences and sum(leaps) >= growth.amount / 2
+        return is_ahead and len(jumps) >= ORDINARY.recurrences and sum(jumps) >= growth.amount / 2
 
     def _drops(self, metric: Metric, growth: Growth) -> int:
         series = self.series[metric]
         values = series.values[series.index_at(self.now.seconds - growth.start.seconds) :]
-        return sum(it - later > LEAST_LEAP / 2 * growth.amount for it, later in pairwise(values))
+        return sum(
+            it - later > LEAST_JUMP_SHARE / 2 * growth.amount for it, later in pairwise(values)
+        )
 
-    def is_restless(self, metric: Metric) -> bool:
+    def is_fluctuating(self, metric: Metric) -> bool:
         """Whether it has moved enough of late to hide a leak, leaving out a single jump."""
         series = self.series[metric]
         count = max(len(series.values) - series.index_at(RECENT_SECONDS), 3)

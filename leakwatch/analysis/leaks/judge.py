@@ -21,10 +21,10 @@ from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import (
     CHILDREN,
     DESCRIPTORS,
+    FALLBACK_METRICS,
     GPU,
     HEAP,
     JUDGED,
-    LAST_RESORTS,
     MAPPINGS,
     PEAKS,
     RESIDENT,
@@ -33,7 +33,7 @@ from leakwatch.analysis.leaks.metrics import (
     Metric,
 )
 from leakwatch.analysis.leaks.resident_growth import as_resident, resident_share
-from leakwatch.analysis.leaks.sawtooth import tall_tooth
+from leakwatch.analysis.leaks.sawtooth import tall_sawtooth
 from leakwatch.analysis.leaks.trace import LEAST_EXPLAINED, Suspect
 from leakwatch.model.readings import MIB, ORDINARY, Inspection, Line, Reading
 from leakwatch.report import Finding, Verdict
@@ -57,7 +57,7 @@ class TraceRequest(NamedTuple):
     seconds: float
 
 
-class _Look(NamedTuple):
+class _RetryKey(NamedTuple):
     """A look at growth that may be chance, or that has no lines yet, does not put off a better one."""
 
     metric: Metric
@@ -70,9 +70,9 @@ class Judge:
         self.history = History(metrics)
         self.need: TraceRequest | None = None
         self._can_trace = can_trace
-        self._cases = {metric: FindingTracker(metric) for metric in metrics}
+        self._trackers = {metric: FindingTracker(metric) for metric in metrics}
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
-        self._retries: dict[_Look, tuple[float, float]] = {}  # when, and after what wait
+        self._retries: dict[_RetryKey, tuple[float, float]] = {}  # when, and after what wait
         self._reviews = 0
         self._resident_share = 1.0  # of the growth that the allocators count
 
@@ -85,19 +85,19 @@ class Judge:
         self._reviews += 1
         # Long windows change slowly: those twice as long are looked at half as often.
         longest = ORDINARY.seconds * (self._reviews & -self._reviews)
-        for metric, cases in self._cases.items():
+        for metric, tracker in self._trackers.items():
             if not (series := history.series.get(metric)):
                 continue
             least = partial(self._least, metric)
-            growth = cases.follow(
+            growth = tracker.update(
                 series, history.trace, least, math.inf if metric in earlier else longest
             )
-            if growth and self._is_its_own(metric, growth):
+            if growth and self._belongs_to(metric, growth):
                 self._open[metric] = growth
             suspect = self._suspect(metric)
-            if suspect and history.now.seconds >= self._retries.get(_key(suspect), (0, 0))[0]:
+            if suspect and history.now.seconds >= self._retries.get(_retry_key(suspect), (0, 0))[0]:
                 suspects.append(suspect)
-        self._weigh()
+        self._update_resident_share()
         self.need = self._need() if self._can_trace else None
         return suspects
 
@@ -110,60 +110,64 @@ class Judge:
         )
         decided = [(verdict.decide(each), each) for each in measured]
         # The pages of what the heap has a finding for are no second finding.
-        heap = self._cases[HEAP].active if metric is TOUCHED else ()
-        named = {case.finding.holder for case in heap} - {None}
+        heap = self._active(HEAP) if metric is TOUCHED else ()
+        named = {tracked.finding.holder for tracked in heap} - {None}
         found = [(it, evidence) for it, evidence in decided if it and it.holder not in named]
         replaced: list[TrackedFinding] = []
         if found and metric in (HEAP, MAPPINGS):
-            for cases in filter(None, map(self._cases.get, LAST_RESORTS)):
-                replaced, cases.all = replaced + cases.all, []
-        self._cases[metric].enter(found, self.history.series[metric].moments[-1], replaced)
+            for tracker in filter(None, map(self._trackers.get, FALLBACK_METRICS)):
+                replaced, tracker.all = replaced + tracker.all, []
+        self._trackers[metric].record(found, self.history.series[metric].moments[-1], replaced)
         if trace := self.history.trace:
-            put_off = (evidence.lines for finding, evidence in decided if finding is None)
-            trace.explained[metric] |= set(suspect.lines).difference(*put_off)
+            undecided = (evidence.lines for finding, evidence in decided if finding is None)
+            trace.explained[metric] |= set(suspect.lines).difference(*undecided)
         self._open.pop(metric, None)
-        self._weigh()
-        due, wait = self._retries.get(_key(suspect), (0.0, FIRST_RETRY_SECONDS / 2))
+        self._update_resident_share()
+        due, wait = self._retries.get(_retry_key(suspect), (0.0, FIRST_RETRY_SECONDS / 2))
         if now >= due:
             wait = min(2 * wait, LONGEST_RETRY_SECONDS)
-            self._retries[_key(suspect)] = now + wait, wait
+            self._retries[_retry_key(suspect)] = now + wait, wait
 
     @property
     def findings(self) -> list[Finding]:
         # Pipes and threads wait for the finding about the children that they may come with.
         hidden: set[Metric] = set()
-        if CHILDREN in self._open and not self._cases[CHILDREN].all:
+        if CHILDREN in self._open and not self._trackers[CHILDREN].all:
             hidden |= {THREADS, DESCRIPTORS}
-        if RESIDENT in self._cases and self._cases[RESIDENT].active:
+        if self._active(RESIDENT):
             hidden.add(TOUCHED)
         found = (
-            as_resident(case.finding, self._resident_share if metric in (HEAP, MAPPINGS) else 1)
-            for metric, cases in self._cases.items()
-            for case in cases.all
-            if metric not in hidden and not self._is_compiled_code(metric, case)
+            as_resident(tracked.finding, self._resident_share if metric in (HEAP, MAPPINGS) else 1)
+            for metric, tracker in self._trackers.items()
+            for tracked in tracker.all
+            if metric not in hidden and not self._is_compiled_code(metric, tracked)
         )
-        return list(filter(verdict.matters, found))
+        return list(filter(verdict.is_worth_reporting, found))
 
-    def _is_compiled_code(self, metric: Metric, case: TrackedFinding) -> bool:
+    def _is_compiled_code(self, metric: Metric, tracked: TrackedFinding) -> bool:
         """Whether a compiler maps it for the compilations that the heap has a finding for."""
-        is_compilers = metric is MAPPINGS and case.evidence.is_compilers_thread
-        return is_compilers and any(each.evidence.lines for each in self._cases[HEAP].all)
+        is_from_compiler = metric is MAPPINGS and tracked.evidence.is_compiler_thread
+        return is_from_compiler and any(each.evidence.lines for each in self._trackers[HEAP].all)
 
-    def _is_its_own(self, metric: Metric, growth: Growth) -> bool:
+    def _belongs_to(self, metric: Metric, growth: Growth) -> bool:
         """Whether it is real, and no other metric has it."""
         if metric is RESIDENT:
-            return not self._has_growth(HEAP, MAPPINGS) and self.history.has_leapt_ahead_of(growth)
+            return not self._has_growth(HEAP, MAPPINGS) and self.history.came_in_jumps(growth)
         if metric is PEAKS:
-            return bool(self._cases[PEAKS].all) or bool(tall_tooth(self.history, growth))
+            return bool(self._trackers[PEAKS].all) or bool(tall_sawtooth(self.history, growth))
         return not metric.must_be_resident or self.history.is_resident(growth)
 
     def _has_growth(self, *metrics: Metric) -> bool:
-        return any(each in self._open or self._cases[each].active for each in metrics)
+        return any(each in self._open or self._active(each) for each in metrics)
 
-    def _weigh(self) -> None:
-        if RESIDENT in self._cases:
-            active = [case for it in (HEAP, MAPPINGS) for case in self._cases[it].active]
-            self._resident_share = resident_share(active, self.history) or self._resident_share
+    def _active(self, *metrics: Metric) -> list[TrackedFinding]:
+        trackers = filter(None, map(self._trackers.get, metrics))
+        return [tracked for tracker in trackers for tracked in tracker.active]
+
+    def _update_resident_share(self) -> None:
+        if RESIDENT in self._trackers:
+            share = resident_share(self._active(HEAP, MAPPINGS), self.history)
+            self._resident_share = share or self._resident_share
 
     @property
     def verdict(self) -> Verdict:
@@ -182,13 +186,13 @@ class Judge:
     def _suspect(self, metric: Metric) -> Suspect | None:
         history, growth, trace = self.history, self._open.get(metric), self.history.trace
         if metric is PEAKS:
-            is_counted = any(self._cases[it].active for it in (HEAP, MAPPINGS, TOUCHED, RESIDENT))
-            return None if is_counted else tall_tooth(history, growth)
+            is_counted = self._active(HEAP, MAPPINGS, TOUCHED, RESIDENT)
+            return None if is_counted else tall_sawtooth(history, growth)
         if trace and metric.pools:
             shortest, least = history.series[metric].shortest_window, partial(self._least, metric)
             suspect = trace.suspect(metric, growth, shortest, least)
-            is_outdated = growth and any(case.evidence.lines for case in self._cases[metric].all)
-            if suspect and (is_outdated or trace.is_news(suspect)):
+            is_outdated = growth and any(it.evidence.lines for it in self._trackers[metric].all)
+            if suspect and (is_outdated or trace.is_new(suspect)):
                 return suspect
         if growth is None or not growth.is_clear:
             return None
@@ -202,12 +206,10 @@ class Judge:
 
     def _lines_asking_for_children(self) -> list[Line]:
         """A fork server starts them elsewhere, so the lines that open their pipes stand in."""
-        trace, pipes = self.history.trace, self._cases[DESCRIPTORS].active
+        trace, pipes = self.history.trace, self._active(DESCRIPTORS)
         if not trace or trace.has_sources(CHILDREN):
             return []
-        return [
-            line for case in pipes if is_for_children(case.finding) for line in case.evidence.lines
-        ]
+        return [line for it in pipes if is_for_children(it.finding) for line in it.evidence.lines]
 
     def _has_no_line(self, metric: Metric, growth: Growth) -> bool:
         """Whether the tracer has had its chance to explain it."""
@@ -215,7 +217,7 @@ class Judge:
         return not (self._can_trace and metric.pools) or (
             trace is not None
             and trace.seconds >= max(SHORT_TRACE_SECONDS, PAUSES_PER_WINDOW * growth.pause_seconds)
-            and not any(case.evidence.lines for case in self._cases[metric].active)
+            and not any(it.evidence.lines for it in self._active(metric))
             and trace.untraced_share(metric, growth) > LEAST_EXPLAINED
         )
 
@@ -231,14 +233,14 @@ class Judge:
             for metric, growth in self._open.items()
             if metric.pools
             or metric.kind == "gpu"
-            or metric in LAST_RESORTS
-            or (metric is TOUCHED and (_Look(metric) in self._retries or self._is_pool(growth)))
+            or metric in FALLBACK_METRICS
+            or (metric is TOUCHED and (_RetryKey(metric) in self._retries or self._is_pool(growth)))
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
         history, trace = self.history, self.history.trace
-        if lengths or (trace and trace.has_promise(GPU if GPU in self._cases else HEAP)):
+        if lengths or (trace and trace.has_new_growth(GPU if GPU in self._trackers else HEAP)):
             return TraceRequest("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths, default=0)))
-        if not any(history.is_restless(metric) for metric in history.series if metric.pools):
+        if not any(history.is_fluctuating(metric) for metric in history.series if metric.pools):
             return None
         if history.has_recent_steps:
             return TraceRequest("doubt", SHORT_TRACE_SECONDS)
@@ -249,5 +251,5 @@ class Judge:
         )
 
 
-def _key(suspect: Suspect) -> _Look:
-    return _Look(suspect.metric, suspect.measured.is_clear, bool(suspect.lines))
+def _retry_key(suspect: Suspect) -> _RetryKey:
+    return _RetryKey(suspect.metric, suspect.measured.is_clear, bool(suspect.lines))

@@ -85,10 +85,10 @@ RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
 # things, and this counts only if garbage is found.
 PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=64 * MIB, never_falls=True)
 # These two are judged only where no other metric has the growth.
-LAST_RESORTS = (RESIDENT, PEAKS)
+FALLBACK_METRICS = (RESIDENT, PEAKS)
 
 JUDGED = (
-    HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, *LAST_RESORTS,
+    HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, *FALLBACK_METRICS,
 )  # fmt: skip
 # Each device has a judge of its own, for one of these.
 GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))

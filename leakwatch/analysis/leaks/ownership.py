@@ -35,7 +35,7 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
         for it in inspection.holders
         if not (compiles and it.filled) or _is_named_at(it, line, inspection)
     ]
-    claims = [each for each in holders if _claims(each, line, suspect, inspection)]
+    indirect = [each for each in holders if _owns_indirectly(each, line, suspect, inspection)]
     found = [each for each in holders if each.shares.get(line)]
     growing = [holder for holder in found if holder.grew is not False and holder.filled != 1]
     weight = sum(holder.shares[line] for holder in found)
@@ -46,7 +46,7 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
         ]
     if suspect.metric.is_count:
         # Handles take few bytes, so it is chance which of their containers a sample is in.
-        possible = [holder for holder in growing if holder.grew] + claims
+        possible = [holder for holder in growing if holder.grew] + indirect
         named = [holder for holder in possible if _is_named_at(holder, line, inspection)]
         # A thread or a process lives because it runs, whatever registry has an entry for it.
         others = possible * (suspect.metric.kind == "descriptors")
@@ -55,11 +55,13 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
         weight = sum(holder.shares[line] for holder in chosen)
         return [(holder, holder.shares[line] / weight) for holder in chosen]
     return (
-        [(max(claims, key=lambda each: (each.has_graph, each.length or 0)), 1.0)] if claims else []
+        [(max(indirect, key=lambda each: (each.has_graph, each.length or 0)), 1.0)]
+        if indirect
+        else []
     )
 
 
-def _claims(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection) -> bool:
+def _owns_indirectly(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection) -> bool:
     """Whether a growing holder owns a line's memory although none of it was found there."""
     if holder.is_opaque:
         contexts = (call.context for call in inspection.keepers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leakwatch.analysis.leaks.attribution import AGREEING
+from leakwatch.analysis.leaks.attribution import AGREEMENT_SHARE
 from leakwatch.analysis.leaks.finding_tracker import TrackedFinding
 from leakwatch.analysis.leaks.growth import find_growth
 from leakwatch.analysis.leaks.history import LEAST_RESIDENT, History
@@ -13,18 +13,18 @@ from leakwatch.analysis.leaks.metrics import RESIDENT
 from leakwatch.report import Finding
 
 
-def resident_share(cases: Sequence[TrackedFinding], history: History) -> float | None:
+def resident_share(findings: Sequence[TrackedFinding], history: History) -> float | None:
     """How much of these cases' growth is written to. None if that cannot be told now."""
-    if not cases:
+    if not findings:
         return None
-    age = history.now.seconds - min(case.start.seconds for case in cases)
+    age = history.now.seconds - min(tracked.start.seconds for tracked in findings)
     growth = find_growth(history.series[RESIDENT], lambda _: 0, age)
     if not (growth and growth.is_clear and growth.seconds > age / 2):
         return None
-    per_step = sum(case.finding.per_step or 0 for case in cases)
-    shares = [growth.per_second / sum(case.per_second for case in cases)]
+    per_step = sum(tracked.finding.per_step or 0 for tracked in findings)
+    shares = [growth.per_second / sum(tracked.per_second for tracked in findings)]
     shares += [growth.per_step / per_step] if growth.per_step and per_step else []
-    return max(shares) if max(shares) < AGREEING else 1.0
+    return max(shares) if max(shares) < AGREEMENT_SHARE else 1.0
 
 
 def as_resident(finding: Finding, share: float) -> Finding:

@@ -12,7 +12,7 @@ from leakwatch.analysis.leaks.verdict import has_lasted
 LEAST_SHARE = 1 / 3
 
 
-def tall_tooth(history: History, rising: Growth | None) -> Suspect | None:
+def tall_sawtooth(history: History, rising: Growth | None) -> Suspect | None:
     """`rising` is the growth of the peaks, if they have any. Without it, a line gets one look."""
     trace, heap = history.trace, history.series[HEAP]
     line, size = (trace and trace.largest(HEAP)) or (None, 0.0)
@@ -24,4 +24,4 @@ def tall_tooth(history: History, rising: Growth | None) -> Suspect | None:
     if line in trace.explained[PEAKS]:
         return None
     growth = Growth(history.start, history.now, 0, size, size / history.seconds, is_clear=False)
-    return Suspect(PEAKS, growth, {line: growth.per_second}, is_tooth=True)
+    return Suspect(PEAKS, growth, {line: growth.per_second}, is_sawtooth=True)

@@ -13,12 +13,12 @@ from leakwatch.model.readings import Moment
 # Old points are merged until about this many are left for each doubling of age.
 POINTS_PER_OCTAVE = 24
 # A tooth that has not come back after this many of its own lengths is forgotten.
-TOOTH_MEMORY = 20
+SAWTOOTH_MEMORY_PERIODS = 20
 # A tooth strays no further than this share of its height from a straight line, unlike a spike or a
 # plateau. One of this share of the last one's length is its return.
-TOOTH_BEND, ALIKE = 0.3, 0.8
+SAWTOOTH_TOLERANCE, LEAST_PERIOD_SHARE = 0.3, 0.8
 # A window must be this many teeth long, so that part of it lies before the last drop.
-TEETH_PER_WINDOW = 1.6
+PERIODS_PER_WINDOW = 1.6
 # Readings that fall at random on a saw-tooth miss its floor by an exponential amount, which is
 # more than this many times its mean about once in twenty.
 MOST_MISSES = 3
@@ -45,17 +45,17 @@ def _value_at(times: Sequence[float], values: Sequence[float], seconds: float) -
 
 
 class Series:
-    def __init__(self, least_tooth: float) -> None:
+    def __init__(self, least_drop: float) -> None:
         self.moments: list[Moment] = []
         self.times: list[float] = []
         self.values: list[float] = []
-        self._least_tooth = least_tooth
+        self._least_drop = least_drop
         self._peak = -math.inf
-        self._tooth = (0.0, 0.0)  # its length, and when it ended
+        self._sawtooth = (0.0, 0.0)  # its length, and when it ended
         self._thin_at = 4 * POINTS_PER_OCTAVE
 
     def add(self, moment: Moment, value: float) -> None:
-        if value < self._peak - self._least_tooth:
+        if value < self._peak - self._least_drop:
             self._note_drop(moment.seconds, value)
             self._peak = value
         self._peak = max(self._peak, value)
@@ -72,16 +72,18 @@ class Series:
     @property
     def sawtooth_period_seconds(self) -> float:
         """The longest gradual rise that was given back. Any shorter window can be fooled."""
-        length, ended = self._tooth
-        return length if length and self.times[-1] - ended < TOOTH_MEMORY * length else 0.0
+        length, ended = self._sawtooth
+        return (
+            length if length and self.times[-1] - ended < SAWTOOTH_MEMORY_PERIODS * length else 0.0
+        )
 
     @property
     def shortest_window(self) -> float:
-        return TEETH_PER_WINDOW * self.sawtooth_period_seconds
+        return PERIODS_PER_WINDOW * self.sawtooth_period_seconds
 
     def forget_sawtooth(self) -> None:
         """What is given back from now on counts only if it is gained from now on too."""
-        self._tooth, self._peak = (0.0, 0.0), -math.inf
+        self._sawtooth, self._peak = (0.0, 0.0), -math.inf
 
     def index_at(self, seconds_ago: float) -> int:
         """Of the last reading that is at least so old, or else the first."""
@@ -113,11 +115,11 @@ class Series:
         times, floor = self.times[start:], floor_of(self.values[start:])
         gradual = all(
             abs((_value_at(times, floor, began + part * (now - began)) - value) / height - part)
-            < TOOTH_BEND
+            < SAWTOOTH_TOLERANCE
             for part in (1 / 3, 1 / 2, 2 / 3)
         )
-        if gradual and now - began >= ALIKE * self.sawtooth_period_seconds:
-            self._tooth = (now - began, now)
+        if gradual and now - began >= LEAST_PERIOD_SHARE * self.sawtooth_period_seconds:
+            self._sawtooth = (now - began, now)
 
     def _thin(self) -> None:
         now = self.times[-1]

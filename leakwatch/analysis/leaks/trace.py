@@ -43,7 +43,7 @@ class Suspect:
     lines: Mapping[Line, float] = field(default_factory=dict)  # what each gains in a second
     sources: frozenset[Source] = frozenset()  # the parts of those lines that grow
     room_bytes: float = 0  # allocated by malloc, and not yet written
-    is_tooth: bool = False  # it is no growth, but the height of what comes and goes
+    is_sawtooth: bool = False  # it is no growth, but the height of what comes and goes
     noise: float = 0  # how far off the lines' sum can be by chance, as a share of it
 
     @property
@@ -118,10 +118,10 @@ class Trace:
             measured = (
                 self._measured(metric, {s for group in groups for s in group}, first) or total
             )
-            for proof in (total, measured):
-                if not (measured and proof and _is_proof(proof, least, length)):
+            for lasting in (total, measured):
+                if not (measured and lasting and _is_conclusive(lasting, least, length)):
                     continue
-                if found := self._blame(metric, groups, first, measured, proof):
+                if found := self._suspect_from(metric, groups, first, measured, lasting):
                     return found
         return None
 
@@ -135,7 +135,7 @@ class Trace:
     def has_sources(self, metric: Metric) -> bool:
         return any(self._columns[source][-1] for source in self._sources(metric))
 
-    def has_promise(self, metric: Metric) -> bool:
+    def has_new_growth(self, metric: Metric) -> bool:
         """Whether a line that has not been explained has kept half of what would count."""
         groups = self._growing(metric, 0, 3).items()
         fresh = (
@@ -145,7 +145,7 @@ class Trace:
         )
         return sum(fresh) >= metric.least(self.seconds) / 2
 
-    def is_news(self, suspect: Suspect) -> bool:
+    def is_new(self, suspect: Suspect) -> bool:
         known = self.explained[suspect.metric]
         fresh = [rate for line, rate in suspect.lines.items() if line not in known]
         seconds = suspect.measured.seconds
@@ -171,31 +171,31 @@ class Trace:
         gain = sum(self._gain(source, first) for source in sources)
         return 1 - gain / (total.per_second * min(self.seconds, total.seconds))
 
-    def _blame(
+    def _suspect_from(
         self,
         metric: Metric,
         groups: Mapping[tuple[Source, ...], Growth],
         first: int,
         measured: Growth,
-        proof: Growth,
+        lasting: Growth,
     ) -> Suspect | None:
         """`measured` has the present rate, and `proof` shows that the growth has lasted."""
         rates: dict[Source, float] = {}
         for group, growth in groups.items():
-            counts = any(self._counts_since(source, metric, proof.start) for source in group)
-            if counts and _has_recurred(group, growth, proof):
+            counts = any(self._counts_since(source, metric, lasting.start) for source in group)
+            if counts and _has_recurred(group, growth, lasting):
                 gains = {source: self._gain(source, first) for source in group}
                 per_gain = growth.per_second / sum(gains.values())
                 rates |= {source: gain * per_gain for source, gain in gains.items()}
         needed = LEAST_EXPLAINED * measured.per_second
-        if sum(rates.values()) < max(needed, LEAST_EXPLAINED**2 * proof.per_second):
+        if sum(rates.values()) < max(needed, LEAST_EXPLAINED**2 * lasting.per_second):
             return None
         lines: dict[Line, float] = defaultdict(float)
         for source, rate in rates.items():
             lines[source.line] += rate
         is_clear = all(each.is_clear for each in groups.values())
         growth = replace(
-            proof, per_second=measured.per_second, per_step=measured.per_step, is_clear=is_clear
+            lasting, per_second=measured.per_second, per_step=measured.per_step, is_clear=is_clear
         )
         samples = sum(self._gain(source, first) for source in rates) / (self._sample_bytes or 1)
         noise = 0 if metric.is_count else 2 / math.sqrt(samples)
@@ -241,7 +241,7 @@ class Trace:
         return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
 
 
-def _is_proof(growth: Growth, least: Callable[[float], float], traced_seconds: float) -> bool:
+def _is_conclusive(growth: Growth, least: Callable[[float], float], traced_seconds: float) -> bool:
     """Whether it is a leak's, and the lines were watched beside it for too long to be one tooth."""
     needed = max(
         SHORTEST_TRACE_SECONDS + growth.pause_seconds,

@@ -87,10 +87,10 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
     """`bounded` needs a reason, and growth that has passed its supposed ceiling has none."""
     growth, holder, reserves = evidence.growth, evidence.holder, evidence.reserves
     if holder and holder.filled and finding.kind not in (*COUNTED_KINDS, "shared"):
-        size = max(holder.deep_bytes or 0, int(_unseen_bytes(holder, evidence) or 0))
+        size = max(holder.deep_bytes or 0, int(_estimated_native_bytes(holder, evidence) or 0))
         finding = _filling(finding)
         return replace(finding, size=size, ceiling=int(size / holder.filled))
-    if evidence.is_tooth:
+    if evidence.is_sawtooth:
         return replace(finding, per_second=None, explains=None)
     if reserves:
         largest = max(reserves, key=lambda reserve: reserve.bytes)
@@ -139,7 +139,7 @@ def _may_be_rollout(evidence: Evidence) -> bool:
     return gathers and cycles < 2 and growth.seconds < ROLLOUT_SECONDS
 
 
-def _unseen_bytes(holder: Holder, evidence: Evidence) -> float | None:
+def _estimated_native_bytes(holder: Holder, evidence: Evidence) -> float | None:
     """For a holder of memory that the copy cannot see: its length times what came with each entry."""
     growth = evidence.growth
     if not (holder.owns_native or not evidence.lines) or not holder.entries_per_second:
@@ -156,9 +156,11 @@ def _size(holder: Holder, evidence: Evidence) -> int | None:
         return None
     own = holder.deep_bytes - holder.shared_bytes
     # If no entry came between the two looks, it has at least the growth that was traced to it.
-    unseen = _unseen_bytes(holder, evidence) or evidence.growth.amount * holder.owns_native
-    unseen *= own / max(holder.deep_bytes, 1)
-    return round(min(max(own, min(unseen, evidence.process_gain)), evidence.process_bytes))
+    estimated = (
+        _estimated_native_bytes(holder, evidence) or evidence.growth.amount * holder.owns_native
+    )
+    estimated *= own / max(holder.deep_bytes, 1)
+    return round(min(max(own, min(estimated, evidence.process_gain)), evidence.process_bytes))
 
 
 def _detail(holder: Holder, evidence: Evidence) -> HolderDetail:
@@ -172,7 +174,7 @@ def _detail(holder: Holder, evidence: Evidence) -> HolderDetail:
     )
 
 
-def aged(finding: Finding, start: Moment, end: Moment) -> Finding:
+def confirmed_if_old(finding: Finding, start: Moment, end: Moment) -> Finding:
     """A finding that was seen to grow from `start` to `end`. Its first cycle had begun earlier."""
     seconds, cycles = end.seconds - start.seconds, end.cycle - start.cycle
     needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
@@ -215,7 +217,7 @@ def leak_that_filled(found: OutOfMemory) -> Finding | None:
     )
 
 
-def matters(finding: Finding) -> bool:
+def is_worth_reporting(finding: Finding) -> bool:
     return (
         finding.verdict == "leak" or (finding.ceiling or finding.size or 0) >= LEAST_BOUNDED_BYTES
     )

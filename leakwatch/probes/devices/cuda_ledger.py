@@ -30,7 +30,7 @@ def read_books(starts_anew: bool = False) -> dict[int, DeviceTotals]:
     books = (
         DeviceTotals(*figures, _floors(latest), _floors(spread), refused)  # type: ignore[call-arg]
         for *figures, latest, spread, refused in (
-            native.device_books(starts_anew) if AVAILABLE else ()
+            native.device_totals(starts_anew) if AVAILABLE else ()
         )
     )
     return {book.number: book for book in books}

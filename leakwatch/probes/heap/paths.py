@@ -28,7 +28,7 @@ def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:
 
 def follow(paths: Paths) -> list[Seen | None]:
     """For each step, what it leads to now."""
-    keeper_of = ipython_shell.keepers()
+    keeper_of = ipython_shell.shell_cache_finder()
     return [row and _seen(keeper_of(row[0], row[1][1]), *row) for row in _follow(paths)]
 
 

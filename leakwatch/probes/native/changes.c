@@ -13,13 +13,13 @@
 #define POLL_MICROSECONDS 50
 
 static bool is_locked;
-static uint32_t visits;
+static uint32_t accesses;
 
 /* `apply` is written last, and is NULL until then. */
 static Change queue[QUEUE_LENGTH];
 static uint64_t queue_head, queue_tail;
-HOT uint32_t arriving_count;
-uint16_t arriving_in_cell[ARRIVING_CELLS];
+HOT uint32_t pending_count;
+uint16_t pending_in_cell[PENDING_CELLS];
 
 /* A release that was dropped would look like a leak. So when the queue is full, its address goes into
  * this Bloom filter instead, and every block that may have that address is removed. */
@@ -36,10 +36,10 @@ static uint64_t lost_bits(uintptr_t address) {
 
 static bool is_lost(uintptr_t address) { return !(lost_bits(address) & ~lost_now[lost_word(address)]); }
 
-static void count_arriving(const Change *change, int by) {
+static void count_pending(const Change *change, int by) {
     if (!change->adds_block) return;
-    FETCH_ADD(arriving_in_cell[filter_cell(change->block.address, ARRIVING_CELLS)], by);
-    FETCH_ADD(arriving_count, by);
+    FETCH_ADD(pending_in_cell[filter_cell(change->block.address, PENDING_CELLS)], by);
+    FETCH_ADD(pending_count, by);
 }
 
 static bool enqueue(const Change *change) {
@@ -48,14 +48,14 @@ static bool enqueue(const Change *change) {
     do {
         if ((int64_t)(position - LOAD_IN_ORDER(queue_head)) >= room) return false;
     } while (!REPLACE(queue_tail, position, position + 1));
-    count_arriving(change, +1);
+    count_pending(change, +1);
     Change *place = &queue[position % QUEUE_LENGTH];
     memcpy(&place->block, &change->block, sizeof *change - offsetof(Change, block));
     STORE_IN_ORDER(place->apply, change->apply);
     return true;
 }
 
-static void is_made(const Change *change) {}
+static void already_applied(const Change *change) {}
 
 /* A change that is still being written is passed over. Its hook has not returned, so none of those
  * that were queued before `tail` was read can depend on it. */
@@ -66,8 +66,8 @@ static void make_queued_changes(void) {
         void (*apply)(const Change *) = LOAD_IN_ORDER(change->apply);
         if (!apply) continue;
         apply(change);
-        if (apply != is_made) count_arriving(change, -1);
-        STORE(change->apply, position == head ? NULL : is_made);
+        if (apply != already_applied) count_pending(change, -1);
+        STORE(change->apply, position == head ? NULL : already_applied);
         head += position == head;
     }
     STORE_IN_ORDER(queue_head, head);
@@ -125,12 +125,12 @@ static void remove_from_both(const Change *change) {
 }
 
 /* True if `taken` has what to put back, should the block turn out to live on. */
-bool note_freed(uintptr_t address, Taken *taken) {
+bool note_freed(uintptr_t address, Removed *removed) {
     if (!address) return false;
-    if (taken && table_try_lock()) {
-        *taken = (Taken){table_remove(&trace, address), table_remove(&coarse_table, address)};
+    if (removed && table_try_lock()) {
+        *removed = (Removed){table_remove(&trace, address), table_remove(&coarse_table, address)};
         table_unlock();
-        return taken->traced.address || taken->recorded.address;
+        return removed->traced.address || removed->recorded.address;
     }
     release_now_or_later(&(Change){remove_from_both, .block.address = address});
     return false;
@@ -146,9 +146,9 @@ static void insert_again(Table *table, Block block) {
 static void put_back_traced(const Change *change) { insert_again(&trace, change->block); }
 static void put_back_recorded(const Change *change) { insert_again(&coarse_table, change->block); }
 
-void put_back(const Taken *taken) {
-    if (taken->traced.address) change_now_or_later(&(Change){put_back_traced, taken->traced, .adds_block = true});
-    if (taken->recorded.address) change_now_or_later(&(Change){put_back_recorded, taken->recorded, .adds_block = true});
+void put_back(const Removed *removed) {
+    if (removed->traced.address) change_now_or_later(&(Change){put_back_traced, removed->traced, .adds_block = true});
+    if (removed->recorded.address) change_now_or_later(&(Change){put_back_recorded, removed->recorded, .adds_block = true});
 }
 
 static void unmap_from_both(const Change *change) {
@@ -158,7 +158,7 @@ static void unmap_from_both(const Change *change) {
 
 void note_unmapped(uintptr_t start, size_t size) {
     /* While the lock is held, a count can be 0 between the removal of a range and the return of its rest. */
-    if (!(LOAD_IN_ORDER(arriving_count) || LOAD_IN_ORDER(trace.range_count) || LOAD_IN_ORDER(coarse_table.range_count) ||
+    if (!(LOAD_IN_ORDER(pending_count) || LOAD_IN_ORDER(trace.range_count) || LOAD_IN_ORDER(coarse_table.range_count) ||
           LOAD_IN_ORDER(is_locked)))
         return;
     size_t page = (size_t)getpagesize();
@@ -166,15 +166,15 @@ void note_unmapped(uintptr_t start, size_t size) {
     if (!change_now(&change) && !enqueue(&change)) STORE_IN_ORDER(has_lost_unmapping, true);
 }
 
-Sites *begin_visit(const Table *table) {
+Sites *begin_access(const Table *table) {
     if (!LOAD(table->sites)) return NULL;
-    FETCH_ADD(visits, 1);
+    FETCH_ADD(accesses, 1);
     Sites *sites = LOAD_IN_ORDER(table->sites);
-    if (!sites) end_visit();
+    if (!sites) end_access();
     return sites;
 }
 
-void end_visit(void) { FETCH_ADD(visits, -1); }
+void end_access(void) { FETCH_ADD(accesses, -1); }
 
 bool wait_until_zero(const uint32_t *count) {
     double deadline = seconds_on(CLOCK_MONOTONIC) + 1;
@@ -185,15 +185,15 @@ bool wait_until_zero(const uint32_t *count) {
     return true;
 }
 
-bool wait_for_visits(void) { return wait_until_zero(&visits); }
+bool wait_for_accesses(void) { return wait_until_zero(&accesses); }
 
 /* Only what is not 0 is written, so that the child goes on sharing those pages. */
 static void in_child(void) {
     tables_forget_in_child();
     for (uint64_t position = queue_head; position < queue_tail; position++) queue[position % QUEUE_LENGTH].apply = NULL;
-    if (queue_head != queue_tail) memset(arriving_in_cell, 0, sizeof arriving_in_cell);
+    if (queue_head != queue_tail) memset(pending_in_cell, 0, sizeof pending_in_cell);
     queue_head = queue_tail;
-    arriving_count = visits = 0;
+    pending_count = accesses = 0;
     is_locked = false;
 }
 

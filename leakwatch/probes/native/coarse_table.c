@@ -23,8 +23,8 @@ static void note_refusal(const Change *change) {
     if (table_update_site(&coarse_table, &block)) refusal = (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site};
 }
 
-static void enter(Block block, Pool pool, void *caller) {
-    Sites *sites = begin_visit(&coarse_table);
+static void record(Block block, Pool pool, void *caller) {
+    Sites *sites = begin_access(&coarse_table);
     if (!sites) return;
     block.generation = sites_generation(sites);
     block.site = sites_find_current(sites, pool, caller);
@@ -37,7 +37,7 @@ static void enter(Block block, Pool pool, void *caller) {
         change_now_or_later(&(Change){note_refusal, .block = block});
         recorder_notice_refusal(sites, (Refusal){block.size, seconds_on(CLOCK_REALTIME), block.site});
     }
-    end_visit();
+    end_access();
 }
 
 /* For a block that did not pass. It is null if the allocation failed. */
@@ -50,6 +50,6 @@ void coarse_table_sample(void *address, size_t size, Pool pool, void *caller) {
         this_thread.has_drawn = true;
     }
     if (is_sample)
-        enter((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, COARSE_INTERVAL), 0, 0, 0}, pool, caller);
+        record((Block){(uintptr_t)address, size, is_large ? 1 : weight_of(size, COARSE_INTERVAL), 0, 0, 0}, pool, caller);
     errno = saved_errno;
 }

@@ -32,7 +32,7 @@ static bool must_stop(Copy *copy) {
     return copy->is_cut_short;
 }
 
-static inline bool is_over(Copy *copy) { return ++copy->visits % TURNS_BETWEEN_CLOCKS ? copy->is_cut_short : must_stop(copy); }
+static inline bool is_over(Copy *copy) { return ++copy->visits % ITERATIONS_PER_CLOCK_READ ? copy->is_cut_short : must_stop(copy); }
 
 static void *add_row(Copy *copy, Column *column, size_t size) {
     copy->rows++;
@@ -52,13 +52,13 @@ static inline char *leaf_at(const Copy *copy, size_t slot) {
 
 static inline size_t bit_of(uintptr_t address) { return address % (1 << LEAF_SHIFT) >> 4; }
 
-static bool was_met(const Copy *copy, uintptr_t address) {
+static bool was_seen(const Copy *copy, uintptr_t address) {
     size_t slot = directory_slot(copy, (uint32_t)(address >> LEAF_SHIFT)), bit = bit_of(address);
     return copy->table->directory[slot].leaf && leaf_at(copy, slot)[bit / 8] >> bit % 8 & 1;
 }
 
 /* True the first time that an address is given. */
-static bool meet(Copy *copy, uintptr_t address) {
+static bool mark_seen(Copy *copy, uintptr_t address) {
     uint32_t number = (uint32_t)(address >> LEAF_SHIFT);
     size_t slot = directory_slot(copy, number), bit = bit_of(address);
     if (UNLIKELY(!copy->table->directory[slot].leaf)) {
@@ -149,7 +149,7 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
     Node *node = add_bare_node(copy, object, number);
     if (!node) return;
     /* Tensors that share a storage count it once. */
-    bool owns_buffer = figures.buffer_bytes > 0 && (!figures.storage || meet(copy, figures.storage));
+    bool owns_buffer = figures.buffer_bytes > 0 && (!figures.storage || mark_seen(copy, figures.storage));
     node->bytes = (float)(own_bytes(object, type, &figures) + (owns_buffer ? (size_t)figures.buffer_bytes : 0));
     node->references = Py_MIN(Py_REFCNT(object), 0xFFFFFF) & 0xFFFFFF;
     node->length = (uint32_t)Py_MIN(Py_MAX(figures.length, 0), UINT32_MAX);
@@ -194,7 +194,7 @@ static void write_batch(Copy *copy) {
         if (ITEMS(copy->nodes, Node)[each->parent].type != TEMPORARIES_TYPE) {
             if (absorb(copy, each)) continue;
             bool comes_by_itself = copy->follows_lists && PyObject_GC_IsTracked(each->child);
-            if (!comes_by_itself && meet(copy, (uintptr_t)each->child)) add_node(copy, each->child, true);
+            if (!comes_by_itself && mark_seen(copy, (uintptr_t)each->child)) add_node(copy, each->child, true);
         }
         Edge *edge = column_add(&copy->edges, sizeof *edge);
         if (edge) edge->unresolved = (uint64_t)(uintptr_t)each->child << 16 | each->position;
@@ -267,7 +267,7 @@ static void add_namespace(Copy *copy, Root *root, PyObject *namespace) {
  * reached through the outermost frame that has them, which will last longest. */
 static void add_frames_globals(Copy *copy, const FramePlace *place) {
     uint32_t *number = &copy->table->root_of_globals[spread((uintptr_t)place->globals) >> (64 - GLOBALS_BITS)];
-    Root *root = meet(copy, (uintptr_t)place->globals) ? add_root(copy, GLOBALS_ROOT) : NULL;
+    Root *root = mark_seen(copy, (uintptr_t)place->globals) ? add_root(copy, GLOBALS_ROOT) : NULL;
     if (root) {
         *number = (uint32_t)COUNT(copy->roots, Root);
         root->place = *place;
@@ -308,7 +308,7 @@ static int add_frame(const FramePlace *place, void *context) {
 
 static int is_new_node(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
     Copy *copy = context;
-    return is_over(copy) || (!was_met(copy, (uintptr_t)child) && bytes_to_share(copy, child) < 0);
+    return is_over(copy) || (!was_seen(copy, (uintptr_t)child) && bytes_to_share(copy, child) < 0);
 }
 
 /* Repeats wait until all other names have been followed, and count only if they hold something more. */
@@ -323,7 +323,7 @@ static int add_repeat(const FramePlace *place, void *context) {
 
 static void claim_module(Copy *copy, PyObject *modules, PyObject *name) {
     PyObject *namespace = module_namespace(modules, name);
-    Root *root = namespace && meet(copy, (uintptr_t)namespace) ? add_root(copy, MODULE_ROOT) : NULL;
+    Root *root = namespace && mark_seen(copy, (uintptr_t)namespace) ? add_root(copy, MODULE_ROOT) : NULL;
     if (root) root->module_name = name;
 }
 
@@ -352,7 +352,7 @@ static void add_postponed(Copy *copy) {
 static int add_unreached(PyObject *object, void *context) {
     Copy *copy = context;
     size_t count = COUNT(copy->nodes, Node);
-    if (meet(copy, (uintptr_t)object)) add_node(copy, object, false);
+    if (mark_seen(copy, (uintptr_t)object)) add_node(copy, object, false);
     if (COUNT(copy->nodes, Node) > count) ITEMS(copy->nodes, Node)[count].flags |= FROM_LISTS;
     if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH / 8) expand(copy); /* while they are cached */
     return is_over(copy);

@@ -127,10 +127,10 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
         return NULL;
     copy.samples = of_coarse_table ? &coarse_table : &trace;
     copy.most_bytes = (size_t)Py_MAX(most_bytes, 0);
-    bool was_inside = this_thread.inside; /* in a check, this thread's allocations are sampled */
-    this_thread.inside = true;
+    bool was_skipping = this_thread.skips_sampling; /* in a check, this thread's allocations are sampled */
+    this_thread.skips_sampling = true;
     PyObject *result = take_and_export(&copy, modules, users, seconds);
-    this_thread.inside = was_inside;
+    this_thread.skips_sampling = was_skipping;
     Column *columns[] = {&copy.nodes, &copy.edges,  &copy.types,          &copy.leaves,    &copy.roots,
                          &copy.hits,  &copy.blocks, &copy.device_tensors, &copy.postponed, &copy.tables};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);

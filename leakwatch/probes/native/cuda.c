@@ -38,7 +38,7 @@ static __thread struct {
     int device;         /* of its last allocation */
     bool runs_backward; /* it is one of autograd's, which work for a caller */
     bool is_name_known;
-} this_user __attribute__((tls_model("initial-exec")));
+} cuda_thread __attribute__((tls_model("initial-exec")));
 static PyObject *waiting_function;
 static bool is_function_due, is_opening;
 
@@ -66,17 +66,17 @@ static NOINLINE void look_up_site(Sites *sites, Caller caller, Change *change) {
 /* Such a thread has no frames, but in a hook or a compiled function. Newer releases also name it. */
 static void recognise_autograd(bool has_frames) {
     char name[16] = "";
-    if (!this_user.is_name_known) prctl(PR_GET_NAME, name);
-    this_user.is_name_known = true;
-    this_user.runs_backward = !has_frames || !strncmp(name, "pt_autograd_", strlen("pt_autograd_"));
+    if (!cuda_thread.is_name_known) prctl(PR_GET_NAME, name);
+    cuda_thread.is_name_known = true;
+    cuda_thread.runs_backward = !has_frames || !strncmp(name, "pt_autograd_", strlen("pt_autograd_"));
 }
 
 static void change_with_site(Change *change) {
-    Sites *sites = begin_visit(&device_table);
+    Sites *sites = begin_access(&device_table);
     if (!sites) return;
     uint64_t fingerprint = stack_fingerprint();
-    if (LOAD(caller_count) && !this_user.runs_backward) recognise_autograd(fingerprint);
-    Caller caller = this_user.runs_backward ? caller_for(change->device) : (Caller){.bits = 0};
+    if (LOAD(caller_count) && !cuda_thread.runs_backward) recognise_autograd(fingerprint);
+    Caller caller = cuda_thread.runs_backward ? caller_for(change->device) : (Caller){.bits = 0};
     uint64_t epoch = (uint64_t)LOAD(period) << 32 | (change->block.generation = sites_generation(sites));
     uint64_t key = spread(spread(spread(fingerprint + (uint64_t)change->device) ^ caller.bits) + epoch);
     uint64_t *recent = &recent_sites[key >> (64 - RECENT_BITS)], known = LOAD_IN_ORDER(*recent);
@@ -87,7 +87,7 @@ static void change_with_site(Change *change) {
         if (change->block.site != NO_SITE) STORE_IN_ORDER(*recent, key >> 16 << 16 | change->block.site);
     }
     change_now_or_later(change);
-    end_visit();
+    end_access();
 }
 
 /* Most programs never use a device, so the table is made at the first call. */
@@ -95,7 +95,7 @@ static bool is_followed(Device device) {
     if (device.type != CUDA_DEVICE_TYPE || (unsigned)device.index >= MOST_DEVICES) return false;
     if (UNLIKELY(!LOAD(device_table.slots)) && patch_serves_devices() && !EXCHANGE(is_opening, true)) {
         if (!LOAD_IN_ORDER(device_table.slots)) {
-            books_clear();
+            totals_clear();
             device_table.counters.interval = SMALLEST_BLOCK;
             table_open(&device_table);
         }
@@ -119,10 +119,10 @@ static int call_waiting_function(void *unused) {
 }
 
 /* Gives the block with its turn, and with a site of the present generation or NO_SITE. */
-static Block enter_in_books(const Change *change) {
+static Block update_totals(const Change *change) {
     Block block = change->block;
-    block.tag = books_enter(change->device, change->allocated, change->reserved);
-    if (change->runs_model) books_note_model(change->device);
+    block.tag = totals_update(change->device, change->allocated, change->reserved);
+    if (change->runs_model) totals_note_model(change->device);
     if (!table_update_site(&device_table, &block)) block.site = NO_SITE;
     Site *site = block.site == NO_SITE ? NULL : site_at(device_table.sites, block.site);
     if (site && !site->sampled_at) site->sampled_at = 1.0 + block.tag;
@@ -131,24 +131,24 @@ static Block enter_in_books(const Change *change) {
 
 static void add_block(const Change *change) {
     if (!device_table.sites) return;
-    Block block = enter_in_books(change);
+    Block block = update_totals(change);
     if (block.site != NO_SITE) table_insert(&device_table, block);
 }
 
 static void remove_block(const Change *change) {
     if (!device_table.sites) return;
     table_remove(&device_table, change->block.address);
-    books_enter(change->device, change->allocated, change->reserved);
+    totals_update(change->device, change->allocated, change->reserved);
 }
 
 static void note_failure(const Change *change) {
-    if (device_table.sites) books_refuse(change->device, enter_in_books(change).site);
+    if (device_table.sites) totals_note_failure(change->device, update_totals(change).site);
 }
 
 static void note_usage(Change change, int64_t size) {
     change.apply = size > 0 ? add_block : remove_block;
     if (size <= 0) return release_now_or_later(&change);
-    this_user.device = change.device;
+    cuda_thread.device = change.device;
     change_with_site(&change);
     if (UNLIKELY(LOAD(is_function_due)) && !is_finalizing() && EXCHANGE(is_function_due, false))
         Py_AddPendingCall(call_waiting_function, NULL);
@@ -173,10 +173,10 @@ static void hook_report_failure(int64_t size, size_t allocated, size_t reserved,
 /* Its site is found now, since another thread could not be sure that its frames are still there.
  * NULL if there is no room for it. */
 static Caller *start_waiting(void) {
-    Sites *sites = begin_visit(&device_table);
+    Sites *sites = begin_access(&device_table);
     if (!sites) return NULL;
-    Caller caller = {{sites_find_current(sites, MALLOC, NULL), (uint16_t)sites_generation(sites), (int8_t)this_user.device, true}};
-    end_visit();
+    Caller caller = {{sites_find_current(sites, MALLOC, NULL), (uint16_t)sites_generation(sites), (int8_t)cuda_thread.device, true}};
+    end_access();
     for (Caller *place = callers; place < callers + MOST_CALLERS; place++) {
         uint64_t none = 0;
         if (!REPLACE(place->bits, none, caller.bits)) continue;
@@ -186,7 +186,7 @@ static Caller *start_waiting(void) {
     return NULL;
 }
 
-static void end_backward(const Change *change) { books_end_backward(); }
+static void end_backward(const Change *change) { totals_end_backward(); }
 
 static void stop_waiting(Caller **place) {
     if (*place && EXCHANGE((*place)->bits, 0)) FETCH_ADD(caller_count, -1);
@@ -207,7 +207,7 @@ typedef uintptr_t Word;
 
 static Vector (*real_execute)(PARAMETERS);
 static Vector hook_execute(PARAMETERS) {
-    if (this_user.runs_backward || !LOAD(device_table.slots)) return real_execute(ARGUMENTS);
+    if (cuda_thread.runs_backward || !LOAD(device_table.slots)) return real_execute(ARGUMENTS);
     __attribute__((cleanup(stop_waiting))) Caller *place = start_waiting(); /* also when it throws */
     return real_execute(ARGUMENTS);
 }
@@ -243,7 +243,7 @@ PyObject *device_generation(PyObject *self, PyObject *may_renumber) {
     STORE(period, period + (may_renumber == Py_True));
     if (may_renumber == Py_True && sites_share_used(device_table.sites) > used_share + NEW_SITES_SHARE) {
         table_retire_unused_sites(&device_table, NULL);
-        books_forget_sites();
+        totals_forget_sites();
         used_share = sites_share_used(device_table.sites);
     }
     if (device_table.least_interval && device_table.block_count < MAX_BLOCKS / 4) { /* it need be thin no longer */

@@ -11,13 +11,13 @@
 
 #define MOST_DEVICES 64
 
-void books_clear(void);
+void totals_clear(void);
 /* Gives the turn. */
-uint32_t books_enter(int device, size_t allocated, size_t reserved);
-void books_refuse(int device, uint32_t site);
-void books_note_model(int device);
-void books_forget_sites(void);
-void books_end_backward(void);
+uint32_t totals_update(int device, size_t allocated, size_t reserved);
+void totals_note_failure(int device, uint32_t site);
+void totals_note_model(int device);
+void totals_forget_sites(void);
+void totals_end_backward(void);
 
 /* cuda.c: the hooks */
 void cuda_init(void);

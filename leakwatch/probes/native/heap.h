@@ -65,20 +65,20 @@ static inline int by_address(const void *first, const void *second) {
 
 typedef struct {
     double seconds;
-    size_t turns;
+    size_t iterations;
     bool has_passed;
 } Deadline;
 
 /* For a call that is given no limit. With the turns that it overruns, it stays within 1.3 s. */
 #define LONGEST_SEARCH_SECONDS 1.0
 /* Reading that clock is a system call, which takes as long as a few dozen turns. */
-#define TURNS_BETWEEN_CLOCKS 4096
+#define ITERATIONS_PER_CLOCK_READ 4096
 
 static inline double thread_seconds(void) { return seconds_on(CLOCK_THREAD_CPUTIME_ID); }
 static inline Deadline deadline_in(double seconds) { return (Deadline){.seconds = thread_seconds() + seconds}; }
 
 static inline bool is_late(Deadline *deadline) {
-    if (UNLIKELY(++deadline->turns % TURNS_BETWEEN_CLOCKS == 0)) deadline->has_passed = thread_seconds() > deadline->seconds;
+    if (UNLIKELY(++deadline->iterations % ITERATIONS_PER_CLOCK_READ == 0)) deadline->has_passed = thread_seconds() > deadline->seconds;
     return deadline->has_passed;
 }
 

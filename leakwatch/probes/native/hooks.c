@@ -63,14 +63,14 @@ static NOINLINE void release(PARAMETERS, void (*real)(PARAMETERS)) {
         else real_##name(ARGUMENTS);                                       \
     }
 
-static void leave(bool *was_inside) { this_thread.inside = *was_inside; }
+static void leave(bool *was_skipping) { this_thread.skips_sampling = *was_skipping; }
 
 /* `new` calls malloc, which must not count again, and may throw through this frame. */
 static NOINLINE void *allocate_by_new(PARAMETERS, void *(*real)(PARAMETERS), void *caller) {
     void *block;
     {
-        __attribute__((cleanup(leave))) bool was_inside = this_thread.inside;
-        this_thread.inside = true;
+        __attribute__((cleanup(leave))) bool was_skipping = this_thread.skips_sampling;
+        this_thread.skips_sampling = true;
         block = real(ARGUMENTS);
     }
     return allocated(block, a, caller);
@@ -148,11 +148,11 @@ static int hook_posix_memalign(void **block, size_t alignment, size_t size) {
 
 static void *(*real_realloc)(void *, size_t);
 static void *hook_realloc(void *old, size_t size) {
-    Taken taken;
-    bool was_sampled = note_release(old, &taken);
+    Removed removed;
+    bool was_sampled = note_release(old, &removed);
     void *block;
     while (!(block = real_realloc(old, size)) && size && reserve_makes_room_for(size)) continue;
-    if (!block && size && was_sampled) put_back(&taken); /* it failed, and `old` lives */
+    if (!block && size && was_sampled) put_back(&removed); /* it failed, and `old` lives */
     return allocated(size ? recorded(block, size, MALLOC, CALLER) : block, size, CALLER);
 }
 

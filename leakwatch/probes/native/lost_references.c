@@ -5,17 +5,17 @@
 
 #include <frameobject.h>
 
-#define MOST_NEWBORN 128
+#define MOST_NEW_BLOCKS 128
 #define MOST_FOLLOWED 192
 #define MOST_OF_A_TYPE 12
 #define MOST_GAINS 2
 /* After this many close looks with no gain, an object makes room for another. */
-#define PATIENCE_LOOKS 1500
+#define MOST_IDLE_SCANS 1500
 /* How far a look goes: into the innermost frames' variables, and so many references on from there. */
 #define MOST_FRAMES 12
 #define MOST_VISITS 1500
 #define MOST_VISITS_EACH 200
-#define MET_BITS 12
+#define VISITED_BITS 12
 /* No object lies below this, and one with so many references is of no interest. */
 #define LOWEST_ADDRESS 4096
 
@@ -24,123 +24,123 @@ typedef struct {
     uint32_t serial; /* in its tag in the table, which tells it from a later block at that address */
     uint32_t size;
     bool is_blamed; /* made by a blamed line, or holding what is */
-} Birth;
+} NewBlock;
 
 typedef struct {
-    Birth birth;
+    NewBlock allocation;
     PyObject *object;
     PyTypeObject *type;
     int32_t references, found; /* at the last look */
     /* References that came as a Python function was entered, at this depth. They are its arguments
      * or, if they outlast it, were taken by the native code that called it. */
     int32_t passing, passing_depth;
-    uint32_t idle_looks;
-    bool is_new, is_in_sight, has_been_in_sight;
+    uint32_t idle_scans;
+    bool is_new, is_reachable, has_been_reachable;
     uint16_t gains[MOST_GAINS], gain_count; /* the calls that kept it */
     uint16_t last_handed_to;                /* the call after which nothing in sight referred to it */
 } Followed;
 
 typedef struct {
     PyObject *object, *holder; /* the first that was found to refer to it, unless that is a variable */
-    uint32_t look;
+    uint32_t scan;
     int32_t found;
     bool is_queued, is_followed;
-} Met;
+} Visited;
 
 typedef struct {
     Layouts layouts;
-    Birth newborn[MOST_NEWBORN];
+    NewBlock new_blocks[MOST_NEW_BLOCKS];
     Followed followed[MOST_FOLLOWED];
-    Met met[1 << MET_BITS];
+    Visited visited[1 << VISITED_BITS];
     PyObject *queue[MOST_VISITS + MOST_FOLLOWED + MOST_FRAMES];
     PyObject *expanded;
-    size_t births, count, queued, visits, visits_end, frames, type_count;
-    uint32_t site, serial, look;
+    size_t new_count, count, queued, visits, visits_end, frames, type_count;
+    uint32_t site, serial, scan;
     uintptr_t types[]; /* of the heap's copy, in order */
-} Keepers;
+} State;
 
 static Column memory;
-#define keepers ((Keepers *)memory.data)
+#define state ((State *)memory.data)
 
-bool keepers_start(const Py_buffer *types, const Layouts *layouts) {
-    if (!column_add(&memory, sizeof(Keepers) + (size_t)types->len)) return false;
-    memcpy(keepers->types, types->buf, (size_t)types->len);
-    keepers->type_count = (size_t)types->len / sizeof(uintptr_t);
-    keepers->layouts = *layouts;
+bool lost_references_start(const Py_buffer *types, const Layouts *layouts) {
+    if (!column_add(&memory, sizeof(State) + (size_t)types->len)) return false;
+    memcpy(state->types, types->buf, (size_t)types->len);
+    state->type_count = (size_t)types->len / sizeof(uintptr_t);
+    state->layouts = *layouts;
     table_lock();
-    keepers->site = trace.slots ? sites_find(trace.sites, &(Stack){0}, FOLLOWED, NULL) : NO_SITE;
+    state->site = trace.slots ? sites_find(trace.sites, &(Stack){0}, FOLLOWED, NULL) : NO_SITE;
     table_unlock();
-    return keepers->site != NO_SITE;
+    return state->site != NO_SITE;
 }
 
-void keepers_end(void) { column_free(&memory); }
+void lost_references_end(void) { column_free(&memory); }
 
 /* These three need the lock. */
 
-static Block *block_of(const Birth *birth) {
-    Block *block = birth->block ? table_find(&trace, birth->block) : NULL;
-    return block && block->tag >> NATIVE_STACK_BITS == birth->serial ? block : NULL;
+static Block *block_of(const NewBlock *allocation) {
+    Block *block = allocation->block ? table_find(&trace, allocation->block) : NULL;
+    return block && block->tag >> NATIVE_STACK_BITS == allocation->serial ? block : NULL;
 }
 
-static void forget(Birth *birth) {
-    const Block *block = block_of(birth);
-    if (block && block->site == keepers->site) table_remove(&trace, birth->block);
-    birth->block = 0;
+static void forget(NewBlock *allocation) {
+    const Block *block = block_of(allocation);
+    if (block && block->site == state->site) table_remove(&trace, allocation->block);
+    allocation->block = 0;
 }
 
 /* A block that was sampled stays a sample. Any other goes into the table with no weight. */
-static Birth enter(uintptr_t address, size_t size, bool is_blamed) {
-    keepers->serial = keepers->serial % (UINT32_MAX >> NATIVE_STACK_BITS) + 1;
-    if (trace.slots && !table_find(&trace, address)) table_insert(&trace, (Block){address, size, 0, keepers->site, 0, 0});
+static NewBlock add_to_table(uintptr_t address, size_t size, bool is_blamed) {
+    state->serial = state->serial % (UINT32_MAX >> NATIVE_STACK_BITS) + 1;
+    if (trace.slots && !table_find(&trace, address)) table_insert(&trace, (Block){address, size, 0, state->site, 0, 0});
     Block *block = table_find(&trace, address);
-    if (block) block->tag = block->tag % (1 << NATIVE_STACK_BITS) | keepers->serial << NATIVE_STACK_BITS;
-    return (Birth){address, keepers->serial, (uint32_t)Py_MIN(size, UINT32_MAX), is_blamed};
+    if (block) block->tag = block->tag % (1 << NATIVE_STACK_BITS) | state->serial << NATIVE_STACK_BITS;
+    return (NewBlock){address, state->serial, (uint32_t)Py_MIN(size, UINT32_MAX), is_blamed};
 }
 
-void keepers_note_birth(void *address, size_t size, bool is_blamed) {
+void lost_references_note_block(void *address, size_t size, bool is_blamed) {
     if (!table_try_lock()) return; /* this is a hook, and one object more or less does not matter */
-    Birth *birth = &keepers->newborn[keepers->births++ % MOST_NEWBORN];
-    forget(birth);
-    *birth = enter((uintptr_t)address, size, is_blamed);
+    NewBlock *allocation = &state->new_blocks[state->new_count++ % MOST_NEW_BLOCKS];
+    forget(allocation);
+    *allocation = add_to_table((uintptr_t)address, size, is_blamed);
     table_unlock();
 }
 
 /* A block may be a table of keys or a buffer, so it counts only with a known type in the right place. */
-static PyObject *object_in(const Birth *birth) {
-    for (uint32_t offset = 0; offset <= 32 && offset + sizeof(PyObject) <= birth->size; offset += 16) {
-        PyObject *object = (PyObject *)(birth->block + offset);
-        if (bsearch(&object->ob_type, keepers->types, keepers->type_count, sizeof(uintptr_t), by_address))
+static PyObject *object_in(const NewBlock *allocation) {
+    for (uint32_t offset = 0; offset <= 32 && offset + sizeof(PyObject) <= allocation->size; offset += 16) {
+        PyObject *object = (PyObject *)(allocation->block + offset);
+        if (bsearch(&object->ob_type, state->types, state->type_count, sizeof(uintptr_t), by_address))
             return header_bytes_of(Py_TYPE(object)) == offset ? object : NULL;
     }
     return NULL;
 }
 
-static void begin_anew(Followed *each) {
-    *each = (Followed){.birth = each->birth, .object = each->object, .type = each->type, .references = 1, .is_new = true};
+static void reset(Followed *each) {
+    *each = (Followed){.allocation = each->allocation, .object = each->object, .type = each->type, .references = 1, .is_new = true};
 }
 
-static bool adopt(const Birth *birth) {
-    PyObject *object = block_of(birth) ? object_in(birth) : NULL;
+static bool start_following(const NewBlock *allocation) {
+    PyObject *object = block_of(allocation) ? object_in(allocation) : NULL;
     size_t alike = 0;
-    for (const Followed *each = keepers->followed; object && each < keepers->followed + keepers->count; each++)
-        alike += each->type == Py_TYPE(object) && each->birth.is_blamed == birth->is_blamed;
-    if (!object || alike >= MOST_OF_A_TYPE || keepers->count == MOST_FOLLOWED) return false;
-    keepers->followed[keepers->count] = (Followed){.birth = *birth, .object = object, .type = Py_TYPE(object)};
-    begin_anew(&keepers->followed[keepers->count++]);
+    for (const Followed *each = state->followed; object && each < state->followed + state->count; each++)
+        alike += each->type == Py_TYPE(object) && each->allocation.is_blamed == allocation->is_blamed;
+    if (!object || alike >= MOST_OF_A_TYPE || state->count == MOST_FOLLOWED) return false;
+    state->followed[state->count] = (Followed){.allocation = *allocation, .object = object, .type = Py_TYPE(object)};
+    reset(&state->followed[state->count++]);
     return true;
 }
 
-static bool update_followed(bool is_close) {
+static bool update_followed(bool is_thorough) {
     if (!table_try_lock()) return false;
-    for (size_t at = keepers->count; at--;) {
-        Followed *each = &keepers->followed[at];
-        if (block_of(&each->birth) && (each->gain_count || (each->idle_looks += is_close) < PATIENCE_LOOKS)) continue;
-        forget(&each->birth);
-        *each = keepers->followed[--keepers->count];
+    for (size_t at = state->count; at--;) {
+        Followed *each = &state->followed[at];
+        if (block_of(&each->allocation) && (each->gain_count || (each->idle_scans += is_thorough) < MOST_IDLE_SCANS)) continue;
+        forget(&each->allocation);
+        *each = state->followed[--state->count];
     }
-    for (size_t at = Py_MIN(keepers->births, MOST_NEWBORN); at--; keepers->newborn[at].block = 0)
-        if (!adopt(&keepers->newborn[at])) forget(&keepers->newborn[at]);
-    keepers->births = 0;
+    for (size_t at = Py_MIN(state->new_count, MOST_NEW_BLOCKS); at--; state->new_blocks[at].block = 0)
+        if (!start_following(&state->new_blocks[at])) forget(&state->new_blocks[at]);
+    state->new_count = 0;
     table_unlock();
     return true;
 }
@@ -154,28 +154,28 @@ static bool is_in_use(const Followed *each) {
 }
 
 /* What this look has seen of an address. The table has room for more than one look can meet. */
-static Met *met(PyObject *object) {
-    size_t slot = spread((uintptr_t)object) >> (64 - MET_BITS);
-    while (keepers->met[slot].look == keepers->look && keepers->met[slot].object != object) slot = (slot + 1) % (1 << MET_BITS);
-    if (keepers->met[slot].look != keepers->look) keepers->met[slot] = (Met){.object = object, .look = keepers->look};
-    return &keepers->met[slot];
+static Visited *visited(PyObject *object) {
+    size_t slot = spread((uintptr_t)object) >> (64 - VISITED_BITS);
+    while (state->visited[slot].scan == state->scan && state->visited[slot].object != object) slot = (slot + 1) % (1 << VISITED_BITS);
+    if (state->visited[slot].scan != state->scan) state->visited[slot] = (Visited){.object = object, .scan = state->scan};
+    return &state->visited[slot];
 }
 
 /* Code leads to all of the heap, and a frame's variables are counted as those of the thread. */
 static void enqueue(PyObject *object) {
-    Met *seen = met(object);
+    Visited *seen = visited(object);
     if (seen->is_queued || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) ||
         PyFrame_Check(object) || is_generator(object))
         return;
     seen->is_queued = true;
-    keepers->queue[keepers->queued++] = object;
+    state->queue[state->queued++] = object;
 }
 
 static int count_reference(PyObject *child, Py_ssize_t position, PyObject *key, void *frame) {
-    if (keepers->visits >= keepers->visits_end) return 1;
-    keepers->visits++;
-    Met *seen = met(child);
-    if (!seen->found) seen->holder = frame ? NULL : keepers->expanded;
+    if (state->visits >= state->visits_end) return 1;
+    state->visits++;
+    Visited *seen = visited(child);
+    if (!seen->found) seen->holder = frame ? NULL : state->expanded;
     seen->found += !(frame && frame_borrows_local(frame, position));
     enqueue(child);
     return 0;
@@ -183,48 +183,48 @@ static int count_reference(PyObject *child, Py_ssize_t position, PyObject *key, 
 
 /* It may be stale, so it is no reference, but shows that a new object was given to Python. */
 static int note_temporary(PyObject *address, Py_ssize_t position, PyObject *key, void *unused) {
-    for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
-        if (each->object == address && each->is_new) each->is_in_sight = each->has_been_in_sight = true;
+    for (Followed *each = state->followed; each < state->followed + state->count; each++)
+        if (each->object == address && each->is_new) each->is_reachable = each->has_been_reachable = true;
     return 0;
 }
 
-static void allow_visits(void) { keepers->visits_end = Py_MIN(keepers->visits + MOST_VISITS_EACH, MOST_VISITS); }
+static void allow_visits(void) { state->visits_end = Py_MIN(state->visits + MOST_VISITS_EACH, MOST_VISITS); }
 
 static int count_in_frame(const FramePlace *place, void *unused) {
     if (place->thread != PyThread_get_thread_ident()) return 0;
-    if (++keepers->frames == 1) frame_each_temporary(place->frame, note_temporary, NULL);
+    if (++state->frames == 1) frame_each_temporary(place->frame, note_temporary, NULL);
     allow_visits();
     frame_each_local(place->frame, count_reference, place->frame);
     enqueue(place->globals);
-    return keepers->frames == MOST_FRAMES;
+    return state->frames == MOST_FRAMES;
 }
 
 static void count_references(void) {
-    keepers->look++;
-    keepers->queued = keepers->visits = keepers->frames = 0;
+    state->scan++;
+    state->queued = state->visits = state->frames = 0;
     each_frame(count_in_frame, NULL);
-    for (const Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
-        if (each->has_been_in_sight && is_in_use(each)) enqueue(each->object);
-    for (size_t at = 0; at < keepers->queued && keepers->visits < MOST_VISITS; at++) {
+    for (const Followed *each = state->followed; each < state->followed + state->count; each++)
+        if (each->has_been_reachable && is_in_use(each)) enqueue(each->object);
+    for (size_t at = 0; at < state->queued && state->visits < MOST_VISITS; at++) {
         allow_visits();
-        keepers->expanded = keepers->queue[at];
-        each_child(keepers->expanded, false, layout_of(&keepers->layouts, Py_TYPE(keepers->expanded)), count_reference, NULL);
+        state->expanded = state->queue[at];
+        each_child(state->expanded, false, layout_of(&state->layouts, Py_TYPE(state->expanded)), count_reference, NULL);
     }
 }
 
 /* Python reuses dead lists, dicts and tuples without the allocator, so those that hold a blamed
  * object are taken up as they come into sight. A module's globals are found as no one's. */
-static void adopt_holders(void) {
+static void follow_holders(void) {
     if (!table_try_lock()) return;
-    for (size_t at = 0; at < keepers->count; at++) met(keepers->followed[at].object)->is_followed = true;
-    for (size_t at = 0; at < keepers->count; at++) { /* it grows meanwhile */
-        PyObject *holder = keepers->followed[at].birth.is_blamed ? met(keepers->followed[at].object)->holder : NULL;
-        if (!holder || met(holder)->is_followed || !met(holder)->found) continue;
+    for (size_t at = 0; at < state->count; at++) visited(state->followed[at].object)->is_followed = true;
+    for (size_t at = 0; at < state->count; at++) { /* it grows meanwhile */
+        PyObject *holder = state->followed[at].allocation.is_blamed ? visited(state->followed[at].object)->holder : NULL;
+        if (!holder || visited(holder)->is_followed || !visited(holder)->found) continue;
         if (!(PyList_CheckExact(holder) || PyDict_CheckExact(holder) || PyTuple_CheckExact(holder))) continue;
-        met(holder)->is_followed = true;
+        visited(holder)->is_followed = true;
         uint8_t header = header_bytes_of(Py_TYPE(holder));
-        Birth birth = enter((uintptr_t)holder - header, header + sizeof(PyObject), true);
-        if (!adopt(&birth)) forget(&birth);
+        NewBlock allocation = add_to_table((uintptr_t)holder - header, header + sizeof(PyObject), true);
+        if (!start_following(&allocation)) forget(&allocation);
     }
     table_unlock();
 }
@@ -236,8 +236,8 @@ static void note_gain(Followed *each) {
     if (each->gain_count < MOST_GAINS) each->gains[each->gain_count++] = this_call();
 }
 
-static void compare(Followed *each, int32_t depth, bool has_gap, bool is_close) {
-    int32_t references = (int32_t)Py_MIN(Py_REFCNT(each->object), INT32_MAX), found = met(each->object)->found;
+static void compare(Followed *each, int32_t depth, bool has_gap, bool is_thorough) {
+    int32_t references = (int32_t)Py_MIN(Py_REFCNT(each->object), INT32_MAX), found = visited(each->object)->found;
     int32_t now = unexplained(references, found), change = now - unexplained(each->references, each->found);
     if (has_gap && !each->is_new) {
         /* There is no telling which call did it. */
@@ -248,7 +248,7 @@ static void compare(Followed *each, int32_t depth, bool has_gap, bool is_close) 
         int32_t passed = Py_MIN(each->passing, Py_MAX(-change, 0));
         each->passing -= passed;
         each->gain_count = (uint16_t)Py_MIN(each->gain_count, Py_MAX(now - each->passing, 0));
-    } else if (each->is_in_sight && !each->is_new && is_close) {
+    } else if (each->is_reachable && !each->is_new && is_thorough) {
         each->last_handed_to = this_call();
     }
     if (each->passing && depth < each->passing_depth) {
@@ -256,35 +256,35 @@ static void compare(Followed *each, int32_t depth, bool has_gap, bool is_close) 
         each->passing = 0;
     }
     if (found) each->last_handed_to = 0;
-    each->is_in_sight = found || (each->is_new && each->is_in_sight);
-    each->has_been_in_sight |= each->is_in_sight;
+    each->is_reachable = found || (each->is_new && each->is_reachable);
+    each->has_been_reachable |= each->is_reachable;
     each->references = references, each->found = found, each->is_new = false;
 }
 
-static bool has_news(int32_t depth) {
-    for (const Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
+static bool has_changes(int32_t depth) {
+    for (const Followed *each = state->followed; each < state->followed + state->count; each++)
         if (is_in_use(each) && (Py_REFCNT(each->object) != each->references || (each->passing && depth < each->passing_depth)))
             return true;
     return false;
 }
 
-bool keepers_look(bool has_gap, bool is_close) {
-    if (!update_followed(is_close)) return false; /* any of those that are followed may have been freed */
-    if (!keepers->count) return true;
+bool lost_references_scan(bool has_gap, bool is_thorough) {
+    if (!update_followed(is_thorough)) return false; /* any of those that are followed may have been freed */
+    if (!state->count) return true;
     int32_t depth = stack_depth();
-    if (!is_close && !has_news(depth)) return true;
+    if (!is_thorough && !has_changes(depth)) return true;
     count_references();
-    adopt_holders();
-    for (Followed *each = keepers->followed; each < keepers->followed + keepers->count; each++)
-        is_in_use(each) ? compare(each, depth, has_gap, is_close) : begin_anew(each);
+    follow_holders();
+    for (Followed *each = state->followed; each < state->followed + state->count; each++)
+        is_in_use(each) ? compare(each, depth, has_gap, is_thorough) : reset(each);
     return true;
 }
 
-PyObject *keepers_rows(void) {
+PyObject *lost_references_rows(void) {
     PyObject *rows = PyList_New(0);
-    for (const Followed *each = keepers ? keepers->followed : NULL; rows && each && each < keepers->followed + keepers->count; each++) {
+    for (const Followed *each = state ? state->followed : NULL; rows && each && each < state->followed + state->count; each++) {
         PyObject *gains = PyBytes_FromStringAndSize((const char *)each->gains, each->gain_count * 2);
-        if (!append_new(rows, Py_BuildValue("KINi", (unsigned long long)each->birth.block, each->birth.serial, gains, each->last_handed_to)))
+        if (!append_new(rows, Py_BuildValue("KINi", (unsigned long long)each->allocation.block, each->allocation.serial, gains, each->last_handed_to)))
             Py_CLEAR(rows);
     }
     return rows;

@@ -10,7 +10,7 @@
 static void close_trace(void) {
     STORE(armed, false);
     table_close(&trace);
-    STORE(orphan, 0);
+    STORE(frameless_site, 0);
 }
 
 PyObject *arm(PyObject *self, PyObject *arguments) {
@@ -202,7 +202,7 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
     X(disarm, METH_NOARGS) \
     X(search_new_libraries, METH_NOARGS) \
     X(start_thread, METH_O) \
-    X(rest, METH_VARARGS) \
+    X(call_while_idle, METH_VARARGS) \
     X(run_fork_hook, METH_O) \
     X(start_listening, METH_VARARGS) \
     X(stop_listening, METH_NOARGS) \
@@ -226,7 +226,7 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
     X(finish_stepping, METH_NOARGS) \
     X(frame, METH_VARARGS) \
     X(has_device_hooks, METH_NOARGS) \
-    X(device_books, METH_O) \
+    X(device_totals, METH_O) \
     X(device_generation, METH_O) \
     X(mark_module_call, METH_O) \
     X(call_at_next_device_allocation, METH_O) \

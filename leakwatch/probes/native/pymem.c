@@ -23,17 +23,17 @@ static int working_threads; /* of our own */
 /* Nearly every call ends here: nothing beneath can count it again, so it is passed straight on. */
 static inline bool passes_unsampled(size_t size) {
     int64_t left = this_thread.until_sample - (int64_t)size;
-    if (UNLIKELY(size - 1 >= largest_passed || left < 0 || LOAD(orphan))) return false;
+    if (UNLIKELY(size - 1 >= largest_passed || left < 0 || LOAD(frameless_site))) return false;
     this_thread.until_sample = left;
     return true;
 }
 
 /* An arena's objects are counted, so its mapping must not be. */
 static void *allocate_arena(void *context, size_t size) {
-    bool was_inside = this_thread.inside;
-    this_thread.inside = true;
+    bool was_skipping = this_thread.skips_sampling;
+    this_thread.skips_sampling = true;
     void *arena = below_arenas.alloc(context, size);
-    this_thread.inside = was_inside;
+    this_thread.skips_sampling = was_skipping;
     return arena;
 }
 
@@ -47,20 +47,20 @@ static void before_uncounted(size_t size) {
 }
 
 static inline void *finish(const PyMemAllocatorEx *below, void *block, size_t size, void *caller) {
-    this_thread.inside = false;
-    if (UNLIKELY(LOAD(orphan))) trace_adopt_orphan();
+    this_thread.skips_sampling = false;
+    if (UNLIKELY(LOAD(frameless_site))) trace_vote_for_waiting_call();
     if (block) note_allocation(block, size, PYTHON, caller);
     if (UNLIKELY(this_thread.is_stepped) && block) stepping_note_allocation(block, size, below == &below_objects, caller);
     return block;
 }
 
 static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size, void *caller) {
-    Taken taken;
-    bool was_sampled = note_release(old, &taken), counted = counting();
+    Removed removed;
+    bool was_sampled = note_release(old, &removed), counted = counting();
     if (!counted) before_uncounted(size);
-    this_thread.inside |= counted;
+    this_thread.skips_sampling |= counted;
     void *block = below->realloc(below->ctx, old, size);
-    if (!block && was_sampled) put_back(&taken);
+    if (!block && was_sampled) put_back(&removed);
     return counted ? finish(below, block, size, caller) : block;
 }
 
@@ -70,7 +70,7 @@ static NOINLINE void *allocate(const PyMemAllocatorEx *below, size_t size, void 
         before_uncounted(size);
         return below->malloc(below->ctx, size);
     }
-    this_thread.inside = true;
+    this_thread.skips_sampling = true;
     return finish(below, below->malloc(below->ctx, size), size, caller);
 }
 
@@ -87,7 +87,7 @@ static NOINLINE void release(const PyMemAllocatorEx *below, void *block) {
     static void *below##_calloc(void *context, size_t count, size_t size) {         \
         reached = true;                                                             \
         if (!counting()) return below.calloc(below.ctx, count, size);               \
-        this_thread.inside = true;                                                  \
+        this_thread.skips_sampling = true;                                                  \
         return finish(&below, below.calloc(below.ctx, count, size), count * size,   \
                       __builtin_return_address(0));                                 \
     }                                                                               \
@@ -139,7 +139,7 @@ void pymem_unwrap(void) {
 
 /* The wrappers are in place while a thread of ours works, so that it sets off no collection. */
 void pymem_set_working(bool is_working) {
-    this_thread.inside = this_thread.is_ours = true;
+    this_thread.skips_sampling = this_thread.is_ours = true;
     this_thread.until_sample = 0;
     working_threads += is_working ? 1 : -1;
     if (is_working) {

@@ -120,10 +120,10 @@ static void put_frames(Draft *draft, const Sites *sites) {
 static size_t own_resident_bytes(void) {
     double resident = (double)LOAD(own_mapped_bytes) - (double)reserve_bytes();
     for (Table **table = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *table; table++) {
-        const Sites *sites = begin_visit(*table);
+        const Sites *sites = begin_access(*table);
         if (!sites) continue;
         resident -= (double)sites_mapped_bytes(sites) * (1 - resident_share((uintptr_t)sites, sites_mapped_bytes(sites)));
-        end_visit();
+        end_access();
     }
     return (size_t)Py_MAX(resident, 0);
 }

@@ -37,7 +37,7 @@ typedef struct {
     uint64_t random;
     uint32_t interval; /* the mean of the gap last drawn; 0 before the first */
     bool has_drawn;    /* a gap for the ledger */
-    bool inside;       /* in an allocator that is counted already, or in our own thread */
+    bool skips_sampling;       /* in an allocator that is counted already, or in our own thread */
     bool is_ours;      /* one of leakwatch's own threads */
     bool is_stepped;   /* the main thread, once stepping.c has run on it */
     int started_pid;   /* left here by a child of `vfork`, which shares this thread's memory */
@@ -87,7 +87,7 @@ typedef struct {
 /* A block as each table had it. The address is 0 where one did not. */
 typedef struct {
     Block traced, recorded;
-} Taken;
+} Removed;
 
 extern Table trace, coarse_table, device_table;
 
@@ -135,14 +135,14 @@ typedef struct Change {
     bool adds_block; /* whose release a hook on `free` or `munmap` must notice */
 } Change;
 
-#define ARRIVING_CELLS 4096
+#define PENDING_CELLS 4096
 /* The blocks that wait to be added, and so are not in the filter yet: in all, and by address. */
-extern uint32_t arriving_count;
-extern uint16_t arriving_in_cell[ARRIVING_CELLS];
+extern uint32_t pending_count;
+extern uint16_t pending_in_cell[PENDING_CELLS];
 
 static inline bool may_be_sampled(uintptr_t address) {
     /* In this order, since a block enters the filter before it stops being counted as arriving. */
-    if (UNLIKELY(LOAD_IN_ORDER(arriving_count)) && LOAD_IN_ORDER(arriving_in_cell[filter_cell(address, ARRIVING_CELLS)])) return true;
+    if (UNLIKELY(LOAD_IN_ORDER(pending_count)) && LOAD_IN_ORDER(pending_in_cell[filter_cell(address, PENDING_CELLS)])) return true;
     size_t size = LOAD(filter_size);
     return UNLIKELY(filter_has(size + filter_cell(address, size))) && filter_has(FILTER_CELLS + filter_cell(address, FILTER_CELLS));
 }
@@ -153,25 +153,25 @@ bool table_try_lock(void);
 void table_unlock(void);
 bool change_now_or_later(const Change *change); /* true if it was made now */
 void release_now_or_later(const Change *change);
-bool note_freed(uintptr_t address, Taken *taken);
+bool note_freed(uintptr_t address, Removed *removed);
 void note_freed_unseen(uintptr_t address);
 void note_unmapped(uintptr_t start, size_t size);
-void put_back(const Taken *taken);
+void put_back(const Removed *removed);
 /* Between these two calls, a table's memory stays mapped. The first gives NULL if it is closed, and
  * the second is then left out. */
-Sites *begin_visit(const Table *table);
-void end_visit(void);
-bool wait_for_visits(void);
+Sites *begin_access(const Table *table);
+void end_access(void);
+bool wait_for_accesses(void);
 bool wait_until_zero(const uint32_t *count); /* false if that takes a second */
 
 /* trace.c: the trace's choice of blocks */
 
 extern bool armed;
-extern uint32_t orphan; /* 1 + a site with no frames that was sampled just now, or 0 */
+extern uint32_t frameless_site; /* 1 + a site with no frames that was sampled just now, or 0 */
 void trace_renew(uint32_t interval, double lease_seconds);
 void trace_sample(uintptr_t address, size_t size, Pool pool, void *caller);
 void trace_count(uintptr_t key, Pool pool, void *caller);
-void trace_adopt_orphan(void);
+void trace_vote_for_waiting_call(void);
 
 /* sites.c: the stacks that blocks came from. Call during a visit, or with the tables locked. */
 
@@ -344,11 +344,11 @@ static inline bool skips_coarse_table(size_t size) {
     return true;
 }
 
-static inline bool note_release(void *address, Taken *taken) {
-    return UNLIKELY(may_be_sampled((uintptr_t)address)) && note_freed((uintptr_t)address, taken);
+static inline bool note_release(void *address, Removed *removed) {
+    return UNLIKELY(may_be_sampled((uintptr_t)address)) && note_freed((uintptr_t)address, removed);
 }
 
-static inline bool counting(void) { return LOAD(armed) && !this_thread.inside; }
+static inline bool counting(void) { return LOAD(armed) && !this_thread.skips_sampling; }
 
 #pragma GCC visibility pop
 #endif

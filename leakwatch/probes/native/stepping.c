@@ -9,14 +9,14 @@
 #include "recorder.h"
 
 #define MOST_CALLS 256
-#define MOST_MAKERS 64
+#define MOST_BLAMED_FRAMES 64
 /* The first allocations within a call that is of interest are unwound, to see whose code it runs. */
 #define UNWINDS_PER_CALL 24
 #define STACKS_PER_CALL 4
 /* Once one of the blamed lines has allocated, new objects are taken up for so many looks, and
  * followed for so many. */
-#define LOOKS_FOR_BIRTHS 200
-#define LOOKS_PER_WAKING 30000
+#define SCANS_FOR_NEW_OBJECTS 200
+#define SCANS_PER_ALLOCATION 30000
 /* A smaller block mostly reuses pages that were taken long ago. No page is larger. */
 #define LEAST_FRESH_BYTES (64 * 1024)
 /* Taking a few pages lasts longer than this, and counting the faults a tenth as long. */
@@ -34,15 +34,15 @@ typedef struct {
 
 static struct {
     bool is_on, is_for_pages, has_gap;
-    uint32_t generation, looks_left, runs_here;
+    uint32_t generation, scans_left, runs_here;
     double page_bytes, seconds_left, counted_at;
-    double thrifty_below; /* with fewer seconds left, pages are looked at only after an allocation */
+    double economy_seconds; /* with fewer seconds left, pages are looked at only after an allocation */
     long faults, own_faults_and_waits;
     uint64_t here; /* the fingerprint at the last look */
     size_t anonymous_bytes;
     double fresh_bytes; /* that malloc has handed out since that was read, in pages not yet taken */
-    size_t call_count, maker_count;
-    uint64_t makers[MOST_MAKERS]; /* the keys of the frames that make the blamed objects */
+    size_t call_count, blamed_frame_count;
+    uint64_t blamed_frames[MOST_BLAMED_FRAMES]; /* the keys of the frames that make the blamed objects */
     Call calls[MOST_CALLS];
 } state;
 static bool is_queued;
@@ -52,10 +52,10 @@ static bool is_stepping(void) {
            !is_finalizing();
 }
 
-static bool is_taking_births(void) { return state.looks_left > LOOKS_PER_WAKING - LOOKS_FOR_BIRTHS; }
+static bool is_taking_new_objects(void) { return state.scans_left > SCANS_PER_ALLOCATION - SCANS_FOR_NEW_OBJECTS; }
 
 uint16_t this_call(void) {
-    Sites *sites = begin_visit(&trace);
+    Sites *sites = begin_access(&trace);
     if (!sites) return 0;
     Stack stack;
     stack_capture(&stack);
@@ -65,12 +65,12 @@ uint16_t this_call(void) {
     if (site != NO_SITE && at == state.call_count && at < MOST_CALLS)
         state.calls[state.call_count++] = (Call){site, stack_fingerprint(), 0, UNWINDS_PER_CALL, {0}};
     uint16_t number = at < state.call_count ? (uint16_t)(at + 1) : 0;
-    end_visit();
+    end_access();
     return number;
 }
 
 static void note_native_stack(void *caller) {
-    Sites *sites = begin_visit(&trace);
+    Sites *sites = begin_access(&trace);
     if (!sites) return;
     uint64_t fingerprint = stack_fingerprint();
     Call *call = state.calls, *end = call + state.call_count;
@@ -81,11 +81,11 @@ static void note_native_stack(void *caller) {
         while (*kept && *kept != number && kept < call->native_stacks + STACKS_PER_CALL - 1) kept++;
         if (is_stepping() && call->fingerprint == fingerprint) *kept = number;
     }
-    end_visit();
+    end_access();
 }
 
 /* What malloc has just handed out is known to the sampler, and so is no pool's. */
-static void look_at_pages(double now) {
+static void count_new_pages(double now) {
     struct rusage usage, own;
     if (now - state.counted_at < SECONDS_BETWEEN_COUNTS || getrusage(RUSAGE_SELF, &usage) || getrusage(RUSAGE_THREAD, &own)) return;
     /* Another thread's pages are this call's only if it has waited for them. */
@@ -116,28 +116,28 @@ static void queue(void) {
 static int run(void *unused) {
     STORE(is_queued, false);
     this_thread.is_stepped = true;
-    if (!is_stepping() || !(state.is_for_pages || state.looks_left)) return 0;
+    if (!is_stepping() || !(state.is_for_pages || state.scans_left)) return 0;
     double began = seconds_on(CLOCK_MONOTONIC);
     uint64_t here = stack_fingerprint();
     if (!here) return 0; /* at exit, the interpreter runs pending calls until none is left */
     if (state.is_for_pages || here != state.here || ++state.runs_here >= MOST_RUNS_AT_ONCE) {
         int saved_errno = errno;
-        bool was_inside = this_thread.inside;
+        bool was_skipping = this_thread.skips_sampling;
         state.here = here, state.runs_here = 0;
-        this_thread.inside = true;
+        this_thread.skips_sampling = true;
         if (state.is_for_pages) {
-            look_at_pages(began);
+            count_new_pages(began);
         } else if (pymem_is_wrapped()) { /* or an object might have been freed unseen */
-            bool has_looked = keepers_look(state.has_gap, is_taking_births());
-            state.has_gap = !--state.looks_left || !has_looked;
+            bool has_scanned = lost_references_scan(state.has_gap, is_taking_new_objects());
+            state.has_gap = !--state.scans_left || !has_scanned;
         } else {
             state.seconds_left = 0;
         }
-        this_thread.inside = was_inside;
+        this_thread.skips_sampling = was_skipping;
         errno = saved_errno;
     }
     state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began + SECONDS_PER_RUN;
-    if (!state.is_for_pages || state.seconds_left > state.thrifty_below) queue();
+    if (!state.is_for_pages || state.seconds_left > state.economy_seconds) queue();
     return 0;
 }
 
@@ -149,10 +149,10 @@ static bool has_main_interpreters_gil(void) {
     return running && running == PyGILState_GetThisThreadState() && running->interp == PyInterpreterState_Main();
 }
 
-static bool is_at_a_maker(void) {
+static bool is_at_a_blamed_frame(void) {
     uint64_t key = innermost_frame_key();
-    for (size_t at = 0; at < state.maker_count; at++)
-        if (state.makers[at] == key) return true;
+    for (size_t at = 0; at < state.blamed_frame_count; at++)
+        if (state.blamed_frames[at] == key) return true;
     return false;
 }
 
@@ -161,21 +161,21 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
     if (!is_stepping()) return;
     int saved_errno = errno;
     double began = seconds_on(CLOCK_MONOTONIC);
-    bool has_gil = has_main_interpreters_gil(), is_blamed = state.maker_count && is_at_a_maker();
-    this_thread.inside = true;
+    bool has_gil = has_main_interpreters_gil(), is_blamed = state.blamed_frame_count && is_at_a_blamed_frame();
+    this_thread.skips_sampling = true;
     if (state.is_for_pages) {
-        look_at_pages(began); /* an operator or a loop's next item is followed by no pending call */
+        count_new_pages(began); /* an operator or a loop's next item is followed by no pending call */
         if (size >= LEAST_FRESH_BYTES) state.fresh_bytes += (double)size * (1 - resident_share((uintptr_t)block, size));
     } else if (is_blamed) {
-        state.looks_left = LOOKS_PER_WAKING;
+        state.scans_left = SCANS_PER_ALLOCATION;
     }
-    if (has_gil && may_be_object && is_taking_births()) keepers_note_birth(block, size, is_blamed);
-    if (state.is_for_pages || state.looks_left) {
+    if (has_gil && may_be_object && is_taking_new_objects()) lost_references_note_block(block, size, is_blamed);
+    if (state.is_for_pages || state.scans_left) {
         note_native_stack(caller);
         /* For pages this is far cheaper than after every call, and misses only one that allocates nothing else. */
         if (has_gil) queue();
     }
-    this_thread.inside = false;
+    this_thread.skips_sampling = false;
     state.seconds_left -= seconds_on(CLOCK_MONOTONIC) - began;
     errno = saved_errno;
 }
@@ -184,25 +184,25 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
 void stepping_end(void) {
     STORE(state.is_on, false);
     pymem_see_every_block(false);
-    keepers_end();
+    lost_references_end();
 }
 
 PyObject *start_stepping(PyObject *self, PyObject *arguments) {
     double seconds;
-    Py_buffer makers, types;
+    Py_buffer blamed_frames, types;
     Layouts layouts;
-    if (!PyArg_ParseTuple(arguments, "dy*y*O&", &seconds, &makers, &types, layouts_parse, &layouts)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "dy*y*O&", &seconds, &blamed_frames, &types, layouts_parse, &layouts)) return NULL;
     stepping_end();
-    bool has_room = !makers.len || keepers_start(&types, &layouts);
+    bool has_room = !blamed_frames.len || lost_references_start(&types, &layouts);
     table_lock();
     memset(&state, 0, sizeof state);
-    for (const uint32_t *index = makers.buf; state.maker_count < Py_MIN((size_t)makers.len / 4, MOST_MAKERS); index++)
-        state.makers[state.maker_count++] = *index < frames_count(trace.sites) ? frame_at(trace.sites, *index)->key : 1;
-    state.is_for_pages = !makers.len, state.has_gap = true;
-    state.generation = trace.generation, state.seconds_left = seconds, state.thrifty_below = seconds * 2 / 3;
+    for (const uint32_t *index = blamed_frames.buf; state.blamed_frame_count < Py_MIN((size_t)blamed_frames.len / 4, MOST_BLAMED_FRAMES); index++)
+        state.blamed_frames[state.blamed_frame_count++] = *index < frames_count(trace.sites) ? frame_at(trace.sites, *index)->key : 1;
+    state.is_for_pages = !blamed_frames.len, state.has_gap = true;
+    state.generation = trace.generation, state.seconds_left = seconds, state.economy_seconds = seconds * 2 / 3;
     STORE(state.is_on, has_room);
     table_unlock();
-    PyBuffer_Release(&makers);
+    PyBuffer_Release(&blamed_frames);
     PyBuffer_Release(&types);
     pymem_see_every_block(is_stepping());
     queue();
@@ -221,7 +221,7 @@ PyObject *finish_stepping(PyObject *self, PyObject *unused) {
         PyObject *stacks = PyBytes_FromStringAndSize((const char *)call->native_stacks, sizeof call->native_stacks);
         if (!append_new(calls, Py_BuildValue("IdN", call->site, call->page_bytes, stacks))) Py_CLEAR(calls);
     }
-    WITHOUT_COLLECTIONS(objects = is_current ? keepers_rows() : PyList_New(0));
+    WITHOUT_COLLECTIONS(objects = is_current ? lost_references_rows() : PyList_New(0));
     stepping_end();
     return Py_BuildValue("NN", calls, objects);
 }

@@ -11,14 +11,14 @@ uint16_t this_call(void);
 
 /* keepers.c: in which calls new objects gain references that nothing in Python accounts for */
 
-bool keepers_start(const Py_buffer *types, const Layouts *layouts);
-void keepers_note_birth(void *block, size_t size, bool is_blamed);
+bool lost_references_start(const Py_buffer *types, const Layouts *layouts);
+void lost_references_note_block(void *block, size_t size, bool is_blamed);
 /* `has_gap` says that calls were made since the last look. Unless it `is_close`, references are
  * searched for only if an object's count of them has changed. It runs on the program's thread, so
  * it gives false rather than wait for the tables. */
-bool keepers_look(bool has_gap, bool is_close);
-PyObject *keepers_rows(void);
-void keepers_end(void);
+bool lost_references_scan(bool has_gap, bool is_thorough);
+PyObject *lost_references_rows(void);
+void lost_references_end(void);
 
 #pragma GCC visibility pop
 #endif

@@ -41,7 +41,7 @@ double weight_of(size_t size, uint32_t interval) {
     return -1 / expm1(-(double)size / interval);
 }
 
-static void book(Table *table, const Block *block, int sign) {
+static void add_to_totals(Table *table, const Block *block, int sign) {
     if (table == &device_table) return; /* its sites' totals are added up only when they are read */
     Site *site = site_at(table->sites, block->site);
     double bytes = sign * (double)block->size * block->weight;
@@ -67,7 +67,7 @@ static bool is_filtered(const Table *table) { return table != &device_table; }
 static void remove_slot(Table *table, uint32_t hole) {
     Block *slots = table->slots;
     uint32_t last = SLOTS(table) - 1;
-    book(table, &slots[hole], -1);
+    add_to_totals(table, &slots[hole], -1);
     if (is_filtered(table)) filter_remove(slots[hole].address);
     table->block_count--;
     for (uint32_t next = (hole + 1) & last; slots[next].address; next = (next + 1) & last) {
@@ -89,15 +89,15 @@ static bool survives(Table *table, Block *block) {
     return true;
 }
 
-static bool stays(Table *table, Block *block) {
-    book(table, block, -1);
+static bool resample(Table *table, Block *block) {
+    add_to_totals(table, block, -1);
     bool has_survived = survives(table, block);
-    book(table, block, +1);
+    add_to_totals(table, block, +1);
     return has_survived;
 }
 
 static void remove_range(Table *table, uint32_t index) {
-    book(table, &table->ranges[index], -1);
+    add_to_totals(table, &table->ranges[index], -1);
     table->ranges[index] = table->ranges[table->range_count - 1];
     STORE(table->range_count, table->range_count - 1);
 }
@@ -108,9 +108,9 @@ static void thin(Table *table) {
     table->least_interval = table->counters.interval;
     table->counters.thinnings++;
     for (uint32_t slot = 0; slot < SLOTS(table); slot++)
-        while (table->slots[slot].address && !stays(table, &table->slots[slot])) remove_slot(table, slot);
+        while (table->slots[slot].address && !resample(table, &table->slots[slot])) remove_slot(table, slot);
     for (uint32_t index = table->range_count; index-- > 0;)
-        if (!stays(table, &table->ranges[index])) remove_range(table, index);
+        if (!resample(table, &table->ranges[index])) remove_range(table, index);
 }
 
 static bool is_full(const Table *table, bool of_ranges) {
@@ -154,7 +154,7 @@ void table_insert(Table *table, Block block) {
         if (is_filtered(table)) filter_add(block.address);
         table->block_count++;
     }
-    book(table, &block, +1);
+    add_to_totals(table, &block, +1);
 }
 
 Block *table_find(Table *table, uintptr_t address) {
@@ -230,7 +230,7 @@ void table_close(Table *table) {
         if (slots[slot].address) filter_remove(slots[slot].address);
     if (sites) mark_closed(table);
     table_unlock();
-    if (!sites || !wait_for_visits()) return; /* beneath a thread that is stopped in a hook, it stays mapped */
+    if (!sites || !wait_for_accesses()) return; /* beneath a thread that is stopped in a hook, it stays mapped */
     unmap_pages(slots, mapped_bytes(table));
     sites_close(sites);
 }
@@ -264,7 +264,7 @@ void table_retire_unused_sites(Table *table, uint32_t *also_used) {
 void table_free_retired_sites(Table *table) {
     Sites *retired = table->retired;
     if (!retired) return;
-    bool is_unused = wait_for_visits();
+    bool is_unused = wait_for_accesses();
     table_lock(); /* which makes the changes that those visits had to leave */
     table->retired = NULL;
     table_unlock();
@@ -292,6 +292,6 @@ void tables_forget_in_child(void) {
         mark_closed(table);
     }
     armed = false;
-    orphan = 0;
+    frameless_site = 0;
     this_thread.random = 0;
 }

@@ -35,7 +35,7 @@ bool thread_start(pthread_t *thread, void *(*function)(void *), void *argument) 
 
 void thread_begin(void) {
     malloc_arena_share();
-    this_thread.inside = this_thread.is_ours = true;
+    this_thread.skips_sampling = this_thread.is_ours = true;
     prctl(PR_SET_NAME, "leakwatch");
     uint32_t count = FETCH_ADD(thread_count, 1) + 1;
     if (count > LOAD(most_threads)) STORE(most_threads, count);
@@ -88,7 +88,7 @@ bool start_python_thread(PyObject *function) {
 
 PyObject *start_thread(PyObject *self, PyObject *function) { return PyBool_FromLong(start_python_thread(function)); }
 
-PyObject *rest(PyObject *self, PyObject *arguments) {
+PyObject *call_while_idle(PyObject *self, PyObject *arguments) {
     PyObject *wait, *given;
     if (!PyArg_ParseTuple(arguments, "OO!", &wait, &PyTuple_Type, &given)) return NULL;
     bool is_ours = this_thread.is_ours;
@@ -110,7 +110,7 @@ PyObject *own_footprint(PyObject *self, PyObject *unused) {
 static PyObject *prepare_for_exit(PyObject *self, PyObject *unused) {
     is_exiting = true;
     stop_reading_frames();
-    WITHOUT_GIL(wait_until_zero(&waiting_for_gil); wait_for_visits());
+    WITHOUT_GIL(wait_until_zero(&waiting_for_gil); wait_for_accesses());
     Py_RETURN_NONE;
 }
 

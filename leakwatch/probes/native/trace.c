@@ -6,7 +6,7 @@
 #include <time.h>
 
 HOT bool armed;
-uint32_t orphan;
+uint32_t frameless_site;
 static int64_t lease_end_milliseconds;
 
 static int64_t now_milliseconds(void) { return (int64_t)(1000 * seconds_on(CLOCK_MONOTONIC)); }
@@ -28,23 +28,23 @@ static void add_block(const Change *change) {
         return;
     }
     const Site *site = site_at(trace.sites, block.site);
-    if (!site->depth && site->pool < THREAD) STORE(orphan, block.site + 1);
+    if (!site->depth && site->pool < THREAD) STORE(frameless_site, block.site + 1);
     table_insert(&trace, block);
 }
 
 static void record(Block block, Pool pool, void *caller) {
-    Sites *sites = begin_visit(&trace);
+    Sites *sites = begin_access(&trace);
     if (!sites) return;
     int saved_errno = errno;
-    this_thread.inside = true;
+    this_thread.skips_sampling = true;
     block.generation = sites_generation(sites);
     block.site = sites_find_current(sites, pool, caller);
     if (block.site != NO_SITE && is_worth_unwinding(site_at(sites, block.site), (double)block.size * block.weight))
         block.tag = unwind_from(sites, caller);
     change_now_or_later(&(Change){add_block, block, .adds_block = true});
-    this_thread.inside = false;
+    this_thread.skips_sampling = false;
     errno = saved_errno;
-    end_visit();
+    end_access();
 }
 
 /* Both allocators hand out multiples of 16 bytes, and malloc adds a header. That counts for small blocks. */
@@ -67,15 +67,15 @@ void trace_count(uintptr_t key, Pool pool, void *caller) { record((Block){key, 1
 
 /* A pool's thread has no frames, but the first Python code to run after it is often the call
  * that was waiting for it. That call's stack is elected by majority. */
-void trace_adopt_orphan(void) {
-    Sites *sites = begin_visit(&trace);
-    uint32_t adopted = EXCHANGE(orphan, 0);
+void trace_vote_for_waiting_call(void) {
+    Sites *sites = begin_access(&trace);
+    uint32_t frameless = EXCHANGE(frameless_site, 0);
     if (!sites) return;
-    uint32_t waiter = adopted && adopted <= sites_count(sites) ? sites_find_current(sites, PYTHON, NULL) : NO_SITE;
+    uint32_t waiter = frameless && frameless <= sites_count(sites) ? sites_find_current(sites, PYTHON, NULL) : NO_SITE;
     if (waiter != NO_SITE) { /* the GIL keeps the votes in order */
-        Site *site = site_at(sites, adopted - 1);
+        Site *site = site_at(sites, frameless - 1);
         if (!site->votes) site->waiter = waiter;
         site->votes += site->waiter == waiter ? 1 : (uint32_t)-1;
     }
-    end_visit();
+    end_access();
 }

@@ -1,0 +1,128 @@
+/* Each device's totals, turn by turn. A leak can fill a device between two of the watch's readings,
+ * so the floor of every turn is noted as the allocator works. */
+#include "cuda.h"
+
+#define MOST_FLOORS 32
+
+typedef struct {
+    uint64_t iteration, bytes;
+} Floor;
+
+typedef struct {
+    uint32_t count;
+    Floor items[MOST_FLOORS];
+} Floors;
+
+typedef struct {
+    bool is_used, has_failed; /* the second in this turn, whose height is then not one that fitted */
+    bool has_run_a_model; /* lately, as the next two are: since the last reading */
+    size_t lowest_lately, highest_lately;
+    uint32_t refused_site;
+    size_t allocated, reserved;
+    size_t highest, highest_in_iteration, highest_survived;
+    long long highest_step;
+    Floor floor;           /* of this turn so far */
+    Floors latest, spread; /* of the last turns, and of equal stretches of them all */
+    uint64_t stretch;
+} Totals;
+
+static Totals all_totals[MOST_DEVICES];
+static uint32_t iteration, iterations_with_steps;
+static long long last_step;
+static bool has_begun;
+
+void totals_clear(void) {
+    for (Totals *totals = all_totals; totals < all_totals + MOST_DEVICES; totals++)
+        if (totals->is_used) *totals = (Totals){0};
+    iteration = iterations_with_steps = 0;
+    has_begun = false;
+}
+
+static void add_to_latest(Floors *floors, Floor floor) {
+    if (floors->count == MOST_FLOORS) memmove(floors->items, floors->items + 1, --floors->count * sizeof floor);
+    floors->items[floors->count++] = floor;
+}
+
+static Floor lower(Floor first, Floor second) { return (Floor){first.iteration, Py_MIN(first.bytes, second.bytes)}; }
+
+static void add_to_spread(Totals *totals, Floor floor) {
+    Floors *floors = &totals->spread;
+    if (floors->count == MOST_FLOORS) {
+        floors->count /= 2;
+        for (uint32_t at = 0; at < floors->count; at++) floors->items[at] = lower(floors->items[2 * at], floors->items[2 * at + 1]);
+        totals->stretch *= 2;
+    }
+    Floor *last = floors->items + floors->count - !!floors->count;
+    if (floors->count && floor.iteration < last->iteration + totals->stretch) *last = lower(*last, floor);
+    else floors->items[floors->count++] = floor;
+}
+
+static void end_iteration(Totals *totals) {
+    add_to_latest(&totals->latest, totals->floor);
+    add_to_spread(totals, totals->floor);
+    if (!totals->has_failed) totals->highest_survived = Py_MAX(totals->highest_survived, totals->highest_in_iteration);
+    totals->has_failed = false;
+    totals->floor = (Floor){iteration, totals->highest_in_iteration = totals->allocated};
+}
+
+uint32_t totals_update(int device, size_t allocated, size_t reserved) {
+    long long step = followed_step();
+    if (UNLIKELY(step != last_step) && has_begun) iteration++, iterations_with_steps++;
+    last_step = step;
+    has_begun = true;
+    Totals *totals = &all_totals[device];
+    if (UNLIKELY(!totals->is_used)) *totals = (Totals){.is_used = true, .lowest_lately = allocated, .floor = {iteration, allocated}, .stretch = 1};
+    if (UNLIKELY(totals->floor.iteration != iteration)) end_iteration(totals);
+    if (allocated > totals->allocated) totals->highest_lately = Py_MAX(totals->highest_lately, allocated);
+    totals->allocated = allocated;
+    totals->reserved = reserved;
+    totals->floor.bytes = Py_MIN(totals->floor.bytes, allocated);
+    totals->lowest_lately = Py_MIN(totals->lowest_lately, allocated);
+    totals->highest_in_iteration = Py_MAX(totals->highest_in_iteration, allocated);
+    if (allocated > totals->highest) totals->highest = allocated, totals->highest_step = step;
+    return iteration;
+}
+
+void totals_note_failure(int device, uint32_t site) {
+    all_totals[device].has_failed = true;
+    all_totals[device].highest_lately = 0;
+    all_totals[device].refused_site = site;
+}
+
+void totals_note_model(int device) { all_totals[device].has_run_a_model = true; }
+
+void totals_forget_sites(void) {
+    for (Totals *totals = all_totals; totals < all_totals + MOST_DEVICES; totals++) totals->refused_site = NO_SITE;
+}
+
+void totals_end_backward(void) { iteration += !iterations_with_steps; }
+
+static PyObject *floors_row(const Floors *floors, Floor newest) {
+    Floor items[MOST_FLOORS + 1];
+    memcpy(items, floors->items, floors->count * sizeof newest);
+    items[floors->count] = newest;
+    return PyBytes_FromStringAndSize((char *)items, (floors->count + 1) * sizeof newest);
+}
+
+PyObject *device_totals(PyObject *self, PyObject *starts_anew) {
+    PyObject *rows = PyList_New(0);
+    for (int device = 0; rows && device < MOST_DEVICES; device++) {
+        if (!LOAD(all_totals[device].is_used)) continue;
+        table_lock();
+        Totals totals = all_totals[device];
+        uint32_t now = iteration, made = iterations_with_steps ? iterations_with_steps : iteration;
+        bool is_open = device_table.slots;
+        if (starts_anew == Py_True) {
+            all_totals[device].lowest_lately = totals.allocated;
+            all_totals[device].highest_lately = all_totals[device].has_run_a_model = 0;
+        }
+        table_unlock();
+        if (is_open && !append_new(rows, Py_BuildValue("innnLnnNnIINNl", device, totals.allocated, totals.reserved, totals.highest,
+                                                       totals.highest_step, totals.lowest_lately, totals.highest_lately,
+                                                       PyBool_FromLong(totals.has_run_a_model), totals.highest_survived, now, made,
+                                                       floors_row(&totals.latest, totals.floor), floors_row(&totals.spread, totals.floor),
+                                                       totals.has_failed && totals.refused_site != NO_SITE ? (long)totals.refused_site : -1L)))
+            Py_CLEAR(rows);
+    }
+    return rows;
+}
