@@ -1,4 +1,4 @@
-"""A device's memory as plain data: its books, and its state when an allocation failed."""
+"""A device's memory as plain data: its totals, and its state when an allocation failed."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from leakwatch.model.readings import Holder, Source
 from leakwatch.report import Device, Frame, Role, Site
 
 GARBAGE = "reference cycles that have not been collected"  # in place of a holder
-Floors = Sequence[tuple[float, int]]  # turns, each with the least that was allocated in it
+Floors = Sequence[tuple[float, int]]  # iterations, each with the least that was allocated in it
 
 
 class DeviceTotals(NamedTuple):
-    """One device's totals. A turn is a step or, until one has been counted, a backward pass."""
+    """One device's totals. An iteration is a step or, until one is counted, a backward pass."""
 
     number: int
     allocated_bytes: int
@@ -25,16 +25,16 @@ class DeviceTotals(NamedTuple):
     lowest_lately_bytes: int
     highest_lately_bytes: int
     has_run_a_model: bool
-    survived_bytes: int  # the highest of the earlier turns in which nothing failed
-    turn: int
-    turns_made: int  # leaving out the backward passes before the first step
+    survived_bytes: int  # the highest of the earlier iterations in which nothing failed
+    iteration: int
+    iterations_made: int  # leaving out the backward passes before the first step
     latest_floors: Floors
     spread_floors: Floors  # of equal stretches of the whole run
-    refused_site: int  # negative unless an allocation has failed in this turn
+    refused_site: int  # negative unless an allocation has failed in this iteration
 
 
 @dataclass(frozen=True, eq=False)
-class Maker:
+class Caller:
     """One stack that allocates on a device, in one module."""
 
     source: Source
@@ -42,13 +42,13 @@ class Maker:
     device_number: int = 0
     module_address: int = 0  # of the innermost that was being called
     is_in_backward: bool = False
-    first_turn: int = 0
+    first_iteration: int = 0
 
 
 class Block(NamedTuple):
     bytes: int
-    maker: Maker
-    turn: int = 0  # in which it was made
+    caller: Caller
+    iteration: int = 0  # in which it was made
 
 
 class Owned(NamedTuple):
@@ -66,9 +66,8 @@ class Owners:
 
     blocks: Mapping[int, Owned] = field(default_factory=dict)  # by address
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by name
-    graph_holder: str | None = (
-        None  # the one with the most autograd nodes, outside any model's call
-    )
+    # The holder with the most autograd nodes, outside any model's call.
+    graph_holder: str | None = None
     modules: Mapping[int, str] = field(default_factory=dict)  # names, by address
     evaluating: frozenset[int] = frozenset()  # the modules that are not in training mode
     trainable_bytes: int = 0  # of the parameters that an optimizer updates
@@ -90,8 +89,8 @@ class Failure:
     requested_bytes: int | None
     free_bytes: int | None = None  # on the device, outside the allocator
     at: Site | None = None
-    maker: Maker | None = None  # of the block that was refused
-    book: DeviceTotals | None = None  # None without the allocator's hooks
+    caller: Caller | None = None  # of the block that was refused
+    totals: DeviceTotals | None = None  # None without the allocator's hooks
     blocks: Mapping[int, Block] = field(default_factory=dict)  # made since the watch began
     sites: Mapping[Source, Site] = field(default_factory=dict)
     segments: Sequence[Segment] = ()

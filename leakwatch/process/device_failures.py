@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from leakwatch.analysis.oom.device_failure import explain_failure, may_be_fragmented
+from leakwatch.analysis.oom.device import explain_failure, may_be_fragmented
 from leakwatch.attach import entry
 from leakwatch.model.device_memory import Failure, Owners
 from leakwatch.model.flight import Raised
@@ -97,7 +97,7 @@ def _completed(failure: Failure) -> Failure:
     """With the parts that take long: the segments, and a copy of the heap."""
     number = counters.number_of(failure.device.name)
     segments = (
-        cuda_failure.read_segments(number) if failure.book and may_be_fragmented(failure) else ()
+        cuda_failure.read_segments(number) if failure.totals and may_be_fragmented(failure) else ()
     )
     return replace(
         failure, segments=segments, owners=_find_owners(failure, number) if AVAILABLE else None
@@ -107,7 +107,7 @@ def _completed(failure: Failure) -> Failure:
 def _find_owners(failure: Failure, number: int) -> Owners:
     copy, _ = copy_heap(with_gradients=True)
     survey = DeviceSurvey(
-        copy, number, {block.maker.module_address for block in failure.blocks.values()}
+        copy, number, {block.caller.module_address for block in failure.blocks.values()}
     )
     return survey.owners(
         paths.follow(survey.paths),

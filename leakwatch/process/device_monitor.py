@@ -72,20 +72,20 @@ class DeviceMonitor:
         turns: int,
     ) -> None:
         """`hosts` is the host's reading of the same moment. `turns` are the program's chances to stop."""
-        device, book, moment = counted.device, counted.book, hosts.moment
+        device, totals, moment = counted.device, counted.totals, hosts.moment
         self._follow_heights(counted, hosts, turns)
-        if book is None or book.has_run_a_model:
+        if totals is None or totals.has_run_a_model:
             self._model_ran_at = moment.seconds
         counted_passes, self._counts_passes = self._counts_passes, not moment.step
         # Within a step, activations would hide the floor.
         level = (
             device.allocated_bytes
-            if hosts.is_between_steps or not book
-            else book.lowest_lately_bytes
+            if hosts.is_between_steps or not totals
+            else totals.lowest_lately_bytes
         )
         self.detector.judge.add(
             Reading(
-                moment._replace(step=moment.step or (book.turn if book else 0)),
+                moment._replace(step=moment.step or (totals.iteration if totals else 0)),
                 vitals_of(level),
                 traced,
                 self.tracer.sample_bytes if self.tracer else 0,

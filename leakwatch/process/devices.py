@@ -74,11 +74,13 @@ class Devices:
 
     def read_peaks(self, step: int | None) -> None:
         """The hooks miss no height, and know its very step. A run may end before its next reading."""
-        for number, book in cuda_ledger.read_books().items():
-            if device := counters.read_torch_device(number, book):
-                exact = book.highest_step if step is not None and book.highest_step >= 0 else step
-                self._monitor_for(DeviceReading(counters.TORCH, device, book)).note_peak(
-                    book.highest_bytes, exact
+        for number, totals in cuda_ledger.read_totals().items():
+            if device := counters.read_torch_device(number, totals):
+                exact = (
+                    totals.highest_step if step is not None and totals.highest_step >= 0 else step
+                )
+                self._monitor_for(DeviceReading(counters.TORCH, device, totals)).note_peak(
+                    totals.highest_bytes, exact
                 )
 
     def _monitor_for(self, counted: DeviceReading) -> DeviceMonitor:
@@ -107,7 +109,7 @@ class Devices:
             if monitor.tracer and monitor.tracer.armed and captured is not None:
                 traced = self._attempt(LINES, partial(monitor.tracer.by_source, captured))
             monitor.add(counted, traced, hosts, turns)
-            if counted.book is None:
+            if counted.totals is None:
                 monitor.note_peak(counted.device.high_bytes, step)
         if measured:
             cuda_ledger.tend()

@@ -7,8 +7,8 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
+from leakwatch.analysis.oom.host_uses import leakwatch_bytes_under, uses_under, with_others
 from leakwatch.analysis.oom.timeline import Pressure, Timeline
-from leakwatch.analysis.oom.uses import leakwatch_bytes_under, uses_under, with_others
 from leakwatch.model.flight import LimitUsage, ProcessUsage, RunUsage
 from leakwatch.model.readings import MIB
 from leakwatch.probes import limits, recorder

@@ -1,4 +1,4 @@
-"""Why a device ran out, judged from made-up blocks and books."""
+"""Why a device ran out, judged from made-up blocks and totals."""
 
 from dataclasses import replace
 
@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leakwatch.analysis.merge import with_death
-from leakwatch.analysis.oom.device_failure import explain_failure
+from leakwatch.analysis.oom.device import explain_failure
 from leakwatch.model.device_memory import (
     Block,
+    Caller,
     DeviceTotals,
     Failure,
-    Maker,
     Owned,
     Owners,
     Segment,
@@ -33,51 +33,56 @@ FORWARD, UPDATE, MOVE = (
 )
 
 
-def maker(line, inside=None, module=0, first_turn=0):
+def caller(line, inside=None, module=0, first_iteration=0):
     stack = (Frame("/app/train.py", line, "train"),)
     if inside:
         file, function = inside.split(":")
         stack = (Frame(f"/site-packages/torch/{file}", 1, function), *stack)
     place = Line("/app/train.py", line, "train")
-    return Maker(
-        Source(Pool.DEVICE, place, place), stack, module_address=module, first_turn=first_turn
+    return Caller(
+        Source(Pool.DEVICE, place, place),
+        stack,
+        module_address=module,
+        first_iteration=first_iteration,
     )
 
 
 class Memory:
     """A device that is being filled. Sizes are in MiB."""
 
-    def __init__(self, parameters=50, gradients=0, optimizer=0, turn=0):
-        self.turn, self.blocks, self.owned, self.holders = turn, {}, {}, {}
+    def __init__(self, parameters=50, gradients=0, optimizer=0, iteration=0):
+        self.iteration, self.blocks, self.owned, self.holders = iteration, {}, {}, {}
         for role, size in {
             "parameters": parameters,
             "gradients": gradients,
             "optimizer": optimizer,
         }.items():
-            self.add(size, maker(1), turn=0, owned=(role, "model"))
+            self.add(size, caller(1), iteration=0, owned=(role, "model"))
         self._trainable = parameters * MIB
 
-    def add(self, size, made_by, turn=None, owned=None, has_graph=False):
+    def add(self, size, made_by, iteration=None, owned=None, has_graph=False):
         address = len(self.blocks) + 1
-        self.blocks[address] = Block(size * MIB, made_by, self.turn if turn is None else turn)
+        self.blocks[address] = Block(
+            size * MIB, made_by, self.iteration if iteration is None else iteration
+        )
         if owned:
             self.owned[address] = Owned(size * MIB, *owned, has_graph)
         return self
 
-    def keep(self, name, size, turns, **holder):
-        made_by = maker(7)
-        for turn in turns:
-            self.add(size, made_by, turn, (None, name))
+    def keep(self, name, size, iterations, **holder):
+        made_by = caller(7)
+        for iteration in iterations:
+            self.add(size, made_by, iteration, (None, name))
         self.holders[name] = Holder(
-            name, "list", length=len(turns), deep_bytes=size * MIB * len(turns), **holder
+            name, "list", length=len(iterations), deep_bytes=size * MIB * len(iterations), **holder
         )
         return self
 
-    def forward(self, size, passes=1, first_turn=0):
-        makers = [maker(5, FORWARD, module, first_turn) for module in (1, 2)]
-        for made_by in makers * passes:
+    def forward(self, size, passes=1, first_iteration=0):
+        callers = [caller(5, FORWARD, module, first_iteration) for module in (1, 2)]
+        for made_by in callers * passes:
             self.add(size // 2 // passes, made_by)
-        return self.add(0, makers[0], owned=("activations", None), has_graph=True)
+        return self.add(0, callers[0], owned=("activations", None), has_graph=True)
 
     def fail(
         self,
@@ -93,10 +98,13 @@ class Memory:
         used = sum(block.bytes for block in self.blocks.values())
         reserved = used + cached * MIB
         floors = floors or [
-            (turn, sum(it.bytes for it in self.blocks.values() if it.turn < max(turn, 1)))
-            for turn in range(self.turn + 1)
+            (
+                iteration,
+                sum(it.bytes for it in self.blocks.values() if it.iteration < max(iteration, 1)),
+            )
+            for iteration in range(self.iteration + 1)
         ]
-        book = DeviceTotals(
+        totals = DeviceTotals(
             0,
             used,
             reserved,
@@ -106,13 +114,13 @@ class Memory:
             used,
             True,
             survived * MIB,
-            self.turn,
-            self.turn,
+            self.iteration,
+            self.iteration,
             floors,
             floors,
             -1,
         )
-        sites = {it.maker.source: Site(*it.maker.source.line) for it in self.blocks.values()}
+        sites = {it.caller.source: Site(*it.caller.source.line) for it in self.blocks.values()}
         owners = {
             "trainable_bytes": self._trainable,
             "full_state_bytes": 2 * self._trainable,
@@ -124,8 +132,8 @@ class Memory:
                 time=0.0,
                 requested_bytes=requested * MIB,
                 free_bytes=max(LIMIT - reserved - others * MIB, 0),
-                maker=maker(9, inside),
-                book=book,
+                caller=caller(9, inside),
+                totals=totals,
                 blocks=self.blocks,
                 sites=sites,
                 segments=segments,
@@ -134,8 +142,8 @@ class Memory:
         )
 
 
-def trained(turn=10):
-    return Memory(50, 0, 100, turn)
+def trained(iteration=10):
+    return Memory(50, 0, 100, iteration)
 
 
 CASES = {
@@ -144,7 +152,7 @@ CASES = {
         Memory(300).forward(650).fail(100), "size", "8-bit", 450,
     ),
     "the first update, after a rollout": (
-        Memory(turn=10).forward(900).fail(100, survived=60), "size", "Halve the batch", 500,
+        Memory(iteration=10).forward(900).fail(100, survived=60), "size", "Halve the batch", 500,
     ),
     "weights": (Memory(980).fail(50, MOVE, unmoved_bytes=620 * MIB), "size", "bfloat16", 800),
     "gradients": (Memory(600, 380).fail(50, None), "size", "bfloat16", 600),
@@ -154,7 +162,7 @@ CASES = {
     "one tensor": (trained().fail(5000, None, survived=300), "peak", "shape and type", 5000),
     "a longer batch": (trained().forward(800).fail(100, survived=450), "peak", "length", 600),
     "another phase": (
-        trained().forward(800, first_turn=10).fail(100, survived=450), "peak", "this phase's batch", 450,
+        trained().forward(800, first_iteration=10).fail(100, survived=450), "peak", "this phase's batch", 450,
     ),
     "an evaluation with graphs": (
         trained().forward(800, passes=10).fail(100, survived=450, graph_holder="total", evaluating={1, 2}),
@@ -171,7 +179,7 @@ CASES = {
     ),
     "a ring that has long been full": (
         trained(50).keep("ring", 70, range(40, 50)).forward(100)
-        .fail(100, survived=950, floors=[(turn, 850 * MIB) for turn in range(51)]),
+        .fail(100, survived=950, floors=[(iteration, 850 * MIB) for iteration in range(51)]),
         "peak", "length", 100,
     ),
     "a ring that is filling": (
@@ -257,12 +265,12 @@ sizes = st.integers(0, 300)
     st.sampled_from([FORWARD, UPDATE, MOVE, None]),
 )
 def test_any_split_gets_an_answer_with_every_role_whole(
-    fixed, activations, turn, requested, inside
+    fixed, activations, iteration, requested, inside
 ):
     found = (
-        Memory(*fixed, turn)
+        Memory(*fixed, iteration)
         .forward(2 * activations)
-        .keep("kept", 5, range(turn))
+        .keep("kept", 5, range(iteration))
         .fail(requested, inside)
     )
     roles = ("parameters", "gradients", "optimizer", "activations")

@@ -73,7 +73,7 @@ def test_a_layer_that_backward_computes_again_has_the_callers_line_too():
             inputs.square().sum().backward()
         for is_reentrant in (False, True):
             call_backward(checkpoint(layer, inputs, use_reentrant=is_reentrant).sum())
-            maker = LEDGER.blocks(0)[kept[-1].data_ptr()].maker
+            maker = LEDGER.blocks(0)[kept[-1].data_ptr()].caller
             names = [frame.function for frame in maker.stack]
             assert names[0] == "layer" and names[-2:] == ["call_backward", "<module>"], names
     """)
@@ -140,13 +140,13 @@ def test_the_hooks_come_and_go_while_threads_train_and_the_process_forks():
         thread.start()
     for cycle in range(40):
         recorder.start(None)
-        while 0 not in cuda_ledger.read_books():
+        while 0 not in cuda_ledger.read_totals():
             time.sleep(0.001)
         kept = torch.empty(1234 * 512, dtype=torch.uint8, device=device)
         cuda_ledger.tend()
         assert 1234 * 512 in ours(0).values(), cycle
         if (pid := os.fork()) == 0:
-            os._exit(len(cuda_ledger.read_books()))
+            os._exit(len(cuda_ledger.read_totals()))
         assert os.waitpid(pid, 0)[1] == 0
         recorder.stop()
     is_done.set()

@@ -1,14 +1,14 @@
-"""Each block on a device that has failed, with its role, its holder and whether it was left over."""
+"""Each block on a device that ran out, with its role, its holder and whether it was left over."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from leakwatch.libraries import LOADER_FILES, MODELS
 from leakwatch.libraries.library import is_within
-from leakwatch.model.device_memory import Failure, Maker, Owned, Owners
+from leakwatch.model.device_memory import Caller, Failure, Owned, Owners
 from leakwatch.model.readings import Holder
 from leakwatch.report import Frame, Role
 
@@ -24,17 +24,28 @@ class Part(NamedTuple):
     bytes: int
     role: Role | None
     holder: str | None
-    maker: Maker | None = None  # None if it is older than the watch
-    turn: int | None = None
-    is_left_over: bool = False  # an earlier turn left it, as others did theirs
+    caller: Caller | None = None  # None if it is older than the watch
+    iteration: int | None = None
+    is_left_over: bool = (
+        False  # it is from an earlier iteration, by a line that leaves some in each
+    )
 
 
 def total(parts: Iterable[Part]) -> int:
     return sum(part.bytes for part in parts)
 
 
-def passes_through(maker: Maker | None, files: Sequence[str]) -> bool:
-    return maker is not None and is_within(maker.stack, files)
+def of_largest_holder(parts: Sequence[Part]) -> list[Part]:
+    """Blocks with no known holder count as one holder's."""
+    amounts = Counter[str | None]()
+    for part in parts:
+        amounts[part.holder] += part.bytes
+    largest = max(amounts, key=amounts.__getitem__, default=None)
+    return [part for part in parts if part.holder == largest]
+
+
+def passes_through(caller: Caller | None, files: Sequence[str]) -> bool:
+    return caller is not None and is_within(caller.stack, files)
 
 
 def is_updating(stack: Sequence[Frame]) -> bool:
@@ -44,31 +55,31 @@ def is_updating(stack: Sequence[Frame]) -> bool:
 
 def parts_of(failure: Failure) -> list[Part]:
     owners, blocks = failure.owners or Owners(), failure.blocks
-    now, recurring = failure.book.turn if failure.book else 0, _recurring_makers(failure)
-    makers = {block.maker for block in blocks.values()}
-    of_passes = set(filter(_is_of_a_pass, makers if failure.owners else ()))
+    now, recurring = failure.totals.iteration if failure.totals else 0, _recurring_callers(failure)
+    callers = {block.caller for block in blocks.values()}
+    of_passes = set(filter(_is_of_a_pass, callers if failure.owners else ()))
     parts = [
         Part(address, owned.bytes, *_role_and_holder(owned.bytes, owned, False))
         for address, owned in owners.blocks.items()
         if address not in blocks
     ]
-    for address, (size, maker, turn) in blocks.items():
-        role, holder = _role_and_holder(size, owners.blocks.get(address), maker in of_passes)
-        is_left_over = maker in recurring and turn < now
-        parts.append(Part(address, size, role, holder, maker, turn, is_left_over))
+    for address, (size, caller, iteration) in blocks.items():
+        role, holder = _role_and_holder(size, owners.blocks.get(address), caller in of_passes)
+        is_left_over = caller in recurring and iteration < now
+        parts.append(Part(address, size, role, holder, caller, iteration, is_left_over))
     # With no hooks, what no tensor has is for the most part what autograd has saved.
-    if not failure.book and any(each.has_graph for each in owners.blocks.values()):
+    if not failure.totals and any(each.has_graph for each in owners.blocks.values()):
         unseen = failure.device.allocated_bytes - total(parts)
         parts.append(Part(0, max(unseen, 0), "activations", None))
     return _with_graph_holder(parts, owners)
 
 
-def _is_of_a_pass(maker: Maker) -> bool:
-    """Whether a block of its that no name leads to was saved or made by a forward or backward pass."""
-    if passes_through(maker, LOADER_FILES) or is_updating(maker.stack):
+def _is_of_a_pass(caller: Caller) -> bool:
+    """Whether its blocks that no name leads to belong to a forward or backward pass."""
+    if passes_through(caller, LOADER_FILES) or is_updating(caller.stack):
         return False
-    keeps_its_own = is_within(maker.stack[:1], MODELS.buffer_files)
-    return bool(maker.stack) and not keeps_its_own
+    keeps_its_own = is_within(caller.stack[:1], MODELS.buffer_files)
+    return bool(caller.stack) and not keeps_its_own
 
 
 def _role_and_holder(
@@ -81,21 +92,21 @@ def _role_and_holder(
     return "activations" if is_of_a_pass else None, None
 
 
-def _recurring_makers(failure: Failure) -> set[Maker]:
-    """Those with live blocks of several turns, one of which has outlasted a whole later turn."""
-    turns: dict[Maker, set[int]] = defaultdict(set)
+def _recurring_callers(failure: Failure) -> set[Caller]:
+    """Those with live blocks of several iterations, one of which has outlasted a whole later iteration."""
+    iterations: dict[Caller, set[int]] = defaultdict(set)
     for block in failure.blocks.values():
-        turns[block.maker].add(block.turn)
-    now = failure.book.turn if failure.book else 0
-    return {maker for maker, made in turns.items() if len(made) > 1 and min(made) < now - 1}
+        iterations[block.caller].add(block.iteration)
+    now = failure.totals.iteration if failure.totals else 0
+    return {caller for caller, made in iterations.items() if len(made) > 1 and min(made) < now - 1}
 
 
-def _repeating_makers(parts: Iterable[Part]) -> dict[Maker, bool]:
-    """Of the activations, each with whether it has blocks of several turns or several calls."""
-    made: dict[Maker, list[Part]] = defaultdict(list)
+def _repeating_callers(parts: Iterable[Part]) -> dict[Caller, bool]:
+    """Each caller that made activations, with whether they are from several iterations or calls."""
+    made: dict[Caller, list[Part]] = defaultdict(list)
     for part in parts:
-        if part.role == "activations" and part.maker:
-            made[part.maker].append(part)
+        if part.role == "activations" and part.caller:
+            made[part.caller].append(part)
 
     def repeats(own: list[Part]) -> bool:
         """One operation may make two blocks of a size, as dropout does its result and its mask."""
@@ -104,23 +115,23 @@ def _repeating_makers(parts: Iterable[Part]) -> dict[Maker, bool]:
             len(own) > 2 and 4 * sizes[-3] > sizes[-1]
         )
 
-    return {maker: repeats(own) for maker, own in made.items()}
+    return {caller: repeats(own) for caller, own in made.items()}
 
 
 def has_many_passes(parts: Sequence[Part]) -> bool:
     """One pass repeats a line too, in a loop over its layers, but not most lines in each module."""
-    makers = _repeating_makers(parts)
-    is_in_a_module = any(maker.module_address for maker, repeats in makers.items() if repeats)
-    return is_in_a_module and 2 * sum(makers.values()) >= len(makers)
+    callers = _repeating_callers(parts)
+    is_in_a_module = any(caller.module_address for caller, repeats in callers.items() if repeats)
+    return is_in_a_module and 2 * sum(callers.values()) >= len(callers)
 
 
 def _with_graph_holder(parts: list[Part], owners: Owners) -> list[Part]:
     """One pass's activations belong to the pass, and those of many to whatever keeps their graphs."""
-    makers, are_many = _repeating_makers(parts), has_many_passes(parts)
+    callers, are_many = _repeating_callers(parts), has_many_passes(parts)
 
     def holder(part: Part) -> str | None:
         kept_in = owners.holders.get(part.holder or "", Holder("", ""))
-        if part.is_left_over or (are_many and part.maker and makers[part.maker]):
+        if part.is_left_over or (are_many and part.caller and callers[part.caller]):
             return part.holder if kept_in.length else owners.graph_holder
         is_one_of_several = kept_in.length and (kept_in.deep_bytes or 0) > 2 * part.bytes
         return part.holder if is_one_of_several else None

@@ -7,15 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from leakwatch.analysis.oom import why
+from leakwatch.analysis.oom.account import LEAST_SHARE
 from leakwatch.analysis.oom.descriptors import out_of_descriptors
-from leakwatch.analysis.oom.uses import (
-    BUSY_SECONDS,
-    LEAST_SHARE,
-    leakwatch_bytes_under,
-    uses_under,
-    with_others,
-)
+from leakwatch.analysis.oom.host import HostMemory, SharedMemory
+from leakwatch.analysis.oom.host_uses import BUSY_SECONDS, leakwatch_bytes_under
+from leakwatch.analysis.oom.why import MemorySource, explain
 from leakwatch.model.flight import (
     Ending,
     LimitUsage,
@@ -25,7 +21,7 @@ from leakwatch.model.flight import (
     Refusal,
     RunUsage,
 )
-from leakwatch.report import Finding, OutOfMemory, Report, Resource, Site
+from leakwatch.report import Finding, OutOfMemory, Report, Site
 
 _SIGABRT, _SIGBUS, _SIGKILL, _SIGSEGV = 6, 7, 9, 11  # on Linux
 # A kill is put down to a limit from this share of it. Less will do for memory that was rising, as the
@@ -39,9 +35,11 @@ COMPARABLE = 0.2
 REFUSAL_SECONDS = 5.0
 
 
-class _Proof(NamedTuple):
-    gauge: LimitUsage
-    evidence: str
+class _Evidence(NamedTuple):
+    """Which limit ended the process, and how that is known."""
+
+    usage: LimitUsage
+    text: str
     pid: int | None = None
     at: Site | None = None
     requested_bytes: int | None = None
@@ -52,52 +50,39 @@ def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> Ou
     if found := out_of_descriptors(ending, report):
         return found
     recordings = brought_up_to_date(recordings)
-    flight, findings = recordings.flight, (*report.findings, *report.ignored)
-    proof = (
-        _full_shared_memory(flight, ending)
+    run, findings = recordings.flight, (*report.findings, *report.ignored)
+    evidence = (
+        _full_shared_memory(run, ending)
         or _failed_allocation(recordings, ending)
-        or _kill(flight, ending, findings)
+        or _kill(run, ending, findings)
     )
-    if proof is None:
+    if evidence is None:
         return None
-    gauge, uses = proof.gauge, uses_under(proof.gauge, recordings, findings)
-    if proof.at is None and gauge.kind != "shared_memory":
-        proof = _with_busiest_line(proof, recordings)
-    reason = why.decide(gauge, flight, uses, report, proof.requested_bytes)
-    if reason.why == "neighbours":
-        uses = with_others(uses, gauge)
-    pid = proof.pid or ending.pid
-    resource: Resource = "shared_memory" if gauge.kind == "shared_memory" else "memory"
-    found = OutOfMemory(
-        resource,
-        reason.why,
+    source: MemorySource
+    if evidence.usage.kind == "shared_memory":
+        source = SharedMemory(evidence.usage)
+    else:
+        evidence = evidence if evidence.at else _with_busiest_line(evidence, recordings)
+        source = HostMemory(evidence.usage, recordings, report, evidence.requested_bytes)
+    pid = evidence.pid or ending.pid
+    return replace(
+        explain(source, run.time, evidence.at, evidence.text),
         pid=pid,
-        process=next((each.name for each in flight.processes if each.pid == pid), ""),
+        process=next((each.name for each in run.processes if each.pid == pid), ""),
         node=report.processes[0].node if report.processes else None,
-        step=flight.step,
-        time=flight.time,
-        requested=proof.requested_bytes,
-        used=gauge.used_bytes,
-        limit=gauge.limit_bytes,
-        limit_source=gauge.source,
-        at=proof.at,
-        uses=tuple(uses),
-        evidence=proof.evidence,
-        cause=reason.cause,
-        fix=reason.fix,
-        used_by_leakwatch=leakwatch_bytes_under(gauge, recordings),
+        step=run.step,
+        used_by_leakwatch=leakwatch_bytes_under(evidence.usage, recordings),
     )
-    return why.with_leftovers(found)
 
 
 def brought_up_to_date(recordings: Recordings) -> Recordings:
     """Adds what the records show to have happened since the main process last looked."""
-    flight = recordings.flight
-    later = {pid: each for pid, each in recordings.records.items() if each.time > flight.time}
-    processes = {each.pid: each for each in flight.processes}
+    run = recordings.flight
+    later = {pid: each for pid, each in recordings.records.items() if each.time > run.time}
+    processes = {each.pid: each for each in run.processes}
     for pid, record in later.items():
         unseen = ProcessUsage(
-            pid, f"worker [{pid}]", 0, record.inherited_bytes, first_step=flight.step or 0
+            pid, f"worker [{pid}]", 0, record.inherited_bytes, first_step=run.step or 0
         )
         then = processes.get(pid, unseen)
         processes[pid] = then._replace(
@@ -106,113 +91,112 @@ def brought_up_to_date(recordings: Recordings) -> Recordings:
             address_space_bytes=record.address_space_bytes,
         )
 
-    def moved(gauge: LimitUsage) -> LimitUsage:
-        figure = "own_bytes" if gauge.kind == "memory" else "address_space_bytes"
+    def moved(usage: LimitUsage) -> LimitUsage:
+        figure = "own_bytes" if usage.kind == "memory" else "address_space_bytes"
         after, before = (
-            sum(getattr(each, figure) for each in these if gauge.pid in (None, each.pid))
-            for these in (processes.values(), flight.processes)
+            sum(getattr(each, figure) for each in these if usage.pid in (None, each.pid))
+            for these in (processes.values(), run.processes)
         )
-        gain = 0 if gauge.kind == "shared_memory" else after - before
-        return gauge._replace(
-            used_bytes=gauge.used_bytes + gain,
-            own_bytes=gauge.own_bytes + gain,
-            is_rising=gauge.is_rising or gain > gauge.limit_bytes / 100,
+        gain = 0 if usage.kind == "shared_memory" else after - before
+        return usage._replace(
+            used_bytes=usage.used_bytes + gain,
+            own_bytes=usage.own_bytes + gain,
+            is_rising=usage.is_rising or gain > usage.limit_bytes / 100,
         )
 
     steps = [each.step or 0 for each in later.values()]
-    flight = flight._replace(
-        time=max([flight.time, *(each.time for each in later.values())]),
-        gauges=list(map(moved, flight.gauges)),
+    run = run._replace(
+        time=max([run.time, *(each.time for each in later.values())]),
+        gauges=list(map(moved, run.gauges)),
         processes=list(processes.values()),
-        step=None if flight.step is None else max([flight.step, *steps]),
+        step=None if run.step is None else max([run.step, *steps]),
     )
-    return replace(recordings, flight=flight)
+    return replace(recordings, flight=run)
 
 
-def _full_shared_memory(flight: RunUsage, ending: Ending) -> _Proof | None:
-    gauge = next((each for each in flight.gauges if each.kind == "shared_memory"), None)
-    if gauge is None:
+def _full_shared_memory(run: RunUsage, ending: Ending) -> _Evidence | None:
+    usage = next((each for each in run.gauges if each.kind == "shared_memory"), None)
+    if usage is None:
         return None
-    used = max(gauge.used_bytes, ending.shared_memory.used_bytes if ending.shared_memory else 0)
-    gauge, raised = gauge._replace(used_bytes=used, own_bytes=used), ending.raised
+    used = max(usage.used_bytes, ending.shared_memory.used_bytes if ending.shared_memory else 0)
+    usage, raised = usage._replace(used_bytes=used, own_bytes=used), ending.raised
     if raised and raised.resource == "shared_memory":
-        return _Proof(
-            gauge, f"The run ended with a {raised.type} that blames shared memory.", at=raised.at
-        )
-    if ending.status == -_SIGBUS and used >= NEAR_IF_RISING_SHARE * gauge.limit_bytes:
-        return _Proof(gauge, "It ended with a bus error, as a write to a full /dev/shm gives.")
+        text = f"The run ended with a {raised.type} that blames shared memory."
+        return _Evidence(usage, text, at=raised.at)
+    if ending.status == -_SIGBUS and used >= NEAR_IF_RISING_SHARE * usage.limit_bytes:
+        return _Evidence(usage, "It ended with a bus error, as a write to a full /dev/shm gives.")
     return None
 
 
-def _failed_allocation(recordings: Recordings, ending: Ending) -> _Proof | None:
+def _failed_allocation(recordings: Recordings, ending: Ending) -> _Evidence | None:
     raised, status = ending.raised, ending.status or 0
-    gauges = [each for each in recordings.flight.gauges if each.kind != "shared_memory"]
-    if not gauges or not (raised or status > 0 or -status in (_SIGABRT, _SIGSEGV)):
+    usages = [each for each in recordings.flight.gauges if each.kind != "shared_memory"]
+    if not usages or not (raised or status > 0 or -status in (_SIGABRT, _SIGSEGV)):
         return None
-    gauge = min(gauges, key=lambda each: each.room_bytes)
+    usage = min(usages, key=lambda each: each.room_bytes)
     pid, refusal = _last_refusal(recordings, ending)
     if raised and (refusal or raised.resource == "memory"):
-        evidence = f"The run ended with {raised.type}."
+        text = f"The run ended with {raised.type}."
         if refusal is None:
-            return _Proof(gauge, evidence, ending.pid, raised.at, raised.requested_bytes)
+            return _Evidence(usage, text, ending.pid, raised.at, raised.requested_bytes)
         at = refusal.site if refusal.site.file else raised.at
-        return _Proof(gauge, evidence, pid, at, raised.requested_bytes or refusal.bytes)
-    evidence = "An allocation failed, and the process ended just afterwards."
-    return refusal and _Proof(gauge, evidence, pid, refusal.site, refusal.bytes)
+        return _Evidence(usage, text, pid, at, raised.requested_bytes or refusal.bytes)
+    text = "An allocation failed, and the process ended just afterwards."
+    return refusal and _Evidence(usage, text, pid, refusal.site, refusal.bytes)
 
 
 def _last_refusal(recordings: Recordings, ending: Ending) -> tuple[int | None, Refusal | None]:
-    """One that the program did not get over. A pool raises its worker's error again."""
+    """The failed allocation that ended the run. It may be a worker's, whose pool raises it again."""
     raised, end = ending.raised, ending.time or recordings.flight.time
+    error_says_so = bool(raised and raised.resource)
     for pid, record in sorted(recordings.records.items(), key=lambda item: item[0] != ending.pid):
         if (refusal := record.refusal) is None:
             continue
-        is_recent, says_so = end - refusal.time < REFUSAL_SECONDS, bool(raised and raised.resource)
+        is_recent = end - refusal.time < REFUSAL_SECONDS
         if pid != ending.pid or not refusal.site.file:
-            is_it = is_recent and (says_so or (pid == ending.pid and not raised))
+            is_fatal = is_recent and (error_says_so or (pid == ending.pid and not raised))
         elif raised and raised.at:
             is_there = refusal.site.stack[:1] == raised.at.stack[:1]
-            is_it = is_there and (is_recent or says_so)
+            is_fatal = is_there and (is_recent or error_says_so)
         else:
-            is_it = is_recent
-        if is_it:
+            is_fatal = is_recent
+        if is_fatal:
             return pid, refusal
     return None, None
 
 
-def _kill(flight: RunUsage, ending: Ending, findings: Sequence[Finding]) -> _Proof | None:
-    gauges = [each for each in flight.gauges if each.kind == "memory"]
-    if ending.raised or ending.status not in (None, -_SIGKILL) or not gauges:
+def _kill(run: RunUsage, ending: Ending, findings: Sequence[Finding]) -> _Evidence | None:
+    usages = [each for each in run.gauges if each.kind == "memory"]
+    if ending.raised or ending.status not in (None, -_SIGKILL) or not usages:
         return None
-    is_counted = None not in (flight.kill_count, ending.kill_count)
-    if is_counted and (ending.kill_count or 0) > (flight.kill_count or 0):
-        return _Proof(gauges[0], "The cgroup's count of kills for lack of memory went up.")
-    gauge = max(gauges, key=lambda each: each.used_bytes / each.limit_bytes)
-    is_rising = gauge.is_rising or any(each.active and each.per_second for each in findings)
-    if is_counted and gauge is gauges[0]:  # the kernel did not do it, but a scheduler may have
+    is_counted = None not in (run.kill_count, ending.kill_count)
+    if is_counted and (ending.kill_count or 0) > (run.kill_count or 0):
+        return _Evidence(usages[0], "The cgroup's count of kills for lack of memory went up.")
+    usage = max(usages, key=lambda each: each.used_bytes / each.limit_bytes)
+    is_rising = usage.is_rising or any(each.active and each.per_second for each in findings)
+    if is_counted and usage is usages[0]:  # the kernel did not do it, but a scheduler may have
         near = NEAR_SHARE if is_rising else math.inf
     else:
-        near = NEAR_IF_RISING_SHARE if gauge.is_rising else NEAR_SHARE
+        near = NEAR_IF_RISING_SHARE if usage.is_rising else NEAR_SHARE
     if ending.may_be_orderly and not is_rising:
         return None
-    if ending.may_be_orderly or (ending.pid != flight.processes[0].pid and not is_rising):
+    if ending.may_be_orderly or (ending.pid != run.processes[0].pid and not is_rising):
         near = max(near, AT_THE_LIMIT_SHARE)
-    if gauge.used_bytes < near * gauge.limit_bytes:
+    if usage.used_bytes < near * usage.limit_bytes:
         return None
     how = "was killed" if ending.status else "ended abruptly"
     where = "as memory rose to" if is_rising else "close to"
-    return _Proof(
-        gauge, f"It {how} {where} the limit. No count of the kernel's confirms the cause."
-    )
+    text = f"It {how} {where} the limit. No count of the kernel's confirms the cause."
+    return _Evidence(usage, text)
 
 
-def _with_busiest_line(proof: _Proof, recordings: Recordings) -> _Proof:
+def _with_busiest_line(evidence: _Evidence, recordings: Recordings) -> _Evidence:
     """The largest of those that were allocating, or filling a block, at the end."""
 
     def is_filling(line: RecordedLine) -> bool:
-        return line.unwritten_bytes > max(gauge.room_bytes, LEAST_SHARE * gauge.limit_bytes)
+        return line.unwritten_bytes > max(usage.room_bytes, LEAST_SHARE * usage.limit_bytes)
 
-    gauge, records = proof.gauge, recordings.records
+    usage, records = evidence.usage, recordings.records
     lines = [
         line
         for process in recordings.flight.processes
@@ -220,7 +204,7 @@ def _with_busiest_line(proof: _Proof, recordings: Recordings) -> _Proof:
         if line.resident_bytes >= LEAST_SHARE * process.own_bytes
     ]
     if not lines:
-        return proof
+        return evidence
     largest = max(line.resident_bytes for line in lines)
     lines = [it for it in lines if it.resident_bytes >= COMPARABLE * largest or is_filling(it)]
     newest = max(line.time for line in lines)
@@ -228,4 +212,5 @@ def _with_busiest_line(proof: _Proof, recordings: Recordings) -> _Proof:
     line = max(busy, key=lambda each: (is_filling(each), each.resident_bytes))
     is_one_block = is_filling(line) and line.largest_block_bytes > line.unwritten_bytes
     at = line.site if line.site.file else recordings.flight.waiting_at or line.site
-    return proof._replace(at=at, requested_bytes=line.largest_block_bytes if is_one_block else None)
+    requested = line.largest_block_bytes if is_one_block else None
+    return evidence._replace(at=at, requested_bytes=requested)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leakwatch.analysis.oom.uses import listed, uses_of_process
+from leakwatch.analysis.oom.account import account
+from leakwatch.analysis.oom.host_uses import uses_of_process
 from leakwatch.model.flight import Holdings, ProcessUsage, Record, Recordings
 from leakwatch.model.readings import MIB
 from leakwatch.report import Finding, Peak, Report, Use, Vitals
@@ -39,9 +40,8 @@ class HighWater:
             self._floor_bytes, self._first_step = vitals.rss_bytes, step or 0
         elif highest > self._peak.bytes:
             self._peak, self._rose_after = Peak(bytes=highest, step=step, time=time), self._read_at
-        if (
-            not self._has_stepped and (step or 0) != self._first_step
-        ):  # until now it was starting up
+        # Until its first step the process was starting up, and had no floor.
+        if not self._has_stepped and (step or 0) != self._first_step:
             self._has_stepped, self._floor_bytes = True, vitals.rss_bytes
         self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
 
@@ -92,7 +92,7 @@ def _with_uses(
     missed = peak.bytes - record.rss_bytes
     process = ProcessUsage(peak.pid, peak.process, peak.bytes, record.anonymous_bytes + missed)
     uses = uses_of_process(process, _completed(record, missed), holdings, findings)
-    *named, rest = listed(uses, peak.bytes, [peak.process])
+    *named, rest = account(uses, peak.bytes, [peak.process])
     return replace(peak, uses=(*map(_briefly, named), rest) if named else ())
 
 

@@ -23,7 +23,7 @@ HOST_PLATFORMS = ("cpu",)
 class DeviceReading(NamedTuple):
     framework: str  # its module
     device: Device
-    book: DeviceTotals | None = None
+    totals: DeviceTotals | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -47,7 +47,7 @@ class Counters:
     def _torch(self, cuda: Any) -> Iterator[DeviceReading]:
         """Asking the allocator takes its lock, whose holder may be waiting for the GIL. So once the
         hooks are at work, each device is asked only for what it had before them."""
-        books = cuda_ledger.read_books(starts_anew=True)
+        books = cuda_ledger.read_totals(starts_anew=True)
         # In a forked child this is False, and CUDA must not be touched there.
         for number in range(cuda.device_count() if cuda.is_initialized() else 0):
             if number in books or not books or number not in self._last:
@@ -67,10 +67,10 @@ def number_of(name: str) -> int:
     return int(name.partition(":")[2])
 
 
-def read_torch_device(number: int, book: DeviceTotals | None) -> Device | None:
+def read_torch_device(number: int, totals: DeviceTotals | None) -> Device | None:
     """None if nothing has been allocated on it."""
-    if book:
-        allocated, reserved = book.allocated_bytes, book.reserved_bytes
+    if totals:
+        allocated, reserved = totals.allocated_bytes, totals.reserved_bytes
     else:
         stats = sys.modules[TORCH].memory_stats_as_nested_dict(number)
         if not (stats and stats["reserved_bytes"]["all"]["current"]):
@@ -78,7 +78,7 @@ def read_torch_device(number: int, book: DeviceTotals | None) -> Device | None:
         allocated, reserved = (
             stats[f"{it}_bytes"]["all"]["current"] for it in ("allocated", "reserved")
         )
-    high = max(allocated, book.highest_lately_bytes if book else 0)
+    high = max(allocated, totals.highest_lately_bytes if totals else 0)
     return Device(f"cuda:{number}", allocated, reserved, high)
 
 

@@ -59,21 +59,21 @@ def device_of(raised: Raised) -> int | None:
 def read_failure(
     number: int, requested: int | None, allowed: int | None = None, free: int | None = None
 ) -> Failure:
-    book = cuda_ledger.read_books().get(number)
-    device = counters.read_torch_device(number, book) or Device(f"cuda:{number}", 0, 0, 0)
+    totals = cuda_ledger.read_totals().get(number)
+    device = counters.read_torch_device(number, totals) or Device(f"cuda:{number}", 0, 0, 0)
     failure = Failure(counters.with_torch_limit(device, allowed), timestamp(), requested, free)
-    return _with_blocks(failure, book) if book else failure
+    return _with_blocks(failure, totals) if totals else failure
 
 
-def _with_blocks(failure: Failure, book: DeviceTotals) -> Failure:
+def _with_blocks(failure: Failure, totals: DeviceTotals) -> Failure:
     with LEDGER.lock:
-        blocks = LEDGER.blocks(book.number)
-        maker = LEDGER.maker(book.refused_site) if book.refused_site >= 0 else None
+        blocks = LEDGER.blocks(totals.number)
+        caller = LEDGER.caller(totals.refused_site) if totals.refused_site >= 0 else None
     largest_last = sorted(blocks.values(), key=lambda block: block.bytes)
-    stacks = {block.maker.source: block.maker.stack for block in largest_last}
+    stacks = {block.caller.source: block.caller.stack for block in largest_last}
     sites = {source: site for source, stack in stacks.items() if (site := site_of(stack))}
-    at = site_of(maker.stack) if maker else None
-    return replace(failure, at=at, maker=maker, book=book, blocks=blocks, sites=sites)
+    at = site_of(caller.stack) if caller else None
+    return replace(failure, at=at, caller=caller, totals=totals, blocks=blocks, sites=sites)
 
 
 def read_segments(number: int) -> list[Segment]:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import cast
 
-from leakwatch.model.device_memory import Block, DeviceTotals, Maker
+from leakwatch.model.device_memory import Block, Caller, DeviceTotals
 from leakwatch.model.readings import IMPORTING, Line, Pool, Sample, Source
 from leakwatch.probes import code
 from leakwatch.probes.tracer import Origin, main_origin
@@ -26,14 +26,14 @@ def is_hooked() -> bool:
     return AVAILABLE and native.has_device_hooks() and cuda.get_allocator_backend() == "native"
 
 
-def read_books(starts_anew: bool = False) -> dict[int, DeviceTotals]:
+def read_totals(starts_anew: bool = False) -> dict[int, DeviceTotals]:
     books = (
         DeviceTotals(*figures, _floors(latest), _floors(spread), refused)  # type: ignore[call-arg]
         for *figures, latest, spread, refused in (
             native.device_totals(starts_anew) if AVAILABLE else ()
         )
     )
-    return {book.number: book for book in books}
+    return {totals.number: totals for totals in books}
 
 
 def _floors(packed: bytes) -> list[tuple[float, int]]:
@@ -46,46 +46,46 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = _thread.allocate_lock()
         self.generation = -1
-        self._makers: dict[int, Maker] = {}
+        self._callers: dict[int, Caller] = {}
         self._frames: dict[int, Frame] = {}
 
     def refresh(self, may_renumber: bool = False) -> None:
         generation = native.device_generation(may_renumber)
         if generation != self.generation:
-            self.generation, self._makers, self._frames = generation, {}, {}
+            self.generation, self._callers, self._frames = generation, {}, {}
 
-    def maker(self, site: int) -> Maker:
-        if site not in self._makers:
-            _, indexes, addresses, first_turn = native.site(site, True)
+    def caller(self, site: int) -> Caller:
+        if site not in self._callers:
+            _, indexes, addresses, first_iteration = native.site(site, True)
             numbers = memoryview(indexes).cast("I").tolist()
             for index in set(numbers).difference(self._frames):
                 self._frames[index] = code.original(Frame(*native.frame(index, True)))
             stack = code.without_checker(tuple(map(self._frames.__getitem__, numbers)))
             label = memoryview(addresses).cast("Q")[0]
-            self._makers[site] = Maker(
+            self._callers[site] = Caller(
                 code.source_of(Pool.DEVICE, stack, "libc10_cuda.so"),
                 stack,
                 device_number=label >> 48 & 0xFF,
                 module_address=label % 2**48,
                 is_in_backward=bool(label >> 56),
-                first_turn=first_turn,
+                first_iteration=first_iteration,
             )
-        return self._makers[site]
+        return self._callers[site]
 
     def blocks(self, number: int) -> dict[int, Block]:
         self.refresh()
         return {
-            address: Block(round(size * weight), maker, turn)
-            for address, size, weight, site, turn in struct.iter_unpack(
+            address: Block(round(size * weight), caller, iteration)
+            for address, size, weight, site, iteration in struct.iter_unpack(
                 "QQfI4xI", native.live_blocks(True)
             )
-            if (maker := self.maker(site)).device_number == number
+            if (caller := self.caller(site)).device_number == number
         }
 
-    def amounts(self, number: int, live_sites: bytes) -> Iterator[tuple[Maker, float]]:
+    def amounts(self, number: int, live_sites: bytes) -> Iterator[tuple[Caller, float]]:
         for site, amount, _ in struct.iter_unpack("ddd", live_sites):
-            if (maker := self.maker(int(site))).device_number == number:
-                yield maker, amount
+            if (caller := self.caller(int(site))).device_number == number:
+                yield caller, amount
 
 
 LEDGER = _Ledger()
@@ -100,13 +100,16 @@ class CudaTracer:
 
     def __init__(self, number: int) -> None:
         self.armed = False
-        self._number, self._first_turn, self._generation = number, 0, -1
+        self._number, self._first_iteration, self._generation = number, 0, -1
 
     def arm(self) -> None:
-        book = read_books().get(self._number)
+        totals = read_totals().get(self._number)
         with LEDGER.lock:
             LEDGER.refresh()
-            self._first_turn, self._generation = book.turn if book else 0, LEDGER.generation
+            self._first_iteration, self._generation = (
+                totals.iteration if totals else 0,
+                LEDGER.generation,
+            )
         self.armed = True
 
     def disarm(self) -> None:
@@ -124,23 +127,25 @@ class CudaTracer:
         with LEDGER.lock:
             LEDGER.refresh()
             is_current = generation == LEDGER.generation
-            for maker, amount in LEDGER.amounts(
+            for caller, amount in LEDGER.amounts(
                 self._number, live_sites if is_current else native.live_sites(True)
             ):
-                totals[maker.source] += amount
+                totals[caller.source] += amount
         return totals
 
     def samples(
         self, lines: Collection[Line] | None, blocks: bytes | None = None
     ) -> dict[int, Sample]:
-        """Those made since the trace began. Their turns tell them from later ones at the same address."""
+        """Those made since the trace began. Their iterations tell them from later ones at the same address."""
         with LEDGER.lock:
             live = LEDGER.blocks(self._number)
         return {
-            address: Sample(maker.source.line, size, size, False, may_be_owned=True, iteration=turn)
-            for address, (size, maker, turn) in live.items()
-            if turn >= self._first_turn and maker.source.warm_up != IMPORTING
-            if lines is None or maker.source.line in lines
+            address: Sample(
+                caller.source.line, size, size, False, may_be_owned=True, iteration=iteration
+            )
+            for address, (size, caller, iteration) in live.items()
+            if iteration >= self._first_iteration and caller.source.warm_up != IMPORTING
+            if lines is None or caller.source.line in lines
         }
 
     def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
