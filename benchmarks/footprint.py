@@ -138,7 +138,7 @@ def copy(what):
         f"{pauses[0] / collection:.1f} times a full collection; {seconds:.2f} s with the analysis; "
         f"at the peak {peak * MIB / len(heap_copy.types):.0f} bytes an object "
         f"({peak * MIB / objects:.0f} for each tracked one), {kept:.1f} MiB afterwards; "
-        f"whole: {done[0]._survey.is_whole}"
+        f"whole: {done[0].search.survey.is_whole}"
     )
 
 
@@ -184,7 +184,7 @@ def hold(shape):
         said = (
             f"{copying:.2f} s to copy, {looking:.2f} s to look again, "
             f"{counting:.2f} s to count and search; {_peak_mib() - before:.0f} MiB at the peak; "
-            f"whole: {inspector._survey.is_whole}; found {[each.name for each in found.holders if each.grew]}"
+            f"whole: {inspector.search.survey.is_whole}; found {[each.name for each in found.holders if each.grew]}"
         )
         return Result(said, values={"seconds": round(max(copying, looking, counting), 2)})
 

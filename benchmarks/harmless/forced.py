@@ -13,9 +13,9 @@ from leakwatch.probes import _native as native
 from leakwatch.probes import recorder
 from leakwatch.probes.census import Census
 from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
-from leakwatch.process.holder_search import HolderSearch
 from leakwatch.process.inspector import inspect
 from leakwatch.process.monitor import Monitor
+from leakwatch.process.usage import LargestHolders
 from leakwatch.support.boundary import Boundary
 
 LEAST_REST_SECONDS, LONGEST_START_SECONDS = 0.02, 60.0
@@ -49,7 +49,7 @@ def forced_watch(is_running=False):
         if number % SEARCH_ROUNDS or not (record := recorder.record_now()):
             inspect(tracer, lines, also_others=True).look(Moment(0), Moment(1), True)
         else:
-            HolderSearch(record, SEARCH_BYTES).holdings(record)
+            LargestHolders(record, SEARCH_BYTES).holdings(record)
         Census().take()
         counts.copies += 1
         if number % SNAPSHOT_ROUNDS == 0:

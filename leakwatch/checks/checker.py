@@ -19,16 +19,17 @@ from leakwatch.analysis.leaks.metrics import ANONYMOUS, GPU, JUDGED, UNTRACED_GP
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.analysis.leaks.verdict import confirmed
 from leakwatch.analysis.merge import merge
+from leakwatch.model.device_memory import DeviceReading
 from leakwatch.model.readings import KIB, MIB, Inspection, Moment, Reading
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
-from leakwatch.probes.devices.counters import Counters, DeviceReading
+from leakwatch.probes.devices.counters import Counters, tracer_for
 from leakwatch.probes.limitations import LIMITATION_NOTES
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import OwnVitals, Precision
-from leakwatch.process.device_monitor import tracer_for, vitals_of
+from leakwatch.process.device_monitor import vitals_of
 from leakwatch.process.devices import with_devices
 from leakwatch.process.explain import describe_lines, with_lines
 from leakwatch.process.inspector import inspect

@@ -33,6 +33,17 @@ class DeviceTotals(NamedTuple):
     refused_site: int  # negative unless an allocation has failed in this iteration
 
 
+class DeviceReading(NamedTuple):
+    framework: str  # its module
+    device: Device
+    totals: DeviceTotals | None = None  # None without the allocator's hooks
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Two frameworks may give one device the same name."""
+        return self.framework, self.device.name
+
+
 @dataclass(frozen=True, eq=False)
 class Caller:
     """One stack that allocates on a device, in one module."""

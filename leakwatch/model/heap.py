@@ -137,6 +137,9 @@ class Paths(NamedTuple):
         return Paths([self.roots[at]], renumbered)
 
 
+NO_PATHS = Paths((), ())
+
+
 class Link(IntEnum):
     """How a parent refers to a child. The order is that of `Link` in follow.c."""
 
@@ -172,7 +175,7 @@ class Seen:
     has_graph: bool = False
     function: str = ""  # of a generator or coroutine of the user's
     members: Members | None = None
-    keeper: ShellCache | None = None  # if this name is one of those under which a shell keeps it
+    shell_cache: ShellCache | None = None  # if this is one of the names of a shell's cache
 
 
 @dataclass
@@ -188,3 +191,18 @@ class Contents:
     owns_native: bool = False
     has_graph: bool = False
     on_device: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The few paths through a heap that are worth following, and what else its copy has to tell."""
+
+    paths: Paths = NO_PATHS
+    contents: Sequence[Contents] = ()  # one for each step
+    ranks: Sequence[int] = ()  # likewise, in the copy's tree
+    is_whole: bool = False
+    reached: frozenset[int] = frozenset()  # the samples that some name leads to
+    in_garbage: frozenset[int] = frozenset()  # those that only cycles hold
+    garbage_types: tuple[str, ...] = ()
+    garbage_extensions: frozenset[str] = frozenset()
+    cycles: Sequence[Paths] = ()  # a few alike, since the collector may take one at any time

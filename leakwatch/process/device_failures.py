@@ -1,4 +1,4 @@
-"""Looks at each failure of torch's CUDA allocator before the stack unwinds, and keeps the last.
+"""Looks at each failure of a GPU's allocator before the stack unwinds, and keeps the last.
 
 Most are caught, so nothing is said until one ends the run. A worker may get no chance to speak then,
 so it leaves each explanation in the spool, and withdraws it once it allocates again.
@@ -17,10 +17,12 @@ from pathlib import Path
 
 from leakwatch.analysis.oom.device import explain_failure, may_be_fragmented
 from leakwatch.attach import entry
-from leakwatch.model.device_memory import Failure, Owners
+from leakwatch.model.device_memory import Failure
 from leakwatch.model.flight import Raised
 from leakwatch.probes import recorder
-from leakwatch.probes.devices import counters, cuda_failure
+from leakwatch.probes.devices import cuda_counters, cuda_failure
+from leakwatch.probes.heap.copy import copy_heap
+from leakwatch.process.holder_search import HolderSearch
 from leakwatch.report import Finding, OutOfMemory, Report
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
@@ -31,8 +33,6 @@ from leakwatch.transports import spool
 
 if AVAILABLE:
     from leakwatch.analysis.heap.device_owners import DeviceSurvey
-    from leakwatch.probes.heap import paths
-    from leakwatch.probes.heap.copy import copy_heap
 
 # Copies of the heap for failures may take this share of a core, once this much time is spent.
 COPY_SHARE, COPY_BURST_SECONDS = 0.01, 2.0
@@ -95,24 +95,15 @@ def watch() -> None:
 
 def _completed(failure: Failure) -> Failure:
     """With the parts that take long: the segments, and a copy of the heap."""
-    number = counters.number_of(failure.device.name)
-    segments = (
-        cuda_failure.read_segments(number) if failure.totals and may_be_fragmented(failure) else ()
-    )
-    return replace(
-        failure, segments=segments, owners=_find_owners(failure, number) if AVAILABLE else None
-    )
-
-
-def _find_owners(failure: Failure, number: int) -> Owners:
+    if failure.totals and may_be_fragmented(failure):
+        failure = replace(failure, segments=cuda_failure.read_segments(failure.device))
+    if not AVAILABLE:
+        return failure
     copy, _ = copy_heap(with_gradients=True)
-    survey = DeviceSurvey(
-        copy, number, {block.caller.module_address for block in failure.blocks.values()}
-    )
-    return survey.owners(
-        paths.follow(survey.paths),
-        lambda step: paths.count_graph_nodes(survey.paths.leading_to(step)),
-    )
+    modules = {block.caller.module_address for block in failure.blocks.values()}
+    device = DeviceSurvey(copy, cuda_counters.number_of(failure.device.name), modules)
+    search = HolderSearch(device.survey)
+    return replace(failure, owners=device.owners(search.roots, search.count_graph))
 
 
 def has_failed_since(time: float) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,17 +11,15 @@ from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.metrics import GPU, UNTRACED_GPU
 from leakwatch.analysis.oom.timeline import Rise, Timeline
+from leakwatch.model.device_memory import DeviceReading
 from leakwatch.model.flight import LimitUsage
 from leakwatch.model.readings import Reading, Source
-from leakwatch.probes.devices import counters, cuda_ledger
-from leakwatch.probes.devices.counters import DeviceReading
-from leakwatch.probes.devices.jax_arrays import JaxTracer
+from leakwatch.probes.devices.counters import FRAMEWORKS, tracer_for
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.explain import Explainer
 from leakwatch.process.leak_detector import LeakDetector
 from leakwatch.report import Finding, Peak, Vitals
 from leakwatch.support.clock import timestamp
-from leakwatch.support.extension import AVAILABLE
 
 # The highest use within this time is what a forecast starts from.
 HIGH_SECONDS = 60.0
@@ -30,25 +27,15 @@ HIGH_SECONDS = 60.0
 NewExplainer = Callable[[Judge, Tracer | None], Explainer]
 
 
-def tracer_for(counted: DeviceReading) -> Tracer | None:
-    name = counted.device.name
-    if counted.framework == counters.TORCH and cuda_ledger.is_hooked():
-        return cuda_ledger.CudaTracer(counters.number_of(name))
-    if counted.framework == counters.JAX and AVAILABLE:
-        devices = counters.jax_devices(sys.modules[counters.JAX])
-        return JaxTracer(next(each for each in devices if str(each) == name))
-    return None
-
-
 def vitals_of(allocated_bytes: int) -> Vitals:
-    """A device's judge takes it for a process that has no other memory."""
+    """A device is judged as if it were a process with no other memory."""
     return Vitals(allocated_bytes, allocated_bytes, gpu_allocated_bytes=allocated_bytes)
 
 
 class DeviceMonitor:
     def __init__(self, first: DeviceReading, new_explainer: NewExplainer) -> None:
-        is_torchs = first.framework == counters.TORCH
-        self.device = counters.with_torch_limit(first.device) if is_torchs else first.device
+        self.framework = FRAMEWORKS[first.framework]
+        self.device = self.framework.with_limit(first.device)
         self.tracer = tracer_for(first)
         judge = Judge(metrics=[GPU if self.tracer else UNTRACED_GPU])
         self.detector = LeakDetector(judge, new_explainer(judge, self.tracer))
@@ -66,21 +53,21 @@ class DeviceMonitor:
 
     def add(
         self,
-        counted: DeviceReading,
+        reading: DeviceReading,
         traced: Mapping[Source, float] | None,
-        hosts: Reading,
-        turns: int,
+        host: Reading,
+        chances: int,
     ) -> None:
-        """`hosts` is the host's reading of the same moment. `turns` are the program's chances to stop."""
-        device, totals, moment = counted.device, counted.totals, hosts.moment
-        self._follow_heights(counted, hosts, turns)
+        """`host` is the host's reading at that moment. `chances` counts the program's chances to stop."""
+        device, totals, moment = reading.device, reading.totals, host.moment
+        self._follow_heights(reading, host, chances)
         if totals is None or totals.has_run_a_model:
             self._model_ran_at = moment.seconds
-        counted_passes, self._counts_passes = self._counts_passes, not moment.step
+        was_counting, self._counts_passes = self._counts_passes, not moment.step
         # Within a step, activations would hide the floor.
         level = (
             device.allocated_bytes
-            if hosts.is_between_steps or not totals
+            if host.is_between_steps or not totals
             else totals.lowest_lately_bytes
         )
         self.detector.judge.add(
@@ -89,23 +76,22 @@ class DeviceMonitor:
                 vitals_of(level),
                 traced,
                 self.tracer.sample_bytes if self.tracer else 0,
-                hosts.is_fresh_start or counted_passes > self._counts_passes,
-                hosts.is_between_steps,
+                host.is_fresh_start or was_counting > self._counts_passes,
+                host.is_between_steps,
             )
         )
 
-    def _follow_heights(self, counted: DeviceReading, hosts: Reading, turns: int) -> None:
-        now, limit, source = hosts.moment.seconds, self.device.limit_bytes, self.device.limit_source
-        device = replace(counted.device, limit_bytes=limit, limit_source=source)
+    def _follow_heights(self, reading: DeviceReading, host: Reading, chances: int) -> None:
+        now, limit, source = host.moment.seconds, self.device.limit_bytes, self.device.limit_source
+        device = replace(reading.device, limit_bytes=limit, limit_source=source)
         self._highs.append((now, device.high_bytes))
         while self._highs[0][0] < now - HIGH_SECONDS:
             self._highs.popleft()
         self.device = replace(device, high_bytes=max(high for _, high in self._highs))
         if device.limit_bytes:
-            gauge = LimitUsage(
-                "memory", device.name, device.limit_bytes, device.high_bytes, device.high_bytes
-            )
-            self.rise = self._timeline.add(now, gauge, hosts.moment.step, turns).rise
+            high = device.high_bytes
+            usage = LimitUsage("memory", device.name, device.limit_bytes, high, high)
+            self.rise = self._timeline.add(now, usage, host.moment.step, chances).rise
 
     def note_peak(self, amount: int, step: int | None) -> None:
         if amount > self.peak.bytes:

@@ -9,22 +9,19 @@ from typing import NamedTuple
 
 from leakwatch.analysis.leaks.judge import TraceRequest
 from leakwatch.analysis.oom.timeline import Rise
+from leakwatch.model.device_memory import DeviceReading
 from leakwatch.model.readings import Attempt, Reading
-from leakwatch.probes.devices import counters, cuda_ledger
-from leakwatch.probes.devices.counters import DeviceReading
+from leakwatch.probes.devices import counters, cuda_blocks, cuda_counters
 from leakwatch.process import device_failures
 from leakwatch.process.device_monitor import DeviceMonitor, NewExplainer
 from leakwatch.process.leak_detector import LeakDetector
 from leakwatch.report import Device, Finding, Peak, Vitals
 
 NEW, LINES, FAILURES = "a GPU's limit", "the GPU's lines", "the watch on the GPU's failures"
-NO_LINES = (
-    "torch's CUDA allocator could not be hooked, so GPU memory has holders but no lines of its own."
-)
 
 
 class CapturedDevice(NamedTuple):
-    counted: DeviceReading
+    reading: DeviceReading
     captured: object = None  # by its tracer
 
 
@@ -66,53 +63,51 @@ class Devices:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        untraced = (framework for (framework, _), each in self._monitors.items() if not each.tracer)
-        return (NO_LINES,) * (counters.TORCH in untraced)
+        untraced = {each.framework for each in self._monitors.values() if not each.tracer}
+        return tuple(filter(None, (each.NOTE_WITHOUT_TRACER for each in untraced)))
 
     def peaks(self, pid: int, name: str) -> list[Peak]:
         return [replace(each.peak, pid=pid, process=name) for each in self._monitors.values()]
 
     def read_peaks(self, step: int | None) -> None:
         """The hooks miss no height, and know its very step. A run may end before its next reading."""
-        for number, totals in cuda_ledger.read_totals().items():
-            if device := counters.read_torch_device(number, totals):
+        for reading in cuda_counters.read_hooked():
+            if totals := reading.totals:
                 exact = (
                     totals.highest_step if step is not None and totals.highest_step >= 0 else step
                 )
-                self._monitor_for(DeviceReading(counters.TORCH, device, totals)).note_peak(
-                    totals.highest_bytes, exact
-                )
+                self._monitor_for(reading).note_peak(totals.highest_bytes, exact)
 
-    def _monitor_for(self, counted: DeviceReading) -> DeviceMonitor:
-        if counted.key not in self._monitors:
-            self._monitors[counted.key] = DeviceMonitor(counted, self._new_explainer)
-        return self._monitors[counted.key]
+    def _monitor_for(self, reading: DeviceReading) -> DeviceMonitor:
+        if reading.key not in self._monitors:
+            self._monitors[reading.key] = DeviceMonitor(reading, self._new_explainer)
+        return self._monitors[reading.key]
 
     def measure(self) -> list[CapturedDevice]:
         """This may run between two steps."""
         seen = []
-        for counted in self._counters.read():
-            monitor = self._monitors.get(counted.key)
+        for reading in self._counters.read():
+            monitor = self._monitors.get(reading.key)
             tracer = monitor.tracer if monitor else None
             captured = self._attempt(LINES, tracer.capture) if tracer and tracer.armed else None
-            seen.append(CapturedDevice(counted, captured))
+            seen.append(CapturedDevice(reading, captured))
         return seen
 
     def add(
-        self, measured: Sequence[CapturedDevice], hosts: Reading, step: int | None, turns: int
+        self, measured: Sequence[CapturedDevice], host: Reading, step: int | None, chances: int
     ) -> None:
         self._attempt(FAILURES, device_failures.watch)
-        for counted, captured in measured:
-            monitor, traced = self._attempt(NEW, partial(self._monitor_for, counted)), None
+        for reading, captured in measured:
+            monitor, traced = self._attempt(NEW, partial(self._monitor_for, reading)), None
             if monitor is None:
                 continue
             if monitor.tracer and monitor.tracer.armed and captured is not None:
                 traced = self._attempt(LINES, partial(monitor.tracer.by_source, captured))
-            monitor.add(counted, traced, hosts, turns)
-            if counted.totals is None:
-                monitor.note_peak(counted.device.high_bytes, step)
+            monitor.add(reading, traced, host, chances)
+            if reading.totals is None:
+                monitor.note_peak(reading.device.high_bytes, step)
         if measured:
-            cuda_ledger.tend()
+            cuda_blocks.drop_unused_stacks()
 
     def review(self, now: float) -> None:
         for each in self._monitors.values():

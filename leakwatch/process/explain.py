@@ -9,9 +9,11 @@ from functools import partial
 
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.model.heap import Paths
 from leakwatch.model.readings import Attempt, Inspection, Line, Moment
 from leakwatch.probes import handles
 from leakwatch.probes.handles import inspect_from_outside
+from leakwatch.probes.heap.paths import total_length
 from leakwatch.probes.holder_owner import with_owner
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.inspector import Inspector, inspect
@@ -40,6 +42,8 @@ COPY_SHARE = 0.02
 COPY_BURST_SECONDS = 4.0
 # The source is searched for the lines that store into this many holders.
 MOST_OWNED = 4
+# A holder with no more parts than this, such as a list in each env, is measured again for each report.
+MOST_FOLLOWED_ON = 16
 HOLDERS, CLOSER_LOOK = "the search for holders", "the look at single calls"
 
 
@@ -55,7 +59,7 @@ class Explainer:
         """All of a process's explainers share one budget."""
         self._judge, self._tracer, self._now, self._attempt = judge, tracer, now, attempt
         self._budget = budget
-        self._lengths: dict[str, Callable[[], int | None]] = {}  # of the holders, by name
+        self._paths_to: dict[str, list[Paths]] = {}  # the findings' holders, by name
         self.room_bytes: int | None = None  # this process's part of what is left under the limit
         self.survivors = SurvivorTracker(tracer)
         self.has_answered = False
@@ -65,7 +69,7 @@ class Explainer:
         """Yields whenever it needs time to pass."""
         self.has_answered = False
         held = {finding.holder for finding in self._judge.findings}
-        self._lengths = {name: read for name, read in self._lengths.items() if name in held}
+        self._paths_to = {name: ways for name, ways in self._paths_to.items() if name in held}
         lines = {line for suspect in suspects for line in suspect.lines}
         described = describe_lines(suspects, self._tracer)
         for suspect in [each for each in suspects if not _needs_copy(each)]:
@@ -101,7 +105,7 @@ class Explainer:
             grown = waited >= LOOK_AFTER_SECONDS and self._have_grown(suspects, start)
             if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
                 found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
-                self._lengths |= inspector.lengths
+                self._paths_to |= inspector.paths_to
                 found = self._completed(suspects, found or Inspection(), described)
                 has_looked_closer = yield from self._answer(suspects, found, inspector)
                 if grown or has_looked_closer:
@@ -110,10 +114,11 @@ class Explainer:
 
     def up_to_date(self, finding: Finding) -> Finding:
         """With its holder's length as it is now, and its size in proportion."""
-        detail, read = finding.holder_detail, self._lengths.get(finding.holder or "")
-        if not (finding.verdict == "leak" and detail and detail.length and read):
+        detail, ways = finding.holder_detail, self._paths_to.get(finding.holder or "", [])
+        is_followed = finding.verdict == "leak" and 0 < len(ways) <= MOST_FOLLOWED_ON
+        if not (is_followed and detail and detail.length):
             return finding
-        length = self._attempt(HOLDERS, read) or detail.length
+        length = self._attempt(HOLDERS, partial(total_length, ways)) or detail.length
         size = detail.bytes and detail.bytes * length // detail.length
         size = size and min(size, round(self._judge.history.process_bytes))
         return replace(finding, holder_detail=replace(detail, length=length, bytes=size))

@@ -1,45 +1,59 @@
-"""One copy of the heap for the names that hold the most, and later looks at how far buffers have filled."""
+"""The search for holders, whether of a leak, of the most memory or of a GPU's blocks.
+
+1. The heap is copied (`probes/heap/copy.py`).
+2. A survey of the copy picks the paths that are worth following (`analysis/heap/survey.py`).
+3. Here those are followed through the live heap, which gives a tree of names, and again at each look.
+4. The holders are chosen from that tree (`holders.py`, `largest.py` and `device_owners.py`).
+"""
 
 from __future__ import annotations
 
-import struct
+from collections.abc import Callable, Sequence
 
-from leakwatch.analysis.heap.largest import largest_holders
-from leakwatch.analysis.heap.path_nodes import build_nodes, look_again
-from leakwatch.analysis.heap.survey import survey_by_size
-from leakwatch.model.flight import Holdings, Record
+from leakwatch.analysis.heap.holders import MOST_HOLDERS
+from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes, build_nodes, look_again
+from leakwatch.model.heap import Paths, Seen, Survey
+from leakwatch.model.readings import KIB
 from leakwatch.probes.heap import paths
-from leakwatch.probes.heap.copy import copy_heap
-from leakwatch.process.inspector import LEAST_RESERVE_BYTES
+from leakwatch.probes.heap.from_modules import ModuleReader
 
-# The program stands still for the copy, which is cut short after this long.
-PAUSE_SECONDS = 0.3
+# Smaller buffers are not checked for pages that have yet to be written.
+LEAST_BUFFER_BYTES = 256 * KIB
 
 
 class HolderSearch:
-    def __init__(self, record: Record, most_bytes: int) -> None:
-        """`record` was taken just now."""
-        copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_coarse_table=True)
-        found = survey_by_size(copy)
-        del copy
-        self._paths = found.paths
-        self._roots = build_nodes(found.paths, found.contents, paths.follow(found.paths))
-        places = {number: line.place for line in record.lines for number in line.numbers}
-        self._samples = {
-            address: (places[site], size * weight)
-            for address, size, weight, site, generation in struct.iter_unpack("QQfII4x", blocks)
-            if site in places and generation == record.generation
-        }
+    def __init__(
+        self, survey: Survey, follow: Callable[[Paths], Sequence[Seen | None]] = paths.follow
+    ) -> None:
+        self.survey, self._follow = survey, follow
+        self.roots = build_nodes(survey.paths, survey.contents, follow(survey.paths))
 
-    def holdings(self, record: Record) -> Holdings:
-        look = paths.follow(self._paths)
-        for root in self._roots:
+    def look_again(self) -> None:
+        look = self._follow(self.survey.paths)
+        for root in self.roots:
             look_again(root, look)
-            for node in root.below():
-                size = node.seen.buffer_bytes or 0
-                if node.seen.on_device:
-                    node.later_resident = 0
-                elif size >= LEAST_RESERVE_BYTES:
-                    node.later_resident = paths.resident_bytes(node.seen.data_address, size)
-        unrecorded = record.anonymous_bytes - record.recorded_bytes
-        return Holdings(largest_holders(self._roots, self._samples), unrecorded)
+        self.measure_buffers()
+
+    def measure_buffers(self) -> None:
+        for node in all_nodes(self.roots):
+            size = node.seen.buffer_bytes or 0
+            if size >= LEAST_BUFFER_BYTES and not node.seen.on_device:
+                node.later_resident = paths.resident_bytes(node.seen.data_address, size)
+
+    def count_graph(self, tensor: PathNode) -> int | None:
+        return paths.count_graph_nodes(self.survey.paths.leading_to(tensor.step))
+
+
+class ModuleSearch(HolderSearch):
+    """Without the extension there is no copy, so the paths come from reading the user's modules."""
+
+    def __init__(self) -> None:
+        self._reader = ModuleReader()
+        super().__init__(self._reader.survey, self._reader.follow)
+
+    def look_again(self) -> None:
+        """Only what has grown gets a size, which is scaled back to its first length."""
+        super().look_again()
+        for node in [each for each in all_nodes(self.roots) if each.grew][:MOST_HOLDERS]:
+            node.contents = self._reader.contents_of(node.step)
+            node.contents.bytes *= (node.length or 1) / (node.later_length or 1)

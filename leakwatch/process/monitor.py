@@ -249,7 +249,7 @@ class Monitor:
         # Only the first call has a start-up, which ends as it begins to count its own steps.
         was_set_back = self.clock.mark() and self._is_first_call
         self._read_at = self.clock.now().seconds
-        self.vitals = with_devices(taken.vitals, [each.counted.device for each in taken.devices])
+        self.vitals = with_devices(taken.vitals, [each.reading.device for each in taken.devices])
         attempt, traced = self._boundary.attempt, None
         if self._is_tracing and self._tracer.armed:
             traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))

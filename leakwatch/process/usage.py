@@ -2,27 +2,51 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
+from leakwatch.analysis.heap.largest import largest_holders
 from leakwatch.analysis.oom.peaks import HighWater
-from leakwatch.model.flight import Holdings
+from leakwatch.model.flight import Holdings, Record
 from leakwatch.model.readings import MIB
 from leakwatch.probes import recorder
+from leakwatch.probes.heap.copy import copy_heap
+from leakwatch.process.holder_search import HolderSearch
 from leakwatch.report import Finding, Peak, Vitals
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import timestamp
 from leakwatch.support.extension import AVAILABLE
 
 if AVAILABLE:
-    from leakwatch.process.holder_search import HolderSearch
+    from leakwatch.analysis.heap.survey import survey_by_size
 
 # The holders are looked for in a process of this size, and again once it has grown by this factor.
 LEAST_BYTES, COPY_FACTOR = 64 * MIB, 1.3
-# Buffers that are older than the ledger are measured again, with no copy, at this one.
+# Buffers that are older than the watch are measured again, with no copy, at this factor.
 FILL_FACTOR = 1.05
 # A copy of the heap needs this much to reach the user's names.
 LEAST_COPY_BYTES = 4 * MIB
+# The program stands still for the copy, which is cut short after this long.
+PAUSE_SECONDS = 0.3
 LOOK_SHARE, LOOK_BURST_SECONDS = 0.002, 1.0
+
+
+class LargestHolders:
+    def __init__(self, record: Record, most_bytes: int) -> None:
+        """`record` was taken just now."""
+        copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_coarse_table=True)
+        self._search = HolderSearch(survey_by_size(copy))
+        places = {number: line.place for line in record.lines for number in line.numbers}
+        self._samples = {
+            address: (places[site], size * weight)
+            for address, size, weight, site, generation in struct.iter_unpack("QQfII4x", blocks)
+            if site in places and generation == record.generation
+        }
+
+    def holdings(self, record: Record) -> Holdings:
+        self._search.look_again()
+        unrecorded = record.anonymous_bytes - record.recorded_bytes
+        return Holdings(largest_holders(self._search.roots, self._samples), unrecorded)
 
 
 class Usage:
@@ -30,7 +54,7 @@ class Usage:
         self.holdings: Holdings | None = None
         self._high_water = HighWater()
         self._budget = Budget(LOOK_SHARE, LOOK_BURST_SECONDS)
-        self._search: HolderSearch | None = None
+        self._search: LargestHolders | None = None
         self._copied_at_bytes = self._looked_at_bytes = 0
 
     @property
@@ -63,6 +87,6 @@ class Usage:
                 return False
             if needs_copy or self._search is None:
                 self._copied_at_bytes = anonymous_bytes
-                self._search = HolderSearch(record, most_bytes)
+                self._search = LargestHolders(record, most_bytes)
             self.holdings, self._looked_at_bytes = self._search.holdings(record), anonymous_bytes
         return True

@@ -110,7 +110,7 @@ class Heap:
         look = self._follow()
         for node in self._nodes:
             look_again(node, look)
-        found = find_holders(self._nodes, self.samples, (Moment(0, 0), Moment(2, 10)), True)
+        found = find_holders(self._nodes, self.samples, Moment(2, 10), True)
         return [each for each in found if each.shares]
 
 

@@ -13,6 +13,7 @@ from leakwatch.analysis.leaks.metrics import UNTRACED_GPU
 from leakwatch.analysis.leaks.verdict import is_loading_weights
 from leakwatch.model.readings import Holder, Inspection, Moment
 from leakwatch.probes.devices import counters
+from leakwatch.probes.devices.cuda_counters import Cuda
 from leakwatch.report import Device
 from leakwatch.support.boundary import Boundary
 from tests.core.test_watch import LEAKS, LINE
@@ -21,7 +22,7 @@ from tests.programs import run
 
 @pytest.fixture(autouse=True)
 def no_frameworks(monkeypatch):
-    for name in (counters.TORCH, counters.TENSORFLOW, counters.JAX):
+    for name in counters.FRAMEWORKS:
         monkeypatch.delitem(sys.modules, name, raising=False)
 
 
@@ -41,7 +42,7 @@ def test_torch_is_read_only_once_cuda_is_in_use(monkeypatch, in_use):
         lambda number: 0.5,
     )
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
-    found = list(map(counters.with_torch_limit, read()))
+    found = list(map(Cuda.with_limit, read()))
     assert found == [Device("cuda:1", 5, 8, 5, 50, "cuda:1, memory fraction")] * in_use
 
 
@@ -79,6 +80,7 @@ def test_jax_and_tensorflow_are_read_but_not_in_a_forked_child(monkeypatch):
     assert read() == []
 
 
+@pytest.mark.fast_clock
 def test_a_counter_that_fails_costs_only_its_own_figures():
     source = (
         LEAKS

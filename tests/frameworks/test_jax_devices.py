@@ -6,14 +6,14 @@ from tests.programs import run
 
 SOURCE = """
     import sys, tests.fast_time as time, jax, leakwatch
-    from leakwatch.probes.devices import counters, jax_arrays
+    from leakwatch.probes.devices import jax_arrays
 
     def stats(device):
         rows = jax_arrays.read_arrays(device)
         used = sum(size for _, size, sharding, _ in rows if device in sharding.addressable_devices)
         return {"bytes_in_use": used, "bytes_limit": 2**30}
 
-    counters.HOST_PLATFORMS, counters.jax_stats = (), stats
+    jax_arrays.HOST_PLATFORMS, jax_arrays.read_stats = (), stats
     update = jax.jit(lambda state: state + 1)
     states = [jax.device_put(jax.numpy.zeros(2**16), device) for device in jax.devices()]
     history, recent = [], []

@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 from benchmarks.gpu import runs
-from leakwatch.process.devices import NO_LINES
+from leakwatch.probes.devices.cuda_counters import NO_LINES
 from tests.gpu.programs import BACKWARD_LINE, FORWARD_LINE, run_on_gpu
 
 pytestmark = pytest.mark.oldest
@@ -14,7 +14,7 @@ two_devices = pytest.mark.skipif(runs.device_count() < 2, reason="it needs a sec
 
 BY_LINE = """
     from collections import Counter
-    from leakwatch.probes.devices.cuda_ledger import CudaTracer
+    from leakwatch.probes.devices.cuda_blocks import CudaTracer
     def ours(number):
         tracer, totals = CudaTracer(number), Counter()
         for source, amount in tracer.by_source(tracer.capture()).items():
@@ -60,7 +60,7 @@ def test_live_bytes_by_line_agree_with_torchs_snapshot_on_each_device():
 def test_a_layer_that_backward_computes_again_has_the_callers_line_too():
     run_on_gpu("""
     from torch.utils.checkpoint import checkpoint
-    from leakwatch.probes.devices.cuda_ledger import LEDGER
+    from leakwatch.probes.devices.cuda_blocks import TABLE
     kept = []
     def layer(inputs):
         kept.append(inputs.exp())
@@ -73,7 +73,7 @@ def test_a_layer_that_backward_computes_again_has_the_callers_line_too():
             inputs.square().sum().backward()
         for is_reentrant in (False, True):
             call_backward(checkpoint(layer, inputs, use_reentrant=is_reentrant).sum())
-            maker = LEDGER.blocks(0)[kept[-1].data_ptr()].caller
+            maker = TABLE.blocks(0)[kept[-1].data_ptr()].caller
             names = [frame.function for frame in maker.stack]
             assert names[0] == "layer" and names[-2:] == ["call_backward", "<module>"], names
     """)
@@ -129,7 +129,7 @@ def test_the_hooks_come_and_go_while_threads_train_and_the_process_forks():
         + """
     import threading
     from leakwatch.probes import recorder
-    from leakwatch.probes.devices import cuda_ledger
+    from leakwatch.probes.devices import cuda_blocks
     device, is_done = gpu(), threading.Event()
     def train():
         parts = new_model(device)
@@ -140,13 +140,13 @@ def test_the_hooks_come_and_go_while_threads_train_and_the_process_forks():
         thread.start()
     for cycle in range(40):
         recorder.start(None)
-        while 0 not in cuda_ledger.read_totals():
+        while 0 not in cuda_blocks.read_totals():
             time.sleep(0.001)
         kept = torch.empty(1234 * 512, dtype=torch.uint8, device=device)
-        cuda_ledger.tend()
+        cuda_blocks.drop_unused_stacks()
         assert 1234 * 512 in ours(0).values(), cycle
         if (pid := os.fork()) == 0:
-            os._exit(len(cuda_ledger.read_totals()))
+            os._exit(len(cuda_blocks.read_totals()))
         assert os.waitpid(pid, 0)[1] == 0
         recorder.stop()
     is_done.set()

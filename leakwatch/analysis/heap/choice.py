@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 
 from leakwatch.analysis.heap.path_nodes import PathNode
@@ -14,6 +14,7 @@ from leakwatch.model.heap import MOST_GRAPH_NODES, RootKind
 DOMINANT = 0.75
 # A list of envs or models is no longer than this.
 MOST_SIBLINGS = 64
+NUMBERED_KEY = re.compile(r"\[[^\]]*\d[^\]]*\]")
 _FIXED_KEY = re.compile(r"\['[^\d]*'\]|\..*|<.*")
 # A stack of wrappers of one type is shorter than this.
 LEAST_LINKS = 8
@@ -26,16 +27,17 @@ def grew(node: PathNode) -> bool:
 
 
 def holders(node: PathNode, conclusive: bool) -> Iterator[PathNode]:
-    """The outermost things that grew and, where nothing did, where the samples fan out."""
+    """The outermost nodes that grew or, if none did, those whose samples spread over many entries."""
     is_whole = grew(node) or node.type.is_opaque or starts_chain(node)
-    if is_whole or (node.hits and _is_fan_out(node, conclusive)):
+    if is_whole or (node.hits and _holds_its_samples(node, conclusive)):
         yield node
     else:
         for child in node.children:
             yield from holders(child, conclusive)
 
 
-def _is_fan_out(node: PathNode, conclusive: bool) -> bool:
+def _holds_its_samples(node: PathNode, conclusive: bool) -> bool:
+    """False if the holder lies further down: in a field, in one large entry, or in each sibling."""
     if node.length is None or node.seen.buffer_bytes is not None:
         return bool(node.length)  # a view has no bytes of its own
     if node.seen.length is None:  # a queue or a replay buffer, which keeps its own count
@@ -104,16 +106,16 @@ def _written(node: PathNode) -> str:
     return f".<{node.type.name}>" if node.type.is_instance else ""
 
 
-def keeper_of(node: PathNode) -> ShellCache | None:
+def shell_cache_of(node: PathNode) -> ShellCache | None:
     """A module's globals can be reached from any of its functions, and are not kept by those."""
     own = takewhile(lambda each: each.label != ".__globals__", reversed(node.path()))
-    return next((each.seen.keeper for each in own if each.seen.keeper), None)
+    return next((each.seen.shell_cache for each in own if each.seen.shell_cache), None)
 
 
 def name_of(node: PathNode) -> str:
     """The path from the last name that the user knows: their class, global or local."""
-    if keeper := keeper_of(node):
-        return keeper.name
+    if cache := shell_cache_of(node):
+        return cache.name
     path = node.path()
     root = path[0].root
     assert root is not None
@@ -143,6 +145,16 @@ def name_of(node: PathNode) -> str:
     if root.kind is RootKind.GLOBALS or root.name in ("__main__", "__mp_main__"):
         return tail(1).removeprefix(".")
     return root.name + tail(1)
+
+
+def by_name(
+    nodes: Iterable[PathNode], name: Callable[[PathNode], str] = name_of
+) -> dict[str, list[PathNode]]:
+    """Those that differ only in an index, such as one list in each of four envs, are one holder."""
+    alike: dict[str, list[PathNode]] = {}
+    for node in nodes:
+        alike.setdefault(NUMBERED_KEY.sub("[*]", name(node)), []).append(node)
+    return {key if len(these) > 1 else name(these[0]): these for key, these in alike.items()}
 
 
 def steps_of(node: PathNode) -> tuple[tuple[str, str], ...]:

@@ -58,7 +58,7 @@ def find_cycles(tree: HeapTree, garbage: range, sampled: Iterable[int]) -> list[
     by_shape: dict[tuple[ObjectType, ...], list[list[int]]] = defaultdict(list)
     for start in starts[:: len(starts) // MOST_STARTS + 1]:
         if loop := _loop_above(start, referrers):
-            head = max(loop, key=lambda rank: _how_telling(tree.type_at(rank)))
+            head = max(loop, key=lambda rank: _fitness_as_head(tree.type_at(rank)))
             if cycle := _shortest_cycle(tree, head, garbage):
                 by_shape[tuple(map(tree.type_at, cycle))].append(cycle)
     commonest: list[list[int]] = max(by_shape.values(), key=len, default=[])
@@ -76,7 +76,7 @@ def _loop_above(rank: int, referrers: Mapping[int, int]) -> list[int]:
     return list(met)[met[rank] :]
 
 
-def _how_telling(kind: ObjectType) -> tuple[bool, bool, bool]:
+def _fitness_as_head(kind: ObjectType) -> tuple[bool, bool, bool]:
     return kind.owner == "user", kind.is_instance, kind.role != "container"
 
 

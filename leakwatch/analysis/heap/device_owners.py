@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.device_roles import Roles, is_module
-from leakwatch.analysis.heap.holders import NUMBERED_KEY, holder_of
-from leakwatch.analysis.heap.largest import holders_beneath
-from leakwatch.analysis.heap.path_nodes import PathNode, build_nodes
-from leakwatch.analysis.heap.survey import MOST_OF_EACH, contents_at, paths_to
+from leakwatch.analysis.heap.holders import holder_of
+from leakwatch.analysis.heap.largest import holders_by_size
+from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes
+from leakwatch.analysis.heap.survey import MOST_OF_EACH, survey_of
 from leakwatch.analysis.heap.tree import HeapTree, zeros
 from leakwatch.libraries import MODELS
 from leakwatch.model.device_memory import GARBAGE, Owned, Owners
-from leakwatch.model.heap import Flag, HeapCopy, Seen
+from leakwatch.model.heap import Flag, HeapCopy
 from leakwatch.model.readings import Holder, Moment
 
-CountGraph = Callable[[int], int | None]  # gives the autograd nodes behind a step's tensor
+CountGraph = Callable[[PathNode], int | None]  # gives the autograd nodes behind a tensor
 
 
 class DeviceSurvey:
-    """First `paths`, which are followed through the live heap, and then `owners`."""
+    """`survey` has the paths to follow through the live heap, and `owners` reads what they led to."""
 
     def __init__(self, copy: HeapCopy, device: int, modules: Collection[int]) -> None:
         """`modules` are the addresses of those whose names are wanted."""
@@ -43,27 +43,25 @@ class DeviceSurvey:
         wanted = {*tree.largest(sizes, MOST_OF_EACH, 0, end), *self._graphs[:MOST_OF_EACH]}
         wanted |= {claim.owner for claim in claims.values() if claim.owner is not None}
         wanted |= {rank for rank in self._roles.modules if tree.address_at(rank) in modules}
-        self.paths, self._ranks = paths_to(tree, wanted)
-        named = {address: rank for address, rank in self._others.items() if rank < end}
-        self._contents = contents_at(tree, self._ranks, named)
-        for contents, rank in zip(self._contents, self._ranks, strict=True):
-            contents.bytes = sizes[rank]
+        self.survey = survey_of(tree, wanted, self._others, sizes)
 
-    def owners(self, look: Sequence[Seen | None], count_graph: CountGraph) -> Owners:
-        """`look` is what the paths lead to."""
-        roots, roles = build_nodes(self.paths, self._contents, look), self._roles
-        below = (node for root in roots for child in root.children for node in child.below())
-        nodes = {self._ranks[node.step]: node for node in below}
-        holders, names = _holders_and_names(roots)
+    def owners(self, roots: list[PathNode], count_graph: CountGraph) -> Owners:
+        roles, ranks = self._roles, self.survey.ranks
+        nodes = {ranks[node.step]: node for node in all_nodes(roots) if not node.root}
+        found = (it for it in holders_by_size(roots, 1) if it.contents.bytes and _has_a_name(it))
+        holders: dict[str, Holder] = {}
+        names: dict[int, str] = {}  # of each block's holder, by the block's address
+        for name, alike in choice.by_name(found).items():
+            holders[name] = holder_of(name, alike, {}, Moment(0.0), conclusive=False)
+            names |= {address: name for node in alike for address in node.samples()}
         blocks = dict(self._owned_with_no_role(names))
 
         owner_names: dict[int | None, str] = {}
-        owners = nodes.keys() & {claim.owner for claim in roles.claims.values()}
-        for name, alike in _grouped(map(nodes.__getitem__, sorted(owners)), _owners_name).items():
-            holders.setdefault(
-                name, Holder(name, alike[0].type.name, entry_types=alike[0].type.lineage)
-            )
-            owner_names |= {self._ranks[node.step]: name for node in alike}
+        owners = sorted(nodes.keys() & {claim.owner for claim in roles.claims.values()})
+        for name, alike in choice.by_name(map(nodes.__getitem__, owners), _owners_name).items():
+            kind = alike[0].type
+            holders.setdefault(name, Holder(name, kind.name, entry_types=kind.lineage))
+            owner_names |= {ranks[node.step]: name for node in alike}
         for address, claim in roles.claims.items():
             blocks[address] = Owned(claim.bytes, claim.role, owner_names.get(claim.owner))
 
@@ -110,39 +108,15 @@ class DeviceSurvey:
 
         def size(name: str) -> int:
             example = next((nodes[rank] for rank in held[name] if rank in nodes), None)
-            return len(held[name]) * ((example and count_graph(example.step)) or 1)
+            return len(held[name]) * ((example and count_graph(example)) or 1)
 
         return max(held, key=size, default=None)
-
-
-def _holders_and_names(roots: list[PathNode]) -> tuple[dict[str, Holder], dict[int, str]]:
-    """The holders by name, and each block's holder by its address."""
-    tops = (child for root in roots for child in root.children)
-    found = (node for top in tops for node in holders_beneath(top, most_entries=1))
-    named = (node for node in found if node.contents.bytes and _has_a_name(node))
-    holders: dict[str, Holder] = {}
-    names: dict[int, str] = {}
-    for name, alike in _grouped(named, choice.name_of).items():
-        holders[name] = holder_of(name, alike, {}, (Moment(0.0), Moment(0.0)), conclusive=False)
-        for below in (below for node in alike for below in node.below()):
-            names |= dict.fromkeys(below.contents.samples, name)
-    return holders, names
-
-
-def _grouped(
-    nodes: Iterable[PathNode], name_of: Callable[[PathNode], str]
-) -> dict[str, list[PathNode]]:
-    """By name. Those that differ only in an index are one."""
-    alike: dict[str, list[PathNode]] = {}
-    for node in nodes:
-        alike.setdefault(NUMBERED_KEY.sub("[*]", name_of(node)), []).append(node)
-    return {name if len(these) > 1 else name_of(these[0]): these for name, these in alike.items()}
 
 
 def _has_a_name(node: PathNode) -> bool:
     """Once the stack has unwound, the way to a local is through a traceback, and tells nothing."""
     is_direct = all("builtins.traceback" not in each.type.lineage for each in node.path())
-    return is_direct or choice.keeper_of(node) is not None
+    return is_direct or choice.shell_cache_of(node) is not None
 
 
 def _owners_name(node: PathNode) -> str:
@@ -152,9 +126,8 @@ def _owners_name(node: PathNode) -> str:
 
 
 def _is_evaluating(module: PathNode) -> bool:
-    return module.seen.members is not None and not module.seen.members.numbers.get(
-        MODELS.training_flag, True
-    )
+    members = module.seen.members
+    return members is not None and not members.numbers.get(MODELS.training_flag, True)
 
 
 def _module_name(module: PathNode) -> str:

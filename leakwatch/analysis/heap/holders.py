@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.heap import choice
-from leakwatch.analysis.heap.path_nodes import PathNode
+from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes
 from leakwatch.model.readings import Blocks, Holder, Line, Moment, PreallocatedBuffer, Sample
 
 MOST_HOLDERS = 16
 # A buffer with more of its pages than this has nothing left to fill.
 FILLED = 0.98
-NUMBERED_KEY = re.compile(r"\[[^\]]*\d[^\]]*\]")
 
 
 def lasting_samples(
     roots: list[PathNode], then: Mapping[int, Sample], now: Mapping[int, Sample]
 ) -> dict[int, Sample]:
     """Those that are still alive, and those of a buffer that a longer one has replaced."""
-    grown = (
-        node for root in roots for node in root.below() if node.grew and node.seen.buffer_bytes
-    )
-    replaced = {
-        address for node in grown for below in node.below() for address in below.contents.samples
-    }
+    grown = (node for node in all_nodes(roots) if node.grew and node.seen.buffer_bytes)
+    replaced = {address for node in grown for address in node.samples()}
     return {
         address: sample
         for address, sample in then.items()
@@ -63,26 +57,17 @@ def blocks_by_line(
 
 
 def find_holders(
-    roots: list[PathNode],
-    samples: Mapping[int, Sample],
-    between: tuple[Moment, Moment],
-    conclusive: bool,
+    roots: list[PathNode], samples: Mapping[int, Sample], elapsed: Moment, conclusive: bool
 ) -> tuple[Holder, ...]:
     """`conclusive` says that the blamed lines have allocated between the two looks."""
-    alike: dict[str, list[PathNode]] = defaultdict(list)
-    for root in roots:
-        for node in choice.holders(root, conclusive):
-            alike[NUMBERED_KEY.sub("[*]", choice.name_of(node))].append(node)
-    ranked = sorted(alike.items(), key=lambda item: _importance(item[1]), reverse=True)
-    return tuple(
-        holder_of(name, nodes, samples, between, conclusive)
-        for name, nodes in ranked[:MOST_HOLDERS]
-    )
+    found = choice.by_name(node for root in roots for node in choice.holders(root, conclusive))
+    ranked = sorted(found, key=lambda name: _importance(found[name]), reverse=True)[:MOST_HOLDERS]
+    return tuple(holder_of(name, found[name], samples, elapsed, conclusive) for name in ranked)
 
 
 def judged_by_age(found: Sequence[Holder], of_old: Sequence[Holder]) -> tuple[Holder, ...]:
-    """A trial's model is made at its start and stored at its end, so two looks may see nothing grow.
-    The holders of earlier calls' blocks may then be growing, and the present model's are not.
+    """Where two looks saw nothing grow, a holder may still be growing if it has earlier calls' blocks.
+    A search stores each trial's model only as the trial ends, which may come after both looks.
 
     `of_old` are the same holders, with only the samples that have outlived a call.
     """
@@ -107,14 +92,13 @@ def holder_of(
     name: str,
     nodes: list[PathNode],
     samples: Mapping[int, Sample],
-    between: tuple[Moment, Moment],
+    elapsed: Moment,
     conclusive: bool,
 ) -> Holder:
-    """Spots that differ only in an index, such as one list in each of four envs, are one holder."""
-    main, (first, now) = max(nodes, key=lambda node: node.hits), between
-    beneath = [below for node in nodes for below in node.below()]
+    """`elapsed` is the time and the steps between the two looks."""
+    main = max(nodes, key=lambda node: node.hits)
     shares: dict[Line, float] = defaultdict(float)
-    for address in (address for below in beneath for address in below.contents.samples):
+    for address in (address for node in nodes for address in node.samples()):
         if sample := samples.get(address):
             shares[sample.line] += sample.bytes
     length = sum(node.later_length or 0 for node in nodes)
@@ -125,18 +109,14 @@ def holder_of(
     counts = has_entries and added > 0
     within_cap = main.cap and (main.later_length or 0) <= main.cap
     holder = Holder(
-        name=name if len(nodes) > 1 else choice.name_of(main),
+        name=name,
         type="autograd graph" if main.is_graph else main.type.name,
         path=choice.steps_of(main),
         shares=dict(shares),
         length=length if has_entries else None,
         grew=grew or (False if conclusive and main.length is not None else None),
-        entries_per_second=added / (now.seconds - first.seconds)
-        if counts and now.seconds > first.seconds
-        else None,
-        entries_per_step=added / (now.step - first.step)
-        if counts and now.step > first.step
-        else None,
+        entries_per_second=added / elapsed.seconds if counts and elapsed.seconds > 0 else None,
+        entries_per_step=added / elapsed.step if counts and elapsed.step > 0 else None,
         deep_bytes=None if main.is_graph else round(sum(map(_bytes_now, nodes))),
         shared_bytes=round(sum(map(_shared_bytes_now, nodes))),
         filled=length / sum(node.cap or 0 for node in nodes) if within_cap else None,
@@ -149,13 +129,13 @@ def holder_of(
         is_chain=main.length is None and choice.starts_chain(main),
         is_library_local=choice.is_library_local(main),
         has_graph=main.contents.has_graph,
-        on_device=main.contents.on_device or any(below.seen.on_device for below in beneath),
+        on_device=main.contents.on_device or any(it.seen.on_device for it in all_nodes(nodes)),
     )
-    if keeper := choice.keeper_of(main):  # these nodes are only parts of some of its entries
+    if cache := choice.shell_cache_of(main):  # these nodes are only parts of some of its entries
         return Holder(
-            keeper.name,
-            keeper.type,
-            (holder.path[0], (keeper.name, keeper.type)),
+            cache.name,
+            cache.type,
+            (holder.path[0], (cache.name, cache.type)),
             holder.shares,
             entry_types=(*main.type.lineage, *holder.entry_types),
             owns_native=holder.owns_native,
@@ -179,7 +159,7 @@ def _shared_bytes_now(node: PathNode) -> float:
 def find_reserves(roots: list[PathNode]) -> tuple[PreallocatedBuffer, ...]:
     """The buffers that are taking pages, gathered under the object that owns them."""
     owned: dict[PathNode, list[PathNode]] = defaultdict(list)
-    for node in (node for root in roots for node in root.below()):
+    for node in all_nodes(roots):
         if node.later_resident is not None and node.later_length:
             owners = [each for each in node.path()[-3:-1] if each.type.role == "other"]
             owned[owners[-1] if owners else node].append(node)

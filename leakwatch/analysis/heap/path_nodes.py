@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leakwatch.analysis.heap.capacity import counted, owners_cap
@@ -15,7 +15,7 @@ SHORT = 16
 _LONGEST_KEY = 40
 _NAMESPACE = ObjectType("dict", ("builtins.dict",), "container")
 _THREAD_LOCAL = "_thread._local"
-# What a thread-local object's dict of threads hands on. Its values are that object's namespaces.
+# The label of a thread-local object's dict of threads, whose values are that object's namespaces.
 _BY_THREAD = "by thread"
 
 
@@ -54,9 +54,17 @@ class PathNode:
         for child in self.children:
             yield from child.below()
 
+    def samples(self) -> Iterator[int]:
+        """The addresses of the sampled blocks at and beneath it."""
+        return (address for node in self.below() for address in node.contents.samples)
+
     def path(self) -> list[PathNode]:
         parent = self.parent and self.parent()
         return [*parent.path(), self] if parent else [self]
+
+
+def all_nodes(tops: Iterable[PathNode]) -> list[PathNode]:
+    return [node for top in tops for node in top.below()]
 
 
 def build_nodes(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 
 from leakwatch.analysis.heap.cycles import describe_garbage, find_cycles
 from leakwatch.analysis.heap.tree import NO_PARENT, HeapTree
-from leakwatch.model.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step
+from leakwatch.model.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step, Survey
 
 # How many paths are followed for their samples, for the native owners beneath them, for their
 # length and for their buffers.
@@ -24,59 +24,57 @@ ENTRY_DEPTH = 4
 MOST_ENTRIES = 12
 
 
-@dataclass(frozen=True)
-class Survey:
-    paths: Paths
-    contents: list[Contents]  # one for each step
-    reached: frozenset[int] = frozenset()  # the samples that some name leads to
-    in_garbage: frozenset[int] = frozenset()  # those that only cycles hold
-    garbage_types: tuple[str, ...] = ()
-    garbage_extensions: frozenset[str] = field(default_factory=frozenset)
-    is_whole: bool = False
-    cycles: Sequence[Paths] = ()  # a few alike, since the collector may take one at any time
+def survey_of(
+    tree: HeapTree,
+    wanted: set[int],
+    owners: Mapping[int, int],
+    sizes: memoryview[float] | None = None,
+) -> Survey:
+    """The paths to the wanted ranks. `owners` has the rank that owns each block that is sought, by
+    its address. `sizes` are the bytes beneath each rank, if not those on the host."""
+    reached = {address: rank for address, rank in owners.items() if rank < tree.named_end}
+    paths, ranks = paths_to(tree, wanted)
+    contents = contents_at(tree, ranks, reached, sizes)
+    return Survey(paths, contents, ranks, tree.copy.is_whole, frozenset(reached))
 
 
 def survey_by_size(copy: HeapCopy) -> Survey:
     """The paths to what has the most bytes beneath it, whether or not that grows."""
     tree = HeapTree(copy)
-    named = tree.named_end
-    reached = {at: rank for at, rank in _owners_of_samples(tree).items() if rank < named}
     wanted = {
-        *tree.largest(tree.beneath(_sizes(tree)), MOST_OF_EACH, 0, named),
+        *tree.largest(tree.beneath(_sizes(tree)), MOST_OF_EACH, 0, tree.named_end),
         *tree.longest(MOST_EXAMPLES, tree.users_end),  # their entries may have been left out
     }
-    paths, step_ranks = paths_to(tree, wanted)
-    return Survey(paths, contents_at(tree, step_ranks, reached), is_whole=copy.is_whole)
+    return survey_of(tree, wanted, _owners_of_samples(tree))
+
+
+def survey(copy: HeapCopy) -> Survey:
+    """The paths to the samples and to whatever else may grow, and the garbage."""
+    tree = HeapTree(copy)
+    owners = _owners_of_samples(tree)
+    found = survey_of(tree, set(_worth_following(tree, owners.values())), owners)
+    own = tree.kept_alive(_sizes(tree))
+    for contents, rank in zip(found.contents, found.ranks, strict=True):
+        contents.own_bytes = own[rank]
+    # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
+    garbage = range(tree.garbage_start, len(copy.types) if copy.is_whole else 0)
+    types, extensions = describe_garbage(tree, garbage)
+    return replace(
+        found,
+        in_garbage=frozenset(address for address, rank in owners.items() if rank in garbage),
+        garbage_types=types,
+        garbage_extensions=extensions,
+        cycles=find_cycles(tree, garbage, owners.values()),
+    )
 
 
 def _sizes(tree: HeapTree) -> memoryview[float]:
     return tree.weights(lambda kind: kind.overhead_bytes, with_sizes=True)
 
 
-def survey(copy: HeapCopy) -> Survey:
-    tree = HeapTree(copy)
-    owners = _owners_of_samples(tree)
-    reached = {address: rank for address, rank in owners.items() if rank < tree.named_end}
-    paths, step_ranks = paths_to(tree, set(_worth_following(tree, reached)))
-    # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
-    garbage = range(tree.garbage_start, len(copy.types) if copy.is_whole else 0)
-    contents, own = contents_at(tree, step_ranks, reached), tree.kept_alive(_sizes(tree))
-    for each, rank in zip(contents, step_ranks, strict=True):
-        each.own_bytes = own[rank]
-    return Survey(
-        paths,
-        contents,
-        frozenset(reached),
-        frozenset(address for address, rank in owners.items() if rank in garbage),
-        *describe_garbage(tree, garbage),
-        is_whole=copy.is_whole,
-        cycles=find_cycles(tree, garbage, owners.values()),
-    )
-
-
 def lost_like(copy: HeapCopy, followed: Collection[int], samples: Collection[int]) -> set[int]:
-    """Those of the followed blocks that nothing in Python holds, and that are like what the samples
-    hang from. An object is in the copy only if the collector tracks it, or something leads to it."""
+    """The followed blocks that nothing in Python holds, and whose type is that of the samples' lost
+    owners. An object is in the copy only if the collector tracks it, or something leads to it."""
     tree = HeapTree(copy)
     owners, lost = _owners_of_samples(tree), range(tree.named_end, tree.garbage_start)
     kinds = {
@@ -133,9 +131,11 @@ def _native_owners(tree: HeapTree) -> memoryview[float]:
     )
 
 
-def _worth_following(tree: HeapTree, reached: Mapping[int, int]) -> Iterator[int]:
+def _worth_following(tree: HeapTree, sampled: Iterable[int]) -> Iterator[int]:
     users, named = tree.users_end, tree.named_end
-    yield from tree.largest(tree.count_beneath(reached.values()), MOST_OF_EACH, 0, named)
+    yield from tree.largest(
+        tree.count_beneath(it for it in sampled if it < named), MOST_OF_EACH, 0, named
+    )
     yield from (
         rank
         for rank in tree.longest(MOST_OF_EACH, users)
@@ -177,13 +177,18 @@ def _with_ancestors(tree: HeapTree, wanted: set[int]) -> list[int]:
     return sorted({rank for path in paths if len(path) <= MOST_DEPTH for rank in path})
 
 
-def contents_at(tree: HeapTree, ranks: list[int], reached: Mapping[int, int]) -> list[Contents]:
+def contents_at(
+    tree: HeapTree,
+    ranks: list[int],
+    reached: Mapping[int, int],
+    sizes: memoryview[float] | None = None,
+) -> list[Contents]:
     def at_ranks(totals: memoryview[float]) -> list[float]:
         """Only these are kept, so that one array over the whole heap exists at a time."""
         return [totals[rank] for rank in ranks]
 
     weights, beneath = tree.weights, tree.beneath
-    sizes = at_ranks(beneath(_sizes(tree)))
+    amounts = at_ranks(beneath(_sizes(tree)) if sizes is None else sizes)
     hits = at_ranks(tree.count_beneath(reached.values()))
     unsized = at_ranks(beneath(weights(lambda kind: kind.is_unsized)))
     owners = at_ranks(_native_owners(tree))
@@ -199,7 +204,7 @@ def contents_at(tree: HeapTree, ranks: list[int], reached: Mapping[int, int]) ->
         entries = _entry_types(tree, rank)
         contents.append(
             Contents(
-                bytes=sizes[at],
+                bytes=amounts[at],
                 hits=round(hits[at]),
                 entry_types=tuple(dict.fromkeys(name for each in entries for name in each.lineage)),
                 unsized_arrays=round(unsized[at]),

@@ -58,7 +58,8 @@ class HeapTree:
     always ranks before its children."""
 
     def __init__(self, copy: HeapCopy, is_final: bool = False) -> None:
-        """With `is_final` no path need last, so an inner frame's name beats an outer one's temporary."""
+        """`is_final` says that the paths are followed at once and never again. A variable of an inner
+        frame is then preferred to an outer frame's nameless temporary, which would last longer."""
         self.copy = copy
         self.roots = dict(copy.roots)
         count = len(copy.types)

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from leakwatch.model.device_memory import DeviceTotals, Failure, Segment
 from leakwatch.model.flight import Raised
-from leakwatch.probes.devices import counters, cuda_ledger
-from leakwatch.probes.devices.cuda_ledger import LEDGER
+from leakwatch.probes.devices import cuda_blocks
+from leakwatch.probes.devices.cuda_blocks import TABLE
+from leakwatch.probes.devices.cuda_counters import Cuda, number_of, read_device
 from leakwatch.probes.recorder import site_of
 from leakwatch.report import Device
 from leakwatch.support.clock import timestamp
@@ -22,12 +23,12 @@ SAFE_ON_MANY_DEVICES = (2, 4)
 
 
 def is_started() -> bool:
-    is_initialized = getattr(sys.modules.get(counters.TORCH), "is_initialized", None)
+    is_initialized = getattr(sys.modules.get(Cuda.MODULE), "is_initialized", None)
     return is_initialized is not None and bool(is_initialized())
 
 
 def observe(observer: Callable[[int, int, int, int], None]) -> None:
-    """For good: torch cannot take one back. It gets the device, and the bytes asked, allowed and free."""
+    """torch cannot remove an observer. It is given the device, and the bytes asked, allowed and free."""
     torch = sys.modules["torch"]
     release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     is_safe = release >= SAFE_ON_MANY_DEVICES or torch.cuda.device_count() == 1
@@ -45,7 +46,7 @@ def device_of(raised: Raised) -> int | None:
     """The one that an error names, if this process has failed there, or the fullest if it names none."""
     if not is_started():
         return None
-    cuda = sys.modules[counters.TORCH]
+    cuda = sys.modules[Cuda.MODULE]
     numbers = range(cuda.device_count())
     if raised.device is None:
         return max(numbers, key=cuda.memory_reserved)
@@ -59,16 +60,16 @@ def device_of(raised: Raised) -> int | None:
 def read_failure(
     number: int, requested: int | None, allowed: int | None = None, free: int | None = None
 ) -> Failure:
-    totals = cuda_ledger.read_totals().get(number)
-    device = counters.read_torch_device(number, totals) or Device(f"cuda:{number}", 0, 0, 0)
-    failure = Failure(counters.with_torch_limit(device, allowed), timestamp(), requested, free)
+    totals = cuda_blocks.read_totals().get(number)
+    device = read_device(number, totals) or Device(f"cuda:{number}", 0, 0, 0)
+    failure = Failure(Cuda.with_limit(device, allowed), timestamp(), requested, free)
     return _with_blocks(failure, totals) if totals else failure
 
 
 def _with_blocks(failure: Failure, totals: DeviceTotals) -> Failure:
-    with LEDGER.lock:
-        blocks = LEDGER.blocks(totals.number)
-        caller = LEDGER.caller(totals.refused_site) if totals.refused_site >= 0 else None
+    with TABLE.lock:
+        blocks = TABLE.blocks(totals.number)
+        caller = TABLE.caller(totals.refused_site) if totals.refused_site >= 0 else None
     largest_last = sorted(blocks.values(), key=lambda block: block.bytes)
     stacks = {block.caller.source: block.caller.stack for block in largest_last}
     sites = {source: site for source, stack in stacks.items() if (site := site_of(stack))}
@@ -76,9 +77,9 @@ def _with_blocks(failure: Failure, totals: DeviceTotals) -> Failure:
     return replace(failure, at=at, caller=caller, totals=totals, blocks=blocks, sites=sites)
 
 
-def read_segments(number: int) -> list[Segment]:
+def read_segments(device: Device) -> list[Segment]:
     """Those that are partly free. It needs no recording, and changes none of the user's."""
-    snapshot = sys.modules[counters.TORCH].memory_snapshot
+    snapshot = sys.modules[Cuda.MODULE].memory_snapshot
     options = dict.fromkeys(
         inspect.signature(snapshot).parameters.keys() & {"include_traces"}, False
     )
@@ -91,6 +92,6 @@ def read_segments(number: int) -> list[Segment]:
             else:
                 used.append(address)
             address += block["size"]
-        if segment["device"] == number and pieces:
+        if segment["device"] == number_of(device.name) and pieces:
             segments.append(Segment(pieces, used))
     return segments

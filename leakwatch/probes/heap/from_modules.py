@@ -26,10 +26,10 @@ from leakwatch.model.heap import (
     RootKind,
     Seen,
     Step,
+    Survey,
 )
 from leakwatch.probes.heap.object_types import Base, describe, users_modules
 from leakwatch.probes.heap.one_hold import in_one_hold
-from leakwatch.probes.heap.value_sizes import size_of_value
 
 MOST_SECONDS = 1.0
 MOST_DEPTH = 12
@@ -159,7 +159,7 @@ def _deep_bytes(route: _Route, depth: int = 4) -> float:
     if kind is None or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
         return 0
     if (value := _value(route, int, float, complex, str, bytes)) is not None:
-        return size_of_value(value)
+        return sys.getsizeof(value)
     size = _TYPE["__basicsize__"].__get__(kind) + (_buffer_bytes(route, kind) or 0)
     base = _base_among(kind, _NEWEST)
     length = (_read(route, base.__len__) or 0) if base else 0
@@ -169,7 +169,7 @@ def _deep_bytes(route: _Route, depth: int = 4) -> float:
     return float(size + sum(_deep_bytes(child.route, depth - 1) for child in children))
 
 
-class ModuleSearch:
+class ModuleReader:
     def __init__(self) -> None:
         names = _keys((), sys.maxsize)
         files = {
@@ -180,7 +180,6 @@ class ModuleSearch:
         self._found: list[tuple[_Child, type]] = []
         roots = [Root(RootKind.MODULE, name) for name in self._users if name in files]
         steps: list[Step] = []
-        self.paths = Paths(roots, steps)
         met = {_read(self._globals_of(name), id) for name in names}
         pending = collections.deque(
             (at, self._globals_of(root.name), dict, True, 0) for at, root in enumerate(roots)
@@ -200,6 +199,7 @@ class ModuleSearch:
                     )
                 steps.append(Step(parent, self._describe(found)))
                 self._found.append((child, found))
+        self.survey = Survey(Paths(roots, steps), [Contents() for _ in steps])
 
     @staticmethod
     def _globals_of(module: str) -> _Route:
@@ -221,7 +221,7 @@ class ModuleSearch:
             return (_buffer_bytes(route, kind) or 0) > MOST_NAMES
         return described.role != "module" and described.owner != "leakwatch"
 
-    def follow(self) -> list[Seen | None]:
+    def follow(self, _: Paths) -> list[Seen | None]:
         return [self._see(child, kind) for child, kind in self._found]
 
     def contents_of(self, step: int) -> Contents:

@@ -6,17 +6,15 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from leakwatch.libraries import LIBRARIES, jax, tensorflow, torch
+from leakwatch.libraries import LIBRARIES
 from leakwatch.model.heap import ObjectType, Owner
 from leakwatch.probes import code
+from leakwatch.probes.heap import torch_tensors
 
 # The host memory of a tensor's C++ objects, whatever its size.
 TENSOR_OVERHEAD_BYTES = 400
 
-TORCH_TENSORS = torch.LIBRARY.array_types
-TENSORFLOW_TENSORS = tensorflow.LIBRARY.array_types
-JAX_ARRAYS = jax.LIBRARY.array_types
-_TENSORS = frozenset(TORCH_TENSORS + TENSORFLOW_TENSORS + JAX_ARRAYS)
+_TENSORS = frozenset(name for library in LIBRARIES for name in library.array_types)
 # A pickler's memo has all that it has ever written, and an unpickler's all that it has read.
 _OPAQUE = frozenset(
     [
@@ -74,7 +72,7 @@ def describe(bases: Sequence[Base], users: Collection[str], address: int) -> Obj
         role,
         owner_of(named.module, users),
         owns_native=role == "other" and any(map(_owns_native, bases)),
-        is_unsized=is_tensor and set(TORCH_TENSORS).isdisjoint(lineage),
+        is_unsized=is_tensor and set(torch_tensors.TYPES).isdisjoint(lineage),
         is_opaque=not _OPAQUE.isdisjoint(lineage),
         overhead_bytes=TENSOR_OVERHEAD_BYTES * is_tensor,
         address=address,

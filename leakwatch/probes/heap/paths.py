@@ -6,15 +6,21 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from leakwatch.libraries.library import ShellCache
-from leakwatch.model.heap import MOST_GRAPH_NODES, Link, Members, Paths, Seen
+from leakwatch.model.heap import Link, Members, Paths, Seen
 from leakwatch.probes import code, ipython_shell
+from leakwatch.probes.devices import jax_arrays, tensorflow_arrays
+from leakwatch.probes.heap import torch_tensors
 from leakwatch.probes.heap.layouts import layouts
-from leakwatch.probes.heap.object_types import JAX_ARRAYS, TENSORFLOW_TENSORS
 from leakwatch.support.extension import native
+
+MOST_ARRAYS_ASKED = 64
+# For the types of array whose size only their library knows.
+_ASK_SIZE = {name: it.ask_size for it in (jax_arrays, tensorflow_arrays) for name in it.TYPES}
 
 
 def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:
@@ -28,11 +34,11 @@ def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:
 
 def follow(paths: Paths) -> list[Seen | None]:
     """For each step, what it leads to now."""
-    keeper_of = ipython_shell.shell_cache_finder()
-    return [row and _seen(keeper_of(row[0], row[1][1]), *row) for row in _follow(paths)]
+    cache_of = ipython_shell.shell_cache_finder()
+    return [row and _seen(cache_of(row[0], row[1][1]), *row) for row in _follow(paths)]
 
 
-def _seen(keeper: ShellCache | None, address: int, link: tuple[int, object], *figures: Any) -> Seen:
+def _seen(cache: ShellCache | None, address: int, link: tuple[int, object], *figures: Any) -> Seen:
     *sizes, data_address, on_device, has_graph, function, members = figures
     length, capacity, buffer_bytes = (None if size < 0 else size for size in sizes)
     return Seen(
@@ -40,57 +46,69 @@ def _seen(keeper: ShellCache | None, address: int, link: tuple[int, object], *fi
         *(data_address, bool(on_device), bool(has_graph)),
         function=function[1] if function and code.is_users(function[0]) else "",
         members=members and Members(*members),
-        keeper=keeper,
+        shell_cache=cache,
     )
 
 
-def count_graph_nodes(path: Paths) -> int | None:
-    """The size of the autograd graph of the tensor at a path's end, up to `MOST_GRAPH_NODES`."""
-    torch = sys.modules["torch"]
-    # A subclass's __torch_function__ is the user's code. The guard is for this thread alone.
-    with torch._C.DisableTorchFunction():
-        getter = torch.Tensor.__base__.grad_fn.__get__
-        try:
-            return _follow(path, partial(native.count_graph_nodes, getter, MOST_GRAPH_NODES))  # type: ignore[no-any-return]
-        except RuntimeError:  # a view that was changed in place where that is forbidden
-            return None
+def follow_and_ask_arrays(paths: Paths) -> list[Seen | None]:
+    """As `follow`, with the sizes of a few arrays whose library must be asked."""
+    look = follow(paths)
+    unsized = [at for at, step in enumerate(paths.steps) if step.type.is_unsized]
+    for at in unsized[:MOST_ARRAYS_ASKED]:
+        if (seen := look[at]) and (answer := ask_array(paths.leading_to(at))):
+            look[at] = replace(seen, buffer_bytes=answer[0], on_device=answer[1])
+    return look
 
 
 def ask_array(path: Paths) -> tuple[int, bool] | None:
-    """The bytes of the TensorFlow or JAX array at a path's end, and whether it is on a device."""
+    """The bytes of the array at a path's end, and whether it is on a device."""
     name = path.steps[-1].type.lineage[0]
     module, _, kind = name.rpartition(".")
     base = getattr(sys.modules.get(module), kind, None)
-    if base is None or name not in TENSORFLOW_TENSORS + JAX_ARRAYS:  # a subclass may be the user's
+    if base is None or name not in _ASK_SIZE:  # a subclass may be the user's
         return None
     try:
-        if name in TENSORFLOW_TENSORS:
-            questions = (base._num_elements, base._datatype_enum, base.device.__get__)
-            count, number, device = (_follow(path, question) for question in questions)
-            return count * sys.modules["tensorflow"].as_dtype(number).size, "CPU" not in device
-        return int(_follow(path, base.on_device_size_in_bytes)), _follow(
-            path, base.platform
-        ) != "cpu"
+        return _ASK_SIZE[name](base, partial(_follow, path))  # type: ignore[no-any-return]
     except (RuntimeError, TypeError):  # deleted, donated, or gone since the copy
         return None
 
 
-# Made once, since ctypes' types are garbage for the program's collector when they are dropped.
-_PageFlags, _mincore = ctypes.c_char * 64, ctypes.PyDLL(None).mincore
+def count_graph_nodes(path: Paths) -> int | None:
+    """The size of the autograd graph of the tensor at a path's end."""
+    return torch_tensors.count_graph_nodes(partial(_follow, path))
+
+
+def total_length(ways: list[Paths]) -> int | None:
+    """Of the containers at the ends of these paths, unless one of them is gone."""
+    ends = [follow(way)[-1] for way in ways]
+    lengths = [seen.length for seen in ends if seen and seen.length is not None]
+    return sum(lengths) if len(lengths) == len(ways) else None
+
+
+def object_at(path: Paths) -> object:
+    """The live object, or None. Holding it is safe only in a check, while the program waits."""
+    return _follow(path, lambda found: found)
+
+
+@cache
+def _mincore() -> tuple[Any, Any]:
+    """With the type of its result. Made once, since a dropped ctypes type is garbage to collect."""
+    return ctypes.PyDLL(None).mincore, ctypes.c_char * 64
 
 
 def resident_bytes(address: int, size: int) -> int | None:
     """How much of a buffer has been written, judged from up to 65,536 of its pages."""
     if not address:
         return None
-    page, flags = mmap.PAGESIZE, _PageFlags()
+    mincore, page_flags = _mincore()
+    page, flags = mmap.PAGESIZE, page_flags()
     run = len(flags)
     first, pages = -(-address // page), size // page - 1
     stride = max(run, pages // 1024)
     resident = asked = 0
     for start in range(0, pages, stride):
         count = min(run, pages - start)
-        if _mincore(ctypes.c_void_p((first + start) * page), ctypes.c_size_t(count * page), flags):
+        if mincore(ctypes.c_void_p((first + start) * page), ctypes.c_size_t(count * page), flags):
             return None
         resident, asked = resident + count - flags.raw[:count].count(0), asked + count
     return size * resident // asked if asked else None

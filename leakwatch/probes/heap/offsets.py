@@ -1,0 +1,53 @@
+"""Where the figures of native containers and arrays lie in their memory.
+
+No offset is assumed. Each is found by making an object with a known figure and searching for that,
+so a type whose layout has changed is left unread rather than misread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from enum import IntEnum
+from typing import NamedTuple
+
+# A length that no other word of an object is likely to hold.
+MARK = 12347
+WORD_BYTES = 8
+
+
+class Kind(IntEnum):
+    """The order is that of `LayoutKind` in heap.h."""
+
+    PLAIN_VALUE = 0
+    NUMPY_ARRAY = 1
+    BY_ROUTES = 2
+
+
+class Layout(NamedTuple):
+    """A route is a word of the object, then a word of what that points to, and so on."""
+
+    base: type
+    kind: Kind = Kind.BY_ROUTES
+    length: bytes = b""
+    capacity: bytes = b""  # negative if it has none
+    size: bytes = b""  # of its buffer, in bytes
+    data: bytes = b""  # the buffer's address
+    storage: bytes = b""  # an address that is the same for all that share the buffer
+    device: bytes = b""  # its lowest byte is 0 for the host, and its next is the device's index
+    graph: bytes = b""  # 0 unless it has an autograd graph
+    trainable: bytes = b""  # its lowest byte is 0 unless it requires a gradient
+    gradient_data: bytes = b""  # as `data` and `size`, of its gradient
+    gradient_size: bytes = b""
+
+
+def read_word(address: int, index: int) -> int:
+    return ctypes.c_size_t.from_address(address + WORD_BYTES * index).value
+
+
+def find_word(value: int, address: int, words: int) -> int:
+    """The index of the first word that holds the value. Raises ValueError if there is none."""
+    return [read_word(address, index) for index in range(words)].index(value)
+
+
+def find_in(example: object, value: int = MARK) -> int:
+    return find_word(value, id(example), type(example).__basicsize__ // WORD_BYTES)
