@@ -160,7 +160,7 @@ class Members(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seen:
+class LiveObject:
     """Where a step leads in the live heap."""
 
     address: int

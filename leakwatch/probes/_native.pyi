@@ -165,7 +165,7 @@ def follow(
     question: Callable[[Any], Any] = ...,
     /,
 ) -> Any:
-    """For each step the fields of a `Seen`, or None. With a question, which must be native code and
+    """For each step the fields of a `LiveObject`, or None. With a question, which must be native code and
     give plain data, its answer about the last step's object instead."""
 
 def count_graph_nodes(grad_fn_of: Callable[[Any], Any], most: int, tensor: Any, /) -> int: ...

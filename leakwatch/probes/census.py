@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 
 from leakwatch.model.readings import ObjectCounts
-from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
+from leakwatch.probes.heap.atomic_reads import HAS_GIL, read_atomically, tracked_objects
 from leakwatch.support.extension import AVAILABLE, native
 
 # Counting stops every thread, and is given up after this long.
@@ -58,4 +58,4 @@ def _count_without_extension() -> Counter[str]:
     SystemError there, and a dropped file would stay unflushed."""
     if not HAS_GIL or sys.getallocatedblocks() > MOST_BLOCKS:
         return Counter()
-    return Counter(in_one_hold(map(_name_of, map(type, tracked_objects()))))
+    return Counter(read_atomically(map(_name_of, map(type, tracked_objects()))))

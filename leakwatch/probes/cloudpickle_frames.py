@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from leakwatch.probes.code import BY_VALUE
-from leakwatch.probes.heap.one_hold import HAS_GIL, in_one_hold, tracked_objects
+from leakwatch.probes.heap.atomic_reads import HAS_GIL, read_atomically, tracked_objects
 from leakwatch.report import Frame
 from leakwatch.support.extension import AVAILABLE, native
 
@@ -57,7 +57,7 @@ def _list_functions() -> list[tuple[CodeType, str]]:
         zip(functions("__code__"), files, strict=True),
         map(list.clear, [everything]),
     )
-    found = filter(None, in_one_hold(stages) if HAS_GIL else ())
+    found = filter(None, read_atomically(stages) if HAS_GIL else ())
     return [
         (code, file) for code, file in found if code.co_filename == BY_VALUE and type(file) is str
     ]

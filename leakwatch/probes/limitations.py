@@ -6,7 +6,7 @@ import sys
 import sysconfig
 
 from leakwatch.probes import tracemalloc_session
-from leakwatch.probes.heap.one_hold import HAS_GIL
+from leakwatch.probes.heap.atomic_reads import HAS_GIL
 from leakwatch.support.extension import AVAILABLE
 
 _NEWEST_KNOWN = (3, 14)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from leakwatch.analysis.heap.holders import MOST_HOLDERS
 from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes, build_nodes, look_again
-from leakwatch.model.heap import Paths, Seen, Survey
+from leakwatch.model.heap import LiveObject, Paths, Survey
 from leakwatch.model.readings import KIB
 from leakwatch.probes.heap import paths
 from leakwatch.probes.heap.from_modules import ModuleReader
@@ -23,7 +23,7 @@ LEAST_BUFFER_BYTES = 256 * KIB
 
 class HolderSearch:
     def __init__(
-        self, survey: Survey, follow: Callable[[Paths], Sequence[Seen | None]] = paths.follow
+        self, survey: Survey, follow: Callable[[Paths], Sequence[LiveObject | None]] = paths.follow
     ) -> None:
         self.survey, self._follow = survey, follow
         self.roots = build_nodes(survey.paths, survey.contents, follow(survey.paths))

@@ -17,8 +17,8 @@ from leakwatch.model.readings import Cycle, Inspection, Line, Moment, Sample
 from leakwatch.probes import packages
 from leakwatch.probes.devices.framework import DeviceTracer
 from leakwatch.probes.heap import paths
+from leakwatch.probes.heap.atomic_reads import HAS_GIL
 from leakwatch.probes.heap.copy import copy_heap
-from leakwatch.probes.heap.one_hold import HAS_GIL
 from leakwatch.probes.spare_memory import ROOM_SHARE
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.holder_search import HolderSearch, ModuleSearch

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from leakwatch.analysis.heap.holders import find_holders
 from leakwatch.analysis.heap.path_nodes import build_nodes, look_again
 from leakwatch.analysis.heap.survey import survey
-from leakwatch.model.heap import HeapCopy, Hit, Link, ObjectType, Root, RootKind, Seen
+from leakwatch.model.heap import HeapCopy, Hit, Link, LiveObject, ObjectType, Root, RootKind
 from leakwatch.model.readings import Line, Moment, Sample
 
 LINE = Line("train.py", 7)
@@ -102,7 +102,7 @@ class Heap:
             links = {LIST: Link.INDEX, DICT: Link.KEY, TEMPORARIES: Link.UNNAMED}
             link = links.get(parent.type, Link.ATTRIBUTE)
             nodes.append(node)
-            look.append(Seen(node.address, link, label, _length(node), node.capacity))
+            look.append(LiveObject(node.address, link, label, _length(node), node.capacity))
         return look
 
     def holders(self):

@@ -163,11 +163,11 @@ def test_the_copy_writes_to_no_object():
 def test_the_collector_is_left_as_it_was_by_a_read_that_fails(switch):
     program = run(f"""
         import gc, pytest
-        from leakwatch.probes.heap.one_hold import in_one_hold
+        from leakwatch.probes.heap.atomic_reads import read_atomically
         gc.{switch}()
         with pytest.raises(AttributeError):
-            in_one_hold(map(getattr, [1], ["f_back"]))
-        print(gc.isenabled(), *in_one_hold(map(getattr, [1], ["real"])), gc.isenabled())
+            read_atomically(map(getattr, [1], ["f_back"]))
+        print(gc.isenabled(), *read_atomically(map(getattr, [1], ["real"])), gc.isenabled())
     """)
     assert program.output == "{0} 1 {0}\n".format(switch == "enable")
 

@@ -6,7 +6,7 @@ import re
 
 from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import Cap
-from leakwatch.model.heap import Members, ObjectType, Seen
+from leakwatch.model.heap import LiveObject, Members, ObjectType
 
 _CAPS = (
     *(cap for library in LIBRARIES for cap in library.caps),
@@ -20,7 +20,7 @@ _CAP_NAME = re.compile(
 )
 
 
-def counted(kind: ObjectType, seen: Seen) -> tuple[int, int | None] | None:
+def counted(kind: ObjectType, seen: LiveObject) -> tuple[int, int | None] | None:
     """The length and cap of an object that has a length."""
     if seen.length is not None:
         return seen.length, seen.capacity

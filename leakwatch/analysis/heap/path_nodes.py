@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leakwatch.analysis.heap.capacity import counted, owners_cap
-from leakwatch.model.heap import Contents, Link, ObjectType, Paths, Root, RootKind, Seen
+from leakwatch.model.heap import Contents, Link, LiveObject, ObjectType, Paths, Root, RootKind
 from leakwatch.support.masking import MASK, holds_secrets, masked, masked_items
 
 # In a container longer than this, an index may lead to another entry at the next look.
@@ -23,7 +23,7 @@ _BY_THREAD = "by thread"
 class PathNode:
     label: str  # as it would be written in code; empty for a root
     type: ObjectType
-    seen: Seen  # at the latest look
+    seen: LiveObject  # at the latest look
     step: int = -1
     root: Root | None = None
     contents: Contents = field(default_factory=Contents)
@@ -68,10 +68,10 @@ def all_nodes(tops: Iterable[PathNode]) -> list[PathNode]:
 
 
 def build_nodes(
-    paths: Paths, contents: Sequence[Contents], first_look: Sequence[Seen | None]
+    paths: Paths, contents: Sequence[Contents], first_look: Sequence[LiveObject | None]
 ) -> list[PathNode]:
     """A tree for each root. An instance's dict and a closure's cells have no place in a path."""
-    roots = [PathNode("", _NAMESPACE, Seen(0), root=root) for root in paths.roots]
+    roots = [PathNode("", _NAMESPACE, LiveObject(0), root=root) for root in paths.roots]
     # For each root and step: the node that its children belong to, and the name that it hands on.
     places: list[tuple[PathNode, str | None]] = [
         (node, None if root.kind is RootKind.GARBAGE else ".")
@@ -102,7 +102,7 @@ def build_nodes(
     return roots
 
 
-def look_again(node: PathNode, look: Sequence[Seen | None]) -> None:
+def look_again(node: PathNode, look: Sequence[LiveObject | None]) -> None:
     """Measures the nodes beneath this one that still are what they were."""
     for child in node.children:
         seen, before = look[child.step], child.seen
@@ -113,7 +113,7 @@ def look_again(node: PathNode, look: Sequence[Seen | None]) -> None:
             look_again(child, look)
 
 
-def _measure(node: PathNode, seen: Seen) -> None:
+def _measure(node: PathNode, seen: LiveObject) -> None:
     node.seen = seen
     if node.label == ".__globals__" or node.is_graph:
         return
@@ -123,7 +123,7 @@ def _measure(node: PathNode, seen: Seen) -> None:
         node.later_length = seen.buffer_bytes
 
 
-def _label(seen: Seen, kind: ObjectType, handed_on: str | None, parent: PathNode) -> str:
+def _label(seen: LiveObject, kind: ObjectType, handed_on: str | None, parent: PathNode) -> str:
     """`handed_on` is "." where keys are attributes, or the name of the cell that holds this."""
     if handed_on not in (None, "."):
         return handed_on or ""

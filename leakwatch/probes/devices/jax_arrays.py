@@ -14,7 +14,7 @@ from leakwatch.model.heap import HeapCopy, Hit
 from leakwatch.model.readings import Pool
 from leakwatch.probes import code
 from leakwatch.probes.devices.framework import DeviceTracer, Framework
-from leakwatch.probes.heap.one_hold import in_one_hold
+from leakwatch.probes.heap.atomic_reads import read_atomically
 from leakwatch.report import Device, Frame
 from leakwatch.support.extension import AVAILABLE
 
@@ -70,7 +70,7 @@ def read_arrays(device: Any) -> list[_Row]:
     columns = [
         map(ask, each) for ask, each in zip(_QUESTIONS, tee(arrays, len(_QUESTIONS)), strict=True)
     ]
-    return in_one_hold(zip(*columns, strict=True))
+    return read_atomically(zip(*columns, strict=True))
 
 
 class JaxTracer(DeviceTracer):

@@ -19,17 +19,17 @@ from typing import Any, NamedTuple
 from leakwatch.model.heap import (
     Contents,
     Link,
+    LiveObject,
     Members,
     ObjectType,
     Paths,
     Root,
     RootKind,
-    Seen,
     Step,
     Survey,
 )
+from leakwatch.probes.heap.atomic_reads import read_atomically
 from leakwatch.probes.heap.object_types import Base, describe, users_modules
-from leakwatch.probes.heap.one_hold import in_one_hold
 
 MOST_SECONDS = 1.0
 MOST_DEPTH = 12
@@ -66,7 +66,7 @@ def _at(route: _Route, *more: Callable[[Any], Any]) -> Iterator[Any]:
 def _read(route: _Route, *more: Callable[[Any], Any]) -> Any:
     """The last of `more` must give plain data. None if the route leads nowhere now."""
     with contextlib.suppress(*_GONE):
-        return in_one_hold(_at(route, *more))[0]
+        return read_atomically(_at(route, *more))[0]
     return None
 
 
@@ -74,7 +74,7 @@ def _value(route: _Route, *kinds: type) -> Any:
     """The object itself, if it is of one of these types, which have no finalizer and refer to nothing."""
     with contextlib.suppress(*_GONE):
         is_plain = map(frozenset(map(id, kinds)).__contains__, _at(route, type, id))
-        return in_one_hold(compress(_at(route), is_plain))[0]
+        return read_atomically(compress(_at(route), is_plain))[0]
     return None
 
 
@@ -84,7 +84,7 @@ def _keys(route: _Route, most: int) -> list[Any]:
 
     with contextlib.suppress(*_GONE):
         are_plain = map(_PLAIN_KEYS.__contains__, map(id, map(type, islice(keys(), most))))
-        return in_one_hold(compress(keys(), are_plain))
+        return read_atomically(compress(keys(), are_plain))
     return []
 
 
@@ -93,7 +93,7 @@ def _class_entries(kind: type, *wanted: type) -> list[tuple[str, Any]]:
     members = [_members_of(kind)]
     values = chain.from_iterable(map(types.MappingProxyType.values, members))
     are_wanted = map(frozenset(map(id, wanted)).__contains__, map(id, map(type, values)))
-    return in_one_hold(
+    return read_atomically(
         compress(chain.from_iterable(map(types.MappingProxyType.items, members)), are_wanted)
     )
 
@@ -221,7 +221,7 @@ class ModuleReader:
             return (_buffer_bytes(route, kind) or 0) > MOST_NAMES
         return described.role != "module" and described.owner != "leakwatch"
 
-    def follow(self, _: Paths) -> list[Seen | None]:
+    def follow(self, _: Paths) -> list[LiveObject | None]:
         return [self._see(child, kind) for child, kind in self._found]
 
     def contents_of(self, step: int) -> Contents:
@@ -231,7 +231,7 @@ class ModuleReader:
         lineage = self._describe(entry).lineage if entry is not None else ()
         return Contents(bytes=_deep_bytes(child.route), entry_types=lineage)
 
-    def _see(self, child: _Child, kind: type) -> Seen | None:
+    def _see(self, child: _Child, kind: type) -> LiveObject | None:
         route, address = child.route, _read(child.route, id)
         if _read(route, type) is not kind:
             return None
@@ -243,7 +243,7 @@ class ModuleReader:
             length, capacity = info.currsize, info.maxsize
         members = _members(route, kind) if self._describe(kind).role == "other" else None
         size = _buffer_bytes(route, kind)
-        return Seen(address, child.link, child.label, length, capacity, size, members=members)
+        return LiveObject(address, child.link, child.label, length, capacity, size, members=members)
 
 
 def _module_of(kind: type) -> str:

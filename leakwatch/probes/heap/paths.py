@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from leakwatch.libraries.library import ShellCache
-from leakwatch.model.heap import Link, Members, Paths, Seen
+from leakwatch.model.heap import Link, LiveObject, Members, Paths
 from leakwatch.probes import code, ipython_shell
 from leakwatch.probes.devices import jax_arrays, tensorflow_arrays
 from leakwatch.probes.heap import torch_tensors
@@ -32,16 +32,18 @@ def _follow(paths: Paths, *question: Callable[[Any], Any]) -> Any:
     return native.follow(sys.modules, layouts(), roots, steps, *question)
 
 
-def follow(paths: Paths) -> list[Seen | None]:
+def follow(paths: Paths) -> list[LiveObject | None]:
     """For each step, what it leads to now."""
     cache_of = ipython_shell.shell_cache_finder()
     return [row and _seen(cache_of(row[0], row[1][1]), *row) for row in _follow(paths)]
 
 
-def _seen(cache: ShellCache | None, address: int, link: tuple[int, object], *figures: Any) -> Seen:
+def _seen(
+    cache: ShellCache | None, address: int, link: tuple[int, object], *figures: Any
+) -> LiveObject:
     *sizes, data_address, on_device, has_graph, function, members = figures
     length, capacity, buffer_bytes = (None if size < 0 else size for size in sizes)
-    return Seen(
+    return LiveObject(
         *(address, Link(link[0]), link[1], length, capacity, buffer_bytes),
         *(data_address, bool(on_device), bool(has_graph)),
         function=function[1] if function and code.is_users(function[0]) else "",
@@ -50,7 +52,7 @@ def _seen(cache: ShellCache | None, address: int, link: tuple[int, object], *fig
     )
 
 
-def follow_and_ask_arrays(paths: Paths) -> list[Seen | None]:
+def follow_and_ask_arrays(paths: Paths) -> list[LiveObject | None]:
     """As `follow`, with the sizes of a few arrays whose library must be asked."""
     look = follow(paths)
     unsized = [at for at, step in enumerate(paths.steps) if step.type.is_unsized]

@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
-def in_one_hold(items: Iterable[_Item]) -> list[_Item]:
+def read_atomically(items: Iterable[_Item]) -> list[_Item]:
     """Before Python 3.12 any allocation can start a collection, whose finalizers would let other
     threads run. So the same chain turns the collector off first, and restores it last."""
     was_enabled: list[bool] = []
@@ -38,5 +38,5 @@ def in_one_hold(items: Iterable[_Item]) -> list[_Item]:
 
 
 def tracked_objects() -> Iterator[Any]:
-    """For use within `in_one_hold`, which must spend it."""
+    """For use within `read_atomically`, which must spend it."""
     return chain.from_iterable(starmap(gc.get_objects, [()]))
