@@ -9,6 +9,7 @@ from benchmarks import recording
 from benchmarks.suite import ROOT, Case, Figures, Result, misses
 
 FOLDER = ROOT / "tests" / "core" / "recordings"
+FIELD = FOLDER / "field"  # other people's programs; each other folder is a group of our scenarios
 # Rates change at every review, so they are noted only this often, and when anything else changes.
 RATES_EVERY_SECONDS = 20
 
@@ -67,7 +68,7 @@ def _accept(group, folder):
 
 def _add(file, path, folder):
     path.parent.mkdir(exist_ok=True)
-    recording.pack(file, path)
+    recording.pack(file, path, keep_code=path.parent != FIELD)
     print(*conclusions(path), sep="\n")
     return _accept(path.parent, folder)
 
@@ -94,6 +95,6 @@ def recordings(accept=False, add=()):
         Case(group.name, partial(_accept if accept else _compare, group), at_once=2)
         for group in sorted(FOLDER.iterdir())
     ]
-    field = [case for case in cases if case.name == "field"]
+    field = [case for case in cases if case.name == FIELD.name]
     yield Figures("recordings", "scenarios", [it for it in cases if it not in field], _cells)
     yield Figures("recordings", "other people's programs", field, _cells)

@@ -60,7 +60,7 @@ def fit(path):
 
 @cache
 def shapes():
-    return [fit(path) for path in sorted(recordings.FOLDER.glob("field/healthy-*"))]
+    return [fit(path) for path in sorted(recordings.FIELD.glob("healthy-*"))]
 
 
 def between(generator, low, high):

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.model.codec import to_plain
 from leakwatch.model.readings import Call, Inspection, Reading, Source
 from leakwatch.support.files import opener
 from leakwatch.support.masking import masked_source
@@ -43,21 +43,22 @@ class _RecordingJudge(Judge):
         super().add(reading)
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
-        context = {line: masked_source(code) for line, code in inspection.context.items()}
-        self._write("inspection", [suspect.metric.kind, replace(inspection, context=context)])
+        self._write("inspection", [suspect.metric.kind, _masked(inspection)])
         super().conclude(suspect, inspection)
 
     def _write(self, what: str, value: object) -> None:
         with open(self._path, "a", encoding="utf-8", opener=opener) as file:
-            file.write(json.dumps([what, _plain(value)]) + "\n")
+            file.write(json.dumps([what, to_plain(value)]) + "\n")
 
 
-def _plain(value: object) -> object:
-    """A mapping becomes a list of pairs, since JSON has only strings for keys."""
-    if isinstance(value, Call):
-        value = value._replace(context=masked_source(value.context))
-    if is_dataclass(value):
-        return {name: _plain(each) for name, each in vars(value).items()}
-    if isinstance(value, Mapping):
-        return list(map(_plain, value.items()))
-    return list(map(_plain, value)) if isinstance(value, (tuple, list, frozenset)) else value
+def _masked(inspection: Inspection) -> Inspection:
+    def masked(call: Call) -> Call:
+        return call._replace(context=masked_source(call.context))
+
+    return replace(
+        inspection,
+        context={line: masked_source(code) for line, code in inspection.context.items()},
+        keepers=tuple(map(masked, inspection.keepers)),
+        handed_to=tuple(map(masked, inspection.handed_to)),
+        touching=inspection.touching and masked(inspection.touching),
+    )

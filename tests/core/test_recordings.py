@@ -1,14 +1,14 @@
-"""Real programs' runs, as `make bench ARGS=field` recorded them, judged again."""
+"""Recorded runs of the scenarios and of other people's programs, judged again."""
 
 import pytest
 
 from benchmarks import simulate
-from benchmarks.catalog import CASES
+from benchmarks.accuracy import name_of, with_twin
+from benchmarks.catalog import CASES, GROUPS
 from benchmarks.recording import pack, replay
-from benchmarks.recordings import FOLDER
+from benchmarks.recordings import FIELD, FOLDER, conclusions, stored_conclusions
 from tests.programs import start
 
-FIELD = FOLDER / "field"
 HOLDERS = {
     "planted-timm_workers": "sample_cache",
     "planted-torchrl_ppo": "VALUE_LOSSES",
@@ -16,18 +16,36 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(FIELD.glob("healthy-*")), ids=lambda p: p.name)
-def test_a_healthy_program_never_has_a_leak(path):
-    verdicts = [judge.verdict for _, judge in replay(path)]
-    assert "leak" not in verdicts
-    assert verdicts[-3] in ("stable", "bounded")
+def verdicts(lines):
+    return [line.split()[2].rstrip(";") for line in lines]
 
 
-@pytest.mark.parametrize("name", HOLDERS)
-def test_a_planted_leak_is_found_with_its_holder(name):
-    *_, (_, judge) = replay(FIELD / f"{name}.xz")
-    (leak,) = (each for each in judge.findings if each.verdict == "leak")
-    assert HOLDERS[name] in leak.holder
+@pytest.mark.parametrize("group", sorted(FOLDER.iterdir()), ids=lambda group: group.name)
+def test_each_recording_gets_the_conclusions_that_are_stored(group):
+    found = {path.stem: conclusions(path) for path in group.glob("*.xz")}
+    assert found == stored_conclusions(group)
+
+
+def test_by_those_a_healthy_program_never_has_a_leak_and_a_planted_one_has_its_holder():
+    for name, lines in stored_conclusions(FIELD).items():
+        if name in HOLDERS:
+            assert lines[-1].count(" leak, ") == 1, name
+            assert HOLDERS[name] in lines[-1]
+        else:
+            assert "leak" not in verdicts(lines), name
+            assert {"stable", "bounded"} & set(verdicts(lines)[-2:]), name
+
+
+def test_by_those_a_scenario_leaks_and_its_twin_does_not():
+    leaks = {
+        name_of(each).replace(" ", "-"): each.verdict == "leak"
+        for scenario in CASES.values()
+        for each in with_twin(scenario)
+    }
+    for group in (each for each in FOLDER.iterdir() if each.name in GROUPS):
+        for name, lines in stored_conclusions(group).items():
+            if name in leaks:  # and is not a second process of the same run
+                assert (verdicts(lines)[-1] == "leak") == leaks[name], name
 
 
 def test_a_run_that_is_judged_again_gets_the_same_answer(tmp_path):
@@ -36,7 +54,7 @@ def test_a_run_that_is_judged_again_gets_the_same_answer(tmp_path):
         CASES["episode_dict"].script, "--seconds=600", _LEAKWATCH_RECORD=str(recorded)
     ) as run:
         (live,) = run.until_leak()["findings"]
-    pack(next(recorded.iterdir()), tmp_path / "packed.xz")
+    pack(next(recorded.iterdir()), tmp_path / "packed.xz", keep_code=False)
     *_, (_, judge) = replay(tmp_path / "packed.xz")
     assert [(f.holder, f.sites[0].line) for f in judge.findings] == [
         (live["holder"], live["sites"][0]["line"])
