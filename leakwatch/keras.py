@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keras.callbacks import Callback
     from typing_extensions import Unpack
 else:
-    # Either Keras takes a callback of the other, given the methods that it asks for.
+    # Keras 3 and tf_keras each accept the other's callbacks, if they have the expected methods.
     with needs("keras"):
         if importlib.util.find_spec("tf_keras") and not importlib.util.find_spec("keras"):
             from tf_keras.callbacks import Callback
@@ -41,7 +41,7 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
         self._is_fitting = False
         self._last_batch = -1
         self._stop_flag = "stop_training"  # the model's attribute that ends the present call
-        self._supports_tf_logs = True  # or Keras 2 would fetch each batch's logs from the device
+        self._supports_tf_logs = True  # otherwise Keras 2 fetches each batch's logs from the device
 
     def _implements_train_batch_hooks(self) -> bool:
         """Keras 2 asks this of every callback."""
@@ -70,7 +70,7 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
             0 if self._watch.should_stop else max(batches - 1 - self._last_batch, 0)
         )
         self._watch.progress.cycle += 1
-        # Validation is never cut short, since a checkpoint would be chosen by part of the data.
+        # Stop only here, not during validation: a checkpoint would be chosen on partial results.
         self._stop_if_due()
 
     def on_train_end(self, logs: _Logs = None) -> None:
@@ -109,8 +109,8 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
         watch.start(None, batches, folder, within=("fit", "evaluate", "predict"))
 
     def _see_if_it_can_stop(self) -> None:
-        """Older releases can stop only `fit`. A rank that stopped alone would leave the others
-        waiting, and Keras has no way for them to vote."""
+        """Older releases can stop only `fit`. And one rank must not stop alone: the others would
+        wait for it, and Keras gives them no way to vote."""
         self._watch.can_stop = hasattr(self.model, self._stop_flag) and not _has_peers(self.model)
 
     def _stop_if_due(self) -> None:
@@ -120,7 +120,7 @@ class LeakWatchCallback(Adapter, Callback):  # type: ignore[misc]
 
 def _has_peers(model: Any) -> bool:
     """Whether other processes may be training the same model."""
-    # Other libraries import JAX too, and asking it would start it.
+    # Check the model's backend first: other libraries import JAX too, and asking JAX starts it.
     is_on_jax = any(".backend.jax." in kind.__module__ for kind in type(model).__mro__)
     strategy = getattr(model, "distribute_strategy", None)
     return bool(
@@ -131,7 +131,7 @@ def _has_peers(model: Any) -> bool:
 
 
 def _siblings() -> list[Any]:
-    """A callback is not told of the others, but its caller knows."""
+    """The other callbacks. Keras does not pass them in, so they are found in the calling frames."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         caller = frame.f_code.co_name.endswith("_begin") and frame.f_locals.get("self")
@@ -145,5 +145,5 @@ def _tensorboards_folder(callbacks: list[Any]) -> str | None:
 
 
 def _is_a(instance: object, name: str) -> bool:
-    """By name, since the class may be of either Keras."""
+    """Like `isinstance`, but by name, since the class may come from Keras 3 or from tf_keras."""
     return any(kind.__name__ == name for kind in type(instance).__mro__)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer, loggers
     from typing_extensions import Unpack
 else:
-    # The same library has two names, and a trainer takes callbacks of its own name only.
+    # Lightning has two package names, and a trainer accepts only callbacks from its own.
     with needs("lightning"):
         if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
             from pytorch_lightning import Callback, loggers
@@ -34,7 +34,7 @@ class LeakWatchCallback(Adapter, Callback):
 
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
-        self._minimums: tuple[int | None, int | None] | None = None  # while they are lifted
+        self._minimums: tuple[int | None, int | None] | None = None  # saved while we override them
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         step, last = trainer.global_step, trainer.max_steps
@@ -47,7 +47,7 @@ class LeakWatchCallback(Adapter, Callback):
             if trainer.world_size > 1
             else None
         )
-        folder = trainer.log_dir if trainer.loggers else None  # all ranks must ask together
+        folder = trainer.log_dir if trainer.loggers else None  # a collective call on all ranks
         self._watch.start(step, to_go, lambda: folder, within=("_run",), rank=rank)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -60,7 +60,7 @@ class LeakWatchCallback(Adapter, Callback):
             self._watch.boundary.run_on_own_thread(_log, trainer, self._watch.headline)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
-        """A stop that waited for the next batch would bring another validation with it."""
+        """Stop here if due: waiting for the next batch would run another validation first."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._vote_on_stopping(trainer)
 
@@ -74,7 +74,7 @@ class LeakWatchCallback(Adapter, Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._restore_minimums(trainer)
-        # The model goes to its device, and is checked there, before training starts.
+        # The model moves to its device before training starts, and can run out of memory there.
         if (
             not self._watch.is_running
             and trainer.world_size == 1
@@ -86,12 +86,12 @@ class LeakWatchCallback(Adapter, Callback):
         self._watch.stop(error=exception)
 
     def _vote_on_stopping(self, trainer: Trainer) -> None:
-        """All ranks must come here together, and stop together."""
+        """A collective call: every rank must make it, and all of them stop together."""
         if not self._watch.settings.stop_before_limit:
             return
         if trainer.strategy.reduce_boolean_decision(self._watch.should_stop, all=False):
             trainer.should_stop = True
-            # Lightning would go on until it has reached these.
+            # Lightning ignores `should_stop` until it has reached these minimums.
             self._minimums = self._minimums or (trainer.min_epochs, trainer.min_steps)
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
@@ -102,14 +102,14 @@ class LeakWatchCallback(Adapter, Callback):
 
 
 def _log(trainer: Trainer, headline: dict[str, float]) -> None:
-    """When Lightning logs, and at its step. `LightningModule.log` would also put the figures
-    among the metrics that other callbacks read."""
+    """Logs our figures when Lightning logs, at its step. `LightningModule.log` would also add them
+    to the metrics that other callbacks read."""
     if trainer.fit_loop._should_accumulate():
         return
     for logger in trainer.loggers:
         figures = {f"leakwatch/{name}": value for name, value in headline.items()}
         if isinstance(logger, loggers.WandbLogger):
-            # W&B counts its rows as steps, so these join the next row.
+            # W&B counts each row as a step, so add the figures to its next row.
             logger.experiment.log(figures, commit=False)
         else:
             logger.log_metrics(figures, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -41,14 +41,14 @@ class LeakWatchCallback(Adapter, BaseCallback):
     def _on_rollout_end(self) -> None:
         self._watch.progress.cycle += 1
         for name, value in self._watch.headline.items():
-            # The writer of the console's table cuts long keys, and raises when two collide.
+            # The console's table shortens long keys, and raises an error when two of them collide.
             self.logger.record(f"leakwatch/{name}", value, exclude=("stdout", "log"))
 
     def _on_training_end(self) -> None:
         self._watch.stop()
 
     def _log_dir(self) -> str | None:
-        # A logger that only prints has a folder too, but a temporary one.
+        # A logger that only prints also has a folder, but a temporary one that we must not use.
         keeps_files = any(
             type(each) is not HumanOutputFormat for each in self.logger.output_formats
         )

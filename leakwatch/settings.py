@@ -23,8 +23,9 @@ _NUMBER = re.compile(
     rf"(?i)[+-]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf(?:inity)?)",
     re.ASCII,
 )
-_WITH_COMMAS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")  # "1,5" is not guessed at
-# `Path("s3://bucket")` has lost one of its slashes. A single letter is a drive.
+# "1,000", but not the ambiguous "1,5".
+_WITH_COMMAS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
+# Also matches `Path("s3://bucket")`, which has lost a slash. A single letter is a Windows drive.
 _URL = re.compile(r"://|^[A-Za-z][A-Za-z\d+]+:[/\\]")
 
 _Value = TypeVar("_Value")
@@ -71,7 +72,7 @@ class Settings:
 
 
 def unknown_variables() -> list[str]:
-    """A warning for each. An error would stop a job that ran before, for the sake of a typo."""
+    """A warning for each unknown `LEAKWATCH_*` variable. A typo is not worth stopping a job for."""
     known = [f"LEAKWATCH_{name.upper()}" for name in _PARSERS]
     unknown = {name for name in os.environ if name.upper().startswith("LEAKWATCH_")}
     warnings = []
@@ -83,7 +84,7 @@ def unknown_variables() -> list[str]:
 
 
 def _variable(name: str) -> str:
-    """`os.environ` catches KeyError as it looks a name up, a signal handler's too, so its dict is read."""
+    """Reads `os.environ`'s dict directly, since its lookup would swallow a signal handler's KeyError."""
     variables: Any = os.environ
     if not isinstance(variables, os._Environ):  # the program's tests have replaced it
         return str(variables.get(name, ""))
@@ -92,14 +93,14 @@ def _variable(name: str) -> str:
 
 
 def read_variable(name: str) -> str:
-    """Without the quotes and the carriage return that Docker keeps from an env file."""
+    """A variable's value, without the quotes and carriage return that Docker keeps from an env file."""
     value = _variable(name).strip()
     quoted = re.fullmatch(r"""'[^']*'|"[^"]*\"""", value)
     return value[1:-1].strip() if quoted else value
 
 
 def count_of_steps(value: object) -> int | None:
-    """As a config file may give it: 1000, 1e6 or "1,000". None for a run with no end."""
+    """Parses a count as a config file may give it: 1000, 1e6 or "1,000". None means no end."""
     number = _parsed("planned_steps", _positive, value)
     return math.ceil(number) if number < _ENDLESS else None
 
@@ -113,7 +114,7 @@ def is_on(name: str, value: object) -> bool:
 
 
 class _Invalid(Exception):
-    """A parser's complaint. Any other error may be the program's, from a signal handler."""
+    """A parser's own error. Any other exception may be the program's, from a signal handler."""
 
 
 def _parsed(name: str, parse: Callable[[object], _Value], value: object) -> _Value:
@@ -124,11 +125,11 @@ def _parsed(name: str, parse: Callable[[object], _Value], value: object) -> _Val
 
 
 def _number(value: object) -> float:
-    """NaN for what is no number, so that it fails every comparison."""
+    """Returns NaN for anything that is not a number, so that it fails every comparison."""
     if isinstance(value, str):
         text = value.replace(",", "") if _WITH_COMMAS.fullmatch(value.strip()) else value
         return float(text) if _NUMBER.fullmatch(text.strip()) else math.nan
-    if isinstance(value, int):  # which may be too large for a float
+    if isinstance(value, int):  # an int may be too large for a float
         return float(max(min(value, 2**64), -(2**64)))
     return float(value) if hasattr(value, "__float__") else math.nan
 

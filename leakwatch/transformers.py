@@ -33,7 +33,7 @@ class LeakWatchCallback(Adapter, TrainerCallback):
     def __init__(self, **settings: Unpack[Options]) -> None:
         self._watch = Attachment(settings)
         self._is_training = self._is_only_evaluating = False
-        self._reporters: list[Any] = []  # those whose `on_log` goes through `_log_with_figures`
+        self._reporters: list[Any] = []  # callbacks whose `on_log` we have wrapped
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -90,17 +90,17 @@ class LeakWatchCallback(Adapter, TrainerCallback):
         self._watch.stop()
 
     def _vote_on_stopping(self, args: TrainingArguments, control: TrainerControl) -> None:
-        """All ranks must come here together, and stop together."""
+        """A collective call: every rank must make it, and all of them stop together."""
         stop = self._watch.should_stop
         if self._watch.settings.stop_before_limit and args.world_size > 1:
             stop = bool(reduce(torch.tensor(float(stop), device=args.device), "sum"))
         if stop:
             control.should_training_stop = True
-            control.should_save |= args.save_strategy == "steps"  # as after the last step
+            control.should_save |= args.save_strategy == "steps"  # save, as after the last step
 
     def _join_reporters(self, frame: FrameType) -> None:
-        """The callbacks of `report_to` hear of a log before this one does, and the console after
-        it. A log of our own would move W&B's step, so the figures go into theirs."""
+        """Adds our figures to the logs of the `report_to` callbacks. They get each log before this
+        callback does, and a separate log of ours would advance W&B's step."""
         for callback in _siblings(frame):
             modules = [kind.__module__ for kind in type(callback).__mro__]
             is_reporter = any(each.startswith("transformers.integrations") for each in modules)
@@ -113,15 +113,15 @@ class LeakWatchCallback(Adapter, TrainerCallback):
             vars(self._reporters.pop()).pop("on_log", None)
 
     def _log_with_figures(self, on_log: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        if "loss" in (named.get("logs") or ()):  # of training, and not of an evaluation
+        if "loss" in (named.get("logs") or ()):  # a training log, not an evaluation's
             figures = {f"leakwatch/{name}": value for name, value in self._watch.headline.items()}
             named["logs"] = {**named["logs"], **figures}
         return on_log(*given, **named)
 
 
 def _output_dir(args: TrainingArguments) -> str | None:
-    """Any later script may push it, so our files are where `Trainer` leaves them out. The name that
-    they have in other frameworks is a link, which no push follows."""
+    """A later script may push this folder, so our files go in a subfolder that `Trainer` leaves
+    out. The usual name, `leakwatch`, is a link to it, which a push does not follow."""
     if args.output_dir and "://" not in str(args.output_dir) and not args.push_to_hub:
         with contextlib.suppress(OSError):  # the name is taken, or the disk has no links
             make_folder(Path(args.output_dir, UNPUSHED_SUBFOLDER))
@@ -132,7 +132,7 @@ def _output_dir(args: TrainingArguments) -> str | None:
 
 
 def _siblings(frame: Any) -> list[Any]:
-    """A callback is not told of the others, but its caller knows."""
+    """The other callbacks. `Trainer` does not pass them in, so they are found in the calling frames."""
     while frame := frame.f_back:
         if frame.f_code is CallbackHandler.call_event.__code__:
             return list(frame.f_locals["self"].callbacks)

@@ -23,14 +23,14 @@ class LeakWatch(Adapter):
         try:
             self._watch.start(steps_to_go=self._planned_steps)
             return self
-        except BaseException:  # the program's own. `__exit__` will not be called, and it may go on.
+        except BaseException:  # the program's own exception; `__exit__` will not be called
             self._watch.stop()
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         try:
             self._watch.stop(error=error)
-        except BaseException:  # the program's own, which may have come before the watch was told
+        except BaseException:  # the program's own exception, which may have interrupted `stop`
             self._watch.stop(error=error)
             raise
 

@@ -1,4 +1,4 @@
-"""When measured growth reaches a limit, and whether the run ends before that."""
+"""Predicts when measured growth reaches a limit, and whether the run ends before that."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from leakwatch.report import COUNTED_KINDS, Finding, Forecast, Limit, Node, Process
 
-# The range runs from the time divided by this to the time multiplied by it. `make bench ARGS=simulate` shows
-# how often it holds.
+# The forecast's range runs from its time divided by this to its time multiplied by it. `make bench
+# ARGS=simulate` shows how often the range holds.
 RATE_MARGIN = 1.4
-# Growth with no finding may end at any time, so it is extended only this many times its own length.
+# Growth with no finding may end at any time, so it is extrapolated only this many times its age.
 HORIZON_FACTOR = 2.0
 # Training is stopped with this share of the limit left, or this long before it, if that is sooner.
 STOP_SHARE, STOP_SECONDS = 0.05, 10.0
@@ -30,18 +30,18 @@ class Pace:
 
 
 class _Trend(NamedTuple):
-    """Growth that is expected to go on for so long."""
+    """A rate of growth, and for how many seconds it is expected to go on."""
 
     seconds: float
     per_second: float
     per_step: float | None = None
-    is_known: bool = True  # there is a finding for it
+    is_known: bool = True  # a finding accounts for this growth
 
 
 def forecast(
     findings: Sequence[Finding], processes: Sequence[Process], nodes: Sequence[Node], pace: Pace
 ) -> Forecast | None:
-    """The limit that is reached first."""
+    """The forecast for whichever limit is reached first."""
     growing: dict[tuple[str | None, int], list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.active and finding.per_second:
@@ -59,7 +59,7 @@ def forecast(
             forecasts.append(replace(found, resource="descriptors", node=process.node))
         for device in process.devices:
             filling = [_trend(each) for each in own if each.device == device.name]
-            if filling and device.limit_bytes:  # it is the top of a step that fails, not its floor
+            if filling and device.limit_bytes:  # a step fails at its peak, not at its floor
                 limit = Limit(
                     device.limit_source or device.name, device.limit_bytes, device.high_bytes
                 )
@@ -93,7 +93,7 @@ def _trend(finding: Finding) -> _Trend:
 def _trends_from_children(
     findings: list[Finding], rate_of: Callable[[Finding], float | None]
 ) -> list[_Trend]:
-    """What comes with each of the processes that pile up."""
+    """The growth in memory or descriptors that comes with leaked child processes."""
     return [
         _Trend(math.inf, rate, each.per_step and each.per_step * rate / each.per_second)
         for each in findings
@@ -109,7 +109,7 @@ def _memory_trends(findings: list[Finding], process: Process) -> Iterator[_Trend
     yield from _trends_from_children(findings, attrgetter("bytes_per_second"))
     rest = (process.growth_per_second or 0) - sum(trend.per_second for trend in known)
     if process.alive and process.growing_seconds and rest > 0:
-        # Leaked blocks pin the free space between them, which grows for as long as they do.
+        # Leaked blocks fragment the heap, so the free space between them grows as long as the leak.
         is_leaking = any(each.verdict == "leak" for each in memory)
         yield _Trend(
             math.inf if is_leaking else HORIZON_FACTOR * process.growing_seconds, rest, None, False
@@ -125,7 +125,7 @@ def _forecast(trends: Sequence[_Trend], limit: Limit, pace: Pace) -> Forecast:
         return replace(result, fits=True)
     early, late = seconds / RATE_MARGIN, seconds * RATE_MARGIN
     result = replace(result, seconds=seconds, seconds_range=(early, late))
-    # A finding's own pace takes in the pauses for updates and evaluation, as its rate does.
+    # Prefer a finding's own steps per second: like its rate, that includes pauses for evaluation.
     fastest = max(trends, key=lambda trend: (trend.is_known, trend.per_second))
     speed = fastest.per_second / fastest.per_step if fastest.per_step else pace.steps_per_second
     if pace.step is None or not speed:

@@ -1,4 +1,4 @@
-"""Causes that several libraries have, each with signs of its own."""
+"""Causes that several libraries share. Each library adds the signs by which to recognise its own."""
 
 from leakwatch.libraries.library import ALLOCATED, HELD, Cause
 

@@ -8,7 +8,7 @@ LIBRARY = Library(
         StepMethod("gymnasium.experimental.vector", "AsyncVectorEnv", "step_wait", "num_envs"),
         # `gymnasium.make` puts this wrapper around each env, once.
         StepMethod("gymnasium.wrappers", "OrderEnforcing", "step"),
-        # The same in gym, its forerunner.
+        # The same two in gym, gymnasium's predecessor.
         StepMethod("gym.vector", "AsyncVectorEnv", "step_wait", "num_envs"),
         StepMethod("gym.wrappers.order_enforcing", "OrderEnforcing", "step"),
         # In gym 0.21, an env with a time limit gets only this wrapper.

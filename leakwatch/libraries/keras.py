@@ -1,7 +1,7 @@
 from leakwatch.libraries.common_causes import KEPT_MODELS
 from leakwatch.libraries.library import Library, StepMethod
 
-# The first is in Keras 3 and in Keras 2.13 to 2.15. Since then, Keras 2 is called tf_keras.
+# The first module is in Keras 3 and Keras 2.13 to 2.15. Later, Keras 2 was renamed tf_keras.
 _CALLBACKS = ("keras.src.callbacks", "tf_keras.src.callbacks")
 
 LIBRARY = Library(

@@ -1,4 +1,4 @@
-"""The form in which knowledge of a library is kept. Files are paths within `site-packages`."""
+"""The record types for what is known of a library. Files are paths within `site-packages`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ class StepMethod(NamedTuple):
     module: str
     owner: str
     method: str
-    steps_attribute: str | None = None  # of the owner, where one call stands for several steps
+    steps_attribute: str | None = None  # the owner's count of steps per call, if not 1
     ends_cycle: bool = False
 
 
 class Cap(NamedTuple):
-    """A container that keeps its own count, with the attributes for that count and its limit."""
+    """A capped container type, with the attributes that hold its count and its limit."""
 
     type: str
     count_attribute: str
@@ -30,27 +30,28 @@ class Cap(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """A known cause of growth. Any one of its signs is enough, and one with none always applies."""
+    """A known cause of growth. It applies if any of its signs, `calls` to `descriptors`, is seen,
+    or if it has none."""
 
     name: str
     kinds: tuple[Kind, ...]
     cause: str
     fix: str
-    calls: tuple[str, ...] = ()  # on the stack: a folder, or "file:function"
+    calls: tuple[str, ...] = ()  # a folder or "file:function" on the stack
     entries: tuple[str, ...] = ()  # classes of the holder's entries
     holder: str = ""  # a pattern for the holder's attribute or keys, each written `name <type>`
-    owner: str = ""  # the same, for those or the object that has them
-    facts: tuple[str, ...] = ()  # as `analysis.causes` names them
+    owner: str = ""  # like `holder`, but it may also match the object that has the attribute
+    facts: tuple[str, ...] = ()  # keys of `facts` in analysis/leaks/causes.py
     native: tuple[str, ...] = ()  # namespaces of the native function that allocates
-    descriptors: tuple[str, ...] = ()  # how the path of most open descriptors begins
-    kind: Kind | None = None  # for a cache whose Python side the copy of the heap cannot reach
+    descriptors: tuple[str, ...] = ()  # prefixes of the commonest open descriptor's path
+    kind: Kind | None = None  # the kind to report, where the heap copy cannot reach a cache
     ceiling_bytes: int | None = None
-    # It applies only where a package is at fault: this one or, if it is empty, any.
+    # If set, the cause applies only when this package is at fault. "" means any package.
     package: str | None = None
 
 
 class ShellCache(NamedTuple):
-    """Where an interactive shell keeps objects unasked. Under any of its names it is one holder."""
+    """A place where an interactive shell keeps objects unasked. All its aliases count as one holder."""
 
     name: str
     type: str
@@ -60,21 +61,19 @@ class ShellCache(NamedTuple):
 
 
 class KnownLeak(NamedTuple):
-    """A leak in some releases of a package. With signs, one of them must be seen."""
+    """A leak in some releases of a package. If it has signs, one of them must be seen."""
 
     package: str
     first: str  # the oldest release that is known to have it
-    fixed: str  # the first that does not
+    fixed: str  # the first release without it
     link: str
-    what: str  # it completes "a known leak: ..."
+    what: str  # completes the sentence "a known leak, where ..."
     kinds: tuple[Kind, ...]
-    signs: tuple[
-        str, ...
-    ] = ()  # parts of the line, of a frame of either stack, or of the holder's name
+    signs: tuple[str, ...] = ()  # text in the source line, in a frame, or in the holder's name
 
 
 class ErrorText(NamedTuple):
-    """How the library says that it has run out. It may have the groups amount, unit and device."""
+    """A pattern for the library's out-of-memory error, with optional groups amount, unit and device."""
 
     pattern: str
     resource: Resource = "memory"
@@ -87,31 +86,31 @@ Situation = Literal[
 
 
 class Remedy(NamedTuple):
-    """What to change when a device is full. `{freed}` in the text is about how much that frees."""
+    """Advice for a full device. `{freed}` in the text becomes an estimate of the memory saved."""
 
     situation: Situation
     text: str
-    calls: tuple[str, ...] = ()  # it applies only within one of these, each "file:function"
+    calls: tuple[str, ...] = ()  # if given, one of these "file:function" must be on the stack
 
 
 class Models(NamedTuple):
-    """How to tell the roles of a device's memory apart."""
+    """How to recognise a framework's parameters, modules and optimizers in a device's memory."""
 
     parameter_types: tuple[str, ...]
     module_types: tuple[str, ...]
     optimizer_types: tuple[str, ...]
-    state_copies: Mapping[str, int]  # how many times an optimizer's state has its parameters' size
+    state_copies: Mapping[str, int]  # each optimizer's state, in multiples of its parameters
     optimizer_files: tuple[str, ...]
-    call_files: tuple[str, ...]  # with `call_names`, where a module is called
+    call_files: tuple[str, ...]  # with `call_names`, the frames that call a module
     call_names: tuple[str, ...]
-    training_flag: str  # a module's attribute
-    buffer_files: tuple[str, ...]  # those that allocate buffers which only native code holds
+    training_flag: str  # the module attribute that says whether it is training
+    buffer_files: tuple[str, ...]  # files that allocate buffers which only native code holds
     workspace_sizes: tuple[int, ...]
     workspace_name: str = ""  # what to call a block of one of those sizes
 
 
 def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:
-    """Each place is a folder, a file or "file:function"."""
+    """Whether a stack passes through any of these places: a folder, a file or "file:function"."""
     text = "".join(f"{frame.file}:{frame.function}\n" for frame in stack)
     return any(f"/{place}\n" in text if ":" in place else f"/{place}" in text for place in places)
 
@@ -120,16 +119,16 @@ class Library(NamedTuple):
     package: str
     step_methods: tuple[StepMethod, ...] = ()
     compiler_files: tuple[str, ...] = ()
-    compiler_binaries: tuple[str, ...] = ()  # parts of their names
-    compile_seconds: float | None = None  # how long a first compilation can take, if over a minute
-    generated_files: tuple[str, ...] = ()  # parts of the names of files that it writes and runs
+    compiler_binaries: tuple[str, ...] = ()  # parts of its compiler's native libraries' names
+    compile_seconds: float | None = None  # the longest first compilation, if over a minute
+    generated_files: tuple[str, ...] = ()  # parts of the names of the code that it generates
     caps: tuple[Cap, ...] = ()
-    rollout_types: tuple[str, ...] = ()  # what it gathers during a cycle, and then lets go
+    rollout_types: tuple[str, ...] = ()  # what it gathers during a cycle and then releases
     array_types: tuple[str, ...] = ()
-    array_binaries: tuple[str, ...] = ()  # those that allocate its arrays, on threads of their own
+    array_binaries: tuple[str, ...] = ()  # native libraries that allocate its arrays
     opaque_types: tuple[str, ...] = ()  # containers whose entries only its native code can see
-    graph_binaries: tuple[str, ...] = ()  # those that allocate its autograd graphs
-    daemons: tuple[tuple[str, int], ...] = ()  # programs, with the bytes that they take over time
+    graph_binaries: tuple[str, ...] = ()  # native libraries that allocate its autograd graphs
+    daemons: tuple[tuple[str, int], ...] = ()  # its services, and how many bytes each may grow
     causes: tuple[Cause, ...] = ()
     errors: tuple[ErrorText, ...] = ()
     loader_files: tuple[str, ...] = ()  # where weights are made, or put on a device

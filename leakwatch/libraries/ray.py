@@ -2,7 +2,7 @@ from leakwatch.libraries.library import Cap, ErrorText, Library
 from leakwatch.model.readings import MIB
 
 _BUFFERS = "ray.rllib.utils.replay_buffers"
-# The modules of Ray's own actor classes that run a user's code. Its other actors keep its books.
+# The modules of Ray's own actor classes that run the user's code. Its other actors are internal.
 _HOSTS = (
     "ray.data._internal.execution.operators.actor_pool_map_operator",
     "ray.rllib.",
@@ -16,7 +16,7 @@ _HOSTS = (
 
 
 def runs_users_code(module: str) -> bool:
-    """Whether an actor whose class is from this module does."""
+    """Whether an actor whose class comes from this module runs the user's code."""
     return not module.startswith("ray.") or module.startswith(_HOSTS)
 
 
@@ -37,6 +37,6 @@ LIBRARY = Library(
         "ray.rllib.policy.sample_batch.SampleBatch",
     ),
     errors=(ErrorText(r"killed due to the node running low on memory"),),
-    # Each keeps a capped log of every task.
+    # Each of these services keeps a capped log of every task.
     daemons=(("gcs_server", 1024 * MIB), ("raylet", 1024 * MIB)),
 )

@@ -1,4 +1,4 @@
-"""What the probes hand to the analysis. None of it refers to a user's object."""
+"""The data that probes hand to the analysis. None of it refers to an object of the user's."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 class Attempt(Protocol):
-    """Runs one probe, so that it fails alone. None if it did."""
+    """Runs one probe so that its failure affects no other. Returns None if the probe failed."""
 
     def __call__(self, name: str, probe: Callable[[], _Result], /) -> _Result | None: ...
 
@@ -32,9 +32,9 @@ class Pool(IntEnum):
     SHARED = 3
     THREAD = 4
     DESCRIPTOR = 5
-    DEVICE = 6  # a GPU's, which has a tracer of its own
+    DEVICE = 6  # a GPU's memory, which has its own tracer
     PROCESS = 7
-    FOLLOWED = 8  # no sample, but an object or a call that stepping.c looks at
+    FOLLOWED = 8  # not a sample: an object or a call that stepping.c follows
 
 
 class Moment(NamedTuple):
@@ -52,13 +52,13 @@ class Line(NamedTuple):
 
 
 class WarmUp(NamedTuple):
-    """When growth is no longer taken for warm-up."""
+    """How long growth may go on and still be taken for warm-up."""
 
-    recurrences: float  # once it has come at this many different steps
-    seconds: float  # or, while no step passes, once it has lasted this long
+    recurrences: float  # until it has come at this many different steps
+    seconds: float  # or, while no step passes, until it has lasted this long
 
 
-# It takes three stairs to tell a leak from warm-up. Most loading is over within a minute.
+# It takes three rises to tell a leak from warm-up. Most loading is over within a minute.
 ORDINARY = WarmUp(3, 60.0)
 # A healthy run compiles at its first step, its last short batch and its first evaluation.
 COMPILING = WarmUp(6, 60.0)
@@ -77,20 +77,20 @@ class Source(NamedTuple):
 class Sample(NamedTuple):
     line: Line
     size: int
-    bytes: float  # what it stands for
+    bytes: float  # how many bytes of allocations this sample represents
     is_object: bool  # allocated by Python or NumPy, not by other native code
-    may_be_owned: bool = False  # by a Python object, as torch or an extension module allocated it
+    may_be_owned: bool = False  # a Python object may own it: torch or an extension made it
     is_from_compiler: bool = False
-    iteration: int = 0  # in which a device's block was made
+    iteration: int = 0  # the iteration in which a device's block was allocated
 
 
 @dataclass(frozen=True)
 class Reading:
     moment: Moment
     vitals: Vitals
-    traced: Mapping[Source, float] | None = None  # what is still live since the trace began
-    sample_bytes: int = 0  # what one sample stands for
-    is_fresh_start: bool = False  # earlier readings say nothing of what is to come
+    traced: Mapping[Source, float] | None = None  # live bytes allocated since the trace began
+    sample_bytes: int = 0  # how many bytes one sample represents
+    is_fresh_start: bool = False  # discard the earlier readings, which were start-up
     is_between_steps: bool = False
 
 
@@ -101,13 +101,13 @@ class Holder:
     name: str
     type: str
     path: tuple[tuple[str, str], ...] = ()
-    shares: Mapping[Line, float] = field(default_factory=dict)  # sampled bytes found in it
+    shares: Mapping[Line, float] = field(default_factory=dict)  # its sampled bytes, by line
     length: int | None = None
-    grew: bool | None = None  # between two looks; None if nothing was allocated between them
+    grew: bool | None = None  # during the inspection; None if nothing was allocated meanwhile
     entries_per_second: float | None = None
     entries_per_step: float | None = None
     deep_bytes: int | None = None
-    shared_bytes: int = 0  # the part of those that something else keeps alive too
+    shared_bytes: int = 0  # the part of `deep_bytes` that something else keeps alive too
     filled: float | None = None  # the part of its capacity in use, if it has one
     entry_types: tuple[str, ...] = ()
     owns_native: bool = False  # its entries own memory that cannot be seen from Python
@@ -117,9 +117,9 @@ class Holder:
     is_library_local: bool = False  # a local variable of a function in a package
     has_graph: bool = False
     on_device: bool = False
-    steps: tuple[int, ...] = ()  # that lead to it, among the paths that were followed
-    owner_modules: tuple[str, ...] = ()  # of the libraries' objects that it is part of
-    packages: tuple[Package, ...] = ()  # those of them that are installed
+    steps: tuple[int, ...] = ()  # the path steps that lead to it, as indexes
+    owner_modules: tuple[str, ...] = ()  # of the library objects that contain it
+    packages: tuple[Package, ...] = ()  # the installed packages of those modules
     stored_at: tuple[Site, ...] = ()  # the user's lines that add to it
 
 
@@ -137,11 +137,11 @@ class PreallocatedBuffer:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A line's sampled bytes that stayed alive between two looks at the heap."""
+    """A line's sampled bytes that stayed alive throughout a heap inspection."""
 
     object_bytes: float = 0  # Python objects, and the data of arrays
     native_bytes: float = 0
-    garbage_bytes: float = 0  # those of them that only cycles hold
+    garbage_bytes: float = 0  # the part that only reference cycles hold
 
     @property
     def bytes(self) -> float:
@@ -149,7 +149,7 @@ class Blocks:
 
 
 class CalledPackages(NamedTuple):
-    """The packages whose code runs beneath a line of the user's, innermost first."""
+    """The packages whose code a line of the user's calls into, innermost first."""
 
     native: tuple[Package, ...] = ()
     python: tuple[Package, ...] = ()
@@ -159,34 +159,35 @@ class Call(NamedTuple):
     """A call that was seen to keep an object or to take pages, or that is handed an object."""
 
     site: Site
-    context: str = ""  # the user's code near it
-    extension: str = ""  # the native library or the module that it runs, if one is known
-    package: Package | None = None  # of that
-    called_package: Package | None = None  # which the user's line calls, if another
+    context: str = ""  # the user's code near the call
+    extension: str = ""  # the native library or module that is called, if known
+    package: Package | None = None  # the package of `extension`
+    called_package: Package | None = None  # the package that the user's line calls, if another
 
 
 class Cycle(NamedTuple):
     name: str
-    package: Package | None = None  # of its class
+    package: Package | None = None  # the package that defines the class in the cycle
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """What the explain stage found."""
+    """What a heap inspection found: two views of the heap, a moment apart, and the traced lines."""
 
     sites: Mapping[Line, Site] = field(default_factory=dict)
     blocks: Mapping[Line, Blocks] = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
     reserves: tuple[PreallocatedBuffer, ...] = ()
     context: Mapping[Line, str] = field(default_factory=dict)  # the user's code near each line
-    frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)  # of its main stacks
+    # From each line's main stacks.
+    frames: Mapping[Line, frozenset[Frame]] = field(default_factory=dict)
     beneath: Mapping[Line, CalledPackages] = field(default_factory=dict)
-    keepers: tuple[Call, ...] = ()  # in which lost objects gained a reference, the commonest first
-    handed_to: tuple[Call, ...] = ()  # the calls that such objects are given to
-    touching: Call | None = None  # in which a pool's pages are first written
+    keepers: tuple[Call, ...] = ()  # calls that add references to lost objects, commonest first
+    handed_to: tuple[Call, ...] = ()  # calls that are given the lost objects
+    touching: Call | None = None  # the call that first writes a private pool's pages
     cycle: Cycle | None = None
-    has_samples: bool = False  # tracemalloc gives none
-    complete: bool = False  # the whole heap was searched for samples that no name leads to
+    has_samples: bool = False  # false under tracemalloc, which gives no addresses
+    complete: bool = False  # the whole heap was copied, so "no holder" means there is none
     collector_enabled: bool = True
     exit_handlers_grew: bool = False
     garbage_types: tuple[str, ...] = ()
@@ -201,7 +202,7 @@ class ObjectCounts:
 
     total: int
     diff: int | None
-    growing: tuple[tuple[str, int], ...]  # the change since the last one, for the types that grow
+    growing: tuple[tuple[str, int], ...]  # each growing type's change since the last census
 
 
 @dataclass(frozen=True)

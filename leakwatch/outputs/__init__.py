@@ -1,1 +1,1 @@
-"""From a report to TensorBoard, JSON, the console and HTML."""
+"""Turns a report into TensorBoard events, JSON, console text and HTML."""

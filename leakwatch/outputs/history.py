@@ -25,18 +25,18 @@ COLUMNS = (
     "rss_bytes", "anonymous_bytes", "file_bytes", "shared_bytes", "heap_bytes",
     "allocator_free_bytes", "private_bytes", "gpu_allocated_bytes", "threads", "descriptors",
 )  # fmt: skip
-# Every report is kept at first, and later one in this many seconds: 13 MB for a week.
+# Every report is recorded at first, and later one every LATER_SECONDS: 13 MB for a week.
 YOUNG_SECONDS = 600.0
 LATER_SECONDS = 5.5
-# Beyond the main process and the largest of the others, processes are summed.
+# This many processes get their own row. The smaller ones are summed into one.
 MOST_PROCESSES = 12
 MOST_DEVICES = 8
 REST = "other processes"
-# How our lines begin. The last may have been cut short, or left as zeros by a crash.
+# How our lines begin. A crash may have cut the last one short, or left it as zeros.
 _HEADER = re.compile(rb'\{"format":\d+,"started":')
 _RECORD = re.compile(rb"\[[\d.]+,(\d+|null),\{|\[[\d.]*(,\w*,?)?$|\0")
 _LONGEST_LINE_BYTES = 16 * KIB
-_MOST_INDENTED_LINES = 1000  # of one record, which has a few hundred numbers at most
+_MOST_INDENTED_LINES = 1000  # the most for one record, which has a few hundred numbers
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,12 @@ def _is_ours(line: bytes) -> bool:
 
 
 def is_foreign(folder: Path) -> bool:
-    """Whether the file of this name is not ours, or has been added to by someone else."""
+    """Whether the folder's history.jsonl is someone else's, or has someone else's lines added."""
     try:
         with open(folder / HISTORY, "rb", opener=plain_opener) as file:
             if _HEADER.match(file.read(100)):
                 file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_LINE_BYTES, 0))
-                # Two, since ours may have been written just after theirs.
+                # Check two lines, since we may have appended one just after theirs.
                 if all(map(_is_ours, file.read().splitlines()[-2:])):
                     return False
         return not _was_saved_by_an_editor(folder)
@@ -87,14 +87,14 @@ def is_foreign(folder: Path) -> bool:
 
 
 def _was_saved_by_an_editor(folder: Path) -> bool:
-    """Whether it is ours and nothing else, in the encoding or layout of an editor."""
+    """Whether the file has only our records, but in an editor's encoding or layout."""
     with open(folder / HISTORY, "rb", opener=plain_opener) as file:
         values = (value for _, value in _values(file))
         return _columns(next(values, None)) is not None and all(map(_is_record, values))
 
 
 def move_ours(folder: Path, subfolder: Path) -> None:
-    """Leaves behind the lines that the program has added, in the very file that it may have open."""
+    """Moves our lines to `subfolder`. The program's lines stay in the same file, which it may have open."""
     if not is_foreign(folder):
         with contextlib.suppress(FileNotFoundError):
             (folder / HISTORY).rename(subfolder / HISTORY)
@@ -156,12 +156,12 @@ def device_row(process: str, device: str) -> str:
 def read_history(
     folder: Path, on_unreadable: Callable[[int], object] = lambda line: None
 ) -> Iterator[Record]:
-    """A line that is cut short, or is none of ours, loses only itself. `on_unreadable` gets its number."""
+    """Skips each line that is cut short or is not ours, and calls `on_unreadable` with its number."""
     if not (folder / HISTORY).is_file():
         return
     columns: list[str] | None = None
     with open(folder / HISTORY, "rb") as file:
-        if not file.peek(1):  # not even its header is left
+        if not file.peek(1):  # the file is empty, without even a header
             on_unreadable(1)
         for line, value in _values(file):
             if (named := _columns(value)) is not None:
@@ -174,9 +174,9 @@ def read_history(
 
 
 def _values(file: io.BufferedReader) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with the number of its first line, or None for what is no JSON."""
+    """Each JSON value with the number of its first line. Invalid JSON gives None."""
     with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace") as text:
-        # A stranger's file may have no line ends at all.
+        # Limit the line's length, since someone else's file may have no line ends at all.
         for number, written in _value_texts(iter(lambda: text.readline(MIB), "")):
             try:
                 yield number, json.loads(written)
@@ -200,7 +200,7 @@ def _value_texts(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def _columns(value: object) -> list[str] | None:
-    """None unless it is a header."""
+    """The column names if `value` is a header, and otherwise None."""
     match value:
         case {"format": int() | float(), "columns": list(names)}:
             return [str(name) for name in names]

@@ -1,6 +1,6 @@
 """Keeps our folders out of commits and uploads, since a report has source lines and the host's name.
 
-That goes for the folders whose names we chose. A `log_dir` is the user's, and may hold their files too.
+This applies only to folders that we named. A `log_dir` is the user's, and may hold their files too.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from leakwatch.libraries import LIBRARIES
 from leakwatch.support.files import refuse_planted_links, write_bytes
 
 DEFAULT_FOLDER = "leakwatch_logs"
-SUBFOLDER = "leakwatch"  # of a framework's folder
-UNPUSHED_SUBFOLDER = "_leakwatch"  # Hugging Face's `Trainer` pushes all of its folder but for `_*`
+SUBFOLDER = "leakwatch"  # within a framework's own log folder
+UNPUSHED_SUBFOLDER = "_leakwatch"  # Hugging Face's `Trainer` does not push names that match `_*`
 _OUR_FOLDERS = (DEFAULT_FOLDER, SUBFOLDER, UNPUSHED_SUBFOLDER)
 # The events, the lock and the flight folder all have ".leakwatch" in their names.
 _OUR_FILES = (
@@ -25,7 +25,7 @@ _OUR_FILES = (
     ".leakwatch*",
     ".gitignore",
 )
-# As `fnmatch` reads them, where * matches a slash too.
+# These are `fnmatch` patterns, in which * also matches a slash.
 _UPLOAD_PATTERNS = [
     f"{above}{folder}/*{file}"
     for above in ("", "*/")
@@ -35,11 +35,11 @@ _UPLOAD_PATTERNS = [
 
 
 def make_folder(path: Path) -> None:
-    """With those above it. One of ours that is new tells git to ignore it, as pytest's cache does."""
+    """Makes a folder and its parents. A new folder of ours gets a `.gitignore`, as pytest's cache does."""
     refuse_planted_links(path)
     if path.is_dir():
         return
-    if path.name.startswith(("rank-", "program-")):  # the first of a job's parts makes its folder
+    if path.name.startswith(("rank-", "program-")):  # its parent is the job's folder
         make_folder(path.parent)
     if path.name in (SUBFOLDER, UNPUSHED_SUBFOLDER) or path.parent.name == DEFAULT_FOLDER:
         with contextlib.suppress(FileExistsError):  # another rank was quicker
@@ -49,8 +49,8 @@ def make_folder(path: Path) -> None:
 
 
 def keep_from_the_hub() -> None:
-    """Adds to what huggingface_hub leaves out of any folder that it uploads, if the program has
-    imported it. The Hub pays no heed to a `.gitignore` in a subfolder."""
+    """Adds our files to the upload ignore list of each imported library that has one. This is
+    needed because the Hugging Face Hub ignores a `.gitignore` in a subfolder."""
     for module, name in (each for library in LIBRARIES for each in library.upload_ignore_lists):
         left_out = getattr(sys.modules.get(module), name, None)
         if isinstance(left_out, list) and _UPLOAD_PATTERNS[0] not in left_out:

@@ -1,4 +1,4 @@
-"""What each place in a run's folder is given, and all that it must do."""
+"""The interface for everything that writes a file in a run's folder."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from leakwatch.report import Report
 @dataclass(frozen=True)
 class Update:
     report: Report
-    step: int = 0  # for the horizontal axis: seconds, where no step is counted
+    step: int = 0  # for the horizontal axis; in seconds if no steps are counted
     count: ObjectCounts | None = None  # a census, if one was taken since the last update
-    line_stats: Sequence[LineStat] = ()  # and a tracemalloc snapshot
+    line_stats: Sequence[LineStat] = ()  # a tracemalloc snapshot, likewise
 
 
 class Output(Protocol):
     def write(self, folder: Path, update: Update) -> None:
-        """After an OSError it is called once more, with the folder claimed afresh."""
+        """If this raises OSError, the folder is claimed again and the call is repeated once."""

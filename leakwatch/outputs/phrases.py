@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from leakwatch.report import Site
 
 MOST_NAMES = 3
-# What comes before a package's name: the folder of installed packages, or the standard library's.
+# The part of a path before a package's name: site-packages, or the standard library's folder.
 _LIBRARY_FOLDERS = (
     re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?"),
     re.compile(r".*/lib(?:64)?/(?:python|pypy)\d[\d.]*t?(?:zip)?/"),
@@ -17,20 +17,20 @@ _LIBRARY_FOLDERS = (
 
 
 def plain(text: str) -> str:
-    """A user's text with nothing in it that a terminal would obey."""
+    """Escapes the control characters in a user's text, so that a terminal cannot act on them."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def short_path(file: str) -> str:
-    """A library's file from its package on, and the user's own by its base name.
+    """Shortens a library's file to start at its package, and the user's file to its base name.
 
-    It goes by the path alone, since a report may be read on another machine.
+    Only the path's text is used, since a report may be read on another machine.
     """
     path = file.replace("\\", "/")
     for folder in _LIBRARY_FOLDERS:
         if match := folder.match(path):
             return path[match.end() :]
-    # Cython names a file from the root of its package's source, and "<stdin>" is no path.
+    # Cython's paths already start at the package's source, and "<stdin>" is not a path.
     is_whole = re.fullmatch(r"<.*>|\w[^:]*\.(?:pyx|pxi|pxd)", path)
     return path if is_whole else path.rpartition("/")[2]
 

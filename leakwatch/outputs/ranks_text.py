@@ -9,7 +9,7 @@ from statistics import median
 from leakwatch.report import Finding, Process
 
 MOST_RANGES = 4
-# A rank stands out from peers with the same finding at this many times their rate.
+# A rank is called out if it leaks this many times faster than the others with the same finding.
 FASTER = 3.0
 
 
@@ -28,7 +28,7 @@ def peers_of(group: Sequence[Finding], processes: Sequence[Process]) -> list[Pro
 
 
 def _numbers(ranks: Iterable[int | None]) -> str:
-    """Such as "ranks 0-2, 5"."""
+    """Formats ranks as ranges, such as "ranks 0-2, 5"."""
     ordered = sorted({rank for rank in ranks if rank is not None})
     runs = (list(run) for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]))
     ranges = [f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs]

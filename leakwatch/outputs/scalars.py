@@ -1,4 +1,4 @@
-"""From a report to its metrics, by tag. Sizes are in MiB."""
+"""Turns a report into scalar metrics, by tag. Sizes are in MiB."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from leakwatch.outputs.output import Update
 from leakwatch.outputs.tags import Tags, safe
 from leakwatch.report import COUNTED_KINDS, Report
 
-# A snapshot's line gets curves if it changed by this share of the largest change.
+# A line in a tracemalloc snapshot gets curves if it changed by this share of the largest change.
 LEAST_SHARE = 0.1
 
 _Pairs = Iterator[tuple[str, float]]
 
 
 def headline(report: Report) -> dict[str, float]:
-    """The few that also go through a framework's own logger. They always have the same keys, since
-    some loggers fix their columns at the first row."""
+    """The few metrics that also go to a framework's own logger. The keys never vary, since some
+    loggers fix their columns at the first row."""
     main = report.processes[0].vitals
     workers = [each.vitals for each in report.processes[1:] if each.alive and each.vitals]
     leaks = [each for each in report.findings if each.verdict == "leak"]
@@ -35,14 +35,13 @@ def headline(report: Report) -> dict[str, float]:
 
 
 class Scalars:
-    """Remembers which names it has admitted, and their last values for the diffs.
+    """Makes each update's metrics, and remembers the last values in order to give differences.
 
-    TensorBoard sorts cards by tag, so `at_a_glance` repeats the few that it should open on.
+    TensorBoard sorts its cards by tag, so `at_a_glance` repeats the few that should come first.
     """
 
     def __init__(self) -> None:
         self._tags = Tags()
-        self._admit = self._tags.admit
         self._last: dict[str, float] = {}
 
     def of(self, update: Update) -> dict[str, float]:
@@ -62,7 +61,7 @@ class Scalars:
         least = LEAST_SHARE * max((abs(stat.bytes_diff) for stat in stats), default=0)
         for stat in stats:
             line = stat.file, stat.line
-            stands_out = abs(stat.bytes_diff) > least and self._admit("tracemalloc", line)
+            stands_out = abs(stat.bytes_diff) > least and self._tags.admit("tracemalloc", line)
             if stands_out or line in blamed or self._tags.has("tracemalloc", line):
                 name = self._tags.place(*line)
                 yield f"tracemalloc/{name}/bytes_mib", stat.bytes / MIB
@@ -96,7 +95,7 @@ class Scalars:
             yield "minutes_to_limit", report.forecast.seconds / 60
         for node in report.nodes:
             name = safe(node.name or "")[:8]
-            if node.object_store_bytes is not None and self._admit("nodes", name):
+            if node.object_store_bytes is not None and self._tags.admit("nodes", name):
                 yield f"object_store/{name}", node.object_store_bytes / MIB
 
     def _sites(self, report: Report) -> _Pairs:
@@ -104,14 +103,14 @@ class Scalars:
         leading = set()
         for finding in report.findings:
             for site in finding.sites[:3]:
-                if site.bytes and self._admit("sites", (site.file or site.native, site.line)):
+                if site.bytes and self._tags.admit("sites", (site.file or site.native, site.line)):
                     place = site.file and self._tags.place(site.file, site.line)
                     live[name := place or safe(site.native or "native")] += site.bytes / MIB
                     if site is finding.sites[0] or not finding.sites[0].bytes:
                         leading.add(name)
         for name, amount in live.items():
             yield from self._with_diff(f"sites/{name}/live", amount)
-            if name in leading and self._admit("at_a_glance/line", name):
+            if name in leading and self._tags.admit("at_a_glance/line", name):
                 yield f"at_a_glance/line/{name}", amount
 
     def _workers(self, report: Report) -> _Pairs:
@@ -121,12 +120,12 @@ class Scalars:
             if process.alive and process.vitals:
                 by_role[safe(process.role)].append(process.vitals.own_bytes / MIB)
                 has_finding = (process.node, process.pid) in growing
-                if has_finding and self._admit("workers", name := safe(process.name)):
+                if has_finding and self._tags.admit("workers", name := safe(process.name)):
                     yield f"workers/{name}", process.vitals.anonymous_bytes / MIB
-                    if self._admit("at_a_glance/worker", name):
+                    if self._tags.admit("at_a_glance/worker", name):
                         yield f"at_a_glance/worker/{name}", process.vitals.anonymous_bytes / MIB
         for role, amounts in by_role.items():
-            if self._admit("roles", role):
+            if self._tags.admit("roles", role):
                 yield f"workers/{role}/total", sum(amounts)
                 yield f"workers/{role}/worst", max(amounts)
 
@@ -137,7 +136,7 @@ class Scalars:
         for process in living:
             owner = "" if process is report.processes[0] else f"{safe(process.name)}/"
             for device in process.devices:
-                if self._admit("gpu", name := owner + safe(device.name)):
+                if self._tags.admit("gpu", name := owner + safe(device.name)):
                     yield from self._with_diff(
                         f"gpu/{name}/allocated", device.allocated_bytes / MIB
                     )
@@ -149,5 +148,5 @@ class Scalars:
         if count.diff is not None:
             yield "objects/total_diff", count.diff
         for kind, diff in count.growing:
-            if self._admit("objects", name := safe(kind)):
+            if self._tags.admit("objects", name := safe(kind)):
                 yield f"objects/diff/{name}", diff

@@ -9,7 +9,7 @@ from leakwatch.report import Report
 
 
 class ShownReport(Report):
-    __slots__ = ("_folder",)  # a slot, so that it is no key of the JSON
+    __slots__ = ("_folder",)  # a slot, so that it stays out of the JSON
     _folder: Path | None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Which names get a tag in TensorBoard, and how a user's text is spelled in one."""
+"""Chooses which names get a tag in TensorBoard, and spells the user's text safely in a tag."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import chain, count
 
 from leakwatch.outputs.phrases import short_path
 
-# Tags are few enough to scroll through: each family admits this many names.
+# The most names in each family of tags, which keeps them few enough to scroll through.
 MOST_NAMES = {
     "at_a_glance/line": 3,
     "at_a_glance/worker": 3,
@@ -24,14 +24,14 @@ LONGEST_PART = 60
 
 
 def safe(name: str) -> str:
-    """A user's name as one part of a tag. A long one keeps its end, where its number would be."""
+    """Makes a name safe as one part of a tag. A long name keeps its end, which may have its number."""
     part = re.sub(r"[^\w.:-]+", "_", name).encode(errors="replace").decode()
     half = LONGEST_PART // 2
     return part if len(part) <= LONGEST_PART else f"{part[: half - 2]}..{part[-half:]}"
 
 
 class Tags:
-    """A name that has been given stays, so that its curve goes on."""
+    """Admits names until a family is full. An admitted name stays, so that its curve continues."""
 
     def __init__(self) -> None:
         self._admitted: dict[str, set[object]] = defaultdict(set)
@@ -46,7 +46,7 @@ class Tags:
         return self.has(family, name)
 
     def place(self, file: str, line: int | None) -> str:
-        """Such as `maze.py:31`. A later file of the same name gets folders: `envs/maze.py:31`."""
+        """A tag for a line, such as `maze.py:31`. A second file of that name gets `envs/maze.py:31`."""
         if file not in self._files:
             parts = [safe(part) for part in re.split(r"[/\\]", file) if part]
             least = short_path(file).count("/") + 1

@@ -23,7 +23,7 @@ MOST_SITES = 3
 
 
 def fold(findings: Iterable[Finding]) -> dict[object, list[Finding]]:
-    """Gathers the same finding in several processes."""
+    """Groups findings that are the same in several processes."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         place = finding.sites and (finding.sites[0].file, finding.sites[0].line)
@@ -34,7 +34,7 @@ def fold(findings: Iterable[Finding]) -> dict[object, list[Finding]]:
 
 
 def what(group: Sequence[Finding]) -> str:
-    """Such as "suspected leak in env worker 1 (pid 4242)"."""
+    """Names a finding, as in "suspected leak in env worker 1 (pid 4242)"."""
     first = group[0]
     if first.verdict != "leak":
         noun = "bounded growth"
@@ -50,7 +50,7 @@ def what(group: Sequence[Finding]) -> str:
 
 
 def is_suspicion(findings: Iterable[Finding]) -> bool:
-    """Whether there are leaks among them, and none is confirmed."""
+    """Whether there are leaks among the findings, and none of them is confirmed."""
     return {each.confidence for each in findings if each.verdict == "leak"} == {"suspected"}
 
 
@@ -165,7 +165,7 @@ def message(
 
 
 def limit_in_sight(report: Report, forecast: Forecast, uses: Sequence[Use]) -> str:
-    """With what is known to be filling or, where nothing is, with what was measured."""
+    """The warning that the run will not fit, with the finding behind it or else the measured growth."""
     if any(each.active for each in (*report.findings, *report.ignored)):
         filling = [
             message([it]) for it in report.findings if it.active and it.device == forecast.device
@@ -229,7 +229,7 @@ def diagnosis(report: Report) -> str:
     groups = list(fold(surest_first(report.findings)).values())
     forecast = None if report.state == "killed" or report.out_of_memory else report.forecast
     about = (it for it in groups if forecast and any(f.device == forecast.device for f in it))
-    first = next(about, None)  # the forecast is shown once, under findings that it is about
+    first = next(about, None)  # show the forecast once, under the first finding that it concerns
     blocks = [message(it, forecast if it is first else None, report.processes) for it in groups]
     if report.out_of_memory:
         blocks.insert(0, post_mortem(report.out_of_memory))

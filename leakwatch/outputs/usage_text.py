@@ -1,4 +1,4 @@
-"""The wording of what takes the memory: at a peak, near a limit, and after a death."""
+"""The wording of what uses the memory: at a peak, near a limit, and after a death."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from leakwatch.report import Limit, OutOfMemory, Peak, Report, Resource, Site, U
 from leakwatch.support import units
 
 MOST_USES = 5
-# A call that allocates within this many frames of the user's line is taken for that line's own.
+# An allocation within this many frames of the user's line needs no "through <function>".
 SHALLOW = 3
 _RESOURCES = {"shared_memory": "shared memory", "gpu": "GPU memory"}
 MOST_DETAILS = 3
-# A role is in the report however small it is, and on the console from this share of the whole.
+# The console shows a use from this share of the total. The report has every role, however small.
 LEAST_SHOWN = 0.005
 _ROLES = {"optimizer": "optimizer state"} | {
     it: it for it in ("parameters", "gradients", "activations")
@@ -40,7 +40,7 @@ def use_name(use: Use) -> str:
 
 
 def use_details(use: Use) -> list[str]:
-    """For activations, the other large lines and the modules."""
+    """Extra rows for activations: their largest lines and modules."""
     lines = [f"{units.size(it.bytes or 0)} {place(it)}" for it in use.sites[:MOST_DETAILS]]
     modules = [f"{units.size(size)} {name}" for name, size in use.modules[:MOST_DETAILS]]
     parts = (
@@ -51,7 +51,7 @@ def use_details(use: Use) -> list[str]:
 
 
 def _origin(site: Site) -> str:
-    """A line that calls deep into a library says little without the function that allocates."""
+    """A site's line and, if that calls deep into a library, the function that allocates."""
     if site.file is None:
         return f"threads of {site.native}"
     is_deep = site.stack and all(frame.file != site.file for frame in site.stack[:SHALLOW])
@@ -130,7 +130,7 @@ def leading_peak(report: Report, resource: Resource = "memory") -> Peak | None:
 
 
 def peaks_in_brief(report: Report) -> list[str]:
-    """The highest on the host, and on any device."""
+    """One phrase for the highest peak on the host, and one for the highest on any device."""
     peaks = (leading_peak(report), leading_peak(report, "gpu"))
     return [_peak_in_brief(report, peak) for peak in peaks if peak]
 

@@ -9,7 +9,7 @@ def arm(interval_bytes: int, lease_seconds: float, /) -> None:
     """Start an empty trace, with one sample per `interval_bytes` allocated on average."""
 
 def renew(interval_bytes: int, lease_seconds: float, /) -> bool:
-    """Extend the lease and patch new libraries. False if the trace has missed calls."""
+    """Extend the trace's lease and hook new libraries. False if the trace has missed calls."""
 
 def disarm() -> None:
     """Drop the trace and take the hooks out."""
@@ -21,10 +21,10 @@ def start_thread(function: Callable[[], object], /) -> bool:
     """Start a thread that is never sampled and never sets off a collection. False if it cannot."""
 
 def call_while_idle(wait: Callable[..., _Result], arguments: tuple[Any, ...], /) -> _Result:
-    """Call something that waits, with Python's allocator left as it would be without this thread."""
+    """Call a function that blocks. Meanwhile this thread's wrappers on Python's allocator are off."""
 
 def run_fork_hook(hook: Callable[[], object], /) -> None:
-    """Call it. If the program's exception cuts it short, call it again, and raise that after the fork."""
+    """Call the hook. If the program's exception interrupts it, call it again, and raise after the fork."""
 
 def start_listening(link: bytes, on_ring: Callable[[], object], /) -> None:
     """Run `on_ring` once, as a thread of ours, when this process allocates and that link exists."""
@@ -32,28 +32,28 @@ def start_listening(link: bytes, on_ring: Callable[[], object], /) -> None:
 def stop_listening() -> None: ...
 
 class Steps:
-    """A count that the recorder can read without the GIL."""
+    """A step count that the flight recorder can read without the GIL."""
 
     step: int
 
 def start_recording(spool: bytes, at_once: bool, /) -> None:
-    """Open the ledger, and save records in this folder. The thread starts at once, or on a rise."""
+    """Open the coarse table, and save records in this folder. The thread starts at once, or on a rise."""
 
 def stop_recording() -> None: ...
 def keep_records(folder: bytes, from_bytes: int, /) -> None:
     """Save records in this folder too, while RSS is at least so large."""
 
 def follow_steps(steps: Steps | None, /) -> None:
-    """With None, the step is read from the spool's clock."""
+    """Set where the recorder reads the step. With None, it reads the spool's clock file."""
 
 def record_now() -> bytes:
-    """Empty if the ledger is not open."""
+    """A record of this moment. Empty if the coarse table is not open."""
 
 def record_of_peak(above_bytes: int, /) -> bytes:
     """The record with the highest RSS so far. Empty unless that is above the given one."""
 
 def open_high(path: str | PathLike[str], flags: int, /) -> int:
-    """As `os.open`, but the descriptor is one that the program is unlikely to be given next."""
+    """Like `os.open`, but with a high descriptor that the program is unlikely to be given next."""
 
 def counters() -> tuple[int, int, int, int]:
     """Samples taken, times the table was thinned, samples dropped, and the interval."""
@@ -74,10 +74,11 @@ def live_blocks(of_devices: bool = False, /) -> bytes:
     """A `Block` of sampler.h for each live sample."""
 
 def site(index: int, of_devices: bool = False, /) -> tuple[int, bytes, bytes, int]:
-    """A site's pool, frame indexes (uint32, innermost first) and native caller (uint64).
+    """A site's pool, frame indexes (uint32, innermost first), native caller (uint64) and a number.
 
-    Last, for a site with no frames, the site at which Python mostly ran next, or -1.
-    A device's site has a label for its caller (cuda.c), and last the turn of its first block.
+    For a site with no frames, the number is the site at which Python most often ran next, or -1. A
+    device's site has a label in place of its caller (see cuda.c), and its first iteration as the
+    number.
     """
 
 def native_stack(site: int, number: int = 0, /) -> bytes:
@@ -85,14 +86,15 @@ def native_stack(site: int, number: int = 0, /) -> bytes:
     commonest among the site's live blocks, or else its caller alone."""
 
 def start_stepping(seconds: float, makers: bytes, types: bytes, layouts: Sequence[Any], /) -> None:
-    """Look at the main thread after each call, until that has cost so many seconds.
+    """Examine the main thread after each call that it makes, until that has cost `seconds`.
 
-    With `makers` (frame indexes, uint32), follow new objects of these types (addresses in order,
-    uint64) whenever one of those frames has allocated. With none, follow the pages that are taken.
+    With `makers` (frame indexes, uint32), follow new objects of these types (sorted addresses,
+    uint64) whenever one of those frames has allocated. With none, count the pages that each call
+    writes.
     """
 
 def stepping_progress() -> tuple[bool, float]:
-    """Whether it goes on, and the bytes of the pages that were taken."""
+    """Whether stepping is still running, and the bytes of the new pages seen so far."""
 
 def finish_stepping() -> tuple[list[tuple[int, float, bytes]], list[tuple[int, int, bytes, int]]]:
     """The calls, numbered from 1, and the objects that were followed to the end.
@@ -105,19 +107,19 @@ def frame(index: int, of_devices: bool = False, /) -> tuple[str, int, str]:
     """A frame's file, line and function."""
 
 def has_device_hooks() -> bool:
-    """Whether torch's CUDA allocator tells the devices' ledger of its blocks."""
+    """Whether torch's CUDA allocator is hooked, so that the device table gets its blocks."""
 
 def device_totals(starts_anew: bool, /) -> list[tuple[Any, ...]]:
     """For each device that has been used, the fields of a `DeviceTotals` in device_memory.py."""
 
 def device_generation(may_renumber: bool, /) -> int:
-    """Changes when the sites are renumbered, which drops the unused ones if they are many."""
+    """A number that changes when sites are renumbered, which is done to drop many unused ones."""
 
 def mark_module_call(code: CodeType, /) -> None:
-    """A device's blocks go to the first argument of the innermost call of this."""
+    """Attribute each device block to the first argument of the innermost call of this code."""
 
 def call_at_next_device_allocation(function: Callable[[], object], /) -> None:
-    """Once, on the main thread, in place of any function that is still waiting."""
+    """Call `function` once, on the main thread. It replaces any function that is still waiting."""
 
 def small_object_stats() -> bytes | None:
     """The text of `sys._debugmallocstats()`, or None if pymalloc is not in use."""
@@ -165,7 +167,7 @@ def follow(
     question: Callable[[Any], Any] = ...,
     /,
 ) -> Any:
-    """For each step the fields of a `LiveObject`, or None. With a question, which must be native code and
-    give plain data, its answer about the last step's object instead."""
+    """For each step of the paths, its present figures or None. With `question`, which must be
+    native code that returns plain data, return its answer about the last step's object instead."""
 
 def count_graph_nodes(grad_fn_of: Callable[[Any], Any], most: int, tensor: Any, /) -> int: ...

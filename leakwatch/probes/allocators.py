@@ -15,8 +15,8 @@ from leakwatch.support.extension import AVAILABLE, native
 
 class Heap(NamedTuple):
     used_bytes: int
-    held_bytes: int  # used, and free but not returned
-    reserved_bytes: int  # held, and address space whose pages have been returned
+    held_bytes: int  # in use, plus free but not returned to the kernel
+    reserved_bytes: int  # held, plus address space whose pages were returned
 
 
 def _mallinfo(libc: ctypes.CDLL) -> Callable[[], Heap]:
@@ -47,7 +47,7 @@ def _mallinfo(libc: ctypes.CDLL) -> Callable[[], Heap]:
 
 
 def unwrapped(figure: int, last: int) -> int:
-    """The amount nearest to the last one that a counter of 32 bits would show as this figure."""
+    """Undoes a 32-bit counter's wrap-around, by choosing the amount nearest to the last one."""
     nearest = last + (figure - last + 2**31) % 2**32 - 2**31
     return nearest if nearest >= 0 else nearest + 2**32
 
@@ -99,7 +99,7 @@ def _malloc_reader() -> tuple[str, Callable[[], Heap]] | None:
 def read_malloc() -> Heap | None:
     reader = _malloc_reader()
     heap = reader and reader[1]()
-    return heap if heap and heap.used_bytes else None  # a replaced malloc leaves glibc's unused
+    return heap if heap and heap.used_bytes else None  # 0 if glibc's malloc is replaced
 
 
 def is_malloc_slow_to_read() -> bool:
@@ -112,7 +112,7 @@ _SIZE_CLASS = re.compile(rb"^ *\d+ +\d+ +\d+ +(\d+) +\d+$", re.MULTILINE)
 
 
 def read_small_objects() -> tuple[Heap | None, int]:
-    """pymalloc's figures, where they can be had, and its count of blocks."""
+    """pymalloc's figures, if they are available, and its count of blocks."""
     text = native.small_object_stats() if AVAILABLE else None
     match = text and _SMALL_OBJECTS.search(text)
     if not (text and match):

@@ -1,4 +1,4 @@
-"""What the main thread's calls do, one by one: which keeps an object, and which takes a pool's pages."""
+"""Single-steps the main thread's calls, to find which keeps an object or writes a pool's pages."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from leakwatch.probes.tracer import origin_at, origin_of
 from leakwatch.report import Action, Package, Site
 from leakwatch.support.extension import native
 
-# The main thread is slowed by this much in all, for one explanation. A pool may take its pages seldom.
+# The total delay to the main thread for one explanation. Pages get longer, as they may be taken seldom.
 SECONDS_FOR_OBJECTS, SECONDS_FOR_PAGES = 0.5, 1.5
-# A call counts if this share as many objects point to it as to the commonest.
+# A call is reported if it has this share of the votes of the commonest call.
 LEAST_SHARE = 1 / 3
 MOST_CALLS = 4
 _NATIVE_STACK_BITS = 11  # as in sampler.h
@@ -30,7 +30,7 @@ class CallStepper:
     def __init__(
         self, sampler: Sampler, sources: Collection[Source] = (), types: Collection[int] = ()
     ) -> None:
-        """Follows the objects that are made around these sources or, with none, the pages."""
+        """Follows the objects made around `sources` or, if there are none, newly written pages."""
         self._sampler = sampler
         self._calls: list[tuple[int, float, bytes]] | None = None
         self._objects: list[tuple[int, int, bytes, int]] = []
@@ -51,8 +51,8 @@ class CallStepper:
             self._calls, self._objects = native.finish_stepping()
 
     def touching(self) -> list[tuple[float, Call]]:
-        """The lines that took the most pages, each with their bytes and its largest call. This and
-        what follows is for after `stop`."""
+        """The lines that wrote the most new pages, each with its bytes and its largest call. Call
+        this method, and those below, only after `stop`."""
         by_line: dict[Line, list[tuple[float, int]]] = defaultdict(list)
         for number, (site, size, _) in enumerate(self._calls or (), 1):
             source = code.source_of(Pool.FOLLOWED, self._sampler.stack_of(site))
@@ -63,7 +63,7 @@ class CallStepper:
         return [(size, self._call(number, "touches")) for size, number in largest if size > 0]
 
     def still_alive(self, blocks: bytes) -> set[int]:
-        """The objects that some call was seen to have, and that are among these blocks of the trace."""
+        """The followed objects that some call kept or was given, and that are still in `blocks`."""
         rows = struct.iter_unpack("Q20xI", blocks)
         alive = {(address, tag >> _NATIVE_STACK_BITS) for address, tag in rows}
         return {row[0] for row in self._objects if row[:2] in alive and any(row[2:])}
@@ -102,7 +102,7 @@ class CallStepper:
 
 
 def _named_by_entry_point(seen: symbols.NativeCall) -> symbols.NativeCall:
-    """What allocated within a call need not be what kept or wrote, so its way in stands for it."""
+    """Names a call by its entry into native code: the function that allocated may not be the culprit."""
     entry = os.path.basename(seen.paths[-1]) if seen.paths else None
     named = (frame for frame in reversed(seen.stack) if frame.startswith(f"{entry}: "))
     return seen._replace(requester=next((it for it in named if ": __Pyx_" not in it), entry))
@@ -115,7 +115,7 @@ def _extensions(modules: Collection[str]) -> Iterator[tuple[str, Package | None]
 
 
 def calls_handed(site: Site) -> Iterator[Call]:
-    """By the source alone: the calls into other modules that are given what this line makes."""
+    """The calls into other modules that are given what this line makes, guessed from the source."""
     if site.file and site.line:
         for line, module in statements.modules_handed(site.file, site.line):
             for extension, package in _extensions([module]):

@@ -1,4 +1,4 @@
-"""The objects that the collector tracks, counted by type."""
+"""Counts the objects that the garbage collector tracks, by type."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from leakwatch.support.extension import AVAILABLE, native
 
 # Counting stops every thread, and is given up after this long.
 LONGEST_PAUSE_SECONDS = 0.07
-# Without the extension it cannot be given up. A heap with more small blocks would take longer.
+# Without the extension counting cannot be interrupted, so it is skipped above this many small blocks.
 MOST_BLOCKS = 1_000_000
 TOP_TYPES = 5
-# One of those is followed once it is this far above its lowest count. Less is the noise of any step.
+# A top type gets a curve once it is this far above its lowest count. Any step can add fewer.
 LEAST_GAIN = 100
 MOST_FOLLOWED = 20
 _name_of = vars(type)["__name__"].__get__  # a metaclass cannot intercept this
 
 
 class Census:
-    """A type that has grown is in every later count, so that it has a curve and not one point."""
+    """Successive counts. A type that has grown is in every later count, so that it gets a curve."""
 
     def __init__(self) -> None:
         self._last: Counter[str] | None = None

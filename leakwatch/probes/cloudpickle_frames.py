@@ -1,4 +1,4 @@
-"""Gives back their file to the frames of functions that cloudpickle sent by value.
+"""Restores the file names in the frames of functions that cloudpickle sent by value.
 
 That is how a worker gets an env that is defined in the main script. Since cloudpickle 3.1.3 such
 code has no file name, but its function's globals still have `__file__`.
@@ -22,7 +22,7 @@ _files: dict[tuple[str, int], str] = {}  # by function and line
 
 
 def with_files(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """Slow the first time that a frame is met: it looks at every function of the process."""
+    """The stack with its files restored. Slow for a new frame, as every function is searched."""
     unknown = {(each.function, each.line) for each in stack if each.file == BY_VALUE} - set(_files)
     if unknown:
         _files.update(dict.fromkeys(unknown, BY_VALUE))
@@ -44,7 +44,7 @@ def _places() -> Iterator[tuple[tuple[str, int], str]]:
 
 
 def _list_functions() -> list[tuple[CodeType, str]]:
-    """Without the extension."""
+    """Does what `native.list_functions` does, where the extension is not built."""
     everything: list[Any] = []
 
     def functions(attribute: str) -> Iterator[Any]:

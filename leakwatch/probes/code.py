@@ -1,4 +1,4 @@
-"""Whose code a frame is, and which frame of a stack to blame."""
+"""Tells the user's code from a library's, and chooses which frame of a stack to blame."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _compiling(library: Library | None) -> WarmUp:
 
 
 def is_same_package(first: str, second: str) -> bool:
-    """Whether two files are of one installed package, or of `jax` and `jaxlib`."""
+    """Whether two files belong to one installed package, or to a pair such as `jax` and `jaxlib`."""
     shorter, longer = sorted(map(_top_level, (first, second)))
     return bool(shorter) and longer.startswith(shorter)
 
@@ -70,7 +70,7 @@ def _top_level(file: str) -> str:
 
 
 def blamed(stack: Sequence[Frame]) -> int:
-    """The index of the innermost frame of the user's or, failing that, of a package."""
+    """The index of the user's innermost frame or, if there is none, a package's innermost frame."""
     for index, frame in enumerate(stack):
         if is_users(frame.file):
             return index
@@ -82,7 +82,7 @@ def blamed(stack: Sequence[Frame]) -> int:
 
 
 def source_of(pool: Pool, stack: Sequence[Frame], binary: str = "") -> Source:
-    """`stack` is innermost first. The native library `binary` stands in where it is empty."""
+    """The source that a stack counts towards, innermost frame first. An empty one counts to `binary`."""
     if not stack:
         makers = (it for it in LIBRARIES if any(name in binary for name in it.compiler_binaries))
         return Source(pool, Line(binary), Line(binary), _compiling(next(makers, None)))
@@ -95,13 +95,13 @@ def source_of(pool: Pool, stack: Sequence[Frame], binary: str = "") -> Source:
 
 
 def without_checker(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """In a check, what matters starts at the call that is being checked."""
+    """Removes the frames of `check_env` or `check_callable`, and their callers, from a stack."""
     ours = next((at for at, frame in enumerate(stack) if frame.file.startswith(OURS)), 0)
     return stack[:ours] if ours and stack[ours].file.startswith(CHECKS) else stack
 
 
 def original(frame: Frame) -> Frame:
-    """The line as the user knows it, where its code was compiled from another file."""
+    """Maps a frame of generated code, or of a notebook's cell, to the line that the user knows."""
     frame = tensorflow_autograph.source_frame(frame)
     file = ipython_shell.cell_name(frame.file)
     return frame if file == frame.file else Frame(file, frame.line, frame.function)
@@ -112,12 +112,12 @@ def text_near(file: str, line: int, margin: int = 0) -> str:
 
 
 def shown_line(file: str, line: int) -> str | None:
-    """As a report has it: without its secrets, and cut short."""
+    """A source line for a report: with its secrets masked, and shortened."""
     return "".join(masked_lines(linecache.getlines(file), line, line)).strip()[:200] or None
 
 
 def function_at(file: str, line: int) -> str:
-    """For tracemalloc's frames, which carry no function name."""
+    """The name of the function around a line. tracemalloc's frames do not have one."""
     around = [name for first, last, name in _functions(file) if first <= line <= last]
     return around[-1] if around else "<module>"
 

@@ -1,4 +1,4 @@
-"""From a C++ or Rust symbol to the function's qualified name."""
+"""Demangles a C++ or Rust symbol into the function's qualified name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
 def readable(symbol: str) -> str:
-    """Without return type, generic arguments, parameters, hash or compiler suffix."""
+    """The name without its return type, generic arguments, parameters, hash or compiler suffix."""
     if legacy := _LEGACY_RUST.match(symbol):
         return "::".join(filter(None, map(_legacy_part, _parts(legacy[1]))))
     name = symbol.partition(".")[0]
@@ -27,7 +27,7 @@ def readable(symbol: str) -> str:
 
 
 def _parts(text: str) -> list[str]:
-    """The names at the start of a text, each of which follows its length."""
+    """Splits the length-prefixed names at the start of a text, as in "3foo3bar"."""
     parts = []
     while length := re.match(r"\d+", text):
         end = length.end() + int(length[0])
@@ -59,7 +59,7 @@ def _cpp(symbol: str) -> str:
 
 @lru_cache(maxsize=1)
 def _cpp_demangler() -> tuple[ctypes._NamedFuncPointer, ctypes._NamedFuncPointer]:
-    """Only if the program has loaded the library: which copy it gets is for it to choose."""
+    """Raises OSError unless libstdc++ is already loaded: the program must choose which copy it gets."""
     function = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)["__cxa_demangle"]
     function.restype = ctypes.c_void_p
     return function, ctypes.CDLL(None)["free"]
@@ -71,7 +71,7 @@ def _legacy_part(part: str) -> str:
         lambda it: chr(int(it[1], 16)) if it[1] else _ESCAPES.get(it[2], ""),
         re.sub(r"^_(?=\$)", "", part),
     )
-    # The arrow of a function's type, whose dash is written as a dot, closes no bracket.
+    # Remove a function type's arrow, written ".>", since its ">" closes no bracket.
     part = re.sub(r"[.-]>", "", part.replace("..", "::")).replace("{{closure}}", "{closure}")
     if not part.startswith("<") or part.startswith("<impl "):
         return _without_generics(part)

@@ -22,7 +22,7 @@ LONGEST_TEXT = 20_000
 
 
 def describe_error(error: BaseException) -> Raised:
-    """The first in its chain that says so, or else the error itself."""
+    """Describes the first out-of-resource error in the exception's chain, or else the exception itself."""
     for each in _chain(error):
         resource, said = _what_ran_out(each)
         if resource:
@@ -60,7 +60,7 @@ def _what_ran_out(error: BaseException) -> tuple[Resource | None, dict[str, str]
 
 
 def _site(error: BaseException) -> Site | None:
-    """A framework that catches it has a traceback that ends within the framework."""
+    """Where it was raised. Callers are added, since a traceback stops at the frame that caught it."""
     places = list(traceback.walk_tb(error.__traceback__))[::-1]
     if places and (caller := places[-1][0].f_back):
         places += traceback.walk_stack(caller)

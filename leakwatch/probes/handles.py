@@ -1,4 +1,4 @@
-"""What this process's threads run and what its descriptors point to."""
+"""Describes what a process's threads run, and what its descriptors and mappings point to."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def commonest_thread() -> str | None:
 
 
 def commonest_descriptor(pid: int) -> str | None:
-    """Paths that differ only in their numbers count as one; failing that, those in one folder."""
+    """The commonest target. Paths that differ only in numbers are grouped, and then those in one folder."""
     targets = []
     with contextlib.suppress(OSError):
         for entry in os.listdir(f"/proc/{pid}/fd")[-2000:]:

@@ -1,4 +1,4 @@
-"""Whose a holder is: which of the user's lines store into it, or else which package it is part of."""
+"""Finds the user's lines that store into a holder, and the packages that the holder belongs to."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_FILES, MOST_STORES = 300, 2
 
 
 def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
-    """`frames` are of the stacks that allocate its memory. The lines nearest to those come first."""
+    """`frames` come from the stacks that allocate its memory. Stores nearest to those come first."""
     near = [frame for frame in frames if code.is_users(frame.file)]
     loaded = (file for _, file in native.list_modules(sys.modules)) if AVAILABLE else ()
     users = (file for file in loaded if file.endswith(".py") and code.is_users(file))
@@ -38,7 +38,7 @@ def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
 
 
 def _variable(holder: Holder) -> tuple[str, str | None, list[str]]:
-    """The last name on its path, the class or function that has it, and the fixed keys after it."""
+    """The last name on a holder's path, the class or function that has it, and the keys after it."""
     named = [at for at, (label, _) in enumerate(holder.path) if label.startswith(".")]
     if not named:
         return "", None, []

@@ -11,11 +11,11 @@ from typing import Any
 from leakwatch.libraries.ipython import CELL_NAME, LAST_TRACEBACK, OUT, SHELL
 from leakwatch.libraries.library import ShellCache
 
-_names: dict[str, str] = {}  # of cells, by their text
+_names: dict[str, str] = {}  # each cell's name, by its text
 
 
 def shell() -> Any:
-    """None outside of IPython."""
+    """The running shell, or None outside of IPython."""
     module, name = SHELL
     return getattr(_attributes(sys.modules.get(module)).get(name), "_instance", None)
 
@@ -25,15 +25,15 @@ def _attributes(value: object) -> dict[str, Any]:
 
 
 def cell_name(file: str) -> str:
-    """For a cell's temporary file, a name under which `linecache` has its source too. A cell that
-    is run again keeps the number under which it was first seen, so that its lines stay the same."""
+    """Names a cell's temporary file, and registers its source with `linecache` under that name. A
+    cell that is run again keeps its first number, so that its lines stay the same."""
     number = _attributes(_attributes(shell()).get("compile")).get("_filename_map", {}).get(file)
     if number is None or not (lines := linecache.getlines(file)):
         return file
     text = "".join(lines)
     if text not in _names:
         name = CELL_NAME.format(number)
-        # Cells that are run with no entry in the history, as by `%%capture`, share a number.
+        # Cells that get no history entry, as under `%%capture`, share a number.
         while name in _names.values():
             name += "'"
         _names[text] = name
@@ -42,10 +42,10 @@ def cell_name(file: str) -> str:
 
 
 def shell_cache_finder() -> Callable[[int, object], ShellCache | None]:
-    """Tells which keeper has an object, from its address and the name by which it was reached."""
-    if not (own := _attributes(shell())):  # a script's last traceback is that of its end
+    """A function that tells which of the shell's caches has an object, given its address and name."""
+    if not (own := _attributes(shell())):  # not IPython, so nothing is cached
         return lambda address, name: None
-    # Each set is made within one hold of the GIL, so this thread is never left with an object.
+    # Each set is built without releasing the GIL, so this thread never holds an object's last reference.
     results = set(map(id, own.get("user_ns_hidden", {}).values()))
     errors = set(map(id, map(vars(sys).get, ("last_traceback", "last_value", "last_exc"))))
     errors.update(map(id, map(_attributes(own.get("InteractiveTB")).get, ["tb"])))

@@ -1,4 +1,4 @@
-"""What cannot be measured on this Python, in the words of a report's notes."""
+"""The report's notes on what cannot be measured on this Python."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The limits on memory: the cgroups', Ray's, the machine's, `/dev/shm`'s and `ulimit`'s."""
+"""Reads the limits on memory: those of cgroups, the machine, `/dev/shm` and `ulimit`."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ _KILL_COUNT = re.compile(rb"(?m)^oom_kill (\d+)")
 class _Version(NamedTuple):
     """The names of the memory controller's files."""
 
-    limits: dict[str, str]  # by source
+    limits: dict[str, str]  # file names, by the limit's source
     usage: str
     kill_count: str
-    # The lines of memory.stat for what the kernel takes back before it kills. The lines `file`
-    # and `cache` would not do: they include shared memory, which it cannot drop.
+    # The lines of memory.stat for what the kernel reclaims before it kills. `file` and `cache` are
+    # not used, since they include shared memory, which cannot be dropped.
     reclaimable: re.Pattern[bytes]
 
 
@@ -55,7 +55,7 @@ _V2 = _Version(
 class _Cgroup(NamedTuple):
     folder: str
     version: _Version
-    tells_hidden_limit: bool  # its parents are out of sight, and memory.stat has their least limit
+    tells_hidden_limit: bool  # its parents are hidden, and memory.stat has their lowest limit
 
 
 def read_limit(proc: Path = Path("/proc/self"), killer: tuple[str, float] | None = None) -> Limit:
@@ -84,7 +84,7 @@ def kill_count_file(proc: Path = Path("/proc/self")) -> str | None:
 
 
 def read_kill_count(file: str | None) -> int | None:
-    """Kills at the machine's limit count too. None once the cgroup has been removed."""
+    """Includes kills at the machine's limit. Returns None once the cgroup has been removed."""
     try:
         found = _KILL_COUNT.search(read_small(file)) if file else None
     except OSError:
@@ -105,7 +105,7 @@ def read_shared_memory_limit() -> Limit | None:
 
 
 def address_space_limits() -> dict[str, int]:
-    """This process's soft limits. Linux holds `ulimit -v` against VmSize, `-d` against VmData."""
+    """This process's soft limits. Linux applies `ulimit -v` to VmSize, and `ulimit -d` to VmData."""
     if sys.platform != "linux":
         return {}
     kinds = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
@@ -119,7 +119,8 @@ def _room(limit: Limit) -> int:
 
 
 def _machine() -> Limit:
-    """psutil would read the same file through a descriptor that the program may be about to reuse."""
+    """Avoids psutil on Linux, since it would use a low descriptor that the program may be about to
+    reuse."""
     found = HAS_PROC and re.match(
         rb"(?s)MemTotal: +(\d+).*MemAvailable: +(\d+)", read_small("/proc/meminfo")
     )
@@ -163,7 +164,7 @@ def _cgroups(proc: Path) -> tuple[_Cgroup, ...]:
 
 
 def _find_cgroups(proc: Path) -> Iterator[_Cgroup]:
-    """This process's memory cgroup and then those above it, since a limit on any of them binds."""
+    """This process's memory cgroup and then its ancestors, since a limit on any of them applies."""
     paths = {}
     for line in _lines(proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -180,7 +181,7 @@ def _find_cgroups(proc: Path) -> Iterator[_Cgroup]:
     ]
     if not views:
         return
-    point, inside = max(views, key=lambda view: len(view[1].parts))  # it shows the most parents
+    point, inside = max(views, key=lambda view: len(view[1].parts))  # shows the most ancestors
     # Only the true root of a v1 tree has a release agent.
     hides_parents = version is _V1 and not os.path.exists(f"{point}/release_agent")
     for part in (inside, *inside.parents):
@@ -200,11 +201,11 @@ def _mounts(proc: Path, filesystem: str) -> dict[str, PurePosixPath]:
 
 
 def _path_in_mount(own: PurePosixPath, root: PurePosixPath) -> PurePosixPath | None:
-    """Both paths start at the root of the cgroup namespace, and use `..` for what is outside it."""
+    """Our cgroup's path within a mount. Both arguments are relative to the cgroup namespace's root."""
     if own.is_relative_to(root):
         inside = own.relative_to(root)
         return None if ".." in inside.parts else inside
-    # The mount is of a parent of the namespace, or a sandbox has hidden our own path.
+    # The mount is an ancestor of the namespace's root, or a sandbox has hidden our path.
     is_ours = set(root.parts[1:]) == {".."} or own == PurePosixPath("/")
     return PurePosixPath() if is_ours else None
 

@@ -26,7 +26,7 @@ _namespace_of = vars(ModuleType)["__dict__"].__get__
 
 
 def of_file(path: str) -> Package | None:
-    """None for the standard library, the user's code, an editable install and leakwatch."""
+    """The package of a file. None for the standard library, user code, editable installs and leakwatch."""
     if path.endswith((".pyx", ".pxi")) and not os.path.isabs(path):
         return _of_cython_source(path)
     found = _find(path)
@@ -34,7 +34,7 @@ def of_file(path: str) -> Package | None:
 
 
 def of_module(name: str) -> Package | None:
-    """Goes by the file of the longest prefix of a dotted name that is loaded."""
+    """The package of the longest prefix of a dotted name that is a loaded module."""
     while name:
         if file := _file_of(name):
             return of_file(file)
@@ -55,7 +55,7 @@ def _file_of(name: str) -> str:
 
 
 def _of_cython_source(path: str) -> Package | None:
-    """Such a path is from where the extension was built, so it is matched with the loaded ones."""
+    """A Cython source path refers to the build machine, so match it against the loaded extensions."""
     source = "/" + os.path.splitext(path)[0]
     same_name, same_folder = [], []
     for name in list(sys.modules):
@@ -96,7 +96,7 @@ def _search_above(path: str) -> tuple[str, str] | None:
 def _owner(relative: str, candidates: tuple[str, ...]) -> str | None:
     top = relative.partition("/")[0]
     module = top.partition(".")[0]
-    # Most distributions are named after their module, which saves reading the other lists.
+    # Try the distributions named like the module first, which usually saves reading other file lists.
     likely = f"/{module.lower()}"
     for each in sorted(candidates, key=lambda it: likely not in it[it.rfind("/") :].lower()):
         if top in _top_levels(each) and f"\n{relative}\n" in _code_files(each):
@@ -124,14 +124,14 @@ def _top_levels(metadata: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=32)
 def _code_files(metadata: str) -> str:
-    """One string, which for torch is a tenth of the size of its RECORD."""
+    """The distribution's code files as one string, which for torch is a tenth of its RECORD's size."""
     names = (match[1] for match in _CODE.finditer(_read(metadata, "RECORD")))
     return "\n".join(["", *names, ""])
 
 
 @lru_cache(maxsize=2048)
 def _egg_modules(metadata: str) -> tuple[str, ...]:
-    """Also for a dist-info whose RECORD a system's package manager has removed."""
+    """The top-level modules of an egg-info, or of a dist-info whose RECORD has been removed."""
     return () if _top_levels(metadata) else tuple(_read(metadata, "top_level.txt").split())
 
 
@@ -146,7 +146,7 @@ def _package(metadata: str) -> Package | None:
 
 
 def _read(metadata: str, name: str, most: int = -1) -> str:
-    """With a newline before the first line too."""
+    """A metadata file's text, with a newline in front so that every line starts with one."""
     try:
         return "\n" + os.fsdecode(read_bytes(os.path.join(metadata, name), most))
     except OSError:

@@ -18,17 +18,17 @@ from leakwatch.support.extension import native
 
 # At this interval a leak of 1 MiB/s leaves some 300 samples in the shortest window.
 LEAST_INTERVAL_BYTES = 32 * KIB
-# Beyond this one it would leave too few, so the cost is allowed to rise instead.
+# A longer interval would give too few samples, so beyond this the cost is allowed to rise.
 MOST_INTERVAL_BYTES = 256 * KIB
-# A sample takes a few microseconds.
+# A sample costs a few microseconds, so the interval is doubled above this rate.
 MOST_SAMPLES_PER_SECOND = 2000
-# Sampling ends by itself this long after the last renewal, as between two calls to `fit`.
+# Sampling ends by itself this long after the last renewal, for instance after `fit` has returned.
 LEASE_SECONDS = 60.0
 _OWNED_BINARIES = tuple(name for library in LIBRARIES for name in library.owned_binaries)
 
 
 class Sampler:
-    _owner: ClassVar[Sampler | None] = None  # the hooks are the process's: the last to arm has them
+    _owner: ClassVar[Sampler | None] = None  # there is one set of hooks; the last to arm owns it
 
     def __init__(self, least_interval: int = LEAST_INTERVAL_BYTES) -> None:
         self._least_interval = least_interval
@@ -64,7 +64,7 @@ class Sampler:
             elif rate < MOST_SAMPLES_PER_SECOND / 4:
                 self._interval = max(self._interval // 2, self._least_interval)
             self._counted = now, samples
-        # Thinning drops one sample; more than that means that the table of stacks is full.
+        # Each thinning drops one sample. Many more drops mean that the table of stacks is full.
         return dropped <= thinnings + 100 and native.renew(self._interval, LEASE_SECONDS)
 
     def capture(self) -> object:
@@ -73,7 +73,7 @@ class Sampler:
     def by_source(self, captured: object) -> Mapping[Source, float]:
         totals: dict[Source, float] = defaultdict(float)
         for site, amount in _rows(cast(bytes, captured)):
-            if amount:  # an object that is only followed has no weight
+            if amount:  # objects followed by call stepping have no weight
                 totals[self._sources.get(site) or self._source(site)] += amount
         return totals
 
@@ -113,7 +113,7 @@ class Sampler:
         return symbols.describe([address for address in addresses if address])
 
     def innermost_frames(self, sources: Collection[Source]) -> list[int]:
-        """The indexes of those at which these sources have their live bytes, the largest first."""
+        """The indexes of these sources' innermost frames, in order of their live bytes."""
         rows = sorted(_rows(native.live_sites()), key=lambda row: -row[1])
         stacks = (native.site(site)[1] for site, _ in rows if self._sources.get(site) in sources)
         return list(dict.fromkeys(memoryview(stack).cast("I")[0] for stack in stacks if stack))

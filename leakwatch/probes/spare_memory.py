@@ -1,4 +1,4 @@
-"""How much memory a probe may take for a while without being what ends the run."""
+"""How much memory a probe may borrow without making the run fail."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from leakwatch.model.readings import KIB
 from leakwatch.probes.limits import address_space_limits, read_limit
 from leakwatch.probes.procfs import HAS_PROC, read_small
 
-# The program goes on allocating meanwhile, so it is left the rest of the room.
+# The program keeps allocating meanwhile, so a probe takes only this share of the free room.
 ROOM_SHARE = 0.25
 _SIZES = re.compile(rb"\n(Vm\w+):\s+(\d+) kB")
 _HELD_AGAINST = {"ulimit -v": b"VmSize", "ulimit -d": b"VmData"}
 
 
 def spare_bytes() -> int:
-    """A share of the least room under any limit, once the process is back at its peak."""
+    """A share of the room that the tightest limit would leave if the process returned to its peak."""
     status = read_small("/proc/self/status") if HAS_PROC else b""
     sizes = {name: int(size) * KIB for name, size in _SIZES.findall(status)}
 
@@ -31,5 +31,5 @@ def spare_bytes() -> int:
 
 
 def _at_peak(room: int, rise: int) -> int:
-    """A peak that no longer fits is not coming back, or ends the run whatever we do."""
+    """The room left at the peak. A peak that no longer fits is ignored, as we could not save it anyway."""
     return room - rise if rise <= room else room

@@ -1,6 +1,6 @@
-"""What a statement calls, where its objects go, and which statements fill a container.
+"""Reads source to tell what a statement calls, where its objects go, and what fills a container.
 
-Only source is read, so each answer is a guess from names.
+Nothing is run, so each answer is a guess from names.
 """
 
 from __future__ import annotations
@@ -14,22 +14,22 @@ from functools import lru_cache
 
 from leakwatch.report import Frame
 
-# Parsing holds the GIL: for a file of this size, about a tenth of a second.
+# Larger files are skipped. Parsing holds the GIL, for about a tenth of a second at this size.
 MOST_CHARACTERS = 400_000
-# How many assignments a name is followed through, which also ends a circle of them.
+# A name is followed through this many assignments at most, which also ends a circular chain.
 MOST_ASSIGNMENTS = 8
 
 _ADDS = re.compile(r"(append|extend|add|update|setdefault|insert|put|push|write|dump)")
 _ADDS_TO_ARGUMENT = re.compile(r"heappush$|insort")
 _JOINS = re.compile(r"(concat\w*|cat|append|\w*stack|union|merge|join)$")
-# Built-ins that go through their arguments, and give the same items.
+# Built-ins that iterate over their arguments and yield the same items.
 _ITERATES = re.compile(r"(iter|next|enumerate|zip|reversed|sorted|list|tuple|set|dict|deque)$")
 _CLASS = re.compile(r"\n[ \t]*class +(\w+)(?:\[.*?\])?(?:\(([^)]*))?")
 _BACKSLASH = re.compile(r"""\\[\\'"]|\\(?![\nN])""")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 
-# What a name is given: an expression, a module's name, a parameter, or something unknown.
+# What a name is bound to: an expression, a module's name, a parameter, or None if unknown.
 _Value = ast.expr | str | ast.arg | None
 
 
@@ -107,7 +107,7 @@ class _File:
         values = self._attributes.get(node.attr, [])
         own = [it for it in values if it[1].class_name() == scope.class_name()]
         values = own if own and _is_self(node.value) else values
-        # Further in, only the first is followed: each `self.x = self.x.f()` leads back to all.
+        # When nested, follow only the first value: each `self.x = self.x.f()` leads back to them all.
         modules = (self.module_of(*it, depth + 1) for it in (values[:1] if depth else values))
         return next(filter(None, modules), None)
 
@@ -197,7 +197,7 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
 
 @lru_cache(maxsize=4096)
 def extends_itself(file: str, line: int) -> bool:
-    """Whether it replaces a value with a longer one, as `rows = concat([rows, more])` does."""
+    """Whether the statement replaces a value with a longer one, as `rows = concat([rows, more])` does."""
     return any(
         isinstance(statement, ast.AugAssign)
         or any(_is_extended(*each) for each in _assignments(statement))
@@ -206,8 +206,8 @@ def extends_itself(file: str, line: int) -> bool:
 
 
 def parse(file: str) -> ast.Module:
-    """Empty if the file does not parse. The text of its strings is not exact."""
-    # An invalid escape would have the parser print a warning in the program's name.
+    """A file's syntax tree, empty if it does not parse. Escapes in its strings are not preserved."""
+    # Remove backslashes, or an invalid escape would print a warning as if from the program.
     text = _BACKSLASH.sub("_", "".join(linecache.getlines(file)))
     try:
         return ast.parse(text if len(text) <= MOST_CHARACTERS else "")
@@ -245,7 +245,7 @@ def _used_by(node: ast.AST) -> list[ast.expr]:
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Each target, with the expression that its value is or is taken from."""
+    """Each assignment target, with the expression that its value comes from."""
     match statement:
         case ast.Assign(targets, value):
             for target in targets:
@@ -369,7 +369,7 @@ def _may_belong(
         return owner in _ancestry(holder, bases) or holder in _ancestry(owner, bases)
     name = _last_name(container)
     home = scope.home_of(name)
-    # A parameter, or `name = x.name`, may be anyone's container.
+    # A parameter, or `name = x.name`, may be an alias for any owner's container.
     is_alias = any(
         isinstance(value, ast.arg) or (isinstance(value, ast.Attribute) and value.attr == name)
         for _, value in home.bindings.get(name, ())
@@ -397,7 +397,7 @@ def _last_name(node: ast.expr) -> str:
 
 
 def _dotted(node: ast.expr) -> str:
-    """Empty for anything but a name and its attributes."""
+    """The text of a dotted name such as `a.b.c`, or "" for any other expression."""
     if isinstance(node, ast.Attribute):
         return (owner := _dotted(node.value)) and f"{owner}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""

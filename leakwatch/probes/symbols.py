@@ -1,4 +1,4 @@
-"""From native return addresses to the library and function that asked for memory."""
+"""Resolves native return addresses to the library and function that asked for memory."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ _RUNTIME = re.compile(r"(lib(c|stdc\+\+|c\+\+|gcc_s|pthread|jemalloc|tcmalloc\w*
 _FOREIGN_CALLS = re.compile(r"libffi|_ctypes|_cffi_backend")
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*t?(\.so.*)?$")
 _EVALUATION = ("_PyEval", "_TAIL_CALL_")
-# Containers, constructors and allocators: the function that called them is the one to name.
+# Containers, constructors and allocators. We name the function that called them instead.
 _WRAPPER = re.compile(
     r"""
     ^(std|__gnu_cxx|Eigen::internal|alloc|core|hashbrown|__rustc|pyo3::types)::
     | ^(operator\ new|__rust_|__rdl_|__rg_|__Pyx_|_?(mi|je)_|pybind11::array)
-    # CUDA's functions say which kind of memory it is.
+    # CUDA's allocators are still named, since they tell which kind of memory it is.
     | ^(?!cu(da)?[A-Z]).*(
         (([mMcCzZ]|[rR]e)alloc|memalign|strn?dup)\w*
         | (?<![dD]e)[aA]lloc(ate)?(?i:_?(aligned|raw|zero|zeroed|safe|external|cache|buffer))*
@@ -43,7 +43,7 @@ _WRAPPER = re.compile(
     + "".join(f"|{pattern}" for library in LIBRARIES for pattern in library.wrapper_functions),
     re.VERBOSE,
 )
-# Whatever these call in their own library is the inside of an allocator.
+# Allocator entry points. What they call within their own library is skipped.
 _ALLOCATOR = re.compile(r"^_?(mi|je)_|([mMcC]|[rR]e)alloc(x|_aligned)?$")
 _SYMBOL_TABLE, _FUNCTION, _FIXED_ADDRESS = 2, 2, 2
 _SYMBOL = struct.Struct("IB3xQQ")
@@ -52,13 +52,13 @@ _SYMBOL = struct.Struct("IB3xQQ")
 class NativeCall(NamedTuple):
     requester: str | None = None  # "library: function"
     stack: tuple[str, ...] = ()  # innermost first
-    # The binaries from the requester's outwards, without Python's, C's and ours.
+    # The native libraries from the requester outwards, without Python, the C runtime and leakwatch.
     paths: tuple[str, ...] = ()
 
 
 class _Frame(NamedTuple):
     path: str
-    offset: int  # in the call instruction, as addr2line takes it
+    offset: int  # an address within the call instruction, as addr2line takes it
     function: str
     is_python: bool
 
@@ -88,7 +88,7 @@ class _Frame(NamedTuple):
 
     @property
     def is_wrapper(self) -> bool:
-        # A stripped NumPy has no names for its constructors: it exports them through a table.
+        # A stripped NumPy has no names for its constructors, so all its unnamed frames count.
         if not self.function:
             return self.library.startswith(OBJECT_BINARIES)
         return bool(_WRAPPER.search(self.function))
@@ -133,7 +133,7 @@ def describe(addresses: Sequence[int]) -> NativeCall:
         return NativeCall()
     callers = [frame for frame in frames if not frame.is_runtime]
     first = _requester_index(callers)
-    # Code that was compiled at run time has no binary. The allocator that it calls is its compiler's.
+    # Code compiled at run time has no library, so use the library of the allocator that it calls.
     owners = callers[first if callers[first].path else max(first - 1, 0) :]
     paths = (frame.path for frame in owners if frame.path and not frame.is_foreign_call)
     stack = tuple(frame.entry for frame in frames)
@@ -141,7 +141,7 @@ def describe(addresses: Sequence[int]) -> NativeCall:
 
 
 def _requester_index(callers: Sequence[_Frame]) -> int:
-    """The innermost frame that is no wrapper, or else the wrapper that Python called."""
+    """The innermost frame that is not a wrapper, or else the wrapper that Python called."""
     inner = takewhile(lambda frame: frame.path == callers[0].path, callers)
     start = max((at for at, it in enumerate(inner) if _ALLOCATOR.search(it.function)), default=0)
     for index, frame in enumerate(callers[start:], start):
@@ -153,7 +153,7 @@ def _requester_index(callers: Sequence[_Frame]) -> int:
 
 
 def _frames(addresses: Sequence[int]) -> list[_Frame]:
-    """Up to the evaluation loop, since what lies beyond belongs to an outer call."""
+    """The frames up to Python's evaluation loop. Those beyond it belong to an outer call."""
     frames: list[tuple[int, _Frame]] = []
     unnamed: dict[str, set[int]] = {}
     for address in addresses:
@@ -188,7 +188,7 @@ def _exported(address: int) -> _Frame:
 
 
 def _private_symbols(path: str, offsets: Iterable[int]) -> dict[int, str]:
-    """The loader knows only exported names; a static function's is in the file's symbol table."""
+    """Names static functions from the file's symbol table, since the loader knows only exported ones."""
     found = {}
     # The file may have been replaced or deleted since it was loaded.
     with (
@@ -210,7 +210,7 @@ def _private_symbols(path: str, offsets: Iterable[int]) -> dict[int, str]:
 def _functions_around(
     offsets: Iterable[int], elf: int, start: int, end: int
 ) -> Iterator[tuple[int, int]]:
-    """Each offset with the position of its function's name, in one pass over a symbol table."""
+    """Pairs each offset with the position of its function's name, in one pass over a symbol table."""
     wanted = sorted(offsets)
     step = _SYMBOL.size * SYMBOLS_PER_READ
     for chunk in range(start, end, step):

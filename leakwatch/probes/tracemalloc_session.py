@@ -1,4 +1,4 @@
-"""Starts and ends a tracemalloc session of our own, beside a program that may want one too."""
+"""Starts and ends our own tracemalloc session, giving way if the program wants one too."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ start, stop, is_tracing = tracemalloc.start, tracemalloc.stop, tracemalloc.is_tr
 # for the GIL, and crashes if `stop` has freed its buffer meanwhile (CPython gh-128679).
 _CAN_STOP = sys.version_info >= (3, 13, 2) or (3, 12, 9) <= sys.version_info < (3, 13)
 _IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-# A debug build asserts that the buffer was freed before it starts again.
+# A debug build asserts that `stop` freed the buffer, so `_switch_off` cannot be used there.
 CAN_RUN = _CAN_STOP or not (_IS_FREE_THREADED or hasattr(sys, "gettotalrefcount"))
 _RAW_DOMAIN, _PYTHONS_DOMAINS = 0, (1, 2)
 _Allocator = ctypes.c_void_p * 5  # PyMemAllocatorEx: a context, and four functions
 # A brief session has this many traces at most. With a snapshot of them, each takes about 300 bytes.
 MOST_BLOCKS = 2**16
-# It takes no more traces once they have cost this long, which may all be within one hold of the GIL.
+# A brief session stops tracing once it has cost this long, even within one hold of the GIL.
 MOST_SECONDS = 0.8
 # Without the extension, a subinterpreter cannot be kept out of a session that has begun.
 _MAKERS_OF_INTERPRETERS = ("_xxsubinterpreters", "_interpqueues", "_interpchannels")
@@ -38,13 +38,13 @@ _frames = 0
 
 @functools.cache
 def _getter(name: str) -> Callable[[], int]:
-    """Made once, since each is garbage for the program's collector when it is dropped."""
+    """A ctypes function, made once since each is garbage that the program's collector must clear."""
     return ctypes.PYFUNCTYPE(ctypes.c_void_p)((name, ctypes.pythonapi))
 
 
 def may_meet_subinterpreter() -> bool:
-    """tracemalloc keeps each frame's file name, and later frees it in the wrong interpreter
-    (CPython gh-110029 and gh-134604)."""
+    """Whether tracing is unsafe: tracemalloc keeps a subinterpreter's file names, and later frees
+    them in the wrong interpreter (CPython gh-110029 and gh-134604)."""
     if sys.implementation.name != "cpython":
         return False
     newest, main = (_getter(f"PyInterpreterState_{which}")() for which in ("Head", "Main"))
@@ -53,14 +53,14 @@ def may_meet_subinterpreter() -> bool:
 
 
 def begin(owner: object, frames: int, is_brief: bool) -> None:
-    """Does nothing if there is a session already. A brief one is none as far as the program sees."""
+    """Starts a session unless one is running. A brief session is hidden from the program."""
     global _owner, _frames
     if is_tracing() or not CAN_RUN:
         return
     with _changing:
         # A second `start` does nothing, so the program's own session would be lost when ours ends.
         tracemalloc.start = _start_for_the_program
-        if is_tracing():  # the program was quicker
+        if is_tracing():  # the program started its own first
             tracemalloc.start = start
             return
         _owner, _frames = owner, frames
@@ -71,11 +71,11 @@ def begin(owner: object, frames: int, is_brief: bool) -> None:
             start(frames)
         else:
             _start_without_raw_hooks(frames)
-        if not is_tracing():  # a subinterpreter was quicker
+        if not is_tracing():  # a subinterpreter appeared first
             _end()
         elif not _CAN_STOP:
             _replaced_allocators()
-            tracemalloc.clear_traces()  # those that arrived as the last session was switched off
+            tracemalloc.clear_traces()  # traces that arrived as the last session was switched off
 
 
 def end(owner: object) -> None:
@@ -84,7 +84,7 @@ def end(owner: object) -> None:
 
 
 def _end() -> None:
-    """A fork may come between any two lines, and the child then calls this again."""
+    """Ends our session. It is safe to repeat, since a fork at any line makes the child call it again."""
     global _owner
     with _changing:
         was_ours = _owner is not None
@@ -108,7 +108,7 @@ def _allocator(domain: int) -> ctypes.Array[ctypes.c_void_p]:
 
 
 def _start_without_raw_hooks(frames: int) -> None:
-    """The hooks on the raw allocator run without the GIL, and could not be taken out safely later."""
+    """Leaves the raw allocator unhooked: its hooks run without the GIL, so cannot be removed safely."""
     plain = _allocator(_RAW_DOMAIN)
     start(frames)
     # The default functions ignore their context, and a hook in mid-call still needs its own.
@@ -118,12 +118,12 @@ def _start_without_raw_hooks(frames: int) -> None:
 
 @functools.cache
 def _replaced_allocators() -> list[int | None]:
-    """Where tracemalloc keeps those that it has wrapped, which is the same for every session."""
+    """The addresses where tracemalloc keeps the allocators that it wrapped. They never change."""
     return [_allocator(domain)[0] for domain in _PYTHONS_DOMAINS]
 
 
 def _switch_off() -> None:
-    """All that `stop` does, but for freeing the buffer. `start` works as ever afterwards."""
+    """Does all that `stop` does except freeing the buffer. `start` works normally afterwards."""
     api = ctypes.pythonapi
     # The state begins with three ints: initialised, tracing, and the number of frames.
     symbol, span = (
@@ -141,7 +141,7 @@ def _switch_off() -> None:
 
 def _end_in_child() -> None:
     global _changing
-    _changing = _thread.RLock()  # a thread that the child does not have may have held it
+    _changing = _thread.RLock()  # its holder may be a thread that the child does not have
     _end()
 
 

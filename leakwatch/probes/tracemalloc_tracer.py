@@ -1,4 +1,5 @@
-"""tracemalloc: exact figures for Python's memory, and the tracer where the sampler is not built."""
+"""The tracer built on tracemalloc. It gives exact figures, and replaces the sampler if that is not
+built."""
 
 from __future__ import annotations
 
@@ -74,7 +75,7 @@ class TracemallocTracer:
         return None  # a snapshot is too slow to take between two steps
 
     def by_source(self, captured: object) -> Mapping[Source, float]:
-        # What `take_snapshot` wraps. Its wrappers are slow to group, since they are traced too.
+        # Use the raw traces: `take_snapshot`'s objects are slow to group, since they are traced too.
         sizes: dict[_Frames, list[int]] = defaultdict(list)
         is_affordable = self.is_affordable
         if self._always and not is_affordable:

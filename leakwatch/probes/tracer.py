@@ -1,4 +1,4 @@
-"""What the trace stage needs from a tracer: the native sampler, or tracemalloc in its place."""
+"""The interface of a tracer, and the description of a line that tracers share."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from leakwatch.probes.symbols import NativeCall
 from leakwatch.report import Action, Frame, Package, Site
 
 MOST_FRAMES_SHOWN = 64
-# Lines on either side of a user's frame in which a holder's name is looked for.
+# A holder's name is looked for within this many lines of each of the user's frames.
 CONTEXT_MARGIN = 3
-# The stacks that hold this share of a line's bytes describe it.
+# A line is described by its largest stacks, up to this share of its bytes.
 MAIN_SHARE = 0.8
 MOST_STACKS = 40
 
@@ -44,22 +44,22 @@ class Tracer(Protocol):
         """Called regularly while armed. False if the trace has a gap and must start again."""
 
     def capture(self) -> object:
-        """The live amounts, as quickly as they can be had: this may run between two steps."""
+        """Copies the live amounts as quickly as possible, since training may be waiting."""
 
     def by_source(self, captured: object) -> Mapping[Source, float]: ...
 
     def samples(
         self, lines: Collection[Line] | None, blocks: bytes | None = None
     ) -> dict[int, Sample]:
-        """The blocks of some lines, or of all, by address: those given, or else the live ones.
-        What imports allocated is left out, so that no registry that they fill is blamed."""
+        """Samples by address, for `lines` or for all, from `blocks` or else from the live table.
+        Imports' allocations are left out, so that a registry which they fill is not blamed."""
 
     def origin(self, line: Line, only: Collection[Source] = ()) -> Origin | None:
-        """A line's stack and native function, from these of its sources if it has any."""
+        """A line's stack and native function, preferring the sources in `only`."""
 
 
 def main_stacks(amounts: Iterable[tuple[float, _Stack]]) -> list[_Stack]:
-    """Those that describe a line, the largest first."""
+    """The stacks that hold most of a line's bytes, the largest first."""
     ranked = sorted(amounts, key=lambda each: -each[0])
     left, stacks = MAIN_SHARE * sum(amount for amount, _ in ranked), []
     for amount, stack in ranked[:MOST_STACKS]:
@@ -79,7 +79,7 @@ def main_origin(
 
 
 def origin_at(file: str, line: int, action: Action) -> Origin:
-    """Of a line that is known from the source, and so has no stack."""
+    """The origin of a line that was found in the source, and so has no stack."""
     origin = origin_of(Line(file, line), [(Frame(file, line, ""),)])
     return replace(origin, site=replace(origin.site, stack=(), action=action))
 
@@ -91,7 +91,7 @@ def _packages_of(files: Iterable[str]) -> tuple[Package, ...]:
 def origin_of(
     line: Line, stacks: list[tuple[Frame, ...]], native: NativeCall | None = None
 ) -> Origin:
-    """`stacks` are the line's main ones, the largest first."""
+    """Describes a line from its main stacks, the largest first."""
     native = native or NativeCall()
     binaries = _packages_of(native.paths)
     if not stacks[0]:

@@ -1,4 +1,4 @@
-"""The cheap figures of a process: all of them from inside, and the kernel's from outside."""
+"""A process's cheap memory figures: all of them for this process, and the kernel's for another."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from leakwatch.support.extension import AVAILABLE, native
 if sys.platform != "win32":
     import resource
 
-# While the kernel's figures stand still, a rough reading uses the allocators' last ones this long.
+# While the kernel's figures are unchanged, a rough reading reuses the allocators' for this long.
 REUSE_SECONDS = 30.0
-# Each allocator's figures may take this share of a core, once this much time is spent. A trace has
-# a budget of its own.
+# Reading each allocator may use this share of a core, after an initial burst. While tracing, the
+# trace's own budget applies instead.
 ALLOCATOR_SHARE = 0.003
 ALLOCATOR_BURST_SECONDS = 0.1
 
@@ -51,7 +51,7 @@ def _stack_bytes() -> int:
     if sys.platform == "win32":
         return 0
     limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return 2 * MIB if limit == resource.RLIM_INFINITY else limit  # as pthread_create chooses
+    return 2 * MIB if limit == resource.RLIM_INFINITY else limit  # pthread_create's default
 
 
 def descriptor_limit() -> int | None:
@@ -62,7 +62,7 @@ def descriptor_limit() -> int | None:
 
 
 class _CachedFigures(Generic[_Figures]):
-    """An allocator's figures are most of a reading's cost, which grows with the heap."""
+    """One allocator's figures, reused where possible: they are most of a reading's cost."""
 
     def __init__(self, read: Callable[[], _Figures], is_slow: Callable[[], bool] = bool) -> None:
         self.figures: _Figures | None = None
@@ -73,7 +73,7 @@ class _CachedFigures(Generic[_Figures]):
         self._expires = 0.0
 
     def update(self, indicators: object, may_reuse: bool, precision: Precision) -> bool:
-        """Whether `figures` are current. `signs` are cheaper figures that change when these grow."""
+        """Returns whether `figures` are current. `indicators` are cheap figures that change with them."""
         if may_reuse and indicators == self._indicators and monotonic() < self._expires:
             return True
         if not (self._budget.is_open or precision >= Precision.TRACING):
@@ -91,7 +91,7 @@ class OwnVitals:
         self._attempt = attempt
         self._malloc = _CachedFigures(read_malloc, is_malloc_slow_to_read)
         self._small_objects = _CachedFigures(read_small_objects)
-        self._mapping_bytes = 0  # when the allocators' figures were last current
+        self._mapping_bytes = 0  # as of the last time that the allocators' figures were current
 
     @property
     def has_many_free_blocks(self) -> bool:
@@ -106,7 +106,7 @@ class OwnVitals:
         status = read_status(pid)
         if status is None:
             raise OSError(f"cannot read the memory of process {pid}")
-        # Small objects cannot grow far without more address space. malloc can, in what it has kept.
+        # pymalloc cannot grow far without new address space, but malloc can reuse what it has kept.
         data, indicators = status.data_bytes, (status.data_bytes, status.anonymous_bytes)
         are_current = [
             attempt(
@@ -128,9 +128,9 @@ class OwnVitals:
             free = sum(each.held_bytes for each in heaps) - heap
             reserved = sum(each.reserved_bytes for each in heaps)
             mappings = data - reserved - ours - (status.threads - our_threads) * _stack_bytes()
-            if USES_MIMALLOC:  # its address space says nothing, so the kernel's figure stands in
+            if USES_MIMALLOC:  # its address space means nothing, so use the kernel's figure
                 heap, mappings = status.anonymous_bytes - free, None
-            elif len(heaps) < 2:  # the allocator without figures lies among the mappings
+            elif len(heaps) < 2:  # an allocator with no figures shows up among the mappings
                 heap, mappings = heap + mappings, None
             elif all(are_current):
                 self._mapping_bytes = mappings
@@ -147,13 +147,13 @@ class OwnVitals:
 
 
 def refreshed(older: Vitals, fresh: Vitals) -> Vitals:
-    """The kernel's sizes from the one, and all else from the other."""
+    """`older`, with the kernel's sizes taken from `fresh`."""
     sizes = ("rss_bytes", "anonymous_bytes", "file_bytes", "shared_bytes", "high_water_bytes")
     return replace(older, **{name: getattr(fresh, name) for name in sizes})
 
 
 def read_other(pid: int) -> Vitals | None:
-    """From outside, the private address space is the nearest thing to the bytes in use."""
+    """Another process's figures. Its private address space is the best estimate of its heap in use."""
     status = read_status(pid)
     return status and _from_status(pid, status)
 

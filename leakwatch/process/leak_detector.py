@@ -1,4 +1,4 @@
-"""The judging of one kind of memory, the host's or a device's: its judge, its state and its explainer."""
+"""Detects leaks in the host's or one device's memory, with a judge, a schedule and an explainer."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class LeakDetector:
             self._explaining = self.explainer.explain(suspects)
 
     def advance(self, now: float, need: TraceRequest | None = None) -> None:
-        """Takes an explanation one stage further, and moves to the state that is called for."""
+        """Takes a running explanation one stage further, and updates the state."""
         self._explain()
         self.schedule.advance(now, self.judge.need or need, self._explaining is not None)
 
     def finish(self) -> None:
-        """An explanation under way answers with what there is."""
+        """Makes a running explanation answer now, with the evidence that it has."""
         self.explainer.hurry = True
         while self._explaining and not self.explainer.has_answered:
             self._explain()
@@ -49,5 +49,5 @@ class LeakDetector:
 
     def _explain(self) -> None:
         explaining, self._explaining = self._explaining, None
-        if explaining and next(explaining, explaining) is None:  # it has yielded, and is not over
+        if explaining and next(explaining, explaining) is None:  # it yielded, so it is not finished
             self._explaining = explaining

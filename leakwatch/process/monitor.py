@@ -1,4 +1,4 @@
-"""The watch on one process: runs the probes that its state calls for. It has no thread of its own."""
+"""Watches one process by running the probes that its state calls for. It has no thread of its own."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
 from leakwatch.support.extension import AVAILABLE, native
 
-# Readings are stretched, up to a limit, to cost no more than this share of a core.
+# Readings are spaced out, up to a limit, so that they cost no more than this share of a core.
 CALM_SHARE, TRACING_SHARE = 0.001, 0.02
 # A step waits this long at most for a reading, which as a rule takes less than a millisecond.
 READING_PATIENCE_SECONDS = 1.0
-# The tracemalloc window that follows a new leak, for exact figures.
+# After a new leak is found, tracemalloc runs for this long to give exact figures.
 EXACT_WINDOW_SECONDS = 1.5
-# With less room than this, a trace's tables or tracemalloc's could be what ends the run.
+# With less free memory than this, the tracer's own tables could make the run fail.
 ROOM_FOR_TRACE_BYTES, ROOM_FOR_SNAPSHOTS_BYTES = 32 * MIB, 128 * MIB
 
 TRACING, SNAPSHOTS = "the trace", "tracemalloc's snapshots"
@@ -67,14 +67,14 @@ class Monitor:
         always: bool = False,
         sleeper: Sleeper | None = None,
     ) -> None:
-        """The thread that ticks it sleeps in `sleeper`, where it takes readings between two steps."""
+        """The thread that calls `tick` sleeps in `sleeper`, where it takes readings between two steps."""
         self.sleeper = sleeper or Sleeper()
         self.clock = RunClock(progress)
         self.children: int | None = None
         self.calm_share = CALM_SHARE
         self.vitals: Vitals | None = None
         self.usage = Usage()
-        self.line_stats: list[LineStat] = []  # of a snapshot that has yet to be published
+        self.line_stats: list[LineStat] = []  # from a tracemalloc snapshot not yet published
         self._boundary, self._is_main, self._always = boundary, is_main, always
         self._own_vitals = OwnVitals(boundary.attempt)
         self._tracemalloc = TracemallocTracer(always)
@@ -83,7 +83,7 @@ class Monitor:
         self._copies = Budget(COPY_SHARE, COPY_BURST_SECONDS)
         self._host = LeakDetector(self._judge, self._new_explainer(self._judge, None))
         self.devices = Devices(boundary.attempt, self._new_explainer)
-        self._random = random.Random()  # never the global one
+        self._random = random.Random()  # so that the program's seed is left alone
         self._between_steps: _Measured | None = None
         self._is_tracing, self._trace_number = False, 0
         self._read_at = -1.0  # on the run's clock
@@ -91,7 +91,10 @@ class Monitor:
         self._cost_seconds = self._between_steps_seconds = 0.0
         self._exact_for: set[int] = set()
         self._own_faults = 0
-        self._is_first_call, self._is_new_call = True, False  # the second since the last reading
+        self._is_first_call, self._is_new_call = (
+            True,
+            False,
+        )  # a call is new until its first reading
 
     def _new_explainer(self, judge: Judge, tracer: Tracer | None) -> Explainer:
         return Explainer(
@@ -126,12 +129,12 @@ class Monitor:
 
     @property
     def findings_signature(self) -> object:
-        """Changes when there is news that should not wait for the next report."""
+        """A value that changes when the verdict or a finding does, which calls for a report at once."""
         findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self.findings]
         return self._verdict, findings
 
     def set_room(self, room_bytes: int | None) -> None:
-        """This process's part of what is left under the run's limit."""
+        """Sets this process's share of the memory that is left under the run's limit."""
         for detector in self._detectors:
             detector.explainer.room_bytes = room_bytes
 
@@ -140,7 +143,7 @@ class Monitor:
         return room is None or room >= needed_bytes
 
     def tick(self) -> float:
-        """Does what is due, and returns the seconds until more is."""
+        """Does the work that is due, and returns the seconds until more is due."""
         if monotonic() >= self._next_reading:
             began = time.thread_time() - self._between_steps_seconds
             self._between_steps_seconds = 0.0
@@ -154,14 +157,14 @@ class Monitor:
             self._boundary.attempt(TRACING, self._arm_as_wanted)
             self.devices.arm_as_wanted()
             recorder.search_new_libraries()
-            # Only now, or that reading would count the copy of the heap. And not among holes:
-            # training would wait while each of a reading's calls to malloc sorts 10,000 of them.
+            # Ask for the next reading only now, or it would count the heap copy. Do not ask if the
+            # heap has many free blocks: training would wait while each of our mallocs sorts 10,000.
             if not self._own_vitals.has_many_free_blocks:
                 self.progress.request_reading = self._wait_for_reading
         return max(self._next_reading - monotonic(), 0.0)
 
     def pause(self, keep_trace: bool) -> None:
-        """A call has ended. Finishes an explanation under way."""
+        """Called when a watched call, such as `fit`, ends. Finishes any running explanation."""
         self.progress.request_reading = None
         for detector in self._detectors:
             detector.finish()
@@ -172,13 +175,13 @@ class Monitor:
         self._is_first_call, self._is_new_call = False, True
 
     def forget_sawtooth(self) -> None:
-        """Other work begins, and how the last gave back its memory says nothing about that."""
+        """Called when different work begins, for which the earlier sawtooth says nothing."""
         for detector in self._detectors:
             for series in detector.judge.history.series.values():
                 series.forget_sawtooth()
 
     def renew_trace(self) -> bool:
-        """Between two calls. False if there is none."""
+        """Keeps the trace alive between two watched calls. Returns False if there is no trace."""
         return self._tracer.armed and self._tracer.renew()
 
     def disarm(self) -> None:
@@ -226,7 +229,7 @@ class Monitor:
         return Report(findings=tuple(findings), processes=(process,), notes=notes, peaks=peaks)
 
     def read_peak(self) -> None:
-        """Brings the kernel's figures up to date for a report. They may have leapt since the reading."""
+        """Refreshes the kernel's figures for a report, as they may have jumped since the last reading."""
         self._boundary.attempt("the GPU's peaks", lambda: self.devices.read_peaks(self._step))
         now = self._boundary.attempt(KERNEL, lambda: vitals.read_other(os.getpid()))
         if self.vitals and now:
@@ -246,7 +249,7 @@ class Monitor:
         is_between_steps = bool(taken and is_usable and taken.moment.seconds > self._read_at)
         if not (taken and is_between_steps):
             taken = self._measure()
-        # Only the first call has a start-up, which ends as it begins to count its own steps.
+        # Only the first call has a start-up, which ends when the step count is set back.
         was_set_back = self.clock.mark() and self._is_first_call
         self._read_at = self.clock.now().seconds
         self.vitals = with_devices(taken.vitals, [each.reading.device for each in taken.devices])
@@ -284,11 +287,11 @@ class Monitor:
         return self.calm_share < CALM_SHARE / 4
 
     def _wait_for_reading(self) -> None:
-        """On the training thread. If the watch's thread is busy, a later step asks again."""
+        """Runs on the training thread. If the watch's thread is busy, a later step asks again."""
         self.sleeper.call_if_asleep(self._measure_between_steps, READING_PATIENCE_SECONDS)
 
     def _measure_between_steps(self) -> None:
-        if self.progress.request_reading is None:  # another thread has asked too
+        if self.progress.request_reading is None:  # another thread asked first
             return
         self.progress.request_reading = None
         with self._boundary:
@@ -316,7 +319,7 @@ class Monitor:
         if is_wanted and not self._is_tracing and self._has_room(ROOM_FOR_TRACE_BYTES):
             self._judge.history.trace = None
             tracer.arm()
-            self._trace_number += 1  # only now: a reading taken meanwhile belongs to no trace
+            self._trace_number += 1  # only now, so that a reading taken meanwhile is discarded
             self._is_tracing, self._next_reading = True, now
 
     def _time_exact_window(self, now: float) -> None:
@@ -337,5 +340,5 @@ class Monitor:
         least = min(each.reading_seconds(self._read_at) for each in states)
         longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many_workers)
         wait = min(max(least, self._cost_seconds / share), longest)
-        # Uneven gaps keep the readings from beating against a cycle of the training.
+        # Random gaps keep the readings from falling into step with a cycle of the training.
         return wait * self._random.uniform(0.75, 1.25)

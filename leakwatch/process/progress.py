@@ -10,7 +10,7 @@ from leakwatch.model.readings import Moment
 from leakwatch.support.clock import monotonic
 from leakwatch.support.extension import AVAILABLE, native
 
-# No more than this of a pause between two calls counts, or it would pass for a time with no growth.
+# At most this much of a pause between two watched calls counts, or it would look like level memory.
 LONGEST_PAUSE_SECONDS = 10.0
 
 
@@ -33,11 +33,11 @@ class Progress(_Steps):
     def __init__(self, counts_steps: bool = True) -> None:
         self.step = 0
         self.cycle = 0
-        self.stop_checks = 0  # whether to stop, which a loop may do without counting a step
+        self.stop_checks = 0  # reads of `should_stop`, which a loop may make without a step
         self.planned_steps: int | None = None
         self.counts_steps = counts_steps
         self.is_inferred = False  # the steps come from the libraries that the program uses
-        # Set by the watch until it has had a reading between two steps, when memory is lowest.
+        # The watch sets this when it wants a reading between two steps, where memory is lowest.
         self.request_reading: Callable[[], None] | None = None
 
     def advance(self, steps: int = 1) -> None:
@@ -51,7 +51,7 @@ class RunClock:
     """Seconds, steps and cycles that start at zero and never go back, whichever adapter counts."""
 
     def __init__(self, progress: Progress) -> None:
-        # One tuple, since the training thread reads it.
+        # Kept as one tuple, so that the training thread always reads a consistent state.
         self._mark = (monotonic(), progress, progress.step, progress.cycle, Moment(0.0))
         self._longest_gap = math.inf
 
@@ -68,7 +68,7 @@ class RunClock:
         )
 
     def mark(self, progress: Progress | None = None) -> bool:
-        """Counts on from here, perhaps with another adapter's steps. True if they were set back."""
+        """Restarts the count from now, optionally with a new `progress`. True if the steps went back."""
         was_set_back = self.progress.step < self._mark[2]
         self.progress.request_reading, progress = None, progress or self.progress
         self._mark = (monotonic(), progress, progress.step, progress.cycle, self.now())

@@ -1,6 +1,6 @@
 """What the watch on one process is doing, and when that changes. It has no clock of its own.
 
-    CALM --a need--> TRACING --a suspect--> EXPLAINING --the answer--> TRACING --no need--> CALM
+    CALM --a request--> TRACING --a suspect--> EXPLAINING --an answer--> TRACING --no request--> CALM
 
 Growth that cannot be traced goes from CALM to EXPLAINING, and back.
 """
@@ -12,14 +12,14 @@ from enum import Enum
 
 from leakwatch.analysis.leaks.judge import TraceRequest
 
-# Seconds between readings: while a trace is young or an answer is due, otherwise, and in a run that
-# is calm and past its start.
+# Seconds between readings: FAST during a new trace or an explanation, CALM once a calm run is past
+# its start, and STEADY otherwise.
 FAST_SECONDS, STEADY_SECONDS, CALM_SECONDS = 0.35, 1.0, 2.5
 YOUNG_SECONDS = 30.0
-# A trace outlasts its need by this long, since growth near the noise comes and goes.
+# A trace continues this long after the last request, since growth near the noise comes and goes.
 LINGER_SECONDS = 6.0
-# The rest between two traces for the same reason. It grows by this factor each time, up to the
-# longest, so that a healthy but restless run is traced for under 1% of its time in the end.
+# The pause between two traces for the same reason. It grows by this factor each time, up to the
+# longest, so that a healthy but noisy run ends up traced for under 1% of its time.
 FIRST_COOLDOWN_SECONDS = {"growth": 4.0, "doubt": 120.0}
 COOLDOWN_FACTOR, LONGEST_COOLDOWN_SECONDS = 4.0, 3600.0
 
@@ -34,9 +34,9 @@ class TraceSchedule:
     def __init__(self) -> None:
         self.state = State.CALM
         self.trace_began: float | None = None
-        self._need: TraceRequest | None = None  # the weightiest that this trace has served
+        self._need: TraceRequest | None = None  # the most serious request during this trace
         self._needed_at = 0.0
-        self._cooldowns: dict[str, tuple[float, float]] = {}  # by reason: until when, and how long
+        self._cooldowns: dict[str, tuple[float, float]] = {}  # by reason: end, and length
 
     def advance(self, now: float, need: TraceRequest | None, is_explaining: bool) -> None:
         if need and now >= self._cooldowns.get(need.reason, (-math.inf, 0))[0]:
@@ -55,7 +55,7 @@ class TraceSchedule:
         return FAST_SECONDS if is_young else STEADY_SECONDS
 
     def review_seconds(self, now: float) -> float:
-        """Judging costs more than reading, so it is done at about every other one."""
+        """Judging costs more than reading, so it is done after about every other reading."""
         return 1.5 * self.reading_seconds(now)
 
     def _accept(self, now: float, need: TraceRequest) -> None:
@@ -69,7 +69,7 @@ class TraceSchedule:
     def _is_trace_over(self, now: float) -> bool:
         if self._need is None or self.trace_began is None:
             return False
-        # The slower the growth, the longer it can drop out of sight.
+        # Slower growth can drop below the noise for longer, so its trace lingers longer.
         linger = max(LINGER_SECONDS, self._need.seconds / 10)
         return now - self._needed_at > linger or now - self.trace_began > self._need.seconds
 

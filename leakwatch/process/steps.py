@@ -12,21 +12,21 @@ from leakwatch.libraries.library import StepMethod
 from leakwatch.process.progress import Progress
 from leakwatch.support.clock import monotonic
 
-# The method whose calls are counted gives way to a later one once it has had none for this long.
+# If the method being counted is not called for this long, one of lower priority takes over.
 SILENCE_SECONDS = 60.0
 _COMPILE_CHECKS = [check for library in LIBRARIES for check in library.compile_checks]
 
 
 class _Priority(NamedTuple):
-    """Of a method in `LIBRARIES`. One step may go through several, and only the earliest counts."""
+    """A method's position in `LIBRARIES`. If one step calls several methods, only the first counts."""
 
     library: int
     method: int
 
 
 class _CountingDescriptor:
-    """Stands in for a method, and gives the original whenever that is looked up. So it is on no
-    stack while the method runs, and changes no traceback."""
+    """Replaces a method, counts each lookup, and returns the original. So nothing of ours is on the
+    stack while the method runs, and tracebacks are unchanged."""
 
     def __init__(self, original: Any, on_lookup: Callable[[Any], None]) -> None:
         self.original, self._on_lookup = original, on_lookup
@@ -38,7 +38,7 @@ class _CountingDescriptor:
 
 
 def _is_being_compiled() -> bool:
-    """`torch.compile` would take a changing count for a reason to compile again."""
+    """Steps are not counted while compiling: `torch.compile` would recompile for each new count."""
     for module, function in _COMPILE_CHECKS:
         if (is_compiling := getattr(sys.modules.get(module), function, None)) and is_compiling():
             return True
@@ -59,7 +59,7 @@ class ImportedSteps:
                 setattr(owner, counted.method, descriptor.original)
 
     def count_into(self, progress: Progress) -> None:
-        """Call it now and then, for what has been imported since."""
+        """Starts counting. Call it again now and then, to cover libraries imported since."""
         self._progress = progress
         for number, library in enumerate(LIBRARIES):
             for method, counted in enumerate(library.step_methods):
@@ -67,7 +67,7 @@ class ImportedSteps:
                     self._replace(counted, _Priority(number, method))
 
     def _replace(self, counted: StepMethod, priority: _Priority) -> None:
-        # Through the dicts, since asking a lazy module for a name would import it.
+        # Read the dicts directly, since asking a lazy module for a name would import it.
         owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
         if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
             descriptor = _CountingDescriptor(original, partial(self._count, counted, priority))

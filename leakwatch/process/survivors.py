@@ -1,6 +1,6 @@
-"""Tells what the calls of a search leave behind from what each one makes anew.
+"""Tells the memory that a search's trials leave behind from what each trial allocates anew.
 
-Ever larger models raise the total just as a leak does, but the blocks of the earlier ones are gone.
+Ever larger models raise the total just as a leak does, but the earlier models' blocks are freed.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from leakwatch.model.readings import Line, Sample
 from leakwatch.probes import code, statements
 from leakwatch.probes.tracer import Tracer
 
-# The last trial's model is often still there while the next is trained, so a block must outlive both.
+# The last trial's model is often alive while the next one trains, so a block must outlive both.
 CALLS_TO_OUTLIVE = 2
-# A line keeps memory if this share of it does.
+# A line keeps memory across calls if this share of its bytes survives.
 LEAST_SHARE = 0.1
 
 _Samples = dict[int, Sample]
@@ -25,12 +25,12 @@ _Samples = dict[int, Sample]
 class SurvivorTracker:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        # What was live as each of the latest calls began. It is forgotten with its trace.
+        # The live samples at the start of each recent call. They are dropped along with their trace.
         self._earlier: weakref.WeakKeyDictionary[Trace, deque[_Samples]]
         self._earlier = weakref.WeakKeyDictionary()
 
     def note_call(self, history: History) -> None:
-        """Another call has begun."""
+        """Called when a new watched call, such as a trial's `fit`, has begun."""
         history.note_call(self._sample_again(history.trace) if history.trace else ())
 
     def _sample_again(self, trace: Trace) -> set[Line]:
@@ -44,11 +44,11 @@ class SurvivorTracker:
         return {line for line, left in balance.items() if left > 0 or _extends(line)}
 
     def old_samples(self, trace: Trace | None) -> _Samples:
-        """Any of these that is still live has outlived its own call and the next."""
+        """Samples so old that any which is still live has outlived its own call and the next."""
         earlier = self._earlier.get(trace) if trace else None
         return earlier[0] if earlier and len(earlier) > CALLS_TO_OUTLIVE else {}
 
 
 def _extends(line: Line) -> bool:
-    """Its block is new each time, but has all that the last one had."""
+    """Whether the line builds a longer value from the old one, so that its data survives in a new block."""
     return code.is_users(line.file) and statements.extends_itself(line.file, line.line)

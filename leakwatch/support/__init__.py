@@ -1,1 +1,1 @@
-"""What all the rest is built on: the clock, threads, files, messages, masking and the boundary."""
+"""What the rest is built on: the clock, threads, files, messages, masking and the error boundary."""

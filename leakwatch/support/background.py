@@ -1,8 +1,8 @@
-"""leakwatch's threads. They take no signal, set off no collection, and are never waited for long.
+"""leakwatch's threads. They receive no signals, trigger no collection, and are never waited for long.
 
-On a thread of the program's, any instruction may raise the program's own exception, from a signal
-handler for instance. So what runs there swallows nothing, holds no lock, and can be cut short
-anywhere. It hands the work to a thread of ours, and waits.
+On the program's threads, any instruction may raise the program's own exception, from a signal
+handler for instance. So our code there catches nothing, holds no lock, and is safe to interrupt
+anywhere. It hands the work to one of our threads, and waits.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import math
 import os
 import signal
 import sys
-import threading  # also because the thread that first imports it is taken for the main one
+import threading  # imported here, since the first thread to import it counts as the main one
 import time
 import types
 from collections import OrderedDict
@@ -29,14 +29,14 @@ from leakwatch.support.extension import AVAILABLE, native
 
 # How long training waits for a disk, a terminal or a hook that may never answer.
 PATIENCE_SECONDS = 3.0
-# A signal ends a wait for a lock, but an exception that another thread sends does not.
+# Waits are cut into slices: a signal interrupts a lock's wait, but an asynchronous exception does not.
 WAIT_SLICE_SECONDS = 0.1
-# Raised by the thread's own instruction, so that no other can take them.
+# These signals come from the thread's own instructions, so they must stay unblocked.
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT", "SIGSYS")
 
 
 def _unpatched_thread_module() -> Any:
-    """gevent and eventlet turn threads into greenlets, which would run only when training yields."""
+    """The real `_thread`: gevent and eventlet replace threads with greenlets, which training can starve."""
     if type(_thread.start_new_thread) is types.BuiltinFunctionType:
         return _thread
     spec = BuiltinImporter.find_spec("_thread")
@@ -53,10 +53,10 @@ new_lock: Callable[[], _thread.LockType] = _unpatched.allocate_lock
 
 
 def start_thread(function: Callable[[], object]) -> bool:
-    """False if the process is out of threads, or is exiting.
+    """Starts a thread. Returns False if the process is out of threads, or is exiting.
 
-    It is no `threading.Thread`, which the program would count, join and trace. It has every signal
-    blocked, so that one which the program has blocked stays pending.
+    It is not a `threading.Thread`, which the program would count, join and trace. It blocks all
+    signals, so that a signal which the program has blocked stays pending.
     """
     if AVAILABLE:
         return native.start_thread(function)
@@ -85,12 +85,12 @@ def _wait_for(lock: _thread.LockType, deadline: float) -> None:
 
 
 class Sleeper:
-    """A thread of ours between two pieces of work, when it is free to make calls for the program."""
+    """An interruptible sleep for one of our threads, during which it runs calls for other threads."""
 
     def __init__(self) -> None:
-        # None ends the sleep. gevent replaces `queue.SimpleQueue`, but not this.
+        # Putting None ends the sleep. gevent patches `queue.SimpleQueue`, but not `_queue`.
         self._calls: _queue.SimpleQueue[Callable[[], object] | None] = _queue.SimpleQueue()
-        self._asleep_in: int | None = None  # a pid
+        self._asleep_in: int | None = None  # the pid, while the thread sleeps
 
     def sleep(self, seconds: float) -> None:
         deadline, self._asleep_in = time.monotonic() + real_seconds(seconds), os.getpid()
@@ -99,7 +99,7 @@ class Sleeper:
                 call()
         finally:
             self._asleep_in = None
-        while not self._calls.empty():  # these came as it woke
+        while not self._calls.empty():  # calls that arrived just as the sleep ended
             if call := self._calls.get():
                 call()
 
@@ -115,7 +115,7 @@ class Sleeper:
         self._calls.put(None)
 
     def call_if_asleep(self, function: Callable[[], object], patience_seconds: float) -> None:
-        """Waits for that call, but never for other work of the thread's."""
+        """Runs `function` on the sleeping thread and waits for it. Does nothing if that thread is busy."""
         if self._asleep_in == os.getpid():
             is_done = _held_lock()
             self._calls.put(function)
@@ -129,15 +129,15 @@ def sleep(seconds: float) -> None:
 
 
 def _hide_from_threading() -> None:
-    """`logging` has `threading` list the thread that calls it, for good."""
+    """Removes the permanent entry that `threading` makes for a foreign thread that uses `logging`."""
     threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
 
 
 class BackgroundThread:
-    """Runs jobs in order on a thread that exists while there are any. Giving one never blocks.
+    """Runs jobs in order, on a thread that exists only while there are any. `submit` never blocks.
 
-    `when_idle` keeps the thread: it is called between jobs, and gives the seconds until it wants to
-    be called again, or None to let the thread end.
+    `when_idle` is called between jobs. It returns the seconds until it wants to be called again,
+    which keeps the thread alive, or None to let the thread end.
     """
 
     def __init__(
@@ -151,7 +151,7 @@ class BackgroundThread:
     def _reset(self) -> None:
         self._jobs: OrderedDict[Hashable, Callable[[], object]] = OrderedDict()
         self.sleeper = Sleeper()
-        # A new thread takes the first itself, and releases the second once it has tried.
+        # A new thread tries to take `_has_thread`, and then releases `_is_starting`.
         self._has_thread, self._is_starting = new_lock(), new_lock()
         self._thread: int | None = None
         self._busy_since: float | None = None
@@ -159,8 +159,8 @@ class BackgroundThread:
         self._pid = os.getpid()
 
     def submit(self, job: Callable[[], object], key: Hashable = None) -> None:
-        """A job replaces any of the same key that is still waiting, so that none pile up."""
-        if self._pid != os.getpid():  # a forked child has neither the thread nor its duties
+        """A job replaces a waiting job with the same key, so that jobs do not pile up."""
+        if self._pid != os.getpid():  # a forked child inherits neither the thread nor its jobs
             self._reset()
         self._jobs[object() if key is None else key] = job
         if self._is_starting.locked():
@@ -170,7 +170,7 @@ class BackgroundThread:
                 self.sleeper.wake()
         elif start_thread(partial(self._run, is_starting := _held_lock())):
             self._is_starting = is_starting
-        elif self._has_thread.acquire(False):  # running out of threads may be the very leak
+        elif self._has_thread.acquire(False):  # out of threads, maybe from a leak: run it here
             try:
                 self._do_jobs()
             finally:
@@ -178,7 +178,7 @@ class BackgroundThread:
                 self._has_thread.release()
 
     def wait(self, at_most_seconds: float = math.inf) -> None:
-        """For the jobs given so far, unless one of them is stuck."""
+        """Waits for the jobs submitted so far, and gives up if one of them is stuck."""
         if self._pid != os.getpid() or self._thread == get_ident():
             return
         if self._jobs or self._has_thread.locked():

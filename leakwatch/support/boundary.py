@@ -35,9 +35,10 @@ def _reason(error: BaseException) -> str:
 
 
 class Boundary:
-    """Turns any number of faults into one warning.
+    """Catches our own errors, and turns any number of them into one warning.
 
-    Only on a thread of ours is every error our own. On the program's threads, use `run_on_own_thread`.
+    Use it directly only on our threads, where every error is ours. On the program's threads, use
+    `run_on_own_thread`.
     """
 
     def __init__(self) -> None:
@@ -47,7 +48,7 @@ class Boundary:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """For the report."""
+        """A note for the report about each failed probe, and about the first fault."""
         failed = (
             f"Going without {name} ({each.reason})." for name, each in self._failures.copy().items()
         )
@@ -70,13 +71,13 @@ class Boundary:
             job(*arguments)
 
     def run_on_own_thread(self, job: Callable[..., object], *arguments: object) -> None:
-        """Runs it on a thread of ours. The caller waits, so the job may use the caller's objects."""
+        """Runs a job on one of our threads. The caller waits, so the job may use the caller's objects."""
         thread = BackgroundThread(patience_seconds=math.inf)
         try:
             thread.submit(partial(self.run, job, *arguments))
             thread.wait()
         except BaseException:
-            # The program's own. It may go on to use a pipe that the job is reading.
+            # This is the program's exception. Let the job finish, as it may be using the program's pipe.
             thread.wait(PATIENCE_SECONDS)
             raise
 
@@ -98,7 +99,8 @@ class Boundary:
         return result
 
     def call_hook(self, hook: Callable[[], object]) -> None:
-        """On a thread of ours, where even `sys.exit` could end nothing but that thread."""
+        """Calls `on_finding`, on one of our threads, and catches everything: even `sys.exit` must
+        not end it."""
         try:
             hook()
         except BaseException as error:

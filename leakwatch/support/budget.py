@@ -10,7 +10,8 @@ from leakwatch.support.clock import monotonic
 
 
 class Budget:
-    """Time spent inside `spending` is earned back at `share` of the time that passes."""
+    """A token bucket of CPU time: `spending` drains it, and it refills at `share` of the time that
+    passes."""
 
     def __init__(self, share: float, burst_seconds: float) -> None:
         self._share, self._burst = share, burst_seconds
@@ -18,14 +19,15 @@ class Budget:
 
     @property
     def is_open(self) -> bool:
-        now = monotonic()
-        self._balance = min(self._burst, self._balance + (now - self._updated) * self._share)
-        self._updated = now
-        return self._balance > 0
+        return self._balance_at(monotonic()) > 0
+
+    def _balance_at(self, now: float) -> float:
+        return min(self._burst, self._balance + (now - self._updated) * self._share)
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        began = time.thread_time()
+        began, now = time.thread_time(), monotonic()
+        self._balance, self._updated = self._balance_at(now), now
         try:
             yield
         finally:

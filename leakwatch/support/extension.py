@@ -1,4 +1,4 @@
-"""The C extension, where it could be built. `setup.py` builds it only for layouts that it knows."""
+"""Imports the C extension, if it is built. `setup.py` builds it only for interpreters that it knows."""
 
 from __future__ import annotations
 

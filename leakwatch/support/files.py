@@ -1,10 +1,10 @@
-"""Opens files without harm to the program, and without following a link that another user planted.
+"""Opens files without harming the program, and without following a link that another user planted.
 
-A program may close every descriptor, ours among them, and then open files of its own. So none of ours
-stays open between two uses, and for as long as one is open it has a high number.
+A program may close every descriptor, including ours, and then open its own files. So we keep no
+descriptor open between uses, and an open one has a high number that the program will not reuse.
 
-A run's folder may be one that others can write in. They could put a link there, under one of our
-names, to a file of this user's, or a FIFO, which would keep us waiting for ever.
+Other users may be able to write in a run's folder. Under one of our names they could plant a link
+to this user's files, or a FIFO that would block us for ever.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from pathlib import Path
 
 from leakwatch.support.extension import AVAILABLE, native
 
-_NO_LINK: int = getattr(os, "O_NOFOLLOW", 0)  # Windows has neither
+_NO_LINK: int = getattr(os, "O_NOFOLLOW", 0)  # Windows has neither of these flags
 _NO_WAIT: int = getattr(os, "O_NONBLOCK", 0)
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def opener(path: str | os.PathLike[str], flags: int) -> int:
-    """For `open`. It reads anything, as /proc needs, and writes only what `plain_opener` would."""
+    """An opener for `open`. It reads any file, as /proc needs, but writes only to regular files."""
     return plain_opener(path, flags) if flags & (os.O_WRONLY | os.O_RDWR) else _open(path, flags)
 
 
 def plain_opener(path: str | os.PathLike[str], flags: int) -> int:
-    """Raises PermissionError for a link, a FIFO, a device or a folder."""
+    """An opener for regular files. Raises PermissionError for a link, a FIFO, a device or a folder."""
     try:
         descriptor = _open(path, flags | _NO_LINK | _NO_WAIT)
     except OSError as error:
@@ -46,15 +46,15 @@ def _open(path: str | os.PathLike[str], flags: int) -> int:
 
 
 def refuse_planted_links(folder: Path) -> None:
-    """Raises PermissionError if the way to the folder is through a link that is not to be trusted.
+    """Raises PermissionError if the path to the folder goes through an untrusted link.
 
-    That is one in a folder that others can write in, unless it belongs to this user, to root, or to
-    the owner of a folder on the way that nobody else could have put there.
+    A link is untrusted if others can write in its folder, unless it belongs to this user, to root,
+    or to the owner of a parent folder that nobody else could have put there.
     """
     if not hasattr(os, "geteuid"):
         return
     folder, trusted, is_shared = folder.absolute(), {0, os.geteuid()}, False
-    with contextlib.suppress(FileNotFoundError):  # the rest is yet to be made
+    with contextlib.suppress(FileNotFoundError):  # the rest of the path does not exist yet
         for path in (*reversed(folder.parents), folder):
             status = os.lstat(path)
             if stat.S_ISLNK(status.st_mode):
@@ -74,13 +74,13 @@ def read_bytes(path: str | os.PathLike[str], most: int = -1) -> bytes:
 
 
 def read_plain(path: str | os.PathLike[str], most: int = -1) -> bytes:
-    """For a file in a run's folder."""
+    """Reads a regular file only. Use it for anything in a run's folder."""
     with open(path, "rb", buffering=0, opener=plain_opener) as file:
         return file.read(most)
 
 
 def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
-    """Into a new file. One that is there may be a hard link, so only its name is taken."""
+    """Writes a new file. An existing one is unlinked, not overwritten, since it may be a hard link."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
     with open(path, "xb", opener=opener) as file:
@@ -92,7 +92,7 @@ def touch(path: str | os.PathLike[str]) -> None:
 
 
 def append(path: str | os.PathLike[str], data: bytes, header: bytes) -> None:
-    """All of a record or, on a full disk, none of it: half of one would hide those after it.
+    """Appends a whole record or, on a full disk, nothing: half a record would hide the later ones.
 
     A new file gets the header first.
     """

@@ -20,11 +20,11 @@ wait_for_messages = _background.wait
 
 
 class _Fallback(logging.Handler):
-    """Prints to standard error, if the program has set up no logging, or in place of a handler of
-    its own that is kept from printing."""
+    """Prints to standard error if the program has no logging handler, or if we bypass the one that
+    prints."""
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """Without the handler's lock, for which `logging` would wait as the program exits."""
+        """Skips the handler's lock, which `logging` would wait for as the program exits."""
         handlers = [each for each in _handlers() if each is not self]
         accepting = [each for each in handlers if record.levelno >= each.level]
         excluded = [each for each in accepting if _is_excluded(each)]
@@ -48,10 +48,12 @@ def _writes_to_console(handler: logging.Handler) -> bool:
 
 
 def _is_excluded(handler: logging.Handler) -> bool:
-    """Standard output is the program's, unless it has given that handler to our own logger.
+    """Whether to bypass a handler. Standard output is the program's, unless it gave our logger the
+    handler.
 
-    A program under `leakwatch run` did not ask for our messages, so there a handler gets them only if
-    we can see where it writes. rich's, a queue's, and one that calls `tqdm.write` may all print.
+    A program under `leakwatch run` did not ask for our messages, so there a handler gets them only
+    if we can see where it writes. A handler of rich's, a queue's, or one using `tqdm.write` may
+    print.
     """
     if handler in log.handlers:
         return False
@@ -62,7 +64,7 @@ def _is_excluded(handler: logging.Handler) -> bool:
 
 
 def _is_enabled(level: int) -> bool:
-    """A root logger at WARNING is as Python made it, which is no reason to drop the verdict."""
+    """WARNING on the root logger is Python's default and not the user's choice, so INFO still shows."""
     is_default_level = log.level == logging.NOTSET and logging.root.level == logging.WARNING
     least = logging.INFO if is_default_level else log.getEffectiveLevel()
     return level >= least and level > log.manager.disable
@@ -73,9 +75,9 @@ def _is_warning(record: logging.LogRecord) -> bool:
 
 
 def print_error(text: str) -> None:
-    """Past the stream's buffer: text that is stuck there turns the exit status into 120."""
+    """Bypasses the stream's buffer: if text is stuck there at exit, the exit status becomes 120."""
     stream = sys.stderr
-    with contextlib.suppress(OSError, ValueError):  # it is broken, full or closed
+    with contextlib.suppress(OSError, ValueError):  # the stream is broken, full or closed
         if type(stream) is io.TextIOWrapper and isinstance(
             stream.buffer, (io.BufferedWriter, io.FileIO)
         ):
@@ -87,8 +89,8 @@ def print_error(text: str) -> None:
 
 @contextlib.contextmanager
 def _formatting_on_own_line(handler: logging.StreamHandler[Any]) -> Iterator[None]:
-    """For a moment, a handler of the program's sets our records apart as it formats them. If the
-    line were begun with a write of our own, the bar could be back before the handler's."""
+    """Briefly makes the program's handler start our records on a new line. A separate write of ours
+    would not do, since a progress bar could be redrawn before the handler's write."""
     original_format = handler.format
 
     def format_record(record: logging.LogRecord) -> str:
@@ -111,8 +113,8 @@ def say(level: int, text: str, fault: BaseException | None = None) -> None:
     def emit() -> None:
         if not _is_enabled(level):
             return
-        log.disabled = False  # `dictConfig` does that to every logger that it is not told of
-        log.addHandler(_fallback)  # and it drops the handlers of those that it is told of
+        log.disabled = False  # `dictConfig` disables every logger that it is not told of
+        log.addHandler(_fallback)  # and it removes the handlers of the other loggers
         details = None if fault is None else (type(fault), fault, fault.__traceback__)
         with contextlib.ExitStack() as stack:
             for handler in _handlers():

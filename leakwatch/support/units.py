@@ -6,7 +6,7 @@ import math
 
 
 def number(value: float) -> str:
-    """Three figures, or two below ten."""
+    """Rounds to a whole number, or below ten to two significant figures."""
     if abs(value) >= 9.95 or value == 0:
         return f"{value:,.0f}"
     return f"{value:.{max(1, 1 - math.floor(math.log10(abs(value))))}f}".rstrip("0").rstrip(".")

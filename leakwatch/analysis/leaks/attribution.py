@@ -1,4 +1,9 @@
-"""Divides measured growth among the things that cause it, so that the parts add up to the whole."""
+"""Divides measured growth among its causes, so that the parts add up to the whole.
+
+The hard part is turnover. A trace that starts mid-run sees a full ring buffer's new entries
+allocated but not its old ones freed, so the buffer's line seems to grow although the total does
+not.
+"""
 
 from __future__ import annotations
 
@@ -11,20 +16,20 @@ from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.model.readings import Blocks, CalledPackages, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
-# Lines that add up to this many times the measured growth include something that turns over.
+# Lines whose rates add up to this many times the measured growth must include some turnover.
 MOST_TIMES_TOTAL = 1.35
-# What grows this many times faster than the total is not what makes the total grow.
+# A group of lines that grows this many times faster than the total is turnover.
 IMPLAUSIBLE_TIMES_TOTAL = 2.5
-# What is left after that must still be this much of the total.
+# After turnover is dropped, the remaining lines must explain this share of the total.
 LEAST_REMAINING_SHARE = 0.3
-# Samples that come to this much of the total agree with it, and the total is the more exact.
+# Samples that reach this share of the total agree with it. The total is then used, being more exact.
 AGREEMENT_SHARE = 0.85
 MOST_SITES = 8
 
 
 @dataclass(eq=False)
 class _Group:
-    """Lines with one holder or, where there is none, of one kind and native library."""
+    """Lines that share a holder or, if they have none, share a kind and a native library."""
 
     kind: Kind
     holder: Holder | None
@@ -66,7 +71,7 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
 
 
 def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
-    """Lines gathered by what holds their memory. One with no holder stands alone."""
+    """Groups the lines by the holder of their memory. A line with no holder is its own group."""
     groups: dict[object, _Group] = {}
     own_kind = None if suspect.metric.kind == "unexplained" else suspect.metric.kind
     for line, rate in suspect.lines.items():
@@ -81,7 +86,7 @@ def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
 
 
 def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
-    """Not finding a holder is not finding that there is none."""
+    """Objects count as unowned only if the whole heap was searched for their holder."""
     blocks = inspection.blocks.get(line, Blocks())
     extension = binary_of(inspection.sites.get(line)).partition(".")[0]
     if is_garbage(blocks) or extension in inspection.garbage_extensions:
@@ -92,7 +97,7 @@ def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
 
 
 def _without_turnover(groups: list[_Group], measured: float) -> list[_Group]:
-    """Drops what only turns over: a trace never saw a full ring's old entries allocated."""
+    """Drops groups that are only turnover, until the rest add up to about the measured rate."""
 
     def excess(chosen: Iterable[_Group]) -> float:
         return sum(group.per_second for group in chosen) - measured
@@ -108,7 +113,7 @@ def _without_turnover(groups: list[_Group], measured: float) -> list[_Group]:
         groups = [
             g for g in groups if g in proven or g.per_second < IMPLAUSIBLE_TIMES_TOTAL * measured
         ]
-    # What is left may still hold a ring with no known holder: take what best fits the total.
+    # A ring buffer with no known holder may remain. Drop the group that best matches the excess.
     while exceeds_total() and len(groups) > 1:
         over, doubtful = excess(groups), (each for each in groups if each not in proven)
         closest = min(doubtful, key=lambda group: abs(group.per_second - over), default=None)
@@ -159,7 +164,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
 def _with_a_python_line(
     sites: list[Site], holder: Holder | None, inspection: Inspection
 ) -> tuple[Site, ...]:
-    """A library's own thread has none, but the line that fills its holder can stand in."""
+    """Memory from a native thread has no Python line, so use the line that fills its holder."""
     if not (holder and sites and sites[0].file is None):
         return tuple(sites)
     around = (each for each in sites_around(holder, inspection) if each.file)
@@ -175,8 +180,8 @@ def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
     evidence = Evidence(kind, growth, explains=explains, inspection=inspection)
     if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / MOST_TIMES_TOTAL:
         return replace(evidence, reserves=inspection.reserves)
-    # Neither a device's allocator nor a library's own pool is traced. Their growth is put down to
-    # a growing container of objects that own such memory.
+    # No line was traced, as for a library's private pool or an untraced device. Attribute the
+    # growth to a growing container whose entries own that kind of memory.
     growing = [each for each in inspection.holders if each.grew]
     holder = None
     if kind == "gpu":

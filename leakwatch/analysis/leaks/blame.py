@@ -1,4 +1,4 @@
-"""Whose fault a leak is, and the lines besides the allocating ones that have a part in it."""
+"""Decides which package is at fault for a leak, and which lines besides the allocating ones matter."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.model.readings import Call, CalledPackages
 from leakwatch.report import Frame, Package, Site
 
-# A library that is called by such a name keeps what it is given because it was asked to.
+# A library function with such a name was asked to keep its argument, so the library is not at fault.
 _ASKS_TO_KEEP = re.compile(
     r"(add|append|extend|insert|put|push|update|register|store|record|log|write|dump)(_|$)|__(setitem|iadd)__"
 )
@@ -19,9 +19,9 @@ _ASKS_TO_KEEP = re.compile(
 @dataclass(frozen=True)
 class Blame:
     package: Package | None = None
-    through: Package | None = None  # which the user's line calls, if it is another
-    keeping_call: Call | None = None  # which was seen to keep lost objects
-    suspects: tuple[Call, ...] = ()  # one of which did, if that was not seen
+    through: Package | None = None  # the package that the user's line calls, if that is another
+    keeping_call: Call | None = None  # the call that was seen to keep the lost objects
+    suspects: tuple[Call, ...] = ()  # the calls that may have kept them, if none was seen
 
 
 def blame(evidence: Evidence) -> Blame:
@@ -37,7 +37,7 @@ def blame(evidence: Evidence) -> Blame:
         package = inspection.cycle.package if inspection.cycle else None
         return _blame_package(package, beneath if package in beneath.python else CalledPackages())
     inside = _frames_beneath(evidence.sites)
-    if evidence.kind == "processes":  # what the user constructs is the user's to close
+    if evidence.kind == "processes":  # the user must close what the user constructs
         is_made_here = not inside or any(
             frame.function == "__init__" and _top_package(frame) == _top_package(inside[-1])
             for frame in inside
@@ -46,10 +46,10 @@ def blame(evidence: Evidence) -> Blame:
         return Blame() if is_users or not beneath.python else Blame(beneath.python[-1])
     if evidence.kind != "retained" or not holder or holder.stored_at or holder.is_buffer:
         return Blame()
-    # Its nearest owner may be a mere container, from a package that the one at fault builds on.
+    # The holder's nearest owner may be a generic container from a dependency of the package at fault.
     owners = holder.packages or beneath.python * holder.is_library_local
     package = next((each for each in owners if each in beneath.python), None)
-    # What the user's code makes, and callbacks, are most likely given to the library to keep.
+    # The user's own objects and callbacks were most likely handed to the library for it to keep.
     is_given = not package or "builtins.function" in holder.entry_types[:1]
     if is_given or (inside and _ASKS_TO_KEEP.match(inside[-1].function)):
         return Blame()
@@ -73,7 +73,7 @@ def _for_lost_objects(evidence: Evidence) -> Blame:
     if len(keepers) == 1:
         return replace(_blame_call(keepers[0]), keeping_call=keepers[0])
     suspects = keepers or _distinct(inspection.handed_to)
-    # The outermost extension: an inner one has only made an object for it.
+    # Blame the outermost extension, since an inner one only made the object on its behalf.
     maker = next(reversed(evidence.beneath.native), None)
     if not suspects:
         return _blame_package(maker, evidence.beneath)
@@ -81,7 +81,7 @@ def _for_lost_objects(evidence: Evidence) -> Blame:
 
 
 def _distinct(calls: Iterable[Call]) -> tuple[Call, ...]:
-    """The first for each package or extension. A call into neither cannot have lost a reference."""
+    """The first call into each package or extension. Other calls cannot have lost a reference."""
     first: dict[object, Call] = {}
     for call in calls:
         if call.extension:
@@ -90,7 +90,7 @@ def _distinct(calls: Iterable[Call]) -> tuple[Call, ...]:
 
 
 def _frames_beneath(sites: tuple[Site, ...]) -> tuple[Frame, ...]:
-    """Those of the libraries that the first site's line calls, innermost first."""
+    """The library frames that the first site's line calls, innermost first."""
     for site in sites[:1]:
         places = [(frame.file, frame.line) for frame in site.stack]
         if (site.file, site.line) in places:
@@ -103,8 +103,8 @@ def _top_package(frame: Frame) -> str:
 
 
 def sites_of(evidence: Evidence) -> tuple[Site, ...]:
-    """A call that keeps lost objects comes before the lines that make them, and a line that stores
-    into the holder comes after the first."""
+    """Orders a finding's sites. A call that keeps lost objects comes before the lines that make
+    them. A line that stores into the holder comes second."""
     sites, holder = evidence.sites, evidence.holder
     found = blame(evidence) if evidence.kind == "unowned" else Blame()
     keeping = [found.keeping_call] if found.keeping_call else found.suspects
@@ -117,7 +117,7 @@ def sites_of(evidence: Evidence) -> tuple[Site, ...]:
         return replace(other_sites[0], bytes=sum(site.bytes or 0 for site in sites)), *sites
     if sites and holder and _place(sites[0]) in map(_place, holder.stored_at):
         return sites
-    # Such a line may also allocate a little, such as a tensor's header.
+    # A storing line may also be an allocating site, for a tensor's header say. List it only once.
     moved = {
         _place(site): replace(places.get(_place(site), site), action=site.action)
         for site in other_sites

@@ -290,7 +290,7 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
         "collector is off": not seen.collector_enabled,
         "tracebacks in garbage": "traceback" in seen.garbage_types and seen.collector_enabled,
     }
-    # What lies above the last attribute says nothing: `callbacks[0].history` is no list of callbacks.
+    # Match only from the path's last attribute on: `callbacks[0].history` is not a list of callbacks.
     path = [f"{name} <{kind}>" for name, kind in holder.path] if holder else []
     last = max((at for at, step in enumerate(path) if step.startswith(".")), default=0)
     calls = [f"{frame.file}:{frame.function}" for frame in evidence.frames]
@@ -314,7 +314,7 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
 
 
 def _holds_the_tensors_itself(holder: Holder, evidence: Evidence) -> bool:
-    """On a device, a graph that has been run backward keeps nothing, and the tensors are the growth."""
+    """Whether the holder's own tensors are the growth. After `backward`, their graphs keep little."""
     is_collection = evidence.kind == "gpu" and holder.length
     return bool(is_collection) and (holder.deep_bytes or 0) > evidence.growth.amount / 2
 
@@ -343,7 +343,7 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
 
 
 def _placeholders(evidence: Evidence, found: Blame) -> dict[str, object]:
-    """What the sentences of a cause can have in their braces."""
+    """The values for the `{placeholders}` in a cause's text."""
     seen, holder = evidence.inspection, evidence.holder
     types = f"through `{seen.cycle.name}`" if seen.cycle else ", ".join(seen.garbage_types[:3])
     upgrade = found.package and f"{found.package.name} from {found.package.version}"
@@ -376,7 +376,7 @@ def _named(package: Package) -> str:
 
 def _how_emptied(holder: Holder) -> str:
     name = holder.name.partition(" (local")[0]
-    if ".<" in name:  # Python has no name for it, and native code may point into it
+    if ".<" in name:  # it has no Python name, and native code may point into it
         return f"remake `{name.partition('.<')[0]}`, or its owner,"
     if holder.type == "_lru_cache_wrapper":
         return f"call `{name}.cache_clear()`"

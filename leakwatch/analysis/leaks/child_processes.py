@@ -1,4 +1,4 @@
-"""Child processes that pile up are one finding, with the pipes, threads and memory that come with them."""
+"""Reports leaked child processes as one finding, with the pipes, threads and memory that they bring."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def is_for_children(finding: Finding) -> bool:
 def merge_child_findings(
     findings: Sequence[Finding], processes: Sequence[Process], earlier: Sequence[Finding]
 ) -> list[Finding]:
-    """`processes` has a parent's descendants after it, the oldest first. `earlier` is from the last report."""
-    # A fork server has a pipe for each child that lives, which is for their parent to answer for.
+    """`processes` lists a parent, then its descendants by age. `earlier` are the last report's findings."""
+    # A fork server keeps a pipe for each live child. The parent's finding already covers those.
     result = [
         it for it in findings if not (it.kind == "descriptors" and _FORK_SERVER in it.process)
     ]
@@ -38,8 +38,8 @@ def merge_child_findings(
 def _with_memory(
     leak: Finding, processes: Sequence[Process], earlier: Sequence[Finding]
 ) -> Finding:
-    """What a forked child shares with its parent costs nothing, so only private memory counts.
-    Once the growth is over, the children may be ending, and the last figure stands."""
+    """Adds the rate of the children's private memory, since pages shared with the parent cost
+    nothing. After the growth has stopped the children may be exiting, so the last rate is kept."""
     children = [it for it in processes if it.alive and it.node == leak.node][1:]
     newest = [it.vitals for it in children[-(leak.size or 1) :] if it.vitals]
     sizes = [each.private_bytes for each in newest if each.private_bytes is not None]

@@ -1,4 +1,4 @@
-"""A forked worker that copies its parent's pages: its private memory rises while its RSS does not."""
+"""Finds a forked worker that copies its parent's pages: its private memory rises but not its RSS."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from leakwatch.analysis.leaks.verdict import decide
 from leakwatch.model.readings import MIB, Moment
 from leakwatch.report import Finding
 
-# Any Python worker copies some of the interpreter's heap. This much is a data set.
+# Every Python worker copies some of the interpreter's heap. This much suggests a data set.
 LEAST_BYTES = 64 * MIB
-# Its rate is that of this last stretch.
+# The finding's rate is taken over this many recent seconds.
 RATE_SECONDS = 10.0
-# Out of the way of the ids that the worker's own watch gives.
+# Negative, so that it differs from the ids that the worker's own watch gives.
 FINDING_ID = -1
 
 
@@ -24,8 +24,8 @@ class CopyOnWriteTracker:
         self._recent: list[tuple[Moment, int]] = []
 
     def add(self, moment: Moment, still_shared: int, faulted: int, faulted_by_us: int) -> None:
-        """All in bytes. Pages also stop being shared when the parent writes to them, so only as
-        many count as the worker itself has faulted on."""
+        """The amounts are in bytes. A page also stops being shared when the parent writes to it, so
+        no more are counted than the worker itself has faulted on."""
         self._inherited = max(self._inherited, still_shared)
         copied = min(self._inherited - still_shared, faulted - faulted_by_us)
         self._recent.append((moment, max(copied, 0)))

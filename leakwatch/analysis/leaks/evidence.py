@@ -1,4 +1,4 @@
-"""All that is known about one thing that grows, before anything is decided."""
+"""Everything known about one thing that grows, before a verdict is reached."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ class Evidence:
     growth: Growth
     lines: frozenset[Line] = frozenset()
     sites: tuple[Site, ...] = ()
-    frames: frozenset[Frame] = frozenset()  # of the main lines' stacks
+    frames: frozenset[Frame] = frozenset()  # from the stacks of the largest lines
     holder: Holder | None = None
-    reserves: tuple[PreallocatedBuffer, ...] = ()  # buffers of a fixed size that it fills
-    room_bytes: float = 0  # memory that is allocated but not yet written, which it may be filling
-    explains: float | None = None  # its share of the measured growth
-    share: float = 1.0  # the same, but for what may be the samples' noise
+    reserves: tuple[PreallocatedBuffer, ...] = ()  # fixed-size buffers that the growth fills
+    room_bytes: float = 0  # allocated but not yet written, so the growth may be filling it
+    explains: float | None = None  # the share of the measured growth that these lines have
+    share: float = 1.0  # like `explains`, but a shortfall within sampling noise is ignored
     is_sawtooth: bool = False
     is_compiler_thread: bool = False
     inspection: Inspection = field(default_factory=Inspection)
-    beneath: CalledPackages = field(default_factory=CalledPackages)  # the first of its lines
-    process_bytes: float = math.inf  # all that the process has, as measured
-    process_gain: float = math.inf  # and how much of that came while it was watched
+    beneath: CalledPackages = field(default_factory=CalledPackages)  # called by the largest line
+    process_bytes: float = math.inf  # the measured size of the whole process
+    process_gain: float = math.inf  # how much the process grew while watched

@@ -1,4 +1,4 @@
-"""The life of a finding: it grows, it stops, and it may prove to have been no leak."""
+"""Follows each finding over time: it grows, it stops, and it may turn out not to be a leak."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from leakwatch.analysis.leaks.trace import SHORTEST_TRACE_SECONDS, Trace
 from leakwatch.model.readings import ORDINARY, Moment
 from leakwatch.report import Finding
 
-# Growth has stopped when it is below this share of its rate, and is back at three times that.
+# Growth has stopped once it falls below this share of its rate, and has resumed at three times that.
 STOPPED_BELOW = 0.15
-# Memory has been given back when this share of the growth is left.
+# Memory counts as given back once less than this share of the growth remains.
 RETURNED_BELOW = 0.3
-# Uneven stairs can pause for this many times their longest pause so far.
+# Growth in irregular jumps may pause for this many times its longest pause so far.
 PAUSES_PER_WINDOW = 5
 # A rate is taken over the later half of the growth, or over this many such windows if that is longer.
 WINDOWS_PER_RATE = 4
-# The work must go on this long after memory is given back. A teardown is over sooner.
+# Work must continue this long after memory is given back, to rule out a teardown at the run's end.
 GOES_ON_SECONDS = 3.0
 # Memory has levelled off once it has been level for this share of the time that it grew.
 LEVEL_SHARE = 0.05
@@ -40,7 +40,7 @@ class TrackedFinding:
     start: Moment
     start_level: float
     updated: float = 0.0
-    window_seconds: float = 0.0  # long enough to show this growth
+    window_seconds: float = 0.0  # the shortest window in which this growth shows
     gained: float = 0.0
     stopped: Moment | None = None
     returned: Moment | None = None
@@ -51,7 +51,7 @@ class TrackedFinding:
 
 
 class FindingTracker:
-    """The findings about one metric."""
+    """The findings about one metric, from their first evidence on."""
 
     _ids = count(1)
 
@@ -69,8 +69,8 @@ class FindingTracker:
         now: Moment,
         replaced: Iterable[TrackedFinding] = (),
     ) -> None:
-        """Renews the cases that are about the same things, and opens new ones for the rest. Those
-        go on under the numbers of another metric's cases that they have `replaced`."""
+        """Updates the findings that match new evidence, and adds the rest. New findings take over
+        the ids of those of another metric that they have `replaced`."""
         earlier = list(self.all)
         ids = chain((tracked.finding.id for tracked in replaced), self._ids)
         for finding, evidence in found:
@@ -96,8 +96,8 @@ class FindingTracker:
     def update(
         self, series: Series, trace: Trace | None, least: Callable[[float], float], longest: float
     ) -> Growth | None:
-        """Keeps the cases current, and gives the growth that they do not account for, over no more
-        than the last `longest` seconds."""
+        """Brings the findings up to date with the series. Returns the growth within the last
+        `longest` seconds that they do not account for."""
         if not self.all:
             return find_growth(series, least, longest)
         now, active = series.moments[-1], self.active
@@ -119,7 +119,7 @@ class FindingTracker:
         return find_growth(series, least, min(longest, now.seconds - max(stops, default=-math.inf)))
 
     def _withdraw(self, tracked: TrackedFinding, now: Moment) -> None:
-        """Garbage that was collected at last will take as much room again."""
+        """Drops a finding whose memory came back. Garbage stays, since it will pile up again."""
         if tracked.finding.kind != "garbage":
             self.all.remove(tracked)
         elif tracked.finding.verdict == "leak":
@@ -137,7 +137,7 @@ class FindingTracker:
             return
         lasted = tracked.stopped.seconds - tracked.start.seconds
         needed = max(verdict.SUSPECT_SECONDS, 2 * tracked.window_seconds, LEVEL_SHARE * lasted)
-        # After a leak that came with the steps, a time without any is a final evaluation.
+        # If the leak came with the steps, a level stretch with no steps may be a final evaluation.
         if seconds >= needed and (
             has_steps_throughout(series.moments[series.index_at(seconds) :])
             or (not tracked.evidence.growth.recurrences and seconds >= ORDINARY.seconds)
@@ -158,7 +158,7 @@ def _is_same(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> b
 
 def _renew(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> None:
     old = tracked.finding
-    if old.verdict != finding.verdict:  # it has yet to be confirmed as a leak
+    if old.verdict != finding.verdict:  # confirmation starts again for the new verdict
         tracked.start = evidence.growth.start
     size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
     tracked.finding, tracked.evidence = replace(finding, id=old.id, size=size), evidence
@@ -166,7 +166,7 @@ def _renew(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> Non
 
 
 def _resume(tracked: TrackedFinding, when: Moment) -> None:
-    if tracked.stopped:  # it only paused, so wait longer next time
+    if tracked.stopped:  # the growth only paused, so wait longer before calling it stopped
         tracked.window_seconds = max(
             tracked.window_seconds, 2 * (when.seconds - tracked.stopped.seconds)
         )
@@ -186,13 +186,13 @@ def _extrapolate_size(tracked: TrackedFinding, now: Moment) -> None:
 
 
 def _is_quiet(tracked: TrackedFinding, trace: Trace) -> bool:
-    """Whether its lines have kept next to nothing, while others may keep the total growing."""
+    """Whether the finding's own lines have stopped growing, even if the total has not."""
     lines, least = tracked.evidence.lines, STOPPED_BELOW * tracked.per_second * trace.seconds
     return bool(lines) and trace.seconds >= tracked.window_seconds and trace.live(lines) < least
 
 
 def _level_since(active: list[TrackedFinding], series: Series) -> Moment | None:
-    """The start of a stretch in which even the slowest of these would have shown, and did not."""
+    """When the series became level: a stretch began in which even the slowest finding would have shown."""
     shortest = max(series.shortest_window, *(tracked.window_seconds for tracked in active))
     age = min(
         series.span_seconds, series.times[-1] - min(tracked.start.seconds for tracked in active)
@@ -209,7 +209,8 @@ def _level_since(active: list[TrackedFinding], series: Series) -> Moment | None:
 def _unaccounted(
     active: list[TrackedFinding], series: Series, least: Callable[[float], float]
 ) -> Growth | None:
-    """Takes the ages from the measured growth, and the rates for as long as the two agree."""
+    """Returns the growth that the findings leave unexplained. Also updates their confidence and,
+    while they agree with the measured total, their rates."""
     age = series.times[-1] - max(tracked.evidence.growth.start.seconds for tracked in active)
     window = max(tracked.window_seconds for tracked in active)
     measured = find_growth(series, least, min(age, max(age / 2, WINDOWS_PER_RATE * window)))

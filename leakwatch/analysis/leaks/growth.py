@@ -1,4 +1,7 @@
-"""Whether a floor grows steadily, as a slope or as stairs, and how fast."""
+"""Tests whether memory grows steadily, as a slope or in repeated jumps, and measures how fast.
+
+The test looks at the floor: the level that memory has not fallen below since. Peaks do not move it.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +15,19 @@ from statistics import median
 from leakwatch.analysis.leaks.series import Series, floor_of, troughs
 from leakwatch.model.readings import Moment
 
-# The shortest window that has a shape, at about one reading a second.
+# At about one reading a second, a shorter window has too few readings to show a trend.
 SHORTEST_WINDOW_SECONDS = 6.0
-# Windows are this close in length, so that one of them fits any three stairs.
+# Each window tried is this much shorter than the last, so that one of them fits any three jumps.
 WINDOW_RATIO = 1.2
 # A window is cut into this many bins, four to each third.
 BINS = 12
-# A bin that gains this many times more than the third best holds a one-off, which is left out.
+# A bin that gains this many times more than the third largest is a one-off, and is left out.
 ONE_OFF_RATIO = 2.6
-# Each third of the window must have this much of the growth. Four stairs give 0.25.
+# Each third of the window must have this share of the growth. Four equal jumps give 0.25.
 LEAST_SHARE = 0.18
-# A random walk often rises, but seldom without falling on the way, and seldom in a straight line.
-# So growth is clear when it is this many times its falls, or its bends, and worth a trace at this
-# share of that. `make bench ARGS=simulate` shows the effect.
+# A random walk often rises, but seldom without falls and seldom in a straight line. So growth is
+# "clear" if it is this many times its falls, or this many times its deviation from a line. At the
+# given share of that, it is worth a trace. `make bench ARGS=simulate` shows the effect.
 TIMES_ITS_FALLS, TIMES_ITS_BENDS, WORTH_A_TRACE = 45, 18, 0.13
 # Sampling noise seldom strays further than this many times its median deviation.
 TIMES_ITS_NOISE = 5
@@ -38,10 +41,10 @@ class Growth:
     amount: float
     per_second: float
     per_step: float | None = None
-    pause_seconds: float = 0.0  # the longest wait for the next stair
-    # At how many different steps it grew. It is 0 unless steps passed throughout.
+    pause_seconds: float = 0.0  # the longest gap between two rises
+    # At how many different steps the floor rose. It is 0 unless steps passed throughout the window.
     recurrences: int = 0
-    is_clear: bool = True  # chance cannot have made it
+    is_clear: bool = True  # too large and too even to be a random walk
 
     @property
     def seconds(self) -> float:
@@ -89,7 +92,7 @@ def find_growth(
 def steady_growth(
     moments: Sequence[Moment], values: Sequence[float], parts: int = 3
 ) -> Growth | None:
-    """The growth of the floor over these readings, if each third, or half, has a share of it."""
+    """The growth of the floor over these readings, or None unless each of `parts` has a share of it."""
     if len(moments) <= parts:
         return None
     times, floor = [moment.seconds for moment in moments], floor_of(values)
@@ -98,12 +101,12 @@ def steady_growth(
     edges = [bisect_left(middles, times[0] + width * edge) for edge in range(BINS + 1)]
     gains = [floor[last] - floor[first] for first, last in pairwise(edges)]
     limit, typical = ONE_OFF_RATIO * sorted(gains)[-parts], median(gains)
-    # A bin with a gap in its readings has the gain of all that time.
+    # A bin that follows a gap in the readings gets that whole gap's gain, so allow it more.
     spans = [max((times[last] - times[first]) / width, 1) for first, last in pairwise(edges)]
     kept = [
         gain if gain <= limit * span else typical for gain, span in zip(gains, spans, strict=True)
     ]
-    kept[-1] = min(kept[-1], max(kept[:-1]) * spans[-1])  # the last reading may be high on a tooth
+    kept[-1] = min(kept[-1], max(kept[:-1]) * spans[-1])  # the last reading may be a peak
     amount, each = sum(kept), BINS // parts
     if (
         amount <= 0
@@ -120,8 +123,8 @@ def steady_growth(
         for at in range(first, last)
     )
     levels = [0.0, *accumulate(rises)]
-    # Where it passes each tenth of its way. From just after one rise to just after another, the
-    # rate is exact for slopes and stairs alike.
+    # Where the floor passes each tenth of its rise. Measuring from just after one rise to just
+    # after another gives the exact rate for slopes and jumps alike.
     marks = [bisect_left(levels, amount * (tenth + 0.5) / 10) for tenth in range(10)]
     first, last = marks[0], marks[-1]
     gained, steps = levels[last] - levels[first], moments[last].step - moments[first].step
@@ -140,8 +143,8 @@ def steady_growth(
 
 
 def middle_slope(moments: Sequence[Moment], values: Sequence[float]) -> float:
-    """For values with noise on both sides, which have no floor. It is 0 unless the median of each
-    quarter is above that of the last, and the whole rise is well above the noise."""
+    """The slope of noisy values that have no floor. It is 0 unless each quarter's median is above
+    the previous one's, and the whole rise is well above the noise."""
     times = [moment.seconds for moment in moments]
     quarters = [slice(len(times) * at // 4, len(times) * (at + 1) // 4) for at in range(4)]
     when, middles = ([median(column[part]) for part in quarters] for column in (times, values))
@@ -169,7 +172,7 @@ def _within_chance(times: Sequence[float], values: Sequence[float]) -> float:
     """The most growth that a random walk with these ups and downs could show."""
     fine = troughs(times, values, 2 * BINS)
     falls = math.hypot(*(min(later - level, 0) for level, later in pairwise(fine)))
-    # Under a saw-tooth, only the troughs of longer stretches reach the floor. One may be a jump.
+    # Under a sawtooth, only the troughs of long stretches reach the floor. Ignore the largest gain.
     gains = sorted(later - level for level, later in pairwise(troughs(times, values, 9)))[:-1]
     bends = math.dist(gains, [gains[3]] * 7) if len(gains) == 7 else math.inf
     return min(TIMES_ITS_FALLS * falls, TIMES_ITS_BENDS * bends)

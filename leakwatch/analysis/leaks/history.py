@@ -1,4 +1,4 @@
-"""A process's readings so far, and what they measure without any finding."""
+"""A process's readings so far, and what can be measured from them without a finding."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from leakwatch.analysis.leaks.series import Series, floor_of
 from leakwatch.analysis.leaks.trace import Trace
 from leakwatch.model.readings import ORDINARY, Line, Moment, Reading
 
-# Between two steps, memory is in the same phase each time. So other readings, as of an evaluation,
-# are used only once no step has passed for this long.
+# Readings taken between two steps are comparable, since memory is then in the same phase. Other
+# readings, such as an evaluation's, are used only once no step has passed for this long.
 HOLD_BACK_SECONDS = 30.0
-# What is meant by "of late": long enough for a few readings of a calm process.
+# The length of "recently": long enough for a few readings of a calm process.
 RECENT_SECONDS = 11.0
-# The first part of a run is warm-up, which says nothing of the rest.
+# This share of the run is treated as warm-up when bounding the fastest possible leak.
 WARM_UP_SHARE = 0.25
-# Address space that has less than this share of its pages taken is no growth.
+# Growth in address space counts only if at least this share of it becomes resident.
 LEAST_RESIDENT = 0.25
-# A leap is this share of the growth or more. Of three that each double the last, the
-# first is a seventh of their sum.
+# An allocation counts as a jump from this share of the growth. Of three allocations that each
+# double the last, the first is a seventh of their sum.
 LEAST_JUMP_SHARE = 0.1
 
 
@@ -36,7 +36,8 @@ class History:
         self._stepped_at = self._call_began = -math.inf
 
     def note_call(self, outliving: Collection[Line]) -> None:
-        """The last reading was the first of another call. These lines keep memory across calls."""
+        """Notes that a new watched call, such as `fit`, began at the last reading. `outliving` are
+        the lines that keep memory from one call to the next."""
         self._call_began = self.now.seconds
         if self.trace:
             self.trace.note_call(self._call_began, outliving)
@@ -90,7 +91,8 @@ class History:
 
     @property
     def unwritten_bytes(self) -> float:
-        """Of malloc's. Mappings are left out: a library's pool takes another when it has filled one."""
+        """What malloc has handed out but is not yet resident. Mappings are left out, since a
+        library's pool maps more whenever it has filled one."""
         return max(self.series[HEAP].values[-1] - self.series[ANONYMOUS].values[-1], 0)
 
     def is_resident(self, growth: Growth) -> bool:
@@ -98,7 +100,8 @@ class History:
         return gain >= LEAST_RESIDENT * growth.per_second
 
     def came_in_jumps(self, growth: Growth) -> bool:
-        """Whether new room was allocated for this growth again and again, each time for more of it."""
+        """Whether the allocators reserved room for this growth in several large jumps, as a
+        doubling array does."""
         jumps = []
         for series in filter(None, map(self.series.get, (HEAP, MAPPINGS))):
             floor = floor_of(
@@ -106,9 +109,8 @@ class History:
             )
             rises = (later - level for level, later in pairwise(floor))
             jumps += [rise for rise in rises if rise > LEAST_JUMP_SHARE * growth.amount]
-        is_ahead = (
-            self._drops(TOUCHED, growth) >= ORDINARY.recurrences
-        )  # as room is not yet written
+        # TOUCHED drops each time that room is allocated which is not yet written.
+        is_ahead = self._drops(TOUCHED, growth) >= ORDINARY.recurrences
         return is_ahead and len(jumps) >= ORDINARY.recurrences and sum(jumps) >= growth.amount / 2
 
     def _drops(self, metric: Metric, growth: Growth) -> int:
@@ -119,14 +121,14 @@ class History:
         )
 
     def is_fluctuating(self, metric: Metric) -> bool:
-        """Whether it has moved enough of late to hide a leak, leaving out a single jump."""
+        """Whether the metric has recently moved enough to hide a leak, not counting a single jump."""
         series = self.series[metric]
         count = max(len(series.values) - series.index_at(RECENT_SECONDS), 3)
         moves = sorted(abs(later - value) for value, later in pairwise(series.values[-count:]))
         return sum(moves[:-1]) >= metric.least_amount / 2
 
     def fastest_possible_leak(self) -> float:
-        """Of stairs, one more may have been about to come, so what was gained counts twice."""
+        """The fastest leak that could have gone unseen. Gains count twice, since a jump may be imminent."""
         seconds = (1 - WARM_UP_SHARE) * self.seconds
         measured = (
             2 * series.gain_per_second(seconds) + series.noise_per_second(seconds)
@@ -135,12 +137,12 @@ class History:
         return max(HEAP.least(seconds) / seconds, *measured)
 
     def measured_growth(self) -> tuple[float | None, float | None]:
-        """How fast the floor of the kernel's figure grows, and for how long it has done so steadily."""
+        """The rate at which anonymous memory's floor grows, and for how long that has been steady."""
         if self.seconds < 2:
             return None, None
         series = self.series[ANONYMOUS]
         if (growth := find_growth(series, ANONYMOUS.least)) and growth.is_clear:
-            # Its later half may be slower, once loading is over.
+            # The later half of the growth may be slower, once loading is over.
             return min(
                 growth.per_second, series.gain_per_second(growth.seconds / 2)
             ), growth.seconds

@@ -1,4 +1,4 @@
-"""The analysis of one process: takes its readings, asks for probes, and keeps its findings."""
+"""Analyses one process or device: takes its readings, asks for probes, and keeps its findings."""
 
 from __future__ import annotations
 
@@ -38,27 +38,27 @@ from leakwatch.analysis.leaks.trace import LEAST_EXPLAINED, Suspect
 from leakwatch.model.readings import MIB, ORDINARY, Inspection, Line, Reading
 from leakwatch.report import Finding, Verdict
 
-# A trace has twice the time that a leak needs to show: with steps, and without or if it is slow.
+# A trace lasts twice as long as a leak needs to show. The long one is for slow or stepless runs.
 SHORT_TRACE_SECONDS, LONG_TRACE_SECONDS = 30.0, 90.0
 # While no step passes, a trace waits this long, so as not to slow down the imports.
 STEPLESS_WAIT_SECONDS = 20.0
-# A look at the heap stops the program, so the wait for the next doubles, from and to these.
+# A heap inspection pauses the program, so the wait before the next one doubles within this range.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 10.0, 600.0
-# A buffer with this much still to fill may not fit, so it is looked for at this share of the usual growth.
+# A buffer with this much left to fill may not fit, so this share of the usual growth is enough.
 LARGE_BUFFER_BYTES, LARGE_BUFFER_SHARE = 256 * MIB, 0.08
-# Where pipes or threads pile up, this many more children are their cause rather than a pool's start.
+# If pipes or threads are growing too, this many new children are a leak and not a pool starting.
 LEAST_CHILDREN_WITH_HANDLES = 4
 
 
 class TraceRequest(NamedTuple):
-    """Why a trace is wanted, and for how long at most."""
+    """Why a trace is wanted, and for how long at most. "doubt" means that noise could hide a leak."""
 
     reason: Literal["growth", "doubt"]
     seconds: float
 
 
 class _RetryKey(NamedTuple):
-    """A look at growth that may be chance, or that has no lines yet, does not put off a better one."""
+    """Each kind of inspection backs off separately, so one on weak evidence never delays a better one."""
 
     metric: Metric
     is_clear: bool = True
@@ -72,9 +72,10 @@ class Judge:
         self._can_trace = can_trace
         self._trackers = {metric: FindingTracker(metric) for metric in metrics}
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
-        self._retries: dict[_RetryKey, tuple[float, float]] = {}  # when, and after what wait
+        # When the next is due, and the last wait.
+        self._retries: dict[_RetryKey, tuple[float, float]] = {}
         self._reviews = 0
-        self._resident_share = 1.0  # of the growth that the allocators count
+        self._resident_share = 1.0  # how much of the allocators' growth is written to
 
     def add(self, reading: Reading) -> None:
         self.history.add(reading)
@@ -83,7 +84,7 @@ class Judge:
         """Brings the findings up to date, and returns the growth that is ready to be explained."""
         history, earlier, self._open, suspects = self.history, self._open, {}, []
         self._reviews += 1
-        # Long windows change slowly: those twice as long are looked at half as often.
+        # Long windows change slowly, so a window that is twice as long is checked half as often.
         longest = ORDINARY.seconds * (self._reviews & -self._reviews)
         for metric, tracker in self._trackers.items():
             if not (series := history.series.get(metric)):
@@ -109,7 +110,7 @@ class Judge:
             for each in attribute(suspect, inspection)
         )
         decided = [(verdict.decide(each), each) for each in measured]
-        # The pages of what the heap has a finding for are no second finding.
+        # A holder that already has a heap finding gets no second finding for its pages.
         heap = self._active(HEAP) if metric is TOUCHED else ()
         named = {tracked.finding.holder for tracked in heap} - {None}
         found = [(it, evidence) for it, evidence in decided if it and it.holder not in named]
@@ -130,7 +131,7 @@ class Judge:
 
     @property
     def findings(self) -> list[Finding]:
-        # Pipes and threads wait for the finding about the children that they may come with.
+        # Hide pipes and threads while children grow unexplained: they may belong to that finding.
         hidden: set[Metric] = set()
         if CHILDREN in self._open and not self._trackers[CHILDREN].all:
             hidden |= {THREADS, DESCRIPTORS}
@@ -145,12 +146,12 @@ class Judge:
         return list(filter(verdict.is_worth_reporting, found))
 
     def _is_compiled_code(self, metric: Metric, tracked: TrackedFinding) -> bool:
-        """Whether a compiler maps it for the compilations that the heap has a finding for."""
+        """Whether this mapping is a compiler's output, which a heap finding already covers."""
         is_from_compiler = metric is MAPPINGS and tracked.evidence.is_compiler_thread
         return is_from_compiler and any(each.evidence.lines for each in self._trackers[HEAP].all)
 
     def _belongs_to(self, metric: Metric, growth: Growth) -> bool:
-        """Whether it is real, and no other metric has it."""
+        """Whether the growth is real memory, and is not already covered by another metric."""
         if metric is RESIDENT:
             return not self._has_growth(HEAP, MAPPINGS) and self.history.came_in_jumps(growth)
         if metric is PEAKS:
@@ -198,21 +199,21 @@ class Judge:
             return None
         if metric is CHILDREN and (lines := self._lines_asking_for_children()):
             return Suspect(metric, growth, dict.fromkeys(lines, growth.per_second / len(lines)))
-        if metric.is_pages:  # a buffer that fills needs no proof that it lasts
+        if metric.is_pages:  # a filling buffer is explained at once, without waiting
             return Suspect(metric, growth, room_bytes=history.unwritten_bytes * (metric is TOUCHED))
         is_real = metric.kind != "unexplained" or history.is_resident(growth)
         is_ready = is_real and verdict.has_lasted(growth) and self._has_no_line(metric, growth)
         return Suspect(metric, growth) if is_ready else None
 
     def _lines_asking_for_children(self) -> list[Line]:
-        """A fork server starts them elsewhere, so the lines that open their pipes stand in."""
+        """Under a fork server no line starts the children, so use the lines that open their pipes."""
         trace, pipes = self.history.trace, self._active(DESCRIPTORS)
         if not trace or trace.has_sources(CHILDREN):
             return []
         return [line for it in pipes if is_for_children(it.finding) for line in it.evidence.lines]
 
     def _has_no_line(self, metric: Metric, growth: Growth) -> bool:
-        """Whether the tracer has had its chance to explain it."""
+        """Whether the growth cannot be traced, or a long enough trace found no line for it."""
         trace = self.history.trace
         return not (self._can_trace and metric.pools) or (
             trace is not None
@@ -222,12 +223,13 @@ class Judge:
         )
 
     def _is_pool(self, growth: Growth) -> bool:
-        """Whether pages are being taken that no block of malloc's has room for."""
+        """Whether pages are taken outside malloc's blocks, as a library's private pool takes them."""
         is_large = growth.amount >= verdict.LEAST_UNACCOUNTED_BYTES
         return is_large and not self.history.unwritten_bytes
 
     def _need(self) -> TraceRequest | None:
-        """Untraced memory is traced too, once a look has not settled it, for its holder's line."""
+        """The trace to ask for. Untraceable growth gets one too, which may show the line filling
+        its holder."""
         lengths = [
             growth.seconds
             for metric, growth in self._open.items()

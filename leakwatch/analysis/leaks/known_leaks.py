@@ -1,4 +1,4 @@
-"""Whether a finding is a leak that is known in the release at fault."""
+"""Matches a finding against the leaks that are known in released packages."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from leakwatch.report import Finding, Package
 def with_known_leak(
     finding: Finding, packages: Iterable[Package], known: Iterable[KnownLeak]
 ) -> Finding:
-    """`packages` are those that have a part in it. A match is by signs, and so is no proof."""
+    """Adds a known leak's fix and link if one of `packages` has it. A match is likely, not certain."""
     texts = [finding.holder, finding.cycle]
     for site in finding.sites:
         frames = (f"{frame.file}:{frame.function}" for frame in site.stack)
@@ -38,6 +38,6 @@ def normalised(name: str) -> str:
 
 
 def _key(version: str) -> tuple[int, ...]:
-    """Its release numbers. A pre-release or a local build counts as that release."""
+    """A version's release numbers, for comparing. A pre-release or local build counts as its release."""
     numbers = re.match(r"[\d.]*", version)
     return tuple(map(int, [*re.findall(r"\d+", numbers[0] if numbers else ""), "0", "0", "0"][:4]))

@@ -15,19 +15,19 @@ LEAST_BYTES = 6 * MIB
 LEAST_BYTES_PER_SECOND = MIB / 120
 # One more every five minutes reaches the usual limit of 1,024 descriptors in under four days.
 LEAST_COUNT_PER_SECOND = 1 / 300
-# Caches creep, so up to twice the least amount is asked of windows longer than this.
+# Caches grow slowly, so windows longer than this must show up to twice the least amount.
 QUICK_SECONDS = 30.0
 
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    kind: Kind  # of its growth, when no line explains it
+    kind: Kind  # the kind of finding if no line explains the growth
     read: Callable[[Vitals], float | None]
     pools: tuple[Pool, ...] = ()  # the traced calls that add to it
     least_amount: float = LEAST_BYTES
     least_per_second: float = LEAST_BYTES_PER_SECOND
-    must_be_resident: bool = False  # it also moves when address space is reserved or given up
-    never_falls: bool = False  # it is the highest reading so far
+    must_be_resident: bool = False  # the figure also moves with untouched address space
+    never_falls: bool = False  # use the highest reading so far
 
     def least(self, seconds: float) -> float:
         """The smallest growth that counts in a window of this length."""
@@ -40,12 +40,12 @@ class Metric:
 
     @property
     def is_pages(self) -> bool:
-        """Whether it counts pages, which can be taken within memory that is allocated already."""
+        """Whether the metric counts resident pages, which can grow without any new allocation."""
         return self.kind in ("filling", "allocator", "mapped", "shared")
 
 
 def _touched_bytes(vitals: Vitals) -> float | None:
-    """What the kernel counts, less what the allocators do."""
+    """Resident memory that the allocators' figures do not account for."""
     if vitals.heap_bytes is None:
         return None
     reserved = (vitals.allocator_free_bytes or 0) + (vitals.mapping_bytes or 0)
@@ -66,31 +66,31 @@ MAPPINGS = Metric(
 )
 SHARED = Metric("shared", attrgetter("shared_bytes"), (Pool.SHARED,))
 TOUCHED = Metric("filling", _touched_bytes, must_be_resident=True)
-# These two are never a leak, so they are looked into only when they are large.
+# FREE and FILES are never a leak, so they are investigated only when they are large.
 FREE = Metric(
     "allocator", attrgetter("allocator_free_bytes"), least_amount=32 * MIB, must_be_resident=True
 )
 FILES = Metric("mapped", attrgetter("file_bytes"), least_amount=16 * MIB)
-# More than a pool starts one by one as work comes: up to 32 threads, or a process and two pipes
+# These thresholds exceed what a pool starts on demand: up to 32 threads, or a process and two pipes
 # for each of 15 workers.
 THREADS = _count("threads", "threads", 36, Pool.THREAD)
 DESCRIPTORS = _count("descriptors", "descriptors", 30, Pool.DESCRIPTOR)
 CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
 
-# What the kernel counts, less what the allocators hold free. An arena or an array that doubles its
-# room as it fills grows evenly here, while its allocator's figure leaps ever more seldom.
+# Resident memory, less the allocators' free space. An arena or array that doubles its capacity as
+# it fills grows evenly here, while the allocator's figure shows only ever rarer jumps.
 RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
 
-# Cycles that are collected, but ever later, raise the peaks and not the floor. So do many healthy
-# things, and this counts only if garbage is found.
+# Cycles that are collected ever later raise the peaks but not the floor. Many healthy programs do
+# that too, so this metric gives a finding only if garbage is found.
 PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=64 * MIB, never_falls=True)
-# These two are judged only where no other metric has the growth.
+# These are judged only when no other metric shows the growth.
 FALLBACK_METRICS = (RESIDENT, PEAKS)
 
 JUDGED = (
     HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, *FALLBACK_METRICS,
 )  # fmt: skip
-# Each device has a judge of its own, for one of these.
+# Each device has its own judge, which watches one of these two metrics.
 GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
 UNTRACED_GPU = Metric("gpu", GPU.read)
 # The kernel's own figure: the sum of HEAP, MAPPINGS, FREE and TOUCHED.

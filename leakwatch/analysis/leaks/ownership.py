@@ -10,25 +10,25 @@ from leakwatch.libraries import GRAPH_BINARIES, LIBRARIES
 from leakwatch.model.readings import MIB, ORDINARY, Blocks, Holder, Inspection, Line
 from leakwatch.report import Site
 
-# Holders have all of a line once this share of its samples is found in them. The rest is
-# their entries' inner parts, which the copy cannot match.
+# Holders get a whole line once this share of its samples is found in them. The other samples are
+# taken to be inner parts of their entries, which the heap copy cannot match.
 LEAST_FOUND = 0.15
-# Less garbage than this is what any line leaves between two collections.
+# Any line may leave this much garbage between two collections.
 LEAST_GARBAGE_BYTES = MIB // 2
 
 
 def is_garbage(blocks: Blocks) -> bool:
-    """Native memory cannot be matched to garbage, and goes with the line's objects."""
+    """Whether a line's memory is garbage. Its native memory is assumed to go with its objects."""
     mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
     return mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes
 
 
 def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple[Holder, float]]:
-    """Each with its share of the line."""
+    """The holders of a line's memory, each with its share of the line."""
     blocks = inspection.blocks.get(line, Blocks())
     if is_garbage(blocks):
         return []
-    # A compilation adds to dozens of caches, so only one that the user's code names can bound it.
+    # Compiling fills dozens of capped caches. Only one that the user's code names may bound the line.
     compiles = any(it.line == line and it.warm_up != ORDINARY for it in suspect.sources)
     holders = [
         it
@@ -45,10 +45,10 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
             each for each in growing if each.owns_native and _has_objects_of(each, line, inspection)
         ]
     if suspect.metric.is_count:
-        # Handles take few bytes, so it is chance which of their containers a sample is in.
+        # Handles take few bytes, so which of their containers got a sample is a matter of chance.
         possible = [holder for holder in growing if holder.grew] + indirect
         named = [holder for holder in possible if _is_named_at(holder, line, inspection)]
-        # A thread or a process lives because it runs, whatever registry has an entry for it.
+        # A thread or process stays alive by running, not because some registry refers to it.
         others = possible * (suspect.metric.kind == "descriptors")
         return [(holder, 1.0) for holder in (named or others)[:1]]
     if chosen := growing or found:
@@ -62,7 +62,7 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
 
 
 def _owns_indirectly(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection) -> bool:
-    """Whether a growing holder owns a line's memory although none of it was found there."""
+    """Whether a growing holder owns a line's memory although no sample of the line was found in it."""
     if holder.is_opaque:
         contexts = (call.context for call in inspection.keepers)
         is_named = any(is_named_in(holder.name, code) for code in contexts)
@@ -80,26 +80,26 @@ def _owns_indirectly(holder: Holder, line: Line, suspect: Suspect, inspection: I
         return mentioned or shares_a_line or _holds_arrays_of(holder, site, blocks)
     if suspect.metric.is_count and _is_of_a_package_called(holder, line, inspection):
         return mentioned
-    if holder.filled and not inspection.has_samples:  # a cap gets the benefit of the doubt
+    if holder.filled and not inspection.has_samples:  # with no samples, assume the capped holder
         return mentioned or (holder.deep_bytes or 0) > LEAST_BYTES
     return mentioned and not blocks.native_bytes and (holder.is_buffer or not blocks.object_bytes)
 
 
 def _has_objects_of(holder: Holder, line: Line, inspection: Inspection) -> bool:
-    """A stray one among the many that a line keeps does not show where its native memory is."""
+    """Whether the holder has a real share of the line's objects, and not just a stray one."""
     objects = inspection.blocks.get(line, Blocks()).object_bytes
     return holder.shares.get(line, 0) > LEAST_FOUND * objects
 
 
 def _is_of_a_package_called(holder: Holder, line: Line, inspection: Inspection) -> bool:
-    """Whether the type of its entries comes from a package that is on the line's stacks."""
+    """Whether the type of the holder's entries comes from a package on the line's stacks."""
     packages = {name.partition(".")[0] for name in holder.entry_types}
     frames = inspection.frames.get(line, ())
     return any(packages.intersection(re.split(r"[/\\]", frame.file)) for frame in frames)
 
 
 def _holds_arrays_of(holder: Holder, site: Site | None, blocks: Blocks) -> bool:
-    """A library may allocate its arrays on threads of its own, at no address that the copy knows."""
+    """Whether the holder's arrays come from the site's library, whose blocks the copy cannot match."""
     binary = binary_of(site)
     is_its_maker = any(
         set(library.array_types).intersection(holder.entry_types)
@@ -115,7 +115,7 @@ def binary_of(site: Site | None) -> str:
 
 
 def sites_around(holder: Holder, inspection: Inspection) -> list[Site]:
-    """For memory with no line: the lines whose small objects are in its holder, or that name it."""
+    """Sites for memory that has no line: those whose objects are in the holder, or that name it."""
     lines = sorted(holder.shares, key=holder.shares.__getitem__, reverse=True)
     lines += [line for line in inspection.sites if _is_named_at(holder, line, inspection)]
     return [inspection.sites[line] for line in dict.fromkeys(lines) if line in inspection.sites]

@@ -1,4 +1,4 @@
-"""The allocators count what was asked for, and the kernel what was written. A rate is the kernel's."""
+"""Scales findings to resident memory: allocators count what was requested, the kernel what was written."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from leakwatch.report import Finding
 
 
 def resident_share(findings: Sequence[TrackedFinding], history: History) -> float | None:
-    """How much of these cases' growth is written to. None if that cannot be told now."""
+    """The share of these findings' growth that is written to, or None if that cannot be told now."""
     if not findings:
         return None
     age = history.now.seconds - min(tracked.start.seconds for tracked in findings)
@@ -28,7 +28,7 @@ def resident_share(findings: Sequence[TrackedFinding], history: History) -> floa
 
 
 def as_resident(finding: Finding, share: float) -> Finding:
-    """A holder's arrays that are hardly written yet may be written at any time, so they count in full."""
+    """Scales a finding by `share`. A holder's barely written arrays count in full, as they may yet be."""
     if share == 1 or (finding.holder and (finding.ceiling or share < LEAST_RESIDENT)):
         return finding
     detail = finding.holder_detail

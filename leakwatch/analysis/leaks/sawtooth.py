@@ -1,4 +1,4 @@
-"""Memory that comes and goes in teeth so tall that they are worth a look for garbage."""
+"""Finds a sawtooth, memory that rises and drops repeatedly, that is tall enough to check for garbage."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from leakwatch.analysis.leaks.metrics import HEAP, PEAKS
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.analysis.leaks.verdict import has_lasted
 
-# A look stops the program, so it is taken only while one line holds this share of the process.
+# A heap inspection pauses the program, so one line must hold this share of the process.
 LEAST_SHARE = 1 / 3
 
 
 def tall_sawtooth(history: History, rising: Growth | None) -> Suspect | None:
-    """`rising` is the growth of the peaks, if they have any. Without it, a line gets one look."""
+    """`rising` is the growth of the peaks, if any. Without it, each line is inspected only once."""
     trace, heap = history.trace, history.series[HEAP]
     line, size = (trace and trace.largest(HEAP)) or (None, 0.0)
     is_tall = size >= max(PEAKS.least_amount, LEAST_SHARE * history.process_bytes)

@@ -1,4 +1,4 @@
-"""The history of one figure, in bounded memory: the older a stretch, the fewer of its troughs."""
+"""The history of one figure in bounded memory: older stretches keep only their lowest points."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ from leakwatch.model.readings import Moment
 
 # Old points are merged until about this many are left for each doubling of age.
 POINTS_PER_OCTAVE = 24
-# A tooth that has not come back after this many of its own lengths is forgotten.
+# A sawtooth is forgotten once it has not repeated for this many of its periods.
 SAWTOOTH_MEMORY_PERIODS = 20
-# A tooth strays no further than this share of its height from a straight line, unlike a spike or a
-# plateau. One of this share of the last one's length is its return.
+# A sawtooth's rise stays within this share of its height from a straight line, unlike a spike or a
+# plateau. A new rise counts as the same sawtooth if it lasts this share of the last period.
 SAWTOOTH_TOLERANCE, LEAST_PERIOD_SHARE = 0.3, 0.8
-# A window must be this many teeth long, so that part of it lies before the last drop.
+# A window must span this many sawtooth periods, so that part of it lies before the last drop.
 PERIODS_PER_WINDOW = 1.6
-# Readings that fall at random on a saw-tooth miss its floor by an exponential amount, which is
-# more than this many times its mean about once in twenty.
+# Readings at random points of a sawtooth miss its floor by an exponentially distributed amount,
+# which exceeds this many times its mean about once in twenty.
 MOST_MISSES = 3
 
 
 def floor_of(values: Sequence[float]) -> list[float]:
-    """At each point, the level that has never been given back since."""
+    """At each point, the lowest value from there on."""
     return list(accumulate(reversed(values), min))[::-1]
 
 
 def troughs(times: Sequence[float], values: Sequence[float], parts: int) -> list[float]:
-    """The lowest value in each of so many equal stretches of time, but for those that have none."""
+    """The lowest value in each of `parts` equal stretches of time. Empty stretches are skipped."""
     width = (times[-1] - times[0]) / parts
     cuts = [*(bisect_left(times, times[0] + width * part) for part in range(parts)), len(times)]
     return [min(values[first:last]) for first, last in pairwise(cuts) if first < last]
@@ -51,7 +51,7 @@ class Series:
         self.values: list[float] = []
         self._least_drop = least_drop
         self._peak = -math.inf
-        self._sawtooth = (0.0, 0.0)  # its length, and when it ended
+        self._sawtooth = (0.0, 0.0)  # its period, and when it last dropped
         self._thin_at = 4 * POINTS_PER_OCTAVE
 
     def add(self, moment: Moment, value: float) -> None:
@@ -71,7 +71,8 @@ class Series:
 
     @property
     def sawtooth_period_seconds(self) -> float:
-        """The longest gradual rise that was given back. Any shorter window can be fooled."""
+        """The length of the longest gradual rise that was given back. In a shorter window it looks
+        like a leak."""
         length, ended = self._sawtooth
         return (
             length if length and self.times[-1] - ended < SAWTOOTH_MEMORY_PERIODS * length else 0.0
@@ -82,15 +83,15 @@ class Series:
         return PERIODS_PER_WINDOW * self.sawtooth_period_seconds
 
     def forget_sawtooth(self) -> None:
-        """What is given back from now on counts only if it is gained from now on too."""
+        """From now on, a drop counts as a sawtooth only if its rise also came after this call."""
         self._sawtooth, self._peak = (0.0, 0.0), -math.inf
 
     def index_at(self, seconds_ago: float) -> int:
-        """Of the last reading that is at least so old, or else the first."""
+        """The index of the last reading that is at least this old, or else 0."""
         return max(bisect_right(self.times, self.times[-1] - seconds_ago) - 1, 0)
 
     def gain_per_second(self, seconds: float) -> float:
-        """How fast the floor rose from the first quarter of this last stretch to its fourth."""
+        """How fast the floor rose between the first and the last quarter of the most recent `seconds`."""
         first, early, late = (self.index_at(seconds * part) for part in (1, 0.75, 0.25))
         gain = min(self.values[late:]) - min(self.values[first : early + 1])
         return gain / (0.75 * seconds) if gain > 0 and seconds else 0.0
@@ -106,7 +107,7 @@ class Series:
         return MOST_MISSES * median(gaps) / (0.75 * seconds) if gaps else 0.0
 
     def _note_drop(self, now: float, value: float) -> None:
-        """A tooth is memory that was gained roughly evenly, and has now been given back."""
+        """Records a sawtooth period if the memory that was just given back had risen roughly evenly."""
         height = self._peak - value
         start = len(self.values) - 1
         while start and self.values[start] > value + height / 10:

@@ -1,4 +1,4 @@
-"""From a trace to the lines whose live bytes grow along with the measured total."""
+"""Finds the traced lines whose live bytes grow along with the measured total."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from leakwatch.model.readings import IMPORTING, ORDINARY, Line, Moment, Reading,
 
 # A trace keeps this many readings. Beyond that, neighbours are merged.
 MOST_ROWS = 96
-# Fewer readings than this rise by chance too often, so a part of a trace must have this many.
+# A window of a trace needs this many readings, since fewer rise by chance too often.
 LEAST_ROWS = 24
-# Lines are watched for long enough to give that many, and for this share of the time that the
-# total grew, so that a moment's growth is not blamed for an hour's.
+# Lines must be traced long enough to give LEAST_ROWS, and for this share of the time that the total
+# grew, so that a moment's growth is not blamed for an hour's.
 SHORTEST_TRACE_SECONDS = 8.0
 LEAST_TRACED_SHARE = 0.2
-# A source with fewer samples than this, or less of what counts as growth, is too noisy or too small
-# to judge alone. It is pooled with others of its file, and a pool needs a third as much.
+# A source with fewer samples than this, or below this share of the metric's least amount, is too
+# noisy to judge alone. It is pooled with others from its file, and a pool needs a third as much.
 FEW_SAMPLES, SMALL_SHARE = 24, 1 / 6
 # Growing lines must account for this much of the measured growth.
 LEAST_EXPLAINED = 0.5
@@ -36,19 +36,19 @@ LEAST_EXPLAINED = 0.5
 
 @dataclass(frozen=True)
 class Suspect:
-    """Measured growth, with the lines that grow beside it. There may be none."""
+    """Measured growth that needs explaining, with the lines that grow along with it, if any."""
 
     metric: Metric
     measured: Growth
-    lines: Mapping[Line, float] = field(default_factory=dict)  # what each gains in a second
-    sources: frozenset[Source] = frozenset()  # the parts of those lines that grow
+    lines: Mapping[Line, float] = field(default_factory=dict)  # each line's gain per second
+    sources: frozenset[Source] = frozenset()  # the sources within those lines that grow
     room_bytes: float = 0  # allocated by malloc, and not yet written
-    is_sawtooth: bool = False  # it is no growth, but the height of what comes and goes
-    noise: float = 0  # how far off the lines' sum can be by chance, as a share of it
+    is_sawtooth: bool = False  # `measured` is the height of a sawtooth, not growth
+    noise: float = 0  # the relative sampling error of the lines' sum
 
     @property
     def compiler_threads(self) -> set[Line]:
-        """They work for some line of the program, and are no cause of their own."""
+        """A compiler's native threads. They work for some line of the program, and get no finding."""
         return {it.line for it in self.sources if not it.line.line and it.warm_up != ORDINARY}
 
 
@@ -56,7 +56,7 @@ class Trace:
     """The readings taken since the tracer was armed, as a column for each source."""
 
     def __init__(self, metrics: Iterable[Metric], call_began: float = -math.inf) -> None:
-        self.explained: dict[Metric, set[Line]] = defaultdict(set)  # by a look at the heap
+        self.explained: dict[Metric, set[Line]] = defaultdict(set)  # lines already inspected
         self._call_began = call_began
         self._outliving_calls: Collection[Line] = ()
         self._moments: list[Moment] = []
@@ -88,7 +88,7 @@ class Trace:
             self._columns = {key: column for key, column in self._columns.items() if column[-1]}
 
     def note_call(self, began: float, outliving: Collection[Line]) -> None:
-        """Another call has begun. Only these lines count in growth that goes back beyond it."""
+        """A new watched call has begun. Growth that spans calls counts only at the `outliving` lines."""
         self._call_began, self._outliving_calls = began, outliving
 
     def _counts_since(self, source: Source, metric: Metric, start: Moment) -> bool:
@@ -106,7 +106,7 @@ class Trace:
     def suspect(
         self, metric: Metric, total: Growth | None, shortest: float, least: Callable[[float], float]
     ) -> Suspect | None:
-        """`total` is the metric's own growth, if it has any. It may have begun before the trace."""
+        """The lines that explain growth in `metric`. `total` is its growth, which may predate the trace."""
         coarsest = self._moments[-1].seconds - self._moments[-LEAST_ROWS:][0].seconds
         shortest = max(shortest, SHORTEST_TRACE_SECONDS, coarsest)
         for length in windows(self.seconds, shortest, WINDOW_RATIO**2):
@@ -136,7 +136,7 @@ class Trace:
         return any(self._columns[source][-1] for source in self._sources(metric))
 
     def has_new_growth(self, metric: Metric) -> bool:
-        """Whether a line that has not been explained has kept half of what would count."""
+        """Whether lines that were not inspected yet have gained half of what counts as growth."""
         groups = self._growing(metric, 0, 3).items()
         fresh = (
             growth.amount
@@ -153,8 +153,8 @@ class Trace:
         return len(fresh) == len(suspect.lines) or is_large
 
     def _measured(self, metric: Metric, growing: set[Source], first: int) -> Growth | None:
-        """The growth of the total, which is far less noisy without the other sources' teeth and
-        one-offs. The sampling noise of those is left, and may hide all but the slope."""
+        """The growth of the total after subtracting the other sources, which removes their sawtooth
+        and one-offs. Their sampling noise remains, and may leave only the slope measurable."""
         moments, raw = self._moments[first:], self._totals[metric][first:]
         others = self._sum((each for each in self._sources(metric) if each not in growing), first)
         quiet = [value - other for value, other in zip(raw, others, strict=True)]
@@ -165,7 +165,7 @@ class Trace:
         return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
 
     def untraced_share(self, metric: Metric, total: Growth) -> float:
-        """How much of the growth no source has, but for the lines that only turn over."""
+        """The share of the growth that no source has. Inspected lines are left out, being turnover."""
         first = self._row_at(total.seconds)
         sources = (it for it in self._sources(metric) if it.line not in self.explained[metric])
         gain = sum(self._gain(source, first) for source in sources)
@@ -179,7 +179,8 @@ class Trace:
         measured: Growth,
         lasting: Growth,
     ) -> Suspect | None:
-        """`measured` has the present rate, and `proof` shows that the growth has lasted."""
+        """`measured` gives the present rate, and `lasting` shows that the growth has gone on long
+        enough."""
         rates: dict[Source, float] = {}
         for group, growth in groups.items():
             counts = any(self._counts_since(source, metric, lasting.start) for source in group)
@@ -219,7 +220,7 @@ class Trace:
                 rest += sources
             elif growth := steady_growth(self._moments[first:], self._sum(sources, first), parts):
                 groups[tuple(sources)] = growth
-        # Odds and ends prove nothing, since warm-up is made of them, but they add to the rate.
+        # Tiny sources are typical of warm-up and prove nothing alone, but they add to the rate.
         if groups and (growth := steady_growth(self._moments[first:], self._sum(rest, first))):
             is_clear = any(each.is_clear for each in groups.values())
             groups[tuple(rest)] = replace(growth, is_clear=is_clear)
@@ -242,7 +243,7 @@ class Trace:
 
 
 def _is_conclusive(growth: Growth, least: Callable[[float], float], traced_seconds: float) -> bool:
-    """Whether it is a leak's, and the lines were watched beside it for too long to be one tooth."""
+    """Whether the growth is large and lasting, and was traced for too long to be one sawtooth's rise."""
     needed = max(
         SHORTEST_TRACE_SECONDS + growth.pause_seconds,
         LEAST_TRACED_SHARE * growth.seconds,
@@ -253,12 +254,12 @@ def _is_conclusive(growth: Growth, least: Callable[[float], float], traced_secon
 
 
 def _parts(total: Growth | None, seconds: float) -> int:
-    """Once the total has shown three stairs, a short trace need only show whose the next two are."""
+    """Into how many parts to cut a trace. If the total has shown three jumps, two more are enough."""
     return 2 if total and total.is_clear and seconds < 3 * total.pause_seconds else 3
 
 
 def _has_recurred(group: Sequence[Source], growth: Growth, total: Growth) -> bool:
-    """False while it may be one long compilation, or the few that any run makes."""
+    """False while the growth may be one long compilation, or the few compilations that any run makes."""
     patience = sorted(source.warm_up for source in group)[len(group) // 2]
     if total.recurrences:
         return max(growth.recurrences, total.recurrences) >= patience.recurrences

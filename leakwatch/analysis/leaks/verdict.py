@@ -1,4 +1,4 @@
-"""The one place that decides: what is a leak, when it is confirmed, and what it makes a process."""
+"""The one place that decides what is a leak, when it is confirmed, and what a process's verdict is."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ STABLE_SECONDS = 11.0
 SUSPECT_SECONDS = 15.0
 # A leak is confirmed once it has outlasted a minute and three cycles, or else five minutes.
 CONFIRM_SECONDS, CONFIRM_CYCLES, CONFIRM_WITHOUT_CYCLES_SECONDS = 60.0, 3, 300.0
-# What a library gathers is its rollout until it has outlasted a whole cycle, or this long.
+# A library's rollout buffer is not judged until it has outlasted a whole cycle, or this many seconds.
 ROLLOUT_SECONDS = 75.0
 # Weights can take this long to reach a device from a slow disk or a hub.
 LOADING_WEIGHTS_SECONDS = 1800.0
 # Bounded growth that is smaller than this cannot be why a run dies.
 LEAST_BOUNDED_BYTES = 24 * MIB
-# Pages that nothing accounts for are a leak from this amount on. Libraries' pools warm up by less.
+# Unexplained resident pages are a leak from this amount on. Libraries' pools warm up by less.
 LEAST_UNACCOUNTED_BYTES = 64 * MIB
 
 MAY_BE_LOADING = " No step passed while it grew, so this may only be loading."
@@ -37,20 +37,20 @@ _ROLLOUT_NAMES = {name.rpartition(".")[2] for name in _ROLLOUT_TYPES}
 
 
 def has_lasted(growth: Growth) -> bool:
-    """A leak comes back with the work. Growth while no step passes is most often loading."""
+    """Whether growth has outlasted warm-up. Without steps it must last longer, as it is often loading."""
     if growth.recurrences >= ORDINARY.recurrences:
         return growth.seconds >= SUSPECT_SECONDS
     return growth.seconds >= ORDINARY.seconds
 
 
 def is_loading_weights(growth: Growth, model_ran_at: float) -> bool:
-    """On a device, growth with no step and no model at work is loading for far longer than on the host."""
+    """Whether a device's growth may be loading: no step passes, and no model has run lately."""
     is_idle = not growth.recurrences and model_ran_at < growth.end.seconds - growth.seconds / 2
     return is_idle and growth.seconds < LOADING_WEIGHTS_SECONDS
 
 
 def decide(evidence: Evidence) -> Finding | None:
-    """None if only more time can tell."""
+    """The finding that the evidence supports, or None if only more time can tell."""
     if _may_be_rollout(evidence):
         return None
     growth, holder, known = evidence.growth, evidence.holder, recognise(evidence)
@@ -73,9 +73,9 @@ def decide(evidence: Evidence) -> Finding | None:
         )
     if not (has_lasted(growth) and _could_be_leak(evidence)):
         return None
-    if evidence.kind == "filling":  # pages that were taken, and nothing says where that ends
+    if evidence.kind == "filling":  # pages fill, and no ceiling is known
         evidence = replace(evidence, kind="retained" if holder else "unexplained")
-    if evidence.kind == "unexplained" and evidence.sites and not evidence.lines:  # a pool's
+    if evidence.kind == "unexplained" and evidence.sites and not evidence.lines:  # a private pool
         evidence = replace(evidence, kind="native")
     known = recognise(evidence)
     finding = replace(finding, kind=known.kind or evidence.kind)
@@ -84,7 +84,7 @@ def decide(evidence: Evidence) -> Finding | None:
 
 
 def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) -> Finding | None:
-    """`bounded` needs a reason, and growth that has passed its supposed ceiling has none."""
+    """The finding with its ceiling, or None if no ceiling is known or the growth has passed it."""
     growth, holder, reserves = evidence.growth, evidence.holder, evidence.reserves
     if holder and holder.filled and finding.kind not in (*COUNTED_KINDS, "shared"):
         size = max(holder.deep_bytes or 0, int(_estimated_native_bytes(holder, evidence) or 0))
@@ -109,13 +109,13 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
 
 
 def _filling(finding: Finding) -> Finding:
-    """Kinds that name a resource other than the host's memory stay as they are."""
+    """Changes the kind to "filling", unless it names a resource other than the host's memory."""
     is_other = finding.kind in (*COUNTED_KINDS, "gpu", "shared")
     return finding if is_other else replace(finding, kind="filling")
 
 
 def _could_be_leak(evidence: Evidence) -> bool:
-    if not evidence.growth.is_clear:  # garbage has ups and downs, as young collections take some
+    if not evidence.growth.is_clear:  # young collections make garbage rise unevenly
         return evidence.kind == "garbage"
     if evidence.kind == "filling" and not evidence.holder:
         return evidence.growth.amount >= LEAST_UNACCOUNTED_BYTES
@@ -126,7 +126,7 @@ def _could_be_leak(evidence: Evidence) -> bool:
 
 
 def _may_be_rollout(evidence: Evidence) -> bool:
-    """A library gathers a rollout, or an evaluation's outputs, and then lets it go."""
+    """Whether a library may still be gathering a rollout or evaluation outputs, to release them later."""
     holder, growth = evidence.holder, evidence.growth
     gathers = any(_ROLLOUT_TYPES.intersection(each.owner_types) for each in evidence.reserves)
     if holder and not holder.filled:
@@ -140,7 +140,7 @@ def _may_be_rollout(evidence: Evidence) -> bool:
 
 
 def _estimated_native_bytes(holder: Holder, evidence: Evidence) -> float | None:
-    """For a holder of memory that the copy cannot see: its length times what came with each entry."""
+    """The memory of a holder that the heap copy cannot see: its length times the growth per entry."""
     growth = evidence.growth
     if not (holder.owns_native or not evidence.lines) or not holder.entries_per_second:
         return None
@@ -150,12 +150,12 @@ def _estimated_native_bytes(holder: Holder, evidence: Evidence) -> float | None:
 
 
 def _size(holder: Holder, evidence: Evidence) -> int | None:
-    """What only this holder keeps alive. Its older entries may be unlike the new ones, so no more
-    than the process has gained is put down to those."""
+    """The bytes that only this holder keeps alive. The estimate is capped at the process's gain,
+    since older entries may be smaller than the new ones."""
     if holder.deep_bytes is None or holder.is_opaque or evidence.kind in COUNTED_KINDS:
         return None
     own = holder.deep_bytes - holder.shared_bytes
-    # If no entry came between the two looks, it has at least the growth that was traced to it.
+    # If no entry was added during the inspection, use the growth that was traced to the holder.
     estimated = (
         _estimated_native_bytes(holder, evidence) or evidence.growth.amount * holder.owns_native
     )
@@ -175,7 +175,7 @@ def _detail(holder: Holder, evidence: Evidence) -> HolderDetail:
 
 
 def confirmed_if_old(finding: Finding, start: Moment, end: Moment) -> Finding:
-    """A finding that was seen to grow from `start` to `end`. Its first cycle had begun earlier."""
+    """Confirms a finding that grew long enough from `start` to `end`. A partial first cycle is ignored."""
     seconds, cycles = end.seconds - start.seconds, end.cycle - start.cycle
     needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
     return confirmed(finding) if seconds >= needed else finding
@@ -186,11 +186,11 @@ def confirmed(finding: Finding) -> Finding:
 
 
 def levelled(finding: Finding) -> Finding:
-    """Growth that has levelled off while the work goes on was no leak, however long it took."""
+    """Turns a leak that levelled off while the work went on into bounded growth."""
     if finding.verdict != "leak":
         return finding
     finding = replace(finding, verdict="bounded", confidence="confirmed", ceiling=finding.size)
-    if finding.kind == "garbage":  # it takes that room all the same, and has the same fix
+    if finding.kind == "garbage":  # garbage still takes the room, and has the same fix
         return finding
     return replace(
         _filling(finding), cause=LEVELLED, fix="Nothing, if it fits.", package=None, link=None
@@ -198,7 +198,7 @@ def levelled(finding: Finding) -> Finding:
 
 
 def leak_that_filled(found: OutOfMemory) -> Finding | None:
-    """A device's books show each step's part in a leak, however few steps it took."""
+    """The leak that filled a device, known from its floor at each step however few steps there were."""
     use = max(found.uses, key=lambda use: use.leaked or 0, default=None)
     if found.why != "leak" or not (use and use.leaked):
         return None
@@ -232,7 +232,7 @@ def with_devices(host: Verdict, devices: Collection[Verdict]) -> Verdict:
 def of_process(
     findings: Iterable[Finding], unexplained: Mapping[Metric, Growth], start: Moment, now: Moment
 ) -> Verdict:
-    """It is stable once it has been seen to work, and nothing grows that could be a leak."""
+    """A process is stable once it has been seen to work, and nothing grows that could be a leak."""
     seconds, steps = now.seconds - start.seconds, now.step - start.step
     has_few_steps = now.step and steps <= ORDINARY.recurrences
     is_early = seconds < (CONFIRM_WITHOUT_CYCLES_SECONDS if has_few_steps else STABLE_SECONDS)

@@ -1,8 +1,8 @@
-"""An event file that TensorBoard reads.
+"""Writes TensorBoard's event file format.
 
-Its own writers are not used: `EventFileWriter` imports TensorFlow if that is installed, and
-`RecordWriter` imports NumPy and 30 MiB besides. The fields' numbers are from the .proto files in
-its `compat/proto`, and the tests read the result with its reader.
+TensorBoard's own writers are not used: `EventFileWriter` imports TensorFlow if it is installed, and
+`RecordWriter` imports NumPy and another 30 MiB. The field numbers come from the .proto files in
+TensorBoard's `compat/proto`, and the tests read the result with its reader.
 """
 
 from __future__ import annotations

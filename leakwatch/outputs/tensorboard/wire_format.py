@@ -1,7 +1,7 @@
-"""Fields in protobuf's wire format. A message is its fields, one after another.
+"""Encodes fields in protobuf's wire format. A message is its fields, one after another.
 
-The protobuf package is never imported: it is slow to load, it can be loaded only once in a process,
-and which release and implementation that gets is for the program to choose.
+The protobuf package is never imported. It is slow to load, and a process can load only one release
+and implementation, which the program must be free to choose.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _key(field: int, wire_type: int) -> bytes:
 
 
 def integer(field: int, value: int) -> bytes:
-    """Also for a bool or an enum."""
+    """Encodes an integer, a bool or an enum."""
     return _key(field, _VARINT) + _varint(int(value))
 
 
@@ -43,11 +43,11 @@ def float_32(field: int, value: float) -> bytes:
 
 
 def message(field: int, *parts: bytes) -> bytes:
-    """Also for plain bytes."""
+    """Encodes a nested message, or plain bytes."""
     data = b"".join(parts)
     return _key(field, _LENGTH_DELIMITED) + _varint(len(data)) + data
 
 
 def string(field: int, text: str) -> bytes:
-    """A reader refuses invalid UTF-8, which a file's name may hold."""
+    """Escapes invalid UTF-8, which a file's name may contain and a reader would refuse."""
     return message(field, text.encode(errors="backslashreplace"))

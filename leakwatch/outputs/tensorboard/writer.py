@@ -1,4 +1,4 @@
-"""When TensorBoard gets its scalars, and the diagnosis for its Text tab."""
+"""Decides when TensorBoard gets scalars, and when its Text tab gets the diagnosis."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class TensorBoardWriter:
             report.verdict != "undecided" or report.out_of_memory or self._news is None
         )
         if has_news or not self._file.is_in(folder):
-            # Indented, so that Markdown shows it as it is, whatever the user's text holds.
+            # Indent it as a code block, so that Markdown does not interpret the user's text.
             lines = text.diagnosis(report).splitlines()
             texts["leakwatch/diagnosis"] = "".join(f"    {line}\n" for line in lines)
         is_due = age >= self._next_seconds or report.state != "running"

@@ -1,7 +1,7 @@
-"""Masks what may be a secret in the user's text, since reports get shared and uploaded.
+"""Masks possible secrets in the user's text, since reports get shared and uploaded.
 
-Mask first and shorten afterwards: a cut may remove what tells that a value is a secret.
-All of it takes time in proportion to the text's length.
+Mask first and shorten afterwards: shortening may cut off the name that marks a value as secret. All
+masking takes time linear in the text's length.
 """
 
 from leakwatch.support.masking.forms import MASK

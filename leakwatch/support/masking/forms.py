@@ -1,4 +1,4 @@
-"""What a value's own form says: that it is a secret whatever its name, or that it is none."""
+"""Recognises values by their form alone: those that are always secrets, and those that never are."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from leakwatch.support.masking.names import Secrecy
 
 MASK = "***"
 
-# The first group stays. Each repeat that can fail has a bound, or the time would not be linear.
+# Each pattern's first group is kept. Every repeat that can fail is bounded, to keep the time linear.
 _SECRET_FORMS = [
     re.compile(pattern)
     for pattern in (
         r"""(://[^\s:/@]{0,256}:)[^\s"']{1,256}(?=@)""",  # the password in a URL
-        r"(://)[^\s:/@]{16,256}(?=@)",  # a token in its place
-        r"""((?<!\S)(?:-u|--user)[ =]["']?[\w.@-]{1,256}:)[^\s"']+""",  # as curl takes it
+        r"(://)[^\s:/@]{16,256}(?=@)",  # a token as the user in a URL
+        r"""((?<!\S)(?:-u|--user)[ =]["']?[\w.@-]{1,256}:)[^\s"']+""",  # curl's --user name:password
         r"(\b(?i:bearer) )[\w.~+/=-]{8,}",
         r"(\b(?i:basic) )(?![A-Za-z][a-z-]*\b(?!=))[\w+/=]{8,}",
         r"()\b(?:hf_|sk[-_]|gh[pousr]_|github_pat_|glpat-|xox\w-|AKIA|AIza|eyJ)"
@@ -25,7 +25,7 @@ _SECRET_FORMS = [
 _LONG_RUN = re.compile(r"[A-Za-z\d]{20,}")
 _DIGITS_WITHIN = re.compile(r"[A-Za-z]\d+(?=[A-Za-z])|^\d")
 _CAPITALISED_WORD = re.compile(r"[A-Z][a-z]{2,}")
-# With this share of its letters in words, it is a name such as Wav2Vec2ForSequenceClassification.
+# A run with this share of its letters in words is a name, like Wav2Vec2ForSequenceClassification.
 _LEAST_SHARE_IN_WORDS = 0.7
 
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
@@ -34,7 +34,7 @@ _MIXED_CASE = re.compile(r"(?![A-Z][a-z]{2})(?=.*[A-Z])(?=.*[a-z])(?=.*\d)[A-Za-
 
 _NEVER_SECRET = re.compile(
     r"|None|True|False|null|true|false"
-    r"|\$?\{[^{}]*\}|%(?:\(\w+\))?[sr]"  # a place for the value, which is filled in later
+    r"|\$?\{[^{}]*\}|%(?:\(\w+\))?[sr]"  # a placeholder in a format string
     r"|cpu|mps|meta|(?:cuda|xpu)(?::\d+)?|(?:b?float|u?int)\d\d?|utf-?8|ascii|pt"
 )
 _TEXT_TOKEN = re.compile(r"<[^<>]*>|\[[A-Z_]+\]|\W*|.{1,3}|\d{1,6}")
@@ -42,7 +42,7 @@ _PLAIN_WORDS = re.compile(r"[a-z_./ -]*(?:\d{1,3}(?:[_./][a-z_./]*)?)?|[A-Z][a-z
 
 
 def mask_for(secret: str) -> str:
-    """It has as many lines, so that those after it keep their numbers."""
+    """A mask with as many lines as the secret, so that later lines keep their numbers."""
     return MASK + "\n" * secret.count("\n")
 
 
@@ -58,14 +58,14 @@ def _is_random(run: str) -> bool:
 
 
 def looks_like_a_password(literal: str) -> bool:
-    """For a whole string in source code, such as "xK9#pw!" or "Zq81xPlm"."""
+    """Whether a whole string literal looks like a password, such as "xK9#pw!" or "Zq81xPlm"."""
     if _MIXED_CASE.fullmatch(literal):
         return len(literal) <= 2 * len(_PIECE.findall(literal))
     return bool(_WITH_SYMBOLS.fullmatch(literal))
 
 
 def is_secret(value: str, secrecy: Secrecy) -> bool:
-    """`secrecy` is that of the name beside it. The less the name says, the more is shown."""
+    """`secrecy` comes from the value's name. The lower it is, the more kinds of value stay visible."""
     if secrecy is Secrecy.NONE or _NEVER_SECRET.fullmatch(value):
         return False
     if secrecy is Secrecy.CERTAIN:

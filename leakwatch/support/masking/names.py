@@ -1,4 +1,4 @@
-"""What a name says about the value beside it."""
+"""Judges from a name how likely its value is to be a secret."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _LAST_WORDS = {
     **dict.fromkeys(("pass", "token"), Secrecy.LIKELY),
     **dict.fromkeys(("key", "sig", "signature"), Secrecy.POSSIBLE),
 }
-# `password_file` and `hf_token_name` tell of a secret, and are none.
+# Names such as `password_file` and `hf_token_name` describe a secret, but do not hold one.
 _DESCRIPTIONS = _set(
     "count dir error field file filename len length name path prompt size type url var"
 )
@@ -52,7 +52,7 @@ _FORMS = _set("b base bytes dev hash header hex prod str string test val value")
 
 
 def secrecy_of(name: str) -> Secrecy:
-    """Of a name in any style: `apiKey`, `API_KEY`, `--api-key`, `api.key` or `APIKEY`."""
+    """Accepts a name in any style: `apiKey`, `API_KEY`, `--api-key`, `api.key` or `APIKEY`."""
     words = [word.lower() for word in _WORD.findall(name)]
     while words and words[-1] in _FORMS:
         words.pop()
@@ -81,4 +81,4 @@ def _is_certain(before: str, word: str) -> bool:
 def holds_secrets(name: str) -> bool:
     """Whether the keys of a dict by this name may be secrets, as in `api_keys` or `users_by_token`."""
     is_secret = secrecy_of(name) is Secrecy.CERTAIN or bool(re.search(r"(?i)by_?token", name))
-    return is_secret and not re.search("[=:,]", name)  # there the name has its value beside it
+    return is_secret and not re.search("[=:,]", name)  # then the text is a name with its value

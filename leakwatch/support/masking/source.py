@@ -1,6 +1,6 @@
-"""Masks Python source: the literals that are given to a secret name, and secrets within the others.
+"""Masks Python source: literals assigned to a secret name, and secrets within other literals.
 
-It has a tokenizer of its own, since it is given parts of statements, which `tokenize` refuses.
+It has its own tokenizer, since it is given parts of statements, which `tokenize` refuses.
 """
 
 from __future__ import annotations
@@ -46,19 +46,20 @@ _TOKEN = re.compile(
 _A_NAME = re.compile(r"[\w.-]{1,100}")
 _THEN_COLON_OR_BRACKET = re.compile(r"[ \t]*[:\]]")
 _THEN_COMPARED_WITH = re.compile(r"""[ \t]*[=!]=[ \t]*([\w.(\["']{1,100})""")
-# Their first argument says where to find the value, and is not the value.
+# The first argument of these functions is a key or a path, and not the secret itself.
 _LOOKUPS = frozenset(("get", "getenv", "getattr", "pop", "setdefault", "open", "Path"))
-# These give their argument back in another form. Others, as in `token = encode("cat")`, compute.
+# These return their argument in another form. Other calls, like `token = encode("cat")`, do not.
 _WRAPPERS = _LOOKUPS | {"", "str", "bytes", "b64decode"}
 _KEYWORDS = frozenset(("and", "or", "not", "if", "else", "in", "is", "return", "assert"))
-# A line of YAML or of a shell script, from within a long string whose quotes are not in sight.
+# A line of YAML or shell script, from a long string whose quotes are outside the excerpt.
 _SETTING = re.compile(r"\s*(?:export |- )?(?P<name>[\w.-]+) *[=:] *(?P<value>[^\s(\[{,\"']+)\s*")
 _A_TYPE = re.compile(r"str|bytes|int|bool|Any|[\w.]*(?:Tensor|Array|ndarray)")
 _SHELL = re.compile(r"(?:^|\s)(?:--[A-Za-z]|[A-Z_]+=\S+ \w)")
 
 
 def masked_lines(lines: Sequence[str], first: int, last: int) -> list[str]:
-    """These lines of a file, counted from 1. Those above tell of a string or a name that began there."""
+    """Masks lines `first` to `last`, counted from 1. Earlier lines are read for an open string or a
+    name."""
     text = "".join(lines[:last])
     start = sum(map(len, lines[: max(first - 1 - LINES_BEFORE, 0)]))
     for found in _STRINGS_AND_COMMENTS.finditer(text):
@@ -71,13 +72,13 @@ def masked_lines(lines: Sequence[str], first: int, last: int) -> list[str]:
 
 
 def masked_source(line: str) -> str:
-    """One line whose file is not at hand, so that it may not be Python at all."""
+    """Masks a line whose file is not available, and which therefore may not be Python at all."""
     is_shell = _SHELL.search(_STRINGS_AND_COMMENTS.sub("", line))
     return masked(line) if is_shell or _is_setting(line) else _masked_code(line)
 
 
 def _is_setting(line: str) -> bool:
-    """As `password: hunter2` is, and `token: str` or `password = args.password` is not."""
+    """True for `password: hunter2`, and false for `token: str` or `password = args.password`."""
     setting = _SETTING.fullmatch(line)
     if not setting or _A_TYPE.fullmatch(value := setting["value"]):
         return False
@@ -100,28 +101,28 @@ def _masked_code(code: str) -> str:
 
 @dataclass
 class _Bracket:
-    """An open bracket or, outermost, the statement. An item is what stands between two commas."""
+    """The reader's state within one open bracket, or the whole statement. Commas separate its items."""
 
     sign: str = ""
     callee: str = ""
-    opened_after: Secrecy = Secrecy.NONE  # of the name before it, as in `password[...]`
-    of_items: Secrecy = Secrecy.NONE  # which each item begins with, as in `passwords = [...]`
-    of_value: Secrecy = Secrecy.NONE  # of a literal at this point
-    of_operand: Secrecy = Secrecy.NONE  # of the name that was just read
-    of_names: Secrecy = Secrecy.NONE  # the most of any name so far that may be given a value later
+    opened_after: Secrecy = Secrecy.NONE  # secrecy of the name before it: `password[...]`
+    of_items: Secrecy = Secrecy.NONE  # secrecy that each item starts with: `passwords = [...]`
+    of_value: Secrecy = Secrecy.NONE  # secrecy that a literal would have at this point
+    of_operand: Secrecy = Secrecy.NONE  # secrecy of the name that was just read
+    of_names: Secrecy = Secrecy.NONE  # highest secrecy of the names still awaiting a value
     items: int = 0
     has_sign: bool = False  # this item has had its `=` or `:`
 
 
 class _Reader:
-    """Follows the tokens, to know of each literal which name it is given to."""
+    """Reads tokens in order, and works out which name each literal is assigned to."""
 
     def __init__(self) -> None:
         self._open = [_Bracket()]
         self._previous = ""  # the token before this one, if it was a name or a sign
 
     def read(self, token: re.Match[str]) -> str | None:
-        """What to show in its place, if anything."""
+        """Returns the text to show in place of the token, or None to keep it."""
         text, here, replacement = token[0], self._open[-1], None
         if token["comment"]:
             return _masked_comment(text)
@@ -225,6 +226,6 @@ class _Reader:
 
 
 def _masked_comment(comment: str) -> str:
-    """A sentence may have the secret anywhere."""
+    """Masks the whole comment if it mentions a secret name, since the secret could be anywhere in it."""
     names = _A_NAME.findall(comment)
     return f"# {MASK}" if Secrecy.CERTAIN in map(secrecy_of, names) else masked(comment)

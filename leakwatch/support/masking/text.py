@@ -32,7 +32,7 @@ _IN_A_TAG = re.compile(r"[^<]*")
 
 
 def masked(text: str) -> str:
-    """Without the values of secret names, or what has the form of a password or a token."""
+    """Masks the values of secret names, and anything that has the form of a password or a token."""
     shown, done, position = [], 0, 0
     while found := _NAME.search(text, position):
         position = found.end()
@@ -45,7 +45,7 @@ def masked(text: str) -> str:
 
 
 def masked_items(items: Iterable[object]) -> Iterator[object]:
-    """Without each that follows a secret name, as in `("password", "x")`."""
+    """Masks each item that follows a secret name, as in `("password", "x")`."""
     secrecy = Secrecy.NONE
     for item in items:
         yield MASK if isinstance(item, str) and is_secret(item, secrecy) else item
