@@ -3,7 +3,7 @@ PYTHON ?= python3
 # A command to put in front of whatever starts Ray, such as one that cuts off the network.
 ISOLATE ?=
 ARGS ?=
-# Releases from conda-forge, for the targets whose names end in `pythons`. They need micromamba.
+# Releases from conda-forge, for `make pythons`. It needs micromamba.
 PYTHONS ?= 3.10 3.12 3.13.0 3.13 3.14
 # `real` or `simulated`. After changing it, delete .venv-gpu and .venv-gpu-oldest.
 ifndef GPU
@@ -13,7 +13,8 @@ endif
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatch/analysis/heap/*.c)
 OTHERS := $(PYTHONS:%=.venv-python-%)
-COMPILE := compileall -q leakwatch benchmarks examples
+# Hundreds of programs start, and under PYTHONDONTWRITEBYTECODE each would compile these again.
+compile = $1/bin/python -m compileall -q leakwatch benchmarks examples
 GPU_VENVS := .venv-gpu .venv-gpu-oldest
 FLOOR_VENVS := .venv-floor-torch .venv-floor-rllib .venv-floor-keras
 # The given packages, each pinned to the oldest release that pyproject.toml allows.
@@ -23,87 +24,48 @@ tests_of = $(1:%=tests/frameworks/test_%.py)
 on_device = $(if $(filter simulated,$(GPU)),LD_LIBRARY_PATH=$(CURDIR)/$1/simulated-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
-.PHONY: demo test test-slow lint setup accuracy soak simulate peers bench stress harmless
+.PHONY: demo setup lint test test-slow test-gpu test-real-kernel bench pythons setup-gpu
 .PHONY: floors floors-torch floors-rllib floors-keras
-.PHONY: pythons harmless-pythons sample-factory tf-agents field out-of-memory wild
-.PHONY: test-gpu gpu bench-gpu setup-gpu
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 	@echo "To see it in TensorBoard: $(BIN)/tensorboard --logdir leakwatch_logs"
 
-# There are more workers than cores, since most tests wait for a verdict. Hundreds of programs start,
-# and under PYTHONDONTWRITEBYTECODE each would compile the package again.
+# There are more workers than cores, since many tests wait for a verdict. The tests that import
+# frameworks into pytest's own process are a group, so that only one worker does.
 test: setup
-	$(BIN)/python -m $(COMPILE)
-	$(ISOLATE) $(BIN)/python -m pytest -n 8 --dist worksteal --ignore tests/gpu -m 'not slow' $(ARGS)
+	$(call compile,.venv)
+	$(ISOLATE) $(BIN)/python -m pytest -n 8 --dist loadgroup -m 'not slow' $(ARGS)
 
 test-slow: setup
-	$(ISOLATE) $(BIN)/python -m pytest -n 2 --ignore tests/gpu -m slow $(ARGS)
+	$(call compile,.venv)
+	$(ISOLATE) $(BIN)/python -m pytest -n 3 --dist loadgroup -m slow $(ARGS)
 
 test-gpu: setup-gpu
-	.venv-gpu/bin/python -m $(COMPILE)
-	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m pytest tests/gpu -n 3 $(ARGS)
-	$(call on_device,.venv-gpu-oldest) $(ISOLATE) .venv-gpu-oldest/bin/python -m pytest tests/gpu -m oldest -n 3 $(ARGS)
+	$(call compile,.venv-gpu)
+	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m pytest tests/gpu -n 4 --dist worksteal $(ARGS)
+	$(call on_device,.venv-gpu-oldest) $(ISOLATE) .venv-gpu-oldest/bin/python -m pytest tests/gpu -m oldest -n 4 $(ARGS)
+
+# It needs QEMU. The first step fetches Debian's kernel, once.
+test-real-kernel: setup
+	$(call compile,.venv)
+	$(BIN)/python -m tests.real_kernel.machine
+	$(ISOLATE) $(BIN)/python -m pytest tests/real_kernel $(ARGS)
+
+pythons: $(OTHERS:%=%/ready)
+	set -e; for each in $(OTHERS); do $(call compile,$$each); \
+		$$each/bin/python -m pytest -n 7 --dist worksteal tests/core -m 'not slow' $(ARGS); done
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-accuracy: setup
-	$(ISOLATE) $(BIN)/python -m benchmarks.accuracy $(ARGS)
-
-out-of-memory: setup
-	$(ISOLATE) $(BIN)/python -m benchmarks.out_of_memory --memray $(ARGS)
-
-# Other people's training programs, healthy and with a planted leak, on an idle and a busy machine.
-field: setup .venv-field/ready .venv-sample-factory/ready
-	$(ISOLATE) $(BIN)/python -m benchmarks.field $(ARGS)
-
-# Two of them, for over an hour each.
-soak: setup .venv-field/ready
-	$(ISOLATE) $(BIN)/python -m benchmarks.field zoo_ppo trl_sft --set design --part healthy --mode run \
-		--jobs 2 --seconds 3630 $(ARGS)
-
-# Real leaks in released libraries. Installing the releases needs the network.
-wild: setup
-	$(BIN)/python -m benchmarks.wild --install $(ARGS)
-	$(ISOLATE) $(BIN)/python -m benchmarks.wild $(ARGS)
-
-simulate: setup
-	$(BIN)/python -m benchmarks.simulate $(ARGS)
-
-peers: setup
-	$(BIN)/python -m benchmarks.peers $(ARGS)
-
-# An installed package has its bytecode, so the import is timed with it.
+# ARGS=--list names the suites, and ARGS=quick checks every scenario. Only installing needs the network.
 bench: setup
-	$(BIN)/python -m $(COMPILE)
-	$(BIN)/python -m benchmarks.footprint
-	$(BIN)/python -m benchmarks.ranks
-	$(ISOLATE) $(BIN)/python -m benchmarks.cost $(ARGS)
-
-gpu: .venv-gpu/ready
-	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m benchmarks.gpu $(ARGS)
-
-bench-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m $(COMPILE)
-	$(call on_device,.venv-gpu) $(ISOLATE) .venv-gpu/bin/python -m benchmarks.gpu.cost $(ARGS)
-
-stress: setup
-	$(BIN)/python -m benchmarks.stress $(ARGS)
-
-# It needs gVisor's `runsc`. ARGS=--list shows its parts, and ARGS=gevent runs one.
-harmless: setup .venv/harmless-ready
-	$(ISOLATE) $(BIN)/python -m benchmarks.harmless $(ARGS)
-
-pythons: $(OTHERS:%=%/ready)
-	set -e; for each in $(OTHERS); do $$each/bin/python -m $(COMPILE); \
-		$$each/bin/python -m pytest -n 7 --dist worksteal tests/core -m 'not slow' $(ARGS); done
-
-harmless-pythons: $(OTHERS:%=%/harmless-ready)
-	set -e; for each in $(OTHERS); do $(ISOLATE) $$each/bin/python -m benchmarks.harmless $(ARGS); done
+	$(call compile,.venv)
+	$(BIN)/python -m benchmarks --install $(ARGS)
+	$(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)
 
 # The adapters and the dependencies, each on the oldest release that pyproject.toml allows.
 floors: floors-torch floors-rllib floors-keras
@@ -128,13 +90,6 @@ floors-keras: .venv-floor-keras/ready
 	$(FLOOR_TEST) $(call tests_of,scenarios steps libraries) \
 		-k 'keras_fit or vector or (keras and (uses or classes)) or (gymnasium and classes)'
 
-# These two pin old dependencies.
-sample-factory: .venv-sample-factory/ready
-	.venv-sample-factory/bin/python -m benchmarks.accuracy --elsewhere sample_factory $(ARGS)
-
-tf-agents: .venv-tf-agents/ready
-	.venv-tf-agents/bin/python -m benchmarks.accuracy --elsewhere tf_agents $(ARGS)
-
 setup: .venv/ready
 
 # torch goes in first and alone, so that no other package chooses its version.
@@ -148,29 +103,13 @@ setup: .venv/ready
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 
-.venv-python-%/ready: $(SOURCES) requirements-core.txt
+$(OTHERS:%=%/packages-ready): .venv-python-%/packages-ready: requirements-core.txt
 	test -d $(@D) || micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=$* pip
-	$(@D)/bin/python -m pip install -q -e . -r requirements-core.txt
+	$(@D)/bin/python -m pip install -q -r requirements-core.txt
 	touch $@
 
-$(addsuffix /harmless-ready,.venv $(OTHERS)): %/harmless-ready: %/ready requirements-harmless.txt
-	$*/bin/python -m pip install -q -r requirements-harmless.txt
-	touch $@
-
-.venv-sample-factory/ready: $(SOURCES)
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q torch==2.13.0
-	$(@D)/bin/pip install -q -e . sample-factory==2.1.1 numba
-	touch $@
-
-.venv-field/ready: requirements-field.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -r requirements-field.txt
-	touch $@
-
-.venv-tf-agents/ready: $(SOURCES)
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e . tf-agents==0.19.0 tensorflow-cpu==2.15.1
+$(OTHERS:%=%/ready): %/ready: %/packages-ready $(SOURCES)
+	$*/bin/python -m pip install -q -e .
 	touch $@
 
 # There are three, since Stable-Baselines3 and RLlib each pin a gymnasium of their own. The other
@@ -235,3 +174,5 @@ endif
 $(GPU_VENVS:%=%/ready): %/ready: %/device-ready $(SOURCES)
 	$*/bin/pip install -q -e .
 	touch $@
+
+include benchmarks/environments.mk
