@@ -167,7 +167,7 @@ def follow(
     question: Callable[[Any], Any] = ...,
     /,
 ) -> Any:
-    """For each step of the paths, its present figures or None. With `question`, which must be
+    """For each step of the paths, a `LiveObject`'s fields or None. With `question`, which must be
     native code that returns plain data, return its answer about the last step's object instead."""
 
 def count_graph_nodes(grad_fn_of: Callable[[Any], Any], most: int, tensor: Any, /) -> int: ...

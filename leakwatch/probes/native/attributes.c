@@ -1,5 +1,5 @@
-/* An instance's attributes, read in place. Since 3.11 asking for `__dict__` makes one, which writes
- * to the instance and slows down every later use of its attributes. */
+/* Reads an instance's attributes in place. Since 3.11, asking for `__dict__` creates one, which writes to the instance
+ * and slows down every later use of its attributes. */
 #define Py_BUILD_CORE_MODULE 1
 #include "heap.h"
 
@@ -10,7 +10,7 @@
 
 static bool is_managed(PyObject *object) { return Py_TYPE(object)->tp_flags & Py_TPFLAGS_MANAGED_DICT; }
 
-/* An instance keeps either its attributes' values, whose names its class has, or a dict. */
+/* An instance has either inline values, whose names are kept by its class, or a dict. This gives both. */
 static PyObject *managed_dict(PyObject *object, PyDictValues **values) {
 #if PY_VERSION_HEX >= 0x030D0000
     bool is_inline = Py_TYPE(object)->tp_flags & Py_TPFLAGS_INLINE_VALUES;
@@ -44,7 +44,7 @@ static int each_inline_value(PyObject *object, VisitAttribute visit, void *conte
 }
 #endif
 
-/* Without reading any of them, and so false where that cannot be told. */
+/* Whether all of a dict's keys are strings, without reading them. False where Python does not record it. */
 bool has_string_keys(PyObject *dict) {
 #if PY_VERSION_HEX >= 0x030B0000
     return DK_IS_UNICODE(((PyDictObject *)dict)->ma_keys);
@@ -63,7 +63,7 @@ PyObject *namespace_of(PyObject *object) {
     return place ? *place : NULL;
 }
 
-/* Those that are not in such a dict: inline values, `__slots__` and a native type's members. */
+/* Visits the attributes that are not in a dict: inline values, `__slots__` and a native type's members. */
 int each_direct_attribute(PyObject *object, VisitAttribute visit, void *context) {
 #if PY_VERSION_HEX >= 0x030B0000
     if (each_inline_value(object, visit, context)) return 1;

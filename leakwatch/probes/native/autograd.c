@@ -1,8 +1,8 @@
-/* Counts the nodes of a tensor's autograd graph. torch's getters for them are native, so in C this
- * is one hold of the GIL, and no node outlives the program's own use of it. */
+/* Counts the nodes of a tensor's autograd graph. torch's getters are native, so in C the GIL is never released, and we
+ * keep no node alive after the program has dropped it. */
 #include "heap.h"
 
-/* Takes over `node`. Keeping each node keeps its address from being reused. */
+/* Steals the reference to `node`. The queue keeps each node alive, so that its address is not reused. */
 static bool mark_seen(PyObject *seen, PyObject *queue, PyObject *node) {
     PyObject *address = node ? PyLong_FromVoidPtr(node) : NULL;
     int is_known = address ? node == Py_None || PySet_Contains(seen, address) : -1;

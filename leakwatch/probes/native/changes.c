@@ -1,13 +1,13 @@
-/* The tables' lock, for which no hook waits: its holder may need a lock that the hook's caller has, or
- * be a thread that a fork has left behind. A hook that finds it taken leaves its change in a queue,
- * and whoever takes the lock next makes those changes first, in order. */
+/* The tables' lock. A hook never waits for it: its holder may need a lock that the hook's caller has, or be a thread
+ * that did not survive a fork. A hook that finds the lock taken queues its change, and whoever takes the lock next
+ * applies the queued changes first, in order. */
 #include "sampler.h"
 
 #include <string.h>
 #include <unistd.h>
 
 #define QUEUE_LENGTH 8192
-/* The rest of the queue is kept for large blocks, each of which may be the one that ends the run. */
+/* The rest of the queue is reserved for large blocks, since one of them may be what ends the run. */
 #define QUEUE_LENGTH_FOR_ANY 7168
 #define LOST_WORDS 4096
 #define POLL_MICROSECONDS 50
@@ -15,7 +15,7 @@
 static bool is_locked;
 static uint32_t accesses;
 
-/* `apply` is written last, and is NULL until then. */
+/* An entry's `apply` is written last, so NULL means that the entry is not ready. */
 static Change queue[QUEUE_LENGTH];
 static uint64_t queue_head, queue_tail;
 HOT uint32_t pending_count;
@@ -26,7 +26,7 @@ uint16_t pending_in_cell[PENDING_CELLS];
 static uint64_t lost_addresses[LOST_WORDS], lost_now[LOST_WORDS];
 static bool has_lost_addresses, has_lost_unmapping;
 
-/* An address has four bits in one word, so that they are set, and taken, all at once. */
+/* An address sets four bits in a single word, so that they are set and read atomically. */
 static size_t lost_word(uintptr_t address) { return (spread(address) >> 40) % LOST_WORDS; }
 
 static uint64_t lost_bits(uintptr_t address) {
@@ -57,8 +57,8 @@ static bool enqueue(const Change *change) {
 
 static void already_applied(const Change *change) {}
 
-/* A change that is still being written is passed over. Its hook has not returned, so none of those
- * that were queued before `tail` was read can depend on it. */
+/* Skips any change that is still being written. Its hook has not returned, so no change that was queued before `tail`
+ * was read can depend on it. */
 static void make_queued_changes(void) {
     uint64_t tail = LOAD_IN_ORDER(queue_tail), head = queue_head;
     for (uint64_t position = head; position < tail; position++) {
@@ -73,7 +73,7 @@ static void make_queued_changes(void) {
     STORE_IN_ORDER(queue_head, head);
 }
 
-/* What is lost is taken first and removed last, since the block itself may still be in the queue. */
+/* Lost releases are collected first but applied last, since their blocks may still be in the queue. */
 static NOINLINE void catch_up(void) {
     bool of_addresses = EXCHANGE(has_lost_addresses, false), of_mappings = EXCHANGE(has_lost_unmapping, false);
     for (size_t word = 0; of_addresses && word < LOST_WORDS; word++)
@@ -104,7 +104,7 @@ static bool change_now(const Change *change) {
     return true;
 }
 
-/* For a change that may be dropped, as a new block may: that can only make a leak look smaller. */
+/* For changes that may be dropped if the queue is full. Dropping a new block only makes a leak look smaller. */
 bool change_now_or_later(const Change *change) {
     if (change_now(change)) return true;
     enqueue(change);
@@ -124,7 +124,7 @@ static void remove_from_both(const Change *change) {
     table_remove(&coarse_table, change->block.address);
 }
 
-/* True if `taken` has what to put back, should the block turn out to live on. */
+/* Returns true if `removed` was filled in, so that a failed realloc can put the block back. */
 bool note_freed(uintptr_t address, Removed *removed) {
     if (!address) return false;
     if (removed && table_try_lock()) {
@@ -136,7 +136,7 @@ bool note_freed(uintptr_t address, Removed *removed) {
     return false;
 }
 
-/* From the trace alone: the ledger may have been given a new block at this address by a hook further down. */
+/* Removes from the trace only: an inner hook may already have put the new block in the coarse table. */
 void note_freed_unseen(uintptr_t address) { release_now_or_later(&(Change){remove_from_trace, .block.address = address}); }
 
 static void insert_again(Table *table, Block block) {
@@ -157,7 +157,7 @@ static void unmap_from_both(const Change *change) {
 }
 
 void note_unmapped(uintptr_t start, size_t size) {
-    /* While the lock is held, a count can be 0 between the removal of a range and the return of its rest. */
+    /* Check the lock too: while a range is being split, its table's count can briefly be 0. */
     if (!(LOAD_IN_ORDER(pending_count) || LOAD_IN_ORDER(trace.range_count) || LOAD_IN_ORDER(coarse_table.range_count) ||
           LOAD_IN_ORDER(is_locked)))
         return;
@@ -187,7 +187,7 @@ bool wait_until_zero(const uint32_t *count) {
 
 bool wait_for_accesses(void) { return wait_until_zero(&accesses); }
 
-/* Only what is not 0 is written, so that the child goes on sharing those pages. */
+/* Writes only what is not 0 already, so that the child keeps sharing those pages with its parent. */
 static void in_child(void) {
     tables_forget_in_child();
     for (uint64_t position = queue_head; position < queue_tail; position++) queue[position % QUEUE_LENGTH].apply = NULL;

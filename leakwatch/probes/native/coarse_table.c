@@ -1,5 +1,5 @@
-/* The ledger's choice of blocks. A block is allocated before its pages are taken, so a sampler that
- * waited for memory to rise would miss the one large array that ends a run. */
+/* Chooses the blocks for the flight recorder's coarse table, which is always on. A block is allocated before its pages
+ * are written, so a sampler that waited for memory to rise would miss the one large array that ends a run. */
 #include "recorder.h"
 
 #include <math.h>
@@ -11,7 +11,7 @@ static void add_block(const Change *change) {
     if (!table_update_site(&coarse_table, &block)) return;
     site_at(coarse_table.sites, block.site)->sampled_at = seconds_on(CLOCK_REALTIME);
     table_insert(&coarse_table, block);
-    /* A table that was thinned for a peak becomes fine again once that has passed. */
+    /* If the table was thinned during a peak, shorten the interval again once that peak has passed. */
     if (coarse_table.least_interval && coarse_table.bytes < 256.0 * coarse_table.counters.interval) {
         coarse_table.counters.interval /= 2;
         if (coarse_table.counters.interval == COARSE_INTERVAL) coarse_table.least_interval = 0;
@@ -29,7 +29,7 @@ static void record(Block block, Pool pool, void *caller) {
     block.generation = sites_generation(sites);
     block.site = sites_find_current(sites, pool, caller);
     if (block.site == NO_SITE) {
-        recorder_wake(); /* it drops the sites that are no longer used */
+        recorder_wake(); /* out of sites, and its thread drops the unused ones */
     } else if (block.address) {
         bool is_in = change_now_or_later(&(Change){add_block, block, .adds_block = true});
         recorder_notice_rise(coarse_table.bytes + (is_in ? 0 : (double)block.size * block.weight));
@@ -40,9 +40,9 @@ static void record(Block block, Pool pool, void *caller) {
     end_access();
 }
 
-/* For a block that did not pass. It is null if the allocation failed. */
+/* Called for a block that `skips_coarse_table` did not skip. `address` is null if the allocation failed. */
 void coarse_table_sample(void *address, size_t size, Pool pool, void *caller) {
-    if (this_thread.is_ours) return; /* with no gap drawn, none of its calls passes, so a failure is seen */
+    if (this_thread.is_ours) return; /* our threads draw no gap, so all their calls get here and a failure is seen */
     int saved_errno = errno;
     bool is_large = size >= COARSE_INTERVAL, is_sample = is_large || this_thread.has_drawn;
     if (!is_large) {

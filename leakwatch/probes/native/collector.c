@@ -1,5 +1,5 @@
-/* Goes along the collector's lists, and writes to no object. `gc.get_objects()` takes five times as
- * long, keeps every object alive, and makes a process copy the pages that it shares with workers. */
+/* Walks the garbage collector's lists without writing to any object. `gc.get_objects()` takes five times as long, keeps
+ * every object alive, and makes a process copy the pages that it shares with workers. */
 #include "heap.h"
 
 #define TYPE_BITS 15
@@ -17,12 +17,12 @@ typedef struct {
 } Generation;
 
 static Generation *generations, *frozen;
-static long postponed; /* what was taken off the count of new objects */
+static long postponed; /* how much we took off the collector's count of new objects */
 
 static inline Link *link_at(uintptr_t word) { return (Link *)(word & ~(uintptr_t)3); }
 
-/* The lists' place in the interpreter's state differs between patch releases, so it is found: a new
- * object is the last of the youngest generation, and the link after it is that one's head. */
+/* Finds the lists, whose offset in the interpreter's state differs between patch releases. A new object is the last in
+ * the youngest generation, so its next link is that generation's head. */
 bool collector_init(void) {
     int young, middle, old;
     PyObject *gc = PyImport_ImportModule("gc");
@@ -39,14 +39,14 @@ bool collector_init(void) {
         return false;
     }
     generations = found;
-    /* Before 3.14 a pointer to the youngest lies between them and what `gc.freeze` has set aside. */
+    /* Next comes the generation of `gc.freeze`. Before 3.14, a pointer to the youngest lies in between. */
     void **after = (void **)(found + GENERATIONS);
     frozen = (Generation *)(after + (*after == found));
     return true;
 }
 
-/* A collection runs the program's finalizers on whichever thread sets it off. This is called as
- * one of ours wakes or allocates, and takes the count of new objects well below the threshold. */
+/* A collection runs the program's finalizers on whichever thread triggers it, so ours must not. This is called when one
+ * of our threads wakes or allocates, and lowers the count of new objects to half the threshold. */
 void collector_postpone(void) {
     if (generations->count >= generations->threshold && generations->threshold > 0 &&
         PyGC_IsEnabled()) {
@@ -55,7 +55,7 @@ void collector_postpone(void) {
     }
 }
 
-/* Gives that back as ours rests, or a program that allocates slowly would never collect. */
+/* Restores the count when our thread sleeps, or a program that allocates slowly would never collect. */
 void collector_resume(void) {
     if (generations->count < generations->threshold)
         generations->count = (int)Py_MIN(generations->count + postponed, generations->threshold);
@@ -63,14 +63,14 @@ void collector_resume(void) {
 }
 
 static int each_in(const Generation *generation, int (*visit)(PyObject *, void *), void *context) {
-    /* From both ends at once: the time goes in waiting for memory, and two waits overlap. */
+    /* Walk from both ends at once: the time goes on cache misses, and this lets two of them overlap. */
     Link *front = link_at(generation->head.next), *back = link_at(generation->head.previous);
     for (; front != &generation->head; front = link_at(front->next), back = link_at(back->previous)) {
         __builtin_prefetch(link_at(front->next));
         __builtin_prefetch(link_at(back->previous));
-        __builtin_prefetch((char *)front + 256); /* neighbours in the list are often so in memory */
+        __builtin_prefetch((char *)front + 256); /* list neighbours are often close in memory */
         __builtin_prefetch((char *)back - 256);
-        /* One with no references is being destroyed. */
+        /* An object with no references is being destroyed. */
         PyObject *first = (PyObject *)(front + 1), *last = (PyObject *)(back + 1);
         if (Py_REFCNT(first) && visit(first, context)) return 1;
         if (front != back && Py_REFCNT(last) && visit(last, context)) return 1;
@@ -138,7 +138,7 @@ typedef struct {
 
 static int note_function(PyObject *object, void *context) {
     Search *search = context;
-    /* Python 3.10's collector takes the code from a function some time before it frees it. */
+    /* Python 3.10's collector clears a function's code some time before it frees the function. */
     PyCodeObject *code = PyFunction_Check(object) ? (PyCodeObject *)PyFunction_GET_CODE(object) : NULL;
     if (!code || PyUnicode_Compare(code->co_filename, search->file)) return is_late(&search->deadline);
     PyObject **item = column_add(&search->found, sizeof *item);
@@ -146,7 +146,7 @@ static int note_function(PyObject *object, void *context) {
     return !item || is_late(&search->deadline);
 }
 
-/* The rows are made afterwards, since making them changes the list that is being followed. */
+/* The rows are built after the walk, since building them changes the list that is being walked. */
 static PyObject *functions_from(Search *search) {
     search->deadline = deadline_in(LONGEST_SEARCH_SECONDS / 2);
     each_tracked(note_function, search);

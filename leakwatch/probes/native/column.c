@@ -1,4 +1,4 @@
-/* Arrays that bypass malloc, which would keep their pages and raise its threshold for mapping. */
+/* Growable arrays that bypass malloc, which would keep their pages and raise its mmap threshold. */
 #include "heap.h"
 
 #include "kernel.h"
@@ -10,15 +10,15 @@ bool column_reserve(Column *column, size_t capacity) {
     char *data = column->data ? resize_pages(column->data, column->capacity, capacity) : map_pages(capacity);
     if (data == MAP_FAILED) return false;
 #ifdef MADV_WIPEONFORK
-    madvise(data, capacity, MADV_WIPEONFORK); /* a child has no thread that would free it */
+    madvise(data, capacity, MADV_WIPEONFORK); /* a forked child would never free it */
 #endif
     column->data = data;
     column->capacity = capacity;
     return true;
 }
 
-/* Takes the pages for an empty column's first items now, in huge pages where the kernel has them.
- * That can be slow, so it is done without the GIL, and later pages are taken the usual way. */
+/* Pre-faults the pages for an empty column's first items, as huge pages if the kernel has them. That can be slow, so
+ * call this without the GIL. */
 void column_prepare(Column *column, size_t size) {
     if (!column_reserve(column, size)) return;
     madvise(column->data, column->capacity, MADV_HUGEPAGE);
@@ -57,7 +57,7 @@ static PyTypeObject exported_type = {
 
 bool column_init(void) { return !PyType_Ready(&exported_type); }
 
-/* Hands the mapping over to a Python buffer, without the pages that lie past its end. */
+/* Hands the mapping over to a Python buffer, after trimming its unused pages. */
 PyObject *column_export(Column *column) {
     if (!column_reserve(column, column->size)) return PyErr_NoMemory();
     Exported *exported = PyObject_New(Exported, &exported_type);

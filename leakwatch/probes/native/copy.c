@@ -1,26 +1,26 @@
-/* Copies the graph of Python's objects into plain arrays, within one hold of the GIL. It goes
- * breadth first from the user's roots, so that a copy which is cut short has the part that matters. */
+/* Copies the graph of Python's objects into plain arrays, without releasing the GIL. It goes breadth first from the
+ * user's roots, so that a copy which is cut short has the part that matters. */
 #include "copy.h"
 
 /* Exported by every supported version, but declared in an internal header since 3.13. */
 PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
 
 #define MOST_TYPES (1u << (TYPE_BITS - 1))
-/* The set of objects that were met has one bit for each 16 bytes, in a leaf for each MiB. */
+/* The set of objects already seen is a bitmap with one bit per 16 bytes, split into a leaf per MiB. */
 #define LEAF_SHIFT 20
 #define LEAF_BYTES (1u << (LEAF_SHIFT - 4 - 3))
-/* A longer container waits until the rest is copied, so that a data set cannot use up the time. */
+/* Longer containers are copied last, so that a data set cannot use up the time. */
 #define LONG_CONTAINER 100000
 #define LARGE_BUFFER_BYTES (256 * 1024)
 #define MOST_POINTER_WORDS 16
-/* A block's owner is among the first that point to it, and millions may. */
+/* Millions of objects may point to one block, but its owner is among the first. */
 #define MOST_POINTERS_TO_BLOCK 16
-/* Beyond this many frames of one function, in a deep stack or in many threads, the rest are repeats. */
+/* Frames of one function beyond this many, in a deep stack or across threads, count as repeats. */
 #define MOST_FRAMES_OF_CODE 64
 
 static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
 
-/* The tables are freed before the analysis begins. */
+/* The copy's peak size. The tables are freed before the analysis begins, so only the larger counts. */
 static size_t bytes_at_peak(const Copy *copy) {
     size_t tables = copy->tables.capacity + copy->leaves.capacity, analysis = COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
     return copy->nodes.size + copy->edges.size + copy->blocks.size + copy->rows * ROW_BYTES + Py_MAX(tables, analysis);
@@ -57,7 +57,7 @@ static bool was_seen(const Copy *copy, uintptr_t address) {
     return copy->table->directory[slot].leaf && leaf_at(copy, slot)[bit / 8] >> bit % 8 & 1;
 }
 
-/* True the first time that an address is given. */
+/* Returns true the first time that an address is given. */
 static bool mark_seen(Copy *copy, uintptr_t address) {
     uint32_t number = (uint32_t)(address >> LEAF_SHIFT);
     size_t slot = directory_slot(copy, number), bit = bit_of(address);
@@ -114,11 +114,11 @@ static inline void note_sample(Copy *copy, size_t node, uintptr_t address, bool 
     if (hit) *hit = (Hit){number, (uint32_t)node, is_the_object};
 }
 
-/* The object itself, and a container's table of entries. */
+/* The size of the object itself, and of a container's table of entries. */
 static size_t own_bytes(PyObject *object, const Type *type, const Figures *figures) {
     size_t bytes = type->header_bytes + (size_t)type->type->tp_basicsize;
     if (PyList_Check(object)) return bytes + 8 * (size_t)Py_MAX(((PyListObject *)object)->allocated, 0);
-    if (PyDict_Check(object)) return type->header_bytes; /* the rest is added when its keys are read */
+    if (PyDict_Check(object)) return type->header_bytes; /* `expand_one` adds the rest */
     if (figures->length <= 0) return bytes;
     return bytes + (size_t)figures->length * (type->layout || PyTuple_Check(object) ? 8 : 40);
 }
@@ -161,11 +161,11 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
     if (tensor) *tensor = device_tensor_of(object, type->layout, (uint32_t)COUNT(copy->nodes, Node) - 1);
 }
 
-/* What is added to those that refer to an object which has no node, or -1 if it must have one. */
+/* The bytes to charge to the referrers of an object that needs no node, or -1 if it needs a node. */
 static inline Py_ssize_t bytes_to_share(Copy *copy, PyObject *object) {
     uint32_t number = copy_number_type(copy, Py_TYPE(object));
     const Type *type = &ITEMS(copy->types, Type)[number];
-    /* A class that is written in C is never freed, and gains nothing. */
+    /* A class that is written in C is never freed and never grows. */
     if (type->type && PyType_FastSubclass(type->type, Py_TPFLAGS_TYPE_SUBCLASS))
         return ((PyTypeObject *)object)->tp_flags & Py_TPFLAGS_HEAPTYPE ? -1 : 0;
     if (!type->is_plain) return -1;
@@ -173,7 +173,7 @@ static inline Py_ssize_t bytes_to_share(Copy *copy, PyObject *object) {
     return bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)object) ? -1 : bytes + type->type->tp_basicsize;
 }
 
-/* Whether it needs no edge, in which case each of those that refer to it is charged an equal share. */
+/* If the child needs no node, charges its parent an equal share of its bytes and returns true. */
 static inline bool absorb(Copy *copy, const Reference *reference) {
     Py_ssize_t bytes = bytes_to_share(copy, reference->child);
     if (bytes > 0) ITEMS(copy->nodes, Node)[reference->parent].bytes += (float)bytes / (float)Py_REFCNT(reference->child);
@@ -187,7 +187,7 @@ static void start_edges_up_to(Copy *copy, size_t count) {
 
 static void write_batch(Copy *copy) {
     for (const Reference *each = copy->batch; each < copy->batch + copy->batched; each++) {
-        /* From the collector's header to the end of a string's. */
+        /* Prefetch from the collector's header to the end of a string's header. */
         __builtin_prefetch((void *)((uintptr_t)each[AHEAD].child - 16));
         __builtin_prefetch((void *)((uintptr_t)each[AHEAD].child + 32));
         start_edges_up_to(copy, each->parent + 1);
@@ -205,7 +205,7 @@ static void write_batch(Copy *copy) {
 
 static int add_reference(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
     Copy *copy = context;
-    if (copy->is_cut_short) return 1; /* an extension's `tp_traverse` may go on when it is told to stop */
+    if (copy->is_cut_short) return 1; /* an extension's `tp_traverse` may ignore our request to stop */
     if (key == copy->self_name) ITEMS(copy->nodes, Node)[copy->expanded].flags |= LIKE_LOCALS;
     if (position == NAME_POSITION && !sample_at(copy, (uintptr_t)child)) return 0;
     position = position < 0 ? NO_POSITION : Py_MIN(position, NO_POSITION);
@@ -238,7 +238,7 @@ static void expand_one(Copy *copy) {
     else each_child(object, node->flags & FROM_LISTS, type->layout, add_reference, copy);
 }
 
-/* Writes the edges of every node that has none yet, and so of all that those lead to. */
+/* Writes the edges of every node that has none yet, and then of the nodes that those edges reach. */
 static void expand(Copy *copy) {
     while (copy->expanded < COUNT(copy->nodes, Node) && !is_over(copy)) {
         prefetch_ahead(copy);
@@ -263,8 +263,8 @@ static void add_namespace(Copy *copy, Root *root, PyObject *namespace) {
     if (root->kind == MODULE_ROOT) ITEMS(copy->nodes, Node)[count].flags |= MODULE_GLOBALS;
 }
 
-/* Code that is run by exec, or was sent by cloudpickle, has globals that no module has. They are
- * reached through the outermost frame that has them, which will last longest. */
+/* Code that is run by exec, or was sent by cloudpickle, has globals that belong to no module. Their root is the
+ * outermost frame that has them, since that frame will last longest. */
 static void add_frames_globals(Copy *copy, const FramePlace *place) {
     uint32_t *number = &copy->table->root_of_globals[spread((uintptr_t)place->globals) >> (64 - GLOBALS_BITS)];
     Root *root = mark_seen(copy, (uintptr_t)place->globals) ? add_root(copy, GLOBALS_ROOT) : NULL;
@@ -282,14 +282,14 @@ static void add_frames_roots(Copy *copy, const FramePlace *place) {
     for (RootKind kind = LOCALS_ROOT; kind <= TEMPORARIES_ROOT; kind++) {
         Root *root = add_root(copy, kind);
         if (!root) return;
-        copy->rows++; /* it has three names, and so costs as much as two */
+        copy->rows++; /* its row has three names, and so costs double */
         root->place = *place;
         if (add_bare_node(copy, place->frame, kind == LOCALS_ROOT ? LOCALS_TYPE : TEMPORARIES_TYPE))
             root->node = (uint32_t)COUNT(copy->nodes, Node) - 1;
     }
 }
 
-/* Counts the frame. True if it is a repeat. */
+/* Counts a frame of this function. Returns true if the frame is a repeat. */
 static bool count_frame(Copy *copy, const FramePlace *place) {
     uint8_t *count = &copy->table->frames_of_code[spread((uintptr_t)place->code) >> (64 - CODE_BITS)];
     if (*count == MOST_FRAMES_OF_CODE) return true;
@@ -311,7 +311,7 @@ static int is_new_node(PyObject *child, Py_ssize_t position, PyObject *key, void
     return is_over(copy) || (!was_seen(copy, (uintptr_t)child) && bytes_to_share(copy, child) < 0);
 }
 
-/* Repeats wait until all other names have been followed, and count only if they hold something more. */
+/* Repeats are copied after all other names, and only if they hold something that was not yet seen. */
 static int add_repeat(const FramePlace *place, void *context) {
     Copy *copy = context;
     if (count_frame(copy, place) && frame_each_local(place->frame, is_new_node, copy)) {
@@ -339,7 +339,7 @@ static int longest_first(const void *first, const void *second) {
     return (a < b) - (a > b);
 }
 
-/* The shortest first. Those that there is no time for still get a node, with their length. */
+/* Copies the long containers, shortest first. If time runs out, the rest still get a node and a length. */
 static void add_postponed(Copy *copy) {
     for (size_t sorted = 0, count; (count = COUNT(copy->postponed, Postponed)); sorted = count - 1) {
         if (count != sorted && !must_stop(copy)) qsort(copy->postponed.data, count, sizeof(Postponed), longest_first);
@@ -354,20 +354,20 @@ static int add_unreached(PyObject *object, void *context) {
     size_t count = COUNT(copy->nodes, Node);
     if (mark_seen(copy, (uintptr_t)object)) add_node(copy, object, false);
     if (COUNT(copy->nodes, Node) > count) ITEMS(copy->nodes, Node)[count].flags |= FROM_LISTS;
-    if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH / 8) expand(copy); /* while they are cached */
+    if (COUNT(copy->nodes, Node) - copy->expanded >= BATCH / 8) expand(copy); /* while still in cache */
     return is_over(copy);
 }
 
 void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
     size_t count = table_copy_blocks(copy->samples, ITEMS(copy->blocks, Block), 2 * MAX_BLOCKS);
     copy->blocks.size = count * sizeof(Block);
-    column_reserve(&copy->blocks, copy->blocks.size); /* gives back the rest */
+    column_reserve(&copy->blocks, copy->blocks.size); /* unmaps the unused part */
     qsort(copy->blocks.data, count, sizeof(Block), by_address);
     for (size_t at = 0; at < count; at++) {
         size_t cell = sample_cell(ITEMS(copy->blocks, Block)[at].address);
         copy->table->sampled[cell / 8] |= (uint8_t)(1 << cell % 8);
     }
-    /* Every module is claimed first, or any function would lead from the user's into a library's. */
+    /* Mark every module's globals first, or a function would lead from the user's roots into a library's. */
     PyObject *name, *module;
     for (Py_ssize_t at = 0; at < PyList_GET_SIZE(users); at++)
         claim_module(copy, modules, PyList_GET_ITEM(users, at));
@@ -384,13 +384,13 @@ void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
     memset(copy->table->frames_of_code, 0, sizeof copy->table->frames_of_code);
     if (copy->has_repeats && !copy->is_cut_short) each_frame(add_repeat, copy);
     add_postponed(copy);
-    /* The rest goes in the collector's order, which is close to that in memory, and so much faster. */
+    /* Take the rest in the collector's order, which is close to their order in memory and so much faster. */
     copy->follows_lists = true;
     if (!copy->is_cut_short) each_tracked(add_unreached, copy);
     expand(copy);
     add_postponed(copy);
     start_edges_up_to(copy, COUNT(copy->nodes, Node));
-    /* A thread that native code starts joins the list without the GIL, and for a moment hides the
-     * others. What their frames hold must not be taken for lost. */
+    /* A thread that native code starts joins the thread list without the GIL, and can briefly hide the others. Mark the
+     * copy as incomplete, or what their frames hold would look lost. */
     if (!copy->has_own_frames) give_up(copy);
 }

@@ -1,4 +1,4 @@
-/* A copy of the heap in the making, which copy.c fills and copy_result.c hands to Python. */
+/* A heap copy in progress, which copy.c fills and copy_result.c hands to Python. */
 #ifndef LEAKWATCH_COPY_H
 #define LEAKWATCH_COPY_H
 
@@ -9,16 +9,16 @@
 #define TYPE_BITS 17
 #define DIRECTORY_BITS 17
 #define SAMPLE_FILTER_BITS 20
-/* What the analysis needs for each node, besides the node itself. */
+/* The memory that the analysis needs for each node, besides the node itself. */
 #define ANALYSIS_BYTES 20
-/* A root, a hit, a device's tensor, a type and each of a type's bases become a row of Python objects.
- * What that will take is set aside as each is met, so that the limits cover the result too. */
+/* Each root, hit, device tensor, type and base becomes a row of Python objects. The memory and time for a row are
+ * budgeted when it is found, so that the limits cover building the result too. */
 #define ROW_BYTES 400
 #define ROW_SECONDS 2e-6
 #define CODE_BITS 12
 #define GLOBALS_BITS 8
-/* Nearly all the time goes in waiting for memory. So references are gathered in batches, and what
- * each leads to is asked for this many turns before it is read. */
+/* Nearly all the time goes on cache misses. So references are gathered in batches, and each target is prefetched AHEAD
+ * iterations before it is read. */
 #define BATCH 512
 #define AHEAD 12
 
@@ -31,10 +31,10 @@ typedef struct {
 } Node;
 
 enum { CAPPED = 1, LIKE_LOCALS = 2, LARGE_BUFFER = 4, HAS_GRAPH = 8, ON_DEVICE = 16, MODULE_GLOBALS = 32, FROM_LISTS = 64 };
-/* The first two types stand for a frame's locals and its temporaries, which are no objects. */
+/* The first two type numbers mark a frame's locals and its temporaries, which are not objects. */
 enum { LOCALS_TYPE, TEMPORARIES_TYPE, FIRST_REAL_TYPE };
 
-/* While the GIL is held an edge is an address and a position. Numbering the nodes can wait. */
+/* While the GIL is held, an edge is an address and a position. It is resolved to a node's number later. */
 typedef union {
     uint64_t unresolved;
     struct {
@@ -77,7 +77,7 @@ typedef struct {
         } directory[1 << DIRECTORY_BITS];
         uint8_t sampled[(1 << SAMPLE_FILTER_BITS) / 8];
         uint8_t pointers_to_block[2 * MAX_BLOCKS];
-        /* These two are by a hash of the address, and a collision does no harm. */
+        /* These two are indexed by a hash of the address. A collision does no harm. */
         uint8_t frames_of_code[1 << CODE_BITS];
         uint32_t root_of_globals[1 << GLOBALS_BITS];
     } *table;
@@ -91,7 +91,7 @@ typedef struct {
 } Copy;
 
 void copy_take(Copy *copy, PyObject *modules, PyObject *users);
-/* A type's place among the copy's, or 0 if there is no room for another. */
+/* A type's index among the copy's types, or 0 if there is no room for another. */
 uint32_t copy_number_type(Copy *copy, PyTypeObject *type);
 
 #pragma GCC visibility pop

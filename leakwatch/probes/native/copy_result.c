@@ -1,4 +1,4 @@
-/* Makes room for a copy of the heap, and turns it into what Python is given: arrays and names. */
+/* Allocates a heap copy, and turns it into the arrays and names that Python is given. */
 #include "copy.h"
 
 #define MOST_PREPARED 1000000
@@ -32,7 +32,7 @@ static PyObject *root_row(const Root *root) {
                          text_copy(module_file ? module_file : place->code->co_filename));
 }
 
-/* The types and roots by name, which can be read only while nothing else has run. */
+/* The names of the types and roots. They must be read before any other Python code has run. */
 static PyObject *names(Copy *copy) {
     PyObject *types = PyList_New(0), *roots = PyList_New(0);
     for (size_t at = FIRST_REAL_TYPE; types && at < COUNT(copy->types, Type); at++)
@@ -44,8 +44,8 @@ static PyObject *names(Copy *copy) {
     return Py_BuildValue("NN", types, roots);
 }
 
-/* Turns each edge's address into a node's number, without the GIL. It drops the edges that lead to
- * no node, and those to a module's globals, which are a root anyway and which every function has. */
+/* Turns each edge's address into a node's number, without the GIL. It drops edges that lead to no node, and edges to a
+ * module's globals, which every function has and which are a root anyway. */
 static bool resolve(Copy *copy) {
     size_t count = COUNT(copy->nodes, Node), slots = count + count / 2 + 1, kept = 0;
     Column memory = {0};
@@ -79,8 +79,8 @@ static bool resolve(Copy *copy) {
 
 static int count_down(PyObject *object, void *left) { return !--*(size_t *)left; }
 
-/* A quarter of the pause would go in taking pages. Only those that are sure to be used are taken: a
- * framework's heap has about one and a third nodes and three edges for each tracked object. */
+/* Pre-faults the columns without the GIL, since page faults would be a quarter of the pause. It takes only pages that
+ * are sure to be used: a framework's heap has about 1.3 nodes and 3 edges per tracked object. */
 static void prepare(Copy *copy) {
     size_t most = Py_MIN(copy->most_bytes / (sizeof(Node) + 3 * sizeof(Edge) + ANALYSIS_BYTES) + 1, MOST_PREPARED);
     size_t left = most;

@@ -8,7 +8,7 @@
 #define CUDA_DEVICE_TYPE 1 /* c10::DeviceType::CUDA */
 /* The allocator's smallest block. A table that is full is thinned from this interval up. */
 #define SMALLEST_BLOCK 512
-/* Unused sites are dropped once new ones have taken this share of the room. */
+/* Unused sites are dropped once new ones have filled this share of the site store. */
 #define NEW_SITES_SHARE 0.25
 #define RECENT_BITS 12
 #define MOST_CALLERS 16
@@ -17,11 +17,11 @@ typedef struct {
     int8_t type, index;
 } Device;
 
-/* A thread that is waiting in `backward`. It is one word, since it is read and written with no lock. */
+/* A thread that is waiting in `backward`. It fits in one word, so that it is read and written with no lock. */
 typedef union {
     struct {
         uint32_t site;
-        uint16_t generation; /* its lowest bits */
+        uint16_t generation; /* the lowest 16 bits */
         int8_t device;
         bool is_waiting;
     };
@@ -30,13 +30,13 @@ typedef union {
 
 static Caller callers[MOST_CALLERS];
 static uint32_t caller_count;
-/* Finding a site is slow, so the answer is kept by fingerprint for a period, which each reading ends.
- * Each has its site in the lowest 16 bits, and above that its key. */
+/* A cache of sites by stack fingerprint, since finding a site is slow. Each reading starts a new `period`, which
+ * invalidates the cache. An entry has the site in its lowest 16 bits, and its key above them. */
 static uint64_t recent_sites[1 << RECENT_BITS];
 static uint32_t period;
 static __thread struct {
-    int device;         /* of its last allocation */
-    bool runs_backward; /* it is one of autograd's, which work for a caller */
+    int device;         /* the device of this thread's last allocation */
+    bool runs_backward; /* one of autograd's threads, which work for a `Caller` */
     bool is_name_known;
 } cuda_thread __attribute__((tls_model("initial-exec")));
 static PyObject *waiting_function;
@@ -51,8 +51,8 @@ static Caller caller_for(int device) {
     return found;
 }
 
-/* A site has, in place of a native caller, its device and the module that was running. A hook or a
- * checkpointed layer has frames of its own on autograd's thread, and the caller's go outside them. */
+/* In place of a native caller, a device's site stores the device and the running module. On autograd's thread, the
+ * waiting caller's frames go outside any that a hook or a checkpointed layer has. */
 static NOINLINE void look_up_site(Sites *sites, Caller caller, Change *change) {
     Stack own;
     stack_capture(&own);
@@ -63,7 +63,7 @@ static NOINLINE void look_up_site(Sites *sites, Caller caller, Change *change) {
     change->block.site = sites_find(sites, &own, MALLOC, (void *)label);
 }
 
-/* Such a thread has no frames, but in a hook or a compiled function. Newer releases also name it. */
+/* Autograd's threads have no frames, except in a hook or compiled code. Newer releases also name them. */
 static void recognise_autograd(bool has_frames) {
     char name[16] = "";
     if (!cuda_thread.is_name_known) prctl(PR_GET_NAME, name);
@@ -90,7 +90,7 @@ static void change_with_site(Change *change) {
     end_access();
 }
 
-/* Most programs never use a device, so the table is made at the first call. */
+/* Whether this is a CUDA device. The table is opened at the first call, as most programs use none. */
 static bool is_followed(Device device) {
     if (device.type != CUDA_DEVICE_TYPE || (unsigned)device.index >= MOST_DEVICES) return false;
     if (UNLIKELY(!LOAD(device_table.slots)) && patch_serves_devices() && !EXCHANGE(is_opening, true)) {
@@ -118,7 +118,7 @@ static int call_waiting_function(void *unused) {
     return result ? 0 : -1;
 }
 
-/* Gives the block with its turn, and with a site of the present generation or NO_SITE. */
+/* Returns the block with its iteration, and with a site of the present generation or NO_SITE. */
 static Block update_totals(const Change *change) {
     Block block = change->block;
     block.tag = totals_update(change->device, change->allocated, change->reserved);
@@ -170,8 +170,8 @@ static void hook_report_failure(int64_t size, size_t allocated, size_t reserved,
     real_report_failure(size, allocated, reserved, device);
 }
 
-/* Its site is found now, since another thread could not be sure that its frames are still there.
- * NULL if there is no room for it. */
+/* Registers this thread as waiting in `backward`, or returns NULL if there is no room. Its site is found now, since
+ * another thread cannot safely read its frames. */
 static Caller *start_waiting(void) {
     Sites *sites = begin_access(&device_table);
     if (!sites) return NULL;
@@ -193,13 +193,13 @@ static void stop_waiting(Caller **place) {
     change_now_or_later(&(Change){.apply = end_backward});
 }
 
-/* A std::vector, which is returned as any structure of three pointers is, and can be moved as one. */
+/* A std::vector, which is returned, and can be moved, like any structure of three pointers. */
 typedef struct {
     void *words[3];
 } Vector;
 
-/* `Engine::execute` takes references and flags, and a word is passed on as it came. Newer releases
- * have one flag more, and an older one does not look at that word. */
+/* `Engine::execute` takes references and flags, each forwarded as a word. Newer releases have one more flag, and older
+ * ones ignore that word. */
 typedef uintptr_t Word;
 #define PARAMETERS Word engine, Word a, Word b, Word c, Word d, Word e, Word f, Word g
 #define ARGUMENTS engine, a, b, c, d, e, f, g
@@ -212,7 +212,7 @@ static Vector hook_execute(PARAMETERS) {
     return real_execute(ARGUMENTS);
 }
 
-/* A mangled name spells out the parameters, so a function that changes is left alone. */
+/* A mangled name includes the parameters, so a function whose signature changes is not hooked. */
 LibraryRedirect device_redirects[] = {
     {"libc10_cuda.so", {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", hook_report_usage, (void **)&real_report_usage}, false},
     {"libc10_cuda.so", {"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", hook_report_failure, (void **)&real_report_failure}, false},
@@ -233,7 +233,7 @@ PyObject *call_at_next_device_allocation(PyObject *self, PyObject *function) {
 
 PyObject *mark_module_call(PyObject *self, PyObject *code) {
     if (!PyCode_Check(code)) return PyErr_Format(PyExc_TypeError, "expected a code object");
-    if (code != marked_code) STORE(marked_code, Py_NewRef(code)); /* kept for good, so that its address stays its own */
+    if (code != marked_code) STORE(marked_code, Py_NewRef(code)); /* never released, so its address is never reused */
     Py_RETURN_NONE;
 }
 
@@ -246,7 +246,7 @@ PyObject *device_generation(PyObject *self, PyObject *may_renumber) {
         totals_forget_sites();
         used_share = sites_share_used(device_table.sites);
     }
-    if (device_table.least_interval && device_table.block_count < MAX_BLOCKS / 4) { /* it need be thin no longer */
+    if (device_table.least_interval && device_table.block_count < MAX_BLOCKS / 4) { /* stop thinning */
         device_table.least_interval = 0;
         device_table.counters.interval = SMALLEST_BLOCK;
     }

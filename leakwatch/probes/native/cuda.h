@@ -6,13 +6,13 @@
 
 #pragma GCC visibility push(hidden)
 
-/* cuda_books.c: each device's totals, turn by turn. A turn is a step or, until the first step has
- * been counted, a backward pass. Call with the tables locked, or theirs closed. */
+/* cuda_totals.c: each device's totals by iteration. An iteration is a step or, until the first step has been counted, a
+ * backward pass. Call these with the tables locked, or with the device table closed. */
 
 #define MOST_DEVICES 64
 
 void totals_clear(void);
-/* Gives the turn. */
+/* Returns the present iteration. */
 uint32_t totals_update(int device, size_t allocated, size_t reserved);
 void totals_note_failure(int device, uint32_t site);
 void totals_note_model(int device);

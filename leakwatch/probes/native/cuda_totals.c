@@ -1,5 +1,5 @@
-/* Each device's totals, turn by turn. A leak can fill a device between two of the watch's readings,
- * so the floor of every turn is noted as the allocator works. */
+/* Each device's totals by iteration. A leak can fill a device between two of the watch's readings, so every iteration's
+ * lowest level, its floor, is noted as the allocator works. */
 #include "cuda.h"
 
 #define MOST_FLOORS 32
@@ -14,15 +14,15 @@ typedef struct {
 } Floors;
 
 typedef struct {
-    bool is_used, has_failed; /* the second in this turn, whose height is then not one that fitted */
-    bool has_run_a_model; /* lately, as the next two are: since the last reading */
+    bool is_used, has_failed; /* `has_failed`: in this iteration, so its peak did not fit */
+    bool has_run_a_model; /* since the last reading, like the next two */
     size_t lowest_lately, highest_lately;
     uint32_t refused_site;
     size_t allocated, reserved;
     size_t highest, highest_in_iteration, highest_survived;
     long long highest_step;
-    Floor floor;           /* of this turn so far */
-    Floors latest, spread; /* of the last turns, and of equal stretches of them all */
+    Floor floor;           /* of this iteration so far */
+    Floors latest, spread; /* of the last iterations, and of equal stretches of the whole run */
     uint64_t stretch;
 } Totals;
 

@@ -1,6 +1,6 @@
-/* Lets nearly every call to `free` pass with one look at memory. That look is most of what the hooks cost,
- * unless it is in the nearest cache, so a program with few sampled blocks gets a small filter. All
- * sizes are kept right at all times, since a hook may read any of them. */
+/* A bit filter that lets nearly every `free` skip the tables with one memory read. That read is most of the hooks' cost
+ * unless it hits the L1 cache, so a program with few sampled blocks uses a small filter. Every size of filter is kept
+ * up to date, since a hook may read any of them. */
 #include "sampler.h"
 
 #include <string.h>
@@ -9,7 +9,7 @@
 #define BITS_PER_BLOCK 64
 
 HOT size_t filter_size = SMALLEST_SIZE;
-/* The linker puts this section after that of the other hot data, and so the small sizes beside that. */
+/* The linker puts this section after the other hot data, so the small filters share its page. */
 __attribute__((section("hot_filters"))) uint64_t filters[2 * FILTER_CELLS / 64];
 static uint16_t blocks_in_cell[FILTER_CELLS];
 static size_t block_count;
@@ -24,7 +24,7 @@ static void count(uintptr_t address, int by) {
     for (size_t size = FILTER_CELLS; size >= SMALLEST_SIZE; size /= 2) {
         size_t bit = size + filter_cell(address, size);
         set_bit(bit, is_set);
-        is_set |= filter_has(bit ^ size / 2); /* the two share a cell in the next size down */
+        is_set |= filter_has(bit ^ size / 2); /* these two bits map to one in the next size down */
     }
     block_count += (size_t)by;
     size_t size = filter_size, wanted = BITS_PER_BLOCK * block_count;
@@ -35,8 +35,8 @@ static void count(uintptr_t address, int by) {
 void filter_add(uintptr_t address) { count(address, +1); }
 void filter_remove(uintptr_t address) { count(address, -1); }
 
-/* For a forked child, which goes on sharing each page that is not written to. A count that was being
- * raised at the fork may stay, which only has `free` look further for nothing. */
+/* For a forked child. It writes only pages that have bits set, to keep sharing the others. A count that was being
+ * raised at the fork may remain, which only costs `free` a needless look-up. */
 void filter_clear(void) {
     for (size_t word = 0; word < sizeof filters / sizeof *filters; word++) {
         if (!filters[word]) continue;

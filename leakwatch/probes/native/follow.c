@@ -1,5 +1,5 @@
-/* Follows a few paths of a heap's copy through the live heap, for their names and present figures.
- * An address from the copy is only ever compared: each step is found among its parent's children. */
+/* Follows a few paths from a heap copy through the live heap, to get their names and present figures. An address from
+ * the copy may be stale, so it is only compared: each step is found among its parent's children. */
 #include "heap.h"
 
 /* Only this many of a container's entries are looked at. */
@@ -14,7 +14,7 @@ typedef struct {
     Py_ssize_t position;
 } Child;
 
-/* Where a root or a step leads today. All NULL if it leads nowhere. */
+/* Where a root or a path step leads now. All NULL if it leads nowhere. */
 typedef struct {
     PyObject *object;
     PyObject *parent;
@@ -28,7 +28,7 @@ typedef struct {
     Py_ssize_t root;
 } SoughtFrame;
 
-/* An address that may be stale, and so counts only if the collector tracks an object there. */
+/* An address that may be stale. It is used only once the collector is found to track an object there. */
 typedef struct {
     PyObject *address;
     bool is_confirmed;
@@ -56,7 +56,7 @@ static int add_guess(PyObject *address, Py_ssize_t position, PyObject *key, void
     return !guess;
 }
 
-/* Where an address is there twice, it gives the same one each time. */
+/* If an address is listed twice, this returns the same entry each time. */
 static Guess *guess_at(const Follower *follower, PyObject *address) {
     size_t count = COUNT(follower->guesses, Guess);
     return count ? bsearch(&(Guess){.address = address}, follower->guesses.data, count, sizeof(Guess), by_address) : NULL;
@@ -97,8 +97,8 @@ static void list_children(Follower *follower, Py_ssize_t parent) {
                    add_child, &follower->children);
 }
 
-/* A variable or attribute is the same one when it has a new value. An entry is the same one when it
- * has moved. Failing that, what is in the same position stands for it. */
+/* Finds the child that a step meant. For a variable or attribute the position wins, since it may have a new value. For
+ * a container's entry the address wins, since it may have moved. */
 static const Child *find_child(const Follower *follower, bool are_entries, Py_ssize_t position,
                                PyObject *address, PyTypeObject *type) {
     const Child *same_object = NULL, *same_position = NULL;
@@ -113,8 +113,8 @@ static const Child *find_child(const Follower *follower, bool are_entries, Py_ss
     return same_object && (are_entries || !same_position) ? same_object : same_position;
 }
 
-/* Since 3.11 an instance refers to its attributes itself, until `vars`, `copy` or `pickle` asks for
- * its `__dict__`. From then on they are one step further away than the copy has them. */
+/* Since 3.11 an instance refers to its attributes directly, until `vars`, `copy` or `pickle` asks for its `__dict__`.
+ * If that happened after the copy, they are now one step further away. */
 static const Child *find_moved_attribute(Follower *follower, PyObject *owner, PyObject *address, PyTypeObject *type) {
     PyObject *dict = namespace_of(owner), *key, *value;
     for (Py_ssize_t next = 0; dict && PyDict_Check(dict) && next < MOST_CHILDREN && PyDict_Next(dict, &next, &key, &value);)
@@ -125,7 +125,7 @@ static const Child *find_moved_attribute(Follower *follower, PyObject *owner, Py
     return NULL;
 }
 
-/* A key as plain data. One that is no number, string or tuple of those is its type and address. */
+/* A key as plain data. Unless it is a number, a string or a tuple of those, it becomes its type and address. */
 static PyObject *plain_key(PyObject *key, bool is_part) {
     if (PyUnicode_CheckExact(key)) return text_copy(key);
     if (key == Py_None || PyBool_Check(key) || PyLong_CheckExact(key) || PyFloat_CheckExact(key))
@@ -152,7 +152,7 @@ static int is_sought(const char *name, PyObject *value, void *context) {
     return value == search->value;
 }
 
-/* Python 3.10's collector takes the code from a function some time before it frees it. */
+/* Python 3.10's collector clears a function's code some time before it frees the function. */
 static bool has_code(PyObject *object) { return PyFunction_Check(object) && PyFunction_GET_CODE(object); }
 
 static PyObject *link_to(const Place *place, const Child *child) {
@@ -178,7 +178,7 @@ static PyObject *link_to(const Place *place, const Child *child) {
     if (each_direct_attribute(parent, is_sought, &search)) return Py_BuildValue("is", ATTRIBUTE, search.name);
     for (Py_ssize_t next = 0; PyDict_Check(parent) && next < MOST_CHILDREN && PyDict_Next(parent, &next, &key, &value);)
         if (value == child->object) return Py_BuildValue("iN", KEY, plain_key(key, false));
-    if (!strcmp(Py_TYPE(parent)->tp_name, "collections.deque")) /* since 3.12 its type comes first */
+    if (!strcmp(Py_TYPE(parent)->tp_name, "collections.deque")) /* since 3.12 it lists its type first */
         return Py_BuildValue("in", INDEX, child->position - FIRST_FIELD_POSITION * (PY_VERSION_HEX >= 0x030C0000));
     return Py_BuildValue("is", UNNAMED, NULL);
 }
@@ -215,7 +215,7 @@ static int note_members(PyObject *dict, Members *members) {
     return 0;
 }
 
-/* What may tell a buffer's count and cap: `Members` in heap.py. */
+/* The attributes that may tell a buffer's count and capacity: see `Members` in heap.py. */
 static PyObject *members_of(PyObject *object, const Layouts *layouts) {
     Members members = {layouts, PyDict_New(), PyDict_New(), PyList_New(0)};
     PyObject *result = Py_BuildValue("NNN", members.numbers, members.lengths, members.methods);
@@ -255,7 +255,7 @@ static int match_frame(const FramePlace *frame, void *context) {
     const SoughtFrame key = {.frame = *frame}, *first = ITEMS(follower->frames, SoughtFrame);
     const SoughtFrame *end = first + COUNT(follower->frames, SoughtFrame);
     const SoughtFrame *sought = bsearch(&key, first, (size_t)(end - first), sizeof key, by_frame);
-    while (sought && sought > first && !by_frame(sought - 1, &key)) sought--; /* a frame can be three roots */
+    while (sought && sought > first && !by_frame(sought - 1, &key)) sought--; /* one frame has up to three roots */
     for (; sought && sought < end && !by_frame(sought, &key); sought++) {
         Place *place = &ITEMS(follower->places, Place)[sought->root];
         if (sought->frame.code != frame->code) continue;
@@ -274,7 +274,7 @@ static bool note_root(Follower *follower, PyObject *modules, PyObject *root, Py_
         return false;
     if (given.kind == MODULE_ROOT) {
         place->object = module_namespace(modules, name);
-    } else if (given.kind == GARBAGE_ROOT) { /* its address is in place of a code's */
+    } else if (given.kind == GARBAGE_ROOT) { /* the `code` field holds the object's address */
         *place = (Place){.object = (PyObject *)given.frame.code, .is_from_lists = true};
         add_guess(place->object, 0, NULL, follower);
     } else {
@@ -311,7 +311,7 @@ static const Child *take_step(Follower *follower, Py_ssize_t parent, Py_ssize_t 
     return moved ? moved : child;
 }
 
-/* What there is no time for leads nowhere. The steps always have some, for the roots that were found. */
+/* Steps that there is no time for lead nowhere. Finding the roots gets only half the time, to leave some for steps. */
 static PyObject *follow_all(Follower *follower, PyObject *modules, PyObject *roots, PyObject *steps) {
     Py_ssize_t root_count = PyList_GET_SIZE(roots), count = root_count + PyList_GET_SIZE(steps);
     Place *places = column_add(&follower->places, (size_t)(count + 1) * sizeof *places);

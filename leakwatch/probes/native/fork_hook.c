@@ -1,5 +1,5 @@
-/* Python prints and drops what a fork hook raises, even the exception of a signal handler that
- * happened to run inside it. This keeps such an exception, and raises it once the fork has returned. */
+/* Python prints and discards whatever a fork hook raises, even an exception from a signal handler that happened to run
+ * inside it. This file keeps such an exception, and raises it once the fork has returned. */
 #include <Python.h>
 #include <frameobject.h>
 
@@ -48,7 +48,7 @@ static int raise_after_fork(void *argument) {
         drop(kept);
         return 0;
     }
-    /* Another library's fork hook would lose it. */
+    /* Wait while another library's fork hook is running, since that would discard the exception too. */
     if (is_in_a_call_from(kept->forking_frame) && !Py_AddPendingCall(raise_after_fork, kept)) return 0;
     return raise_kept(kept);
 }
@@ -58,7 +58,7 @@ PyObject *run_fork_hook(PyObject *self, PyObject *hook) {
     Kept *kept = result ? NULL : PyMem_RawCalloc(1, sizeof *kept);
     if (!kept) return result;
     PyErr_Fetch(&kept->type, &kept->value, &kept->traceback);
-    /* This finishes the hook's work. A fault of our own comes again, and stays out of the program. */
+    /* Run it again to finish its work. If the error was our own it recurs, and never reaches the program. */
     result = PyObject_CallNoArgs(hook);
     if (!result) {
         drop(kept);
@@ -67,7 +67,7 @@ PyObject *run_fork_hook(PyObject *self, PyObject *hook) {
     kept->pid = getpid();
     kept->forking_frame = PyEval_GetFrame();
     Py_XINCREF(kept->forking_frame);
-    if (syscall(SYS_gettid) != kept->pid) { /* off the main thread, it can only have been sent this way */
+    if (syscall(SYS_gettid) != kept->pid) { /* not the main thread, so it was an asynchronous exception */
         PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), kept->type);
         drop(kept);
     } else if (Py_AddPendingCall(raise_after_fork, kept)) {

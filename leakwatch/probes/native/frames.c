@@ -30,7 +30,7 @@ typedef PyFrameObject RawFrame;
 #define HAS_ENDED(generator) (!(generator)->gi_frame || _PyFrameHasCompleted((generator)->gi_frame))
 #endif
 
-/* A frame that marks a call from C has no code object, so this makes none of the headers' assertions. */
+/* A frame that marks a call from C has no code object, so CODE avoids the headers' macros, which assert one. */
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #define CODE(frame) ((PyCodeObject *)((frame)->f_executable.bits & ~(uintptr_t)3))
@@ -64,7 +64,7 @@ static Text text_of(PyObject *string) {
                   (int32_t)PyUnicode_KIND(string)};
 }
 
-/* Since 3.14 the lowest bit of a slot says that it is borrowed, and the next that it is a number. */
+/* Since 3.14, a slot's lowest bit marks a borrowed reference, and the next bit marks a plain number. */
 static PyObject *object_in(uintptr_t slot) { return slot & 2 ? NULL : (PyObject *)(slot & ~(uintptr_t)1); }
 
 static uint64_t mix(uint64_t key, uint64_t value) {
@@ -72,7 +72,7 @@ static uint64_t mix(uint64_t key, uint64_t value) {
     return key ^ (key >> 29);
 }
 
-/* A code object's address gets reused, so the key takes in its name, place and file's ending. */
+/* A code object's address gets reused, so the key also hashes its name, first line and file name's end. */
 uint64_t frame_key(void *frame) {
     PyCodeObject *code = CODE((RawFrame *)frame);
     Text file = text_of(code->co_filename);
@@ -86,7 +86,7 @@ uint64_t frame_key(void *frame) {
 
 void stop_reading_frames(void) { STORE_IN_ORDER(may_read_frames, false); }
 
-/* A thread's own frames stand still while it is in a hook, whether or not it has the GIL. */
+/* A thread's own frames cannot change while it is in a hook, whether or not it has the GIL. */
 static RawFrame *innermost_frame(void) {
     /* At shutdown the states of daemon threads are freed while those threads still run. */
     PyThreadState *state = !LOAD_IN_ORDER(may_read_frames) || is_finalizing() ? NULL : PyGILState_GetThisThreadState();
@@ -110,8 +110,8 @@ void stack_capture(Stack *stack) {
     }
 }
 
-/* Quicker than a stack's key, as it hashes no code object, and so to be trusted only until one may have
- * taken another's address. 0 for a thread with no frames. */
+/* A hash of the stack that is quicker than its key, since it uses only the code objects' addresses. So it is valid only
+ * briefly, until an address may have been reused. 0 for a thread with no frames. */
 uint64_t stack_fingerprint(void) {
     uint64_t key = 0;
     bool has_marked_call = false;
@@ -127,13 +127,13 @@ uint64_t stack_fingerprint(void) {
     return key;
 }
 
-/* As `frame_key` gives it; 0 for a thread with no frames. */
+/* The innermost frame's `frame_key`, or 0 for a thread with no frames. */
 uint64_t innermost_frame_key(void) {
     RawFrame *frame = innermost_frame();
     return frame && !INCOMPLETE(frame) ? frame_key(frame) : 0;
 }
 
-/* Whether the innermost function has yet to do anything. */
+/* Whether the innermost function was just entered, and has not run an instruction yet. */
 bool is_entering_function(void) {
     RawFrame *frame = innermost_frame();
 #if PY_VERSION_HEX >= 0x030B0000
@@ -151,7 +151,7 @@ void frame_describe(void *frame, Frame *description) {
     description->line = PyCode_Addr2Line(code, OFFSET((RawFrame *)frame) * 2);
 }
 
-/* The rest needs the GIL, which keeps the frames of every thread still. */
+/* The functions below need the GIL, which keeps every thread's frames from changing. */
 
 static long depth_of(RawFrame *frame) {
     long depth = 0;
@@ -188,7 +188,7 @@ int frame_each_local(RunningFrame *running, Visit visit, void *context) {
     return each_slot(frame, 0, LOCAL_COUNT(frame), visit, context);
 }
 
-/* A running frame does not record how much of its value stack is in use, so all of it is given. */
+/* A running frame does not record how much of its value stack is in use, so all of it is visited. */
 int frame_each_temporary(RunningFrame *running, Visit visit, void *context) {
     RawFrame *frame = (RawFrame *)running;
     return each_slot(frame, LOCAL_COUNT(frame), CODE(frame)->co_stacksize, visit, context);
@@ -201,7 +201,7 @@ bool frame_borrows_local(RunningFrame *running, Py_ssize_t slot) {
 
 PyCodeObject *frame_code(RunningFrame *running) { return CODE((RawFrame *)running); }
 
-/* NULL if there is no such slot. */
+/* The name of a local variable's slot, or NULL if there is no such slot. */
 PyObject *frame_local_name(RunningFrame *running, Py_ssize_t slot) {
     PyCodeObject *code = frame_code(running);
 #if PY_VERSION_HEX >= 0x030B0000
@@ -219,7 +219,7 @@ bool is_generator(PyObject *object) {
     return PyGen_CheckExact(object) || PyCoro_CheckExact(object) || PyAsyncGen_CheckExact(object);
 }
 
-/* NULL once it has ended: its slots are then being cleared, or are stale. */
+/* NULL once the generator has ended, since its slots are then stale or being cleared. */
 RunningFrame *generator_frame(PyObject *object) {
     PyGenObject *generator = (PyGenObject *)object;
     return HAS_ENDED(generator) ? NULL : (RunningFrame *)GENERATOR_FRAME(generator);
@@ -238,7 +238,7 @@ static int visit_unless_local(PyObject *child, void *argument) {
     return suspended->visit(child, NO_POSITION, NULL, suspended->context);
 }
 
-/* Its locals are found by slot, since the collector is not shown those of one that is running. */
+/* Locals are read from their slots, since `tp_traverse` leaves out those of a running generator. */
 int generator_each_child(PyObject *object, Visit visit, void *context) {
     RunningFrame *frame = generator_frame(object);
     if (!frame) return 0;

@@ -1,5 +1,5 @@
-/* What the files that read the heap share. All of it is called with the GIL, and never lets it go
- * or runs Python code while it has an object's address, so it needs no reference to the object. */
+/* What the files that read the heap share. All of it runs with the GIL, and neither releases it nor runs Python code
+ * while it has an object's address. So it needs no reference to the object. */
 #ifndef LEAKWATCH_HEAP_H
 #define LEAKWATCH_HEAP_H
 
@@ -11,7 +11,7 @@
 
 #define WITHOUT_GIL(statement) do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
 
-/* NULL if this thread has no GIL or, before 3.12, the state of whichever thread has it. */
+/* This thread's state, or NULL without the GIL. Before 3.12, the state of whichever thread has the GIL. */
 static inline PyThreadState *running_thread(void) {
 #if PY_VERSION_HEX >= 0x030D0000
     return PyThreadState_GetUnchecked();
@@ -20,15 +20,15 @@ static inline PyThreadState *running_thread(void) {
 #endif
 }
 
-/* Told of one reference: where it lies in its parent and, in a dict, its key. Nonzero stops. */
+/* Called for each reference, with its position in its parent and, in a dict, its key. Nonzero stops the walk. */
 typedef int (*Visit)(PyObject *child, Py_ssize_t position, PyObject *key, void *context);
 #define NO_POSITION 0xFFFF
-/* An instance lists its attributes, its class, and then the fields of its native base. Those start
- * here, so that they keep their positions when it gains an attribute. */
+/* An instance lists its attributes, its class, and then its native base's fields. The fields are numbered from here, so
+ * that their positions do not shift when the instance gains an attribute. */
 #define FIRST_FIELD_POSITION 1024
-#define NAME_POSITION -1 /* most likely a name, as a short dict's key is: read only if it is sampled */
+#define NAME_POSITION -1 /* probably a name, such as a short dict's key: followed only if it is sampled */
 
-/* column.c: an array in a mapping of its own, which goes back to the kernel when it is dropped */
+/* column.c: a growable array in its own mapping, which returns to the kernel when it is freed */
 
 typedef struct {
     char *data;
@@ -49,7 +49,7 @@ static inline void *column_add(Column *column, size_t size) {
     return column->data + end - size;
 }
 
-/* C may read `data` before the index, so an index must not be a call that can add to the column. */
+/* C may read `data` before evaluating the index, so the index must not be a call that grows the column. */
 #define ITEMS(column, Item) ((Item *)(column).data)
 #define COUNT(column, Item) ((column).size / sizeof(Item))
 
@@ -61,7 +61,7 @@ static inline int by_address(const void *first, const void *second) {
     return (a > b) - (a < b);
 }
 
-/* A deadline is in this thread's CPU time. Every loop whose length the program decides has one. */
+/* A deadline in this thread's CPU time. Every loop whose length depends on the program has one. */
 
 typedef struct {
     double seconds;
@@ -69,9 +69,9 @@ typedef struct {
     bool has_passed;
 } Deadline;
 
-/* For a call that is given no limit. With the turns that it overruns, it stays within 1.3 s. */
+/* The deadline for a call that is given none. With its overrun, such a call stays within 1.3 s. */
 #define LONGEST_SEARCH_SECONDS 1.0
-/* Reading that clock is a system call, which takes as long as a few dozen turns. */
+/* Reading that clock is a system call, which takes as long as a few dozen iterations. */
 #define ITERATIONS_PER_CLOCK_READ 4096
 
 static inline double thread_seconds(void) { return seconds_on(CLOCK_THREAD_CPUTIME_ID); }
@@ -119,7 +119,7 @@ int each_direct_attribute(PyObject *object, VisitAttribute visit, void *context)
 
 /* objects.c: one object's references and figures */
 
-/* The words to follow from an object to a figure. `Layout` in layouts.py documents each. */
+/* A chain of word offsets that leads from an object to a figure. See `Layout` in layouts.py. */
 typedef struct {
     uint8_t count, words[7];
 } Route;
@@ -167,7 +167,7 @@ bool append_new(PyObject *list, PyObject *item);
 /* The kinds of root. The order is that of `RootKind` in heap.py. */
 typedef enum { MODULE_ROOT, LOCALS_ROOT, TEMPORARIES_ROOT, GLOBALS_ROOT, GARBAGE_ROOT } RootKind;
 
-/* Making the result must not start a collection, whose finalizers would let other threads run. */
+/* Building a result must not start a collection, whose finalizers would let other threads run. */
 #define WITHOUT_COLLECTIONS(statement)    \
     do {                                  \
         int was_enabled = PyGC_Disable(); \

@@ -22,7 +22,7 @@ typedef uintptr_t Word;
 
 static inline void *allocated(void *block, size_t size, void *caller) {
     if (block && counting()) {
-        /* Its last owner may have used a `free` that we cannot see. */
+        /* The last block at this address may have been released by a `free` that is not hooked. */
         if (UNLIKELY(may_be_sampled((uintptr_t)block))) note_freed_unseen((uintptr_t)block);
         note_allocation(block, size, MALLOC, caller);
         if (UNLIKELY(this_thread.is_stepped)) stepping_note_allocation(block, size, false, caller);
@@ -30,7 +30,7 @@ static inline void *allocated(void *block, size_t size, void *caller) {
     return block;
 }
 
-/* The ledger takes every block from the lowest level, and also hears of a failure: a null block. */
+/* The coarse table sees each block at the lowest level. A null block tells it that the allocation failed. */
 static inline void *recorded(void *block, size_t size, Pool pool, void *caller) {
     if (!skips_coarse_table(size)) coarse_table_sample(block, size, pool, caller);
     return block;
@@ -65,7 +65,7 @@ static NOINLINE void release(PARAMETERS, void (*real)(PARAMETERS)) {
 
 static void leave(bool *was_skipping) { this_thread.skips_sampling = *was_skipping; }
 
-/* `new` calls malloc, which must not count again, and may throw through this frame. */
+/* `new` calls malloc, which must not count the block again. It may also throw through this frame. */
 static NOINLINE void *allocate_by_new(PARAMETERS, void *(*real)(PARAMETERS), void *caller) {
     void *block;
     {
@@ -101,9 +101,9 @@ EVERY_OTHER_NEW(OPERATOR_NEW)
 EVERY_FREE(RELEASER)
 EVERY_OTHER_DELETE(RELEASER)
 
-/* libstdc++'s plain `new` and `delete` only call malloc and free, by way of two or three imports. Most of
- * a torch program's calls are these, so the hooks go straight there, which saves about what they cost.
- * They go by our own imports, so that a profiler which redirects those still sees the calls. */
+/* libstdc++'s plain `new` and `delete` only call malloc and free, through two or three imports. They are most of a
+ * torch program's calls, so our hooks call malloc and free directly, which saves about what the hooks cost. They do so
+ * through our own imports, so that a profiler which redirects those still sees the calls. */
 static HOT bool is_new_plain;
 
 #define PLAIN_NEW(name)                                                                        \
@@ -124,8 +124,8 @@ static HOT bool is_new_plain;
 EVERY_PLAIN_NEW(PLAIN_NEW)
 EVERY_PLAIN_DELETE(PLAIN_DELETE)
 
-/* Told of each of libstdc++'s imports that leads to a hook. Its array and sized forms call the plain ones
- * through imports too, so those must be its own, and no replacement of the program's. */
+/* Called for each import of libstdc++ that is hooked. The shortcut is safe only if its plain, array and sized forms all
+ * resolve to libstdc++ itself, and not to replacements in the program. */
 void hooks_note_runtimes_import(const void *hook, const Library *runtime) {
     static unsigned seen;
     const void *needed[] = {hook_malloc, hook_free, hook__Znwm, hook__ZdlPv};
@@ -152,7 +152,7 @@ static void *hook_realloc(void *old, size_t size) {
     bool was_sampled = note_release(old, &removed);
     void *block;
     while (!(block = real_realloc(old, size)) && size && reserve_makes_room_for(size)) continue;
-    if (!block && size && was_sampled) put_back(&removed); /* it failed, and `old` lives */
+    if (!block && size && was_sampled) put_back(&removed); /* realloc failed, so `old` is still allocated */
     return allocated(size ? recorded(block, size, MALLOC, CALLER) : block, size, CALLER);
 }
 
@@ -188,8 +188,8 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, voi
     return block;
 }
 
-/* Threads, descriptors and child processes are counted one by one, under keys that no block can have. A thread's
- * end is not seen, but glibc reuses its handle, so only live threads add up. */
+/* Threads, descriptors and child processes are counted one by one, under keys that no block's address can equal. A
+ * thread's end is not seen, but glibc reuses its handle, so only live threads add up. */
 
 static int (*real_pthread_create)(pthread_t *, Word, Word, Word);
 static int hook_pthread_create(pthread_t *thread, Word b, Word c, Word d) {
@@ -227,8 +227,8 @@ static int hook_posix_spawn(pid_t *pid, Word b, Word c, Word d, Word e, Word f) 
     return error;
 }
 
-/* `vfork` cannot be wrapped, since its child would return through the wrapper's frame. So the child
- * leaves its pid as it runs the new program, and `subprocess` closes a pipe straight afterwards. */
+/* `vfork` cannot be wrapped, since its child would return through the wrapper's frame. Instead the child stores its pid
+ * as it calls exec, and we count it when `subprocess` closes a pipe straight afterwards. */
 #define EXECUTOR(name)                         \
     static int (*real_##name)(PARAMETERS);     \
     static int hook_##name(PARAMETERS) {       \
@@ -297,8 +297,8 @@ static int hook_fclose(FILE *file) {
 #define ALIAS(symbol, name) {#symbol, (void *)hook_##name, (void **)&real_##name},
 #define ENTRY(name) ALIAS(name, name)
 
-/* malloc comes first: patch.c takes its library for the allocator. The other forms of `new` and `delete`
- * lead to these. */
+/* malloc must come first: patch.c takes the library that defines it to be the allocator. The other forms of `new` and
+ * `delete` end up in these functions. */
 #define FOR_THE_COARSE_TABLE                                                                        \
     ENTRY(malloc) ENTRY(calloc) ENTRY(realloc) ENTRY(valloc) ENTRY(pvalloc) ENTRY(memalign)   \
     ENTRY(aligned_alloc) ENTRY(posix_memalign) EVERY_FREE(ENTRY)                              \

@@ -1,5 +1,5 @@
-/* Calls that go straight to the kernel. The recorder's thread has descriptors of its own, so no other
- * tool's hook may run on it: one that opened a file there would use its number in the program's threads. */
+/* Direct system calls, which bypass other tools' hooks. The recorder's thread has its own descriptor table, so a hook
+ * that opened a file there would later use that number in the program's threads. */
 #ifndef LEAKWATCH_KERNEL_H
 #define LEAKWATCH_KERNEL_H
 
@@ -9,7 +9,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-extern __attribute__((visibility("hidden"))) size_t own_mapped_bytes; /* by the next three functions */
+extern __attribute__((visibility("hidden"))) size_t own_mapped_bytes; /* mapped by the three functions below */
 
 static inline void *counted(void *pages, size_t gain) {
     if (pages != MAP_FAILED) __atomic_add_fetch(&own_mapped_bytes, gain, __ATOMIC_RELAXED);
@@ -27,7 +27,7 @@ static inline void *resize_pages(void *pages, size_t old_size, size_t size) {
 
 static inline void unmap_pages(void *pages, size_t size) { counted((void *)syscall(SYS_munmap, pages, size), -size); }
 
-/* False where nothing can be read. `pid` is this process's. */
+/* Returns false if the memory cannot be read. `pid` must be this process's. */
 static inline bool copy_own_memory(pid_t pid, void *into, uintptr_t address, size_t size) {
     return syscall(SYS_process_vm_readv, (long)pid, &(struct iovec){into, size}, 1L, &(struct iovec){(void *)address, size}, 1L, 0L) == (long)size;
 }
@@ -41,8 +41,8 @@ static inline long read_file(const char *path, void *into, size_t most) {
     return count;
 }
 
-/* Whole or not at all, by way of `draft`. It follows no link, which another user could have put in the
- * place of the folder or of either file. */
+/* Replaces a file atomically, by writing `draft` and renaming it. It follows no link, since another user could have
+ * planted one in place of the folder or of either file. */
 static inline void replace_file(const char *folder, const char *name, const char *draft, const void *data, size_t size) {
     long place = syscall(SYS_openat, AT_FDCWD, folder, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     if (place < 0) return;

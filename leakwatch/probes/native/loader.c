@@ -1,4 +1,4 @@
-/* Reads the loaded libraries' headers, and keeps a fork from coming while we have the loader's list. */
+/* Reads the loaded libraries' headers, and delays a fork while we hold the loader's list. */
 #include "loader.h"
 
 #include <dlfcn.h>
@@ -51,15 +51,15 @@ uintptr_t dynamic_value(const Library *library, ElfW(Sxword) tag) {
     return 0;
 }
 
-/* The loader relocates these in place, unless the section is read-only. The value's size does not tell
- * which, since a vDSO may be linked for a high address, so the one that lies in the library is taken. */
+/* An address from the dynamic section. The loader relocates it in place unless the section is read-only. Its size does
+ * not tell which, as a vDSO may be linked high, so take the reading that lies in the library. */
 const void *dynamic_address(const Library *library, ElfW(Sxword) tag) {
     uintptr_t value = dynamic_value(library, tag);
     if (!value || contains(library, (void *)value)) return (void *)value;
     return contains(library, (void *)(library->base + value)) ? (void *)(library->base + value) : NULL;
 }
 
-/* dlsym would take the loader's two locks in the wrong order, so this reads the library's own table. */
+/* Looks a symbol up in the library's own table. dlsym would take the loader's two locks in the wrong order. */
 void *definition_in(const Library *library, const char *name) {
     const ElfW(Sym) *symbols = dynamic_address(library, DT_SYMTAB);
     const char *names = dynamic_address(library, DT_STRTAB);
@@ -81,7 +81,7 @@ void *definition_in(const Library *library, const char *name) {
     return NULL;
 }
 
-/* A library's position is its place in the loader's list, and those after it are listed next. */
+/* Stores a library at its position in the loader's list. The caller stores all later ones next. */
 void list_library(size_t position, const Library *library, uint64_t unloads) {
     if (position >= MOST_LISTED) return;
     ListedLibrary entry = {library->start, library->end, library->eh_frame_header, ""};
@@ -91,7 +91,7 @@ void list_library(size_t position, const Library *library, uint64_t unloads) {
     STORE(listed_unloads, unloads);
 }
 
-/* Entries past the end of the loader's list are left over, so the first that fits is the right one. */
+/* Stale entries may remain past the end of the loader's list, so the first match is the right one. */
 const ListedLibrary *listed_library_at(uintptr_t address) {
     for (const ListedLibrary *each = listed, *end = listed + LOAD_IN_ORDER(listed_count); each < end; each++)
         if (address >= each->start && address < each->end) return each;
@@ -118,7 +118,7 @@ static int copy_names(struct dl_phdr_info *info, size_t size, void *argument) {
     return 1;
 }
 
-/* What dladdr points to goes with its library, which another thread may close at any moment. */
+/* Copies the names under the loader's lock, since another thread may unload their library at any moment. */
 void symbol_at(const void *address, Symbol *symbol) {
     SymbolSearch search = {.symbol = symbol};
     symbol->base = *symbol->path = *symbol->function = 0;
@@ -128,8 +128,8 @@ void symbol_at(const void *address, Symbol *symbol) {
     loader_leave();
 }
 
-/* glibc does not free the list's lock in a forked child, whose first import would then hang. So we stay
- * out of the loader while a fork is under way, and a fork lets a thread of ours leave it first. */
+/* glibc does not reset the list's lock in a forked child, whose first import would then hang. So we stay out of the
+ * loader during a fork, and a fork first waits for our thread to leave it. */
 void loader_enter(void) {
     for (;;) {
         FETCH_ADD(threads_in_loader, 1);
@@ -142,7 +142,7 @@ void loader_enter(void) {
 void loader_leave(void) { FETCH_ADD(threads_in_loader, -1); }
 bool is_forking(void) { return LOAD_IN_ORDER(forks_under_way); }
 
-/* The wait is limited, because our thread may be waiting for what the forking one holds. */
+/* The wait has a time limit, because our thread may be waiting for a lock that the forking thread holds. */
 static void before_fork(void) {
     FETCH_ADD(forks_under_way, 1);
     wait_until_zero(&threads_in_loader);

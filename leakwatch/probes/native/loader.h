@@ -26,13 +26,13 @@ void *definition_in(const Library *library, const char *name);
 
 void hooks_note_runtimes_import(const void *hook, const Library *runtime);
 
-/* Around every call to dl_iterate_phdr or dlopen. Call without the GIL. */
+/* Call these around every dl_iterate_phdr or dlopen, without the GIL. */
 void loader_enter(void);
 void loader_leave(void);
 bool is_forking(void);
 void loader_init(void);
 
-/* A list of our own, for hooks, which cannot ask the loader. It may be out of date or half written. */
+/* Our own list of libraries, for hooks, which cannot ask the loader. It may be stale or half written. */
 typedef struct {
     uintptr_t start, end, eh_frame_header;
     char name[104]; /* without its folder */
@@ -40,7 +40,7 @@ typedef struct {
 
 void list_library(size_t position, const Library *library, uint64_t unloads);
 const ListedLibrary *listed_library_at(uintptr_t address);
-uint64_t loader_unloads(void); /* as of that list */
+uint64_t loader_unloads(void); /* how many libraries had been unloaded when that list was made */
 
 typedef struct {
     uintptr_t base; /* 0 if the address is in no library */

@@ -1,6 +1,6 @@
-/* Follows a few new objects of each type from one call to the next. Where an object's count of
- * references rises by more than the variables and containers nearby account for, the call that was
- * just made has kept it. No reference is taken: the trace's table tells whether a block still lives. */
+/* Finds the call that leaks a reference, by following a few new objects of each type from call to call. If an object's
+ * reference count rises by more than nearby variables and containers account for, the last call kept it. We take no
+ * reference ourselves: the trace's table tells whether a block is still allocated. */
 #include "stepping.h"
 
 #include <frameobject.h>
@@ -9,39 +9,39 @@
 #define MOST_FOLLOWED 192
 #define MOST_OF_A_TYPE 12
 #define MOST_GAINS 2
-/* After this many close looks with no gain, an object makes room for another. */
+/* After this many thorough scans without a gain, an object is dropped to make room for another. */
 #define MOST_IDLE_SCANS 1500
-/* How far a look goes: into the innermost frames' variables, and so many references on from there. */
+/* A scan covers this many of the innermost frames' variables, and this many references from there. */
 #define MOST_FRAMES 12
 #define MOST_VISITS 1500
 #define MOST_VISITS_EACH 200
 #define VISITED_BITS 12
-/* No object lies below this, and one with so many references is of no interest. */
+/* No object lies below this address, and none of interest has this many references. */
 #define LOWEST_ADDRESS 4096
 
 typedef struct {
     uintptr_t block;
-    uint32_t serial; /* in its tag in the table, which tells it from a later block at that address */
+    uint32_t serial; /* also in the block's tag, to tell it from a later block at that address */
     uint32_t size;
-    bool is_blamed; /* made by a blamed line, or holding what is */
+    bool is_blamed; /* made by a blamed line, or holding such an object */
 } NewBlock;
 
 typedef struct {
     NewBlock allocation;
     PyObject *object;
     PyTypeObject *type;
-    int32_t references, found; /* at the last look */
-    /* References that came as a Python function was entered, at this depth. They are its arguments
-     * or, if they outlast it, were taken by the native code that called it. */
+    int32_t references, found; /* its reference count, and how many we found, at the last scan */
+    /* References that were gained as a Python function was entered, and that function's depth. They are its arguments
+     * or, if they outlast the function, were taken by the native code that called it. */
     int32_t passing, passing_depth;
     uint32_t idle_scans;
     bool is_new, is_reachable, has_been_reachable;
     uint16_t gains[MOST_GAINS], gain_count; /* the calls that kept it */
-    uint16_t last_handed_to;                /* the call after which nothing in sight referred to it */
+    uint16_t last_handed_to;                /* the call after which no reference to it was found */
 } Followed;
 
 typedef struct {
-    PyObject *object, *holder; /* the first that was found to refer to it, unless that is a variable */
+    PyObject *object, *holder; /* `holder` is its first referrer, unless that is a variable */
     uint32_t scan;
     int32_t found;
     bool is_queued, is_followed;
@@ -56,7 +56,7 @@ typedef struct {
     PyObject *expanded;
     size_t new_count, count, queued, visits, visits_end, frames, type_count;
     uint32_t site, serial, scan;
-    uintptr_t types[]; /* of the heap's copy, in order */
+    uintptr_t types[]; /* the heap copy's types, sorted by address */
 } State;
 
 static Column memory;
@@ -75,7 +75,7 @@ bool lost_references_start(const Py_buffer *types, const Layouts *layouts) {
 
 void lost_references_end(void) { column_free(&memory); }
 
-/* These three need the lock. */
+/* The next three functions need the tables' lock. */
 
 static Block *block_of(const NewBlock *allocation) {
     Block *block = allocation->block ? table_find(&trace, allocation->block) : NULL;
@@ -88,7 +88,7 @@ static void forget(NewBlock *allocation) {
     allocation->block = 0;
 }
 
-/* A block that was sampled stays a sample. Any other goes into the table with no weight. */
+/* A block that is already sampled keeps its weight. Any other enters the table with a weight of 0. */
 static NewBlock add_to_table(uintptr_t address, size_t size, bool is_blamed) {
     state->serial = state->serial % (UINT32_MAX >> NATIVE_STACK_BITS) + 1;
     if (trace.slots && !table_find(&trace, address)) table_insert(&trace, (Block){address, size, 0, state->site, 0, 0});
@@ -105,7 +105,7 @@ void lost_references_note_block(void *address, size_t size, bool is_blamed) {
     table_unlock();
 }
 
-/* A block may be a table of keys or a buffer, so it counts only with a known type in the right place. */
+/* The object in a block, or NULL. A block may be a buffer, so it must have a known type at the right offset. */
 static PyObject *object_in(const NewBlock *allocation) {
     for (uint32_t offset = 0; offset <= 32 && offset + sizeof(PyObject) <= allocation->size; offset += 16) {
         PyObject *object = (PyObject *)(allocation->block + offset);
@@ -145,15 +145,15 @@ static bool update_followed(bool is_thorough) {
     return true;
 }
 
-/* One that is dead may wait on its type's list of free objects. From Python 3.14, the word that was
- * its count of references is then the address of the next. */
+/* A dead object may wait on its type's free list. Since Python 3.14, the word that held its reference count then holds
+ * the address of the next one. */
 static bool is_in_use(const Followed *each) {
     uintptr_t first_word;
     memcpy(&first_word, each->object, sizeof first_word);
     return Py_TYPE(each->object) == each->type && first_word > 0 && first_word < LOWEST_ADDRESS;
 }
 
-/* What this look has seen of an address. The table has room for more than one look can meet. */
+/* This scan's entry for an address. The table has more slots than one scan can fill. */
 static Visited *visited(PyObject *object) {
     size_t slot = spread((uintptr_t)object) >> (64 - VISITED_BITS);
     while (state->visited[slot].scan == state->scan && state->visited[slot].object != object) slot = (slot + 1) % (1 << VISITED_BITS);
@@ -161,7 +161,7 @@ static Visited *visited(PyObject *object) {
     return &state->visited[slot];
 }
 
-/* Code leads to all of the heap, and a frame's variables are counted as those of the thread. */
+/* Skips types, modules and functions, which lead to the whole heap, and frames, whose variables are counted apart. */
 static void enqueue(PyObject *object) {
     Visited *seen = visited(object);
     if (seen->is_queued || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) ||
@@ -181,7 +181,7 @@ static int count_reference(PyObject *child, Py_ssize_t position, PyObject *key, 
     return 0;
 }
 
-/* It may be stale, so it is no reference, but shows that a new object was given to Python. */
+/* A temporary may be stale, so it is not counted, but it shows that a new object reached Python code. */
 static int note_temporary(PyObject *address, Py_ssize_t position, PyObject *key, void *unused) {
     for (Followed *each = state->followed; each < state->followed + state->count; each++)
         if (each->object == address && each->is_new) each->is_reachable = each->has_been_reachable = true;
@@ -212,12 +212,12 @@ static void count_references(void) {
     }
 }
 
-/* Python reuses dead lists, dicts and tuples without the allocator, so those that hold a blamed
- * object are taken up as they come into sight. A module's globals are found as no one's. */
+/* Python reuses dead lists, dicts and tuples without calling the allocator, so those that hold a blamed object are
+ * followed as soon as a scan finds them. A module's globals are skipped, as they have no referrer. */
 static void follow_holders(void) {
     if (!table_try_lock()) return;
     for (size_t at = 0; at < state->count; at++) visited(state->followed[at].object)->is_followed = true;
-    for (size_t at = 0; at < state->count; at++) { /* it grows meanwhile */
+    for (size_t at = 0; at < state->count; at++) { /* `count` grows in this loop */
         PyObject *holder = state->followed[at].allocation.is_blamed ? visited(state->followed[at].object)->holder : NULL;
         if (!holder || visited(holder)->is_followed || !visited(holder)->found) continue;
         if (!(PyList_CheckExact(holder) || PyDict_CheckExact(holder) || PyTuple_CheckExact(holder))) continue;
@@ -229,7 +229,7 @@ static void follow_holders(void) {
     table_unlock();
 }
 
-/* An object that nothing is found to refer to has one reference all the same, on a frame's stack. */
+/* An object with no referrer found still has one legitimate reference, on a frame's value stack. */
 static int32_t unexplained(int32_t references, int32_t found) { return references - Py_MAX(found, 1); }
 
 static void note_gain(Followed *each) {
@@ -240,7 +240,7 @@ static void compare(Followed *each, int32_t depth, bool has_gap, bool is_thoroug
     int32_t references = (int32_t)Py_MIN(Py_REFCNT(each->object), INT32_MAX), found = visited(each->object)->found;
     int32_t now = unexplained(references, found), change = now - unexplained(each->references, each->found);
     if (has_gap && !each->is_new) {
-        /* There is no telling which call did it. */
+        /* Calls were missed, so we cannot tell which one changed the count. */
     } else if (change > 0 && references > each->references) {
         if (!is_entering_function()) note_gain(each);
         else each->passing_depth = each->passing ? each->passing_depth : depth, each->passing += change;
@@ -269,7 +269,7 @@ static bool has_changes(int32_t depth) {
 }
 
 bool lost_references_scan(bool has_gap, bool is_thorough) {
-    if (!update_followed(is_thorough)) return false; /* any of those that are followed may have been freed */
+    if (!update_followed(is_thorough)) return false; /* a followed object may have been freed */
     if (!state->count) return true;
     int32_t depth = stack_depth();
     if (!is_thorough && !has_changes(depth)) return true;

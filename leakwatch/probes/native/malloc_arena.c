@@ -1,7 +1,7 @@
-/* Has our threads use malloc's main arena. At a thread's first call to malloc or free, glibc would
- * give it an arena of its own, which takes 64 MiB of address space for good. Its only setting against
- * that, M_ARENA_MAX, would also bind the program's threads, so the thread's own choice is set here.
- * Both places are found by what they hold. If either is not found, nothing is written. */
+/* Makes our threads use malloc's main arena. At a thread's first malloc or free, glibc would give it its own arena,
+ * which takes 64 MiB of address space for good. M_ARENA_MAX would limit the program's threads too, so we set the
+ * thread's `thread_arena` variable instead. That variable and the main arena are found by searching for their contents.
+ * If either is not found, nothing is written. */
 #include "loader.h"
 
 #include <gnu/libc-version.h>
@@ -9,8 +9,8 @@
 #include <string.h>
 
 #define BINS 127
-#define ARENA_HEAD_BYTES 256 /* no fewer than come before the bins */
-/* More threads than there can be. glibc would abort if ours took the count below 0 as they end. */
+#define ARENA_HEAD_BYTES 256 /* at least the size of an arena's fields before its bins */
+/* Added to the arena's thread count, since glibc aborts if our exiting threads take that below 0. */
 #define MANY_THREADS ((size_t)1 << 40)
 
 /* The end of `struct malloc_state` in glibc's malloc.c, as it has been since 2.23. */
@@ -22,14 +22,14 @@ typedef struct {
 } ArenaEnd;
 
 typedef struct {
-    const uintptr_t *thread_words; /* libc's variables of the calling thread */
+    const uintptr_t *thread_words; /* libc's thread-local variables, for the calling thread */
     size_t thread_word_count;
     uintptr_t data_start, data_end;
 } Libc;
 
 static uintptr_t main_arena;
 static ArenaEnd *main_arena_end;
-static ptrdiff_t choice_offset; /* of glibc's `thread_arena` from `this_thread`: the same in every thread */
+static ptrdiff_t choice_offset; /* of `thread_arena` from `this_thread`: the same in every thread */
 
 static int find_libc(struct dl_phdr_info *info, size_t size, void *argument) {
     Libc *libc = argument;
@@ -45,7 +45,7 @@ static int find_libc(struct dl_phdr_info *info, size_t size, void *argument) {
     return 1;
 }
 
-/* An empty bin's two links lead to a block whose own links they would be. */
+/* An empty bin links to itself, as if it were a block whose two links lie 16 bytes in. */
 static bool is_empty_bin(const uintptr_t *bin) { return bin[0] == (uintptr_t)bin - 16 && bin[1] == bin[0]; }
 
 static ArenaEnd *find_main_arena_end(const Libc *libc) {
@@ -82,7 +82,7 @@ static void find_choice(const Libc *libc, ArenaEnd *end) {
     }
 }
 
-/* On a thread that has called malloc. */
+/* Call this on a thread that has already called malloc. */
 void malloc_arena_find(void) {
     Libc libc = {0};
     if (strverscmp(gnu_get_libc_version(), "2.26") < 0) return;
@@ -93,7 +93,7 @@ void malloc_arena_find(void) {
     if (end) find_choice(&libc, end);
 }
 
-/* On a new thread, before it calls malloc or free. */
+/* Call this on a new thread, before it calls malloc or free. */
 void malloc_arena_share(void) {
     uintptr_t *choice = (uintptr_t *)((uintptr_t)&this_thread + (uintptr_t)choice_offset);
     if (!main_arena || *choice) return;

@@ -1,4 +1,4 @@
-/* The Python face of the extension. _native.pyi documents each function. */
+/* The extension's Python interface. _native.pyi documents each function. */
 #include "cuda.h"
 
 #include <fcntl.h>
@@ -157,7 +157,7 @@ static PyObject *string_of(Text text) {
     return PyUnicode_FromKindAndData(text.kind, text.data, text.length);
 }
 
-/* No lock: a frame never changes, and only a holder of the GIL can unmap it. */
+/* Needs no lock: a frame never changes, and only a thread that holds the GIL can unmap it. */
 PyObject *frame(PyObject *self, PyObject *arguments) {
     unsigned long index;
     int of_devices = false;
@@ -245,13 +245,13 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
 EVERY_FUNCTION(DECLARE)
 static PyMethodDef methods[] = {EVERY_FUNCTION(DEFINE){0}};
 
-/* With a size of 0, each interpreter that imports it calls the function below. */
+/* With a size of 0, each interpreter that imports the module calls the function below. */
 static struct PyModuleDef module = {
     .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = 0, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static bool initialised; /* fork handlers registered twice would run twice */
-    if (PyInterpreterState_Get() != PyInterpreterState_Main()) /* its state is the process's, and holds objects */
+    if (PyInterpreterState_Get() != PyInterpreterState_Main()) /* our state is global, and holds objects */
         return PyErr_Format(PyExc_ImportError, "leakwatch's extension serves only the main interpreter");
     if (!initialised) {
         if (!collector_init() || !column_init()) return NULL;

@@ -72,7 +72,7 @@ static Py_ssize_t array_bytes(const Array *array) {
     return array_count(array) ? bytes : 0;
 }
 
-/* How far into its block an instance lies. */
+/* The offset of an instance within its allocated block. */
 uint8_t header_bytes_of(PyTypeObject *type) {
     uint8_t bytes = PyType_IS_GC(type) ? 16 : 0;
 #if PY_VERSION_HEX >= 0x030C0000
@@ -83,8 +83,8 @@ uint8_t header_bytes_of(PyTypeObject *type) {
     return bytes;
 }
 
-/* Before 3.12 an extension can make a string that has no characters until it is first used. Asking
- * for its length fails an assertion. */
+/* Before 3.12, an extension can make a string that has no characters until it is first used. Asking for such a string's
+ * length fails an assertion. */
 static bool is_ready(PyObject *text) {
 #if PY_VERSION_HEX < 0x030C0000
     return PyUnicode_IS_READY(text);
@@ -129,7 +129,7 @@ DeviceTensor device_tensor_of(PyObject *object, const Layout *layout, uint32_t n
                           (uint8_t)(READ(device) >> 8), (uint8_t)READ(trainable)};
 }
 
-/* The newest first, since those are the ones that were sampled. */
+/* Visits the newest items first, since those are the ones that were sampled. */
 static int each_item(PyObject **items, Py_ssize_t count, Visit visit, void *context) {
     while (count--)
         if (items[count] && visit(items[count], count, NULL, context)) return 1;
@@ -144,7 +144,7 @@ static int each_entry(PyObject *dict, Visit visit, void *context) {
     return 0;
 }
 
-/* NumPy does not tell the collector of these. */
+/* An array's base and its object entries, which NumPy does not show to the collector. */
 static int array_each_child(const Array *array, Visit visit, void *context) {
     if (array->base && visit(array->base, 0, NULL, context)) return 1;
     bool has_objects = array->data && array->flags & OWNS_DATA && array->flags & CONTIGUOUS &&
@@ -167,7 +167,7 @@ static int visit_next(PyObject *child, void *argument) {
     return traversal->visit(child, position, NULL, traversal->context);
 }
 
-/* Functions are a fifth of a framework's objects, and most of what they refer to is only text. */
+/* A fast path, since functions are a fifth of a framework's objects and mostly refer to plain text. */
 static int function_each_child(const PyFunctionObject *function, Visit visit, void *context) {
     PyObject *texts[] = {function->func_code, function->func_name, function->func_qualname,
                          function->func_doc, function->func_module};
@@ -202,7 +202,7 @@ int each_child(PyObject *object, bool is_known_tracked, const Layout *layout, Vi
     return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
 }
 
-/* A string of our own: a reference to the program's would write to its page. */
+/* Copies a string, since taking a reference to the program's would write to its page. */
 PyObject *text_copy(PyObject *text) {
     if (!is_ready(text)) return PyUnicode_New(0, 0);
     return PyUnicode_FromKindAndData(PyUnicode_KIND(text), PyUnicode_DATA(text),
@@ -221,13 +221,13 @@ PyObject *string_entry(PyObject *dict, const char *name) {
     return value && PyUnicode_Check(value) ? value : NULL;
 }
 
-/* `sys.modules` may hold anything. */
+/* A module's globals, or NULL: `sys.modules` may hold anything. */
 PyObject *module_namespace(PyObject *modules, PyObject *name) {
     PyObject *module = PyUnicode_CheckExact(name) ? PyDict_GetItem(modules, name) : NULL;
     return module && PyModule_Check(module) ? namespace_of(module) : NULL;
 }
 
-/* Takes over `item`, which is NULL after an error. */
+/* Steals the reference to `item`, which may be NULL after an error. */
 bool append_new(PyObject *list, PyObject *item) {
     bool appended = item && !PyList_Append(list, item);
     Py_XDECREF(item);

@@ -1,7 +1,6 @@
-/* Points the loaded libraries' import tables at the hooks, and back. Call without the GIL:
- * this waits for the loader, and a library's constructor may be waiting for the GIL.
- * Nothing may call malloc under the loader's locks: a profiler that sits in malloc, as memray does,
- * takes its own lock first and the loader's second. */
+/* Points the loaded libraries' import tables at the hooks, and back. Call it without the GIL: it waits for the loader,
+ * and a library's constructor may be waiting for the GIL. Nothing here may call malloc under the loader's locks, since
+ * a profiler that hooks malloc, as memray does, takes its own lock before the loader's. */
 #include "loader.h"
 
 #include <dlfcn.h>
@@ -37,12 +36,12 @@ static bool is_runtime(const Library *library) {
 
 typedef struct {
     Library items[MOST_PROVIDERS];
-    uint64_t offers[MOST_PROVIDERS]; /* a bit for each missing function that it has: a dlsym that fails allocates */
+    uint64_t offers[MOST_PROVIDERS]; /* a bit for each missing function that it defines: a failed dlsym allocates */
     size_t count;
     bool has_seen_runtime;
 } Providers;
 
-/* The runtime's libraries, and those before them, among which is any that was preloaded. */
+/* Collects the C and C++ runtime's libraries, and those loaded before libc, which include any preloaded ones. */
 static int add_provider(struct dl_phdr_info *info, size_t size, void *argument) {
     static char names[MOST_PROVIDERS][PATH_MAX];
     Providers *providers = argument;
@@ -60,9 +59,9 @@ static int add_provider(struct dl_phdr_info *info, size_t size, void *argument) 
     return providers->count == MOST_PROVIDERS;
 }
 
-/* The first definition in load order is what an import binds to, a preloaded allocator included.
- * RTLD_DEFAULT would not do: it gives a non-PIE executable's own stub, which we patch.
- * True if it has found any that were missing. */
+/* Finds each function's first definition in load order, which is what an import binds to, even in a preloaded
+ * allocator. RTLD_DEFAULT would give a non-PIE executable's own stub, which we patch. Returns true if it found any
+ * function that was missing. */
 static bool find_real_functions(void) {
     bool has_found = false;
     Providers providers = {0};
@@ -71,7 +70,7 @@ static bool find_real_functions(void) {
     for (size_t index = 0; index < providers.count; index++) {
         const Library *library = &providers.items[index];
         bool past_preloads = *redirects[0].real && !contains(library, *redirects[0].real);
-        /* Never closed: code that we call must outlive its users. */
+        /* The handle is never closed, since the hooks call into this library for good. */
         void *handle = !providers.offers[index] || (past_preloads && !is_runtime(library))
                            ? NULL
                            : dlopen(library->name, RTLD_LAZY | RTLD_NOLOAD);
@@ -83,7 +82,7 @@ static bool find_real_functions(void) {
             has_found = true;
         }
     }
-    dlerror(); /* a failed look-up of ours is not the next caller's error */
+    dlerror(); /* clears our failed look-ups, so that the program does not see them */
     loader_leave();
     return has_found;
 }
@@ -94,20 +93,20 @@ static bool must_stay_unpatched(const Library *library) {
 }
 
 typedef struct {
-    const Redirect *end; /* those before it are put in, and the others taken out */
+    const Redirect *end; /* redirects before this are installed, and the rest removed */
     bool is_lazy;
     const ElfW(Sym) *symbols;
     const char *names;
     uintptr_t open_page;
     uint8_t wanted[1 << WANTED_BITS]; /* a filter of the values to replace: most slots hold none */
     enum { UNKNOWN, ONE_DEFINITION, SEVERAL_DEFINITIONS } definitions[MOST_REDIRECTS];
-    unsigned long long loads, unloads; /* so far, when all libraries were last complete */
-    size_t left, done;                 /* the libraries that the loader has yet to list, and has listed */
+    unsigned long long loads, unloads; /* the loader's counts when every library was last fully loaded */
+    size_t left, done;                 /* how many libraries are still to come, and are done */
 } Pass;
 
 static size_t wanted_cell(const void *value) { return spread((uintptr_t)value) >> (64 - WANTED_BITS); }
 
-/* Some linkers put the table in a segment that also holds code. */
+/* A page's protection. Some linkers put the import table in a segment that also holds code. */
 static int protection_of(const Library *library, uintptr_t page) {
     for (const ElfW(Phdr) *each = library->headers; each < library->headers + library->header_count; each++) {
         uintptr_t start = library->base + each->p_vaddr;
@@ -129,7 +128,7 @@ static void write_slot(const Library *library, Pass *pass, void **slot, void *va
     uintptr_t page = (uintptr_t)slot & ~(page_size - 1);
     if (page != pass->open_page) {
         close_page(library, pass);
-        /* Also where it should be writable already: another tool may have protected it. */
+        /* Do this even if the page should be writable already: another tool may have protected it. */
         if (mprotect((void *)page, page_size, protection_of(library, page) | PROT_WRITE)) return;
         pass->open_page = page;
     }
@@ -164,7 +163,7 @@ static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *en
         if (!unbound && !pass->wanted[wanted_cell(value)]) continue;
         for (const Redirect *to = redirects; to < redirects + redirect_count; to++) {
             if (!*to->real) continue;
-            /* Only a slot that leads to the real function is taken; any other keeps its own. */
+            /* Replace only a slot that leads to the real function, so that another tool's hook stays. */
             bool install = to < pass->end;
             if (value == (install ? *to->real : to->hook) ||
                 (install && unbound && !strcmp(unbound, to->name) && would_bind_to_real(library, pass, to))) {
@@ -182,7 +181,7 @@ static int find_definition(struct dl_phdr_info *info, size_t size, void *argumen
     return !!(*to->real = definition_in(&library, to->name));
 }
 
-/* By name, for an import that only one library has. Another tool's hook in the slot is left alone. */
+/* Patches by name an import that only one library has. Another tool's hook in the slot is left alone. */
 static void patch_by_name(const Library *library, Pass *pass, LibraryRedirect *redirect, const ElfW(Rela) *entries, size_t count) {
     const Redirect *to = &redirect->to;
     for (const ElfW(Rela) *entry = entries; count--; entry++) {
@@ -218,7 +217,7 @@ static int count_library(struct dl_phdr_info *info, size_t size, void *count) {
     return 0;
 }
 
-/* A library is listed before it is relocated. New ones come last, and wait for the next pass. */
+/* The loader lists a library before relocating it. New ones come last, and are left for the next pass. */
 static int patch_if_complete(struct dl_phdr_info *info, size_t size, void *argument) {
     Pass *pass = argument;
     if (!pass->left) dl_iterate_phdr(count_library, &pass->left);
@@ -237,8 +236,8 @@ static int read_loads(struct dl_phdr_info *info, size_t size, void *argument) {
     return 1;
 }
 
-/* No library is opened for this: one that the program closed meanwhile would stay loaded, and its
- * next `dlopen` would give the old code. */
+/* This calls dlopen on no library. If the program closed one meanwhile, our handle would keep it loaded, and the
+ * program's next dlopen would get the old code. */
 static void patch_libraries(void) {
     Pass pass = {.end = redirects + (for_trace ? redirect_count : for_coarse_table ? coarse_redirect_count : 0)};
     loader_enter();
@@ -265,8 +264,8 @@ void patch_for(const Table *table, bool is_wanted) {
     pthread_mutex_unlock(&mutex);
 }
 
-/* New libraries are noticed by polling: a hook on dlopen would break its caller's RUNPATH.
- * One of them may be the C++ runtime, and looking up its functions allocates. */
+/* New libraries are found by polling, since a hook on dlopen would break its caller's RUNPATH. A new one may be the C++
+ * runtime, and looking up its functions allocates. */
 void patch_new_libraries(bool may_allocate) {
     pthread_mutex_lock(&mutex);
     if (may_allocate && find_real_functions()) patched.libraries = 0;
@@ -279,7 +278,7 @@ bool patch_serves_devices(void) { return for_coarse_table || for_trace; }
 
 bool patch_has_unsearched_libraries(void) { return patch_serves_devices() && LOAD(searched_loads) < LOAD(patched.loads); }
 
-/* The thread that had the lock, if any, may not have got as far as the libraries. */
+/* If a thread of the parent's held the lock, it may have been halfway, so patch everything again. */
 static void in_child(void) {
     if (pthread_mutex_trylock(&mutex)) patched.libraries = 0;
     pthread_mutex_init(&mutex, NULL);

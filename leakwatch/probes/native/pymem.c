@@ -15,12 +15,12 @@ PyAPI_FUNC(const char *) _PyMem_GetCurrentAllocatorName(void);
 
 static PyMemAllocatorEx pristine, below_memory, below_objects;
 static PyObjectArenaAllocator below_arenas;
-static size_t largest_pooled; /* 0 unless pymalloc lies directly beneath us */
+static size_t largest_pooled; /* 0 unless we wrap pymalloc directly */
 static size_t largest_passed; /* the same, or 0 while every block must be seen */
 static bool reached;
-static int working_threads; /* of our own */
+static int working_threads; /* how many of our threads are not asleep */
 
-/* Nearly every call ends here: nothing beneath can count it again, so it is passed straight on. */
+/* The fast path. A small block comes from pymalloc's arenas, so no inner hook can count it again. */
 static inline bool passes_unsampled(size_t size) {
     int64_t left = this_thread.until_sample - (int64_t)size;
     if (UNLIKELY(size - 1 >= largest_passed || left < 0 || LOAD(frameless_site))) return false;
@@ -28,7 +28,7 @@ static inline bool passes_unsampled(size_t size) {
     return true;
 }
 
-/* An arena's objects are counted, so its mapping must not be. */
+/* An arena's objects are sampled one by one, so its mapping must not be sampled too. */
 static void *allocate_arena(void *context, size_t size) {
     bool was_skipping = this_thread.skips_sampling;
     this_thread.skips_sampling = true;
@@ -64,7 +64,7 @@ static inline void *resize(const PyMemAllocatorEx *below, void *old, size_t size
     return counted ? finish(below, block, size, caller) : block;
 }
 
-/* `inside` keeps the malloc or mmap beneath from counting the same block again. */
+/* `skips_sampling` keeps the inner malloc or mmap from counting the same block again. */
 static NOINLINE void *allocate(const PyMemAllocatorEx *below, size_t size, void *caller) {
     if (!counting()) {
         before_uncounted(size);
@@ -102,7 +102,7 @@ static NOINLINE void release(const PyMemAllocatorEx *below, void *block) {
 WRAPPERS(below_memory)
 WRAPPERS(below_objects)
 
-/* Tried by a call, since we may lie beneath another wrapper, or have been dropped by one. */
+/* Tests with a real call, since another tool's wrapper may be on top of ours, or may have removed it. */
 bool pymem_is_wrapped(void) {
     reached = false;
     PyObject_Free(PyObject_Calloc(1, 1));
@@ -119,7 +119,7 @@ void pymem_wrap(void) {
     STORE(armed, false); /* a trace in progress has missed calls */
     const char *name = _PyMem_GetCurrentAllocatorName();
     largest_passed = largest_pooled = name && !strcmp(name, "pymalloc") ? LARGEST_POOLED : 0;
-    if (!below_arenas.alloc) { /* once and for good: arenas are rare */
+    if (!below_arenas.alloc) { /* never unwrapped, since arenas are rarely allocated */
         PyObject_GetArenaAllocator(&below_arenas);
         PyObject_SetArenaAllocator(
             &(PyObjectArenaAllocator){below_arenas.ctx, allocate_arena, below_arenas.free});
@@ -128,7 +128,7 @@ void pymem_wrap(void) {
     WRAP(PYMEM_DOMAIN_OBJ, below_objects);
 }
 
-/* Beneath another wrapper we cannot be taken out, and stay as a pass-through. */
+/* If another tool's wrapper is on top of ours, we cannot be removed, and stay as a pass-through. */
 void pymem_unwrap(void) {
     PyMemAllocatorEx top;
     PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
@@ -137,14 +137,14 @@ void pymem_unwrap(void) {
     PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &below_objects);
 }
 
-/* The wrappers are in place while a thread of ours works, so that it sets off no collection. */
+/* The wrappers stay in place while one of our threads works, to keep it from triggering a collection. */
 void pymem_set_working(bool is_working) {
     this_thread.skips_sampling = this_thread.is_ours = true;
     this_thread.until_sample = 0;
     working_threads += is_working ? 1 : -1;
     if (is_working) {
         pymem_wrap();
-        collector_postpone(); /* on Python 3.12, any thread runs one that the program has made due */
+        collector_postpone(); /* on Python 3.12, any thread may run a collection that is due */
     } else {
         pymem_unwrap();
         collector_resume();
@@ -163,7 +163,7 @@ void pymem_init(void) {
     pthread_atfork(NULL, NULL, in_child);
 }
 
-/* CPython gives its small-object figures only while its own `malloc` is in place. Only that is put back,
+/* CPython prints its small-object figures only while its own `malloc` is installed. Only `malloc` is swapped back,
  * since a subinterpreter's thread may free a sampled object meanwhile. */
 bool pymem_print_stats(char *text, size_t size) {
     FILE *stream = fmemopen(text, size, "w");

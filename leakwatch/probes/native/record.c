@@ -1,13 +1,13 @@
-/* Writes a record without the GIL, malloc or any lock, so that a hook can. probes/recorder.py reads it. */
+/* Writes a flight record without the GIL, malloc or any lock, so that a hook can. probes/recorder.py reads it. */
 #include "recorder.h"
 
 #include "kernel.h"
 #include "loader.h"
 #include "threads.h"
 
-/* A site with less than this share of the ledger is left out, which also bounds their number. */
+/* A site with less than this share of the table's bytes is left out, which also bounds their number. */
 #define LEAST_SHARE 0.001
-/* Only a block of this size is likely to have pages that were never written. */
+/* Smaller blocks are unlikely to have unwritten pages, and are assumed to be resident. */
 #define LEAST_CHECKED_BYTES (128 * 1024)
 #define PAGES_AT_ONCE 1024
 
@@ -18,7 +18,7 @@ Sizes read_sizes(void) {
     return (Sizes){size * page, resident * page, (resident - shared) * page};
 }
 
-/* Of a block of one page or more. */
+/* The share of a block that is resident. The block must be at least one page long. */
 double resident_share(uintptr_t address, size_t size) {
     unsigned char flags[PAGES_AT_ONCE];
     size_t page = (size_t)getpagesize(), pages = size / page, resident = 0;
@@ -36,7 +36,7 @@ static void put_character(Draft *draft, char character) {
     else draft->has_failed = true;
 }
 
-/* No floating point, whose form depends on the program's locale. */
+/* Use no floating point here, since its format depends on the program's locale. */
 __attribute__((format(printf, 2, 3))) static void put(Draft *draft, const char *format, ...) {
     char text[256];
     va_list arguments;
@@ -59,7 +59,7 @@ static void put_text(Draft *draft, Text text) {
 
 static long long milliseconds(double seconds) { return (long long)(1000 * seconds); }
 
-/* Its frames or, on a thread that has none, the library that asked. */
+/* Writes a site's frames or, for a thread that has none, the library that allocated. */
 static void put_origin(Draft *draft, const Sites *sites, uint32_t index) {
     const Site *site = site_at(sites, index);
     put(draft, "\"stack\":[");
@@ -116,7 +116,7 @@ static void put_frames(Draft *draft, const Sites *sites) {
     put(draft, "}");
 }
 
-/* Our other mappings, such as a copy of the heap, are filled as they are made. */
+/* Site stores are measured. Our other mappings, such as a heap copy, are written as they are made. */
 static size_t own_resident_bytes(void) {
     double resident = (double)LOAD(own_mapped_bytes) - (double)reserve_bytes();
     for (Table **table = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *table; table++) {
@@ -128,7 +128,7 @@ static size_t own_resident_bytes(void) {
     return (size_t)Py_MAX(resident, 0);
 }
 
-/* From the draft's blocks. The sites are read with no lock, so the caller keeps them from being freed. */
+/* Composes a record from the draft's blocks. It reads the sites with no lock, so the caller must keep them mapped. */
 bool record_compose(Draft *draft, const Sites *sites, const Situation *situation) {
     Refusal refused = situation->refusal;
     draft->text.size = draft->has_failed = 0;
@@ -149,7 +149,7 @@ bool record_compose(Draft *draft, const Sites *sites, const Situation *situation
     return !draft->has_failed;
 }
 
-/* A folder that is missing is not made. */
+/* Does nothing if the folder does not exist. */
 void record_save(const Column *text, const char *folder, const char *kind) {
     char draft[32], name[32];
     snprintf(draft, sizeof draft, "%ld.draft", syscall(SYS_gettid));

@@ -26,7 +26,7 @@ typedef struct {
 
 #define COARSE_BLOCKS ((1 << COARSE_SLOT_BITS) + COARSE_RANGES)
 
-/* What composing a record needs. It is kept ready, since there may be no memory to be had by then. */
+/* The memory for composing a record. It is allocated in advance, since none may be left when it is needed. */
 typedef struct {
     Column text;
     bool has_failed;

@@ -1,6 +1,6 @@
-/* Address space that is kept for our own threads under `ulimit -v` or `-d`. They share the program's heap,
- * and could not explain why it ran out if it had left them nothing. It is given up a piece at a time,
- * when an allocation of theirs fails, so that the program does not take it first. */
+/* Address space that is reserved for our own threads under `ulimit -v` or `-d`. They share the program's heap, and need
+ * some memory to explain why it ran out. The reserve is released a piece at a time, when one of their allocations
+ * fails, so that the program does not take it first. */
 #include "sampler.h"
 
 #include <errno.h>
@@ -19,7 +19,7 @@ static bool is_limited(int resource) {
     return !getrlimit(resource, &limit) && limit.rlim_cur != RLIM_INFINITY;
 }
 
-/* Once in a recording, as soon as there is such a limit. */
+/* Takes the reserve once per recording, as soon as such a limit is set. */
 void reserve_take_if_limited(void) {
     if (reserve || !(is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA))) return;
     char *pages = map_pages(PIECES * PIECE_BYTES);
@@ -35,7 +35,7 @@ static bool give_up_a_piece(void) {
     return left;
 }
 
-/* After an allocation has failed. True if it is worth trying again. */
+/* Call after an allocation has failed. Returns true if a piece was released, so that a retry may work. */
 bool reserve_makes_room_for(size_t size) {
     return this_thread.is_ours && errno == ENOMEM && size <= reserve_bytes() && give_up_a_piece();
 }

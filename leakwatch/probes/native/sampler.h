@@ -25,7 +25,7 @@
 #define EXCHANGE(x, value) __atomic_exchange_n(&(x), (value), __ATOMIC_SEQ_CST)
 #define REPLACE(x, expected, value) \
     __atomic_compare_exchange_n(&(x), &(expected), (value), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
-/* For what every call to malloc or free reads, so that it shares a page. */
+/* Marks the data that every malloc or free reads, so that it all shares one page. */
 #define HOT __attribute__((section("hot_data")))
 
 /* Where a block came from. The order is that of `Pool` in readings.py. */
@@ -33,11 +33,11 @@ typedef enum { PYTHON, MALLOC, MAPPING, SHARED, THREAD, DESCRIPTOR, DEVICE, PROC
 
 typedef struct {
     int64_t until_sample; /* bytes that this thread allocates before its next sample */
-    size_t until_record;  /* and before its next for the ledger */
+    size_t until_record;  /* the same, for the coarse table */
     uint64_t random;
-    uint32_t interval; /* the mean of the gap last drawn; 0 before the first */
-    bool has_drawn;    /* a gap for the ledger */
-    bool skips_sampling;       /* in an allocator that is counted already, or in our own thread */
+    uint32_t interval; /* the mean of the last gap drawn; 0 before the first */
+    bool has_drawn;    /* whether a gap for the coarse table has been drawn */
+    bool skips_sampling;       /* inside an allocator that is already counted, or on one of our threads */
     bool is_ours;      /* one of leakwatch's own threads */
     bool is_stepped;   /* the main thread, once stepping.c has run on it */
     int started_pid;   /* left here by a child of `vfork`, which shares this thread's memory */
@@ -46,12 +46,13 @@ typedef struct {
 /* initial-exec: the default model calls into the loader, which may call malloc. */
 extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")));
 
-/* table.c: the sampled blocks, in three tables. The trace is fine, and is armed now and then to find
- * a leak. The ledger is coarse, and is kept for as long as the watch runs. So is the devices'
- * ledger, which has every block of theirs until it is full. */
+/* table.c: the sampled blocks, in three tables. `trace` samples finely, and is armed now and then to find a leak.
+ * `coarse_table` is the flight recorder's, and is on for as long as the watch runs. So is `device_table`, which has
+ * every GPU block until it is full. A full table is "thinned": its interval doubles, and samples are dropped to
+ * match. */
 
 #define MAX_BLOCKS (1 << 15)
-/* The ledger has one sample for this many bytes, and every block of this size or more. */
+/* The coarse table has one sample per this many bytes, and every block of this size or more. */
 #define COARSE_INTERVAL (512 * 1024)
 #define COARSE_SLOT_BITS 13
 #define COARSE_RANGES 2048
@@ -59,10 +60,10 @@ extern __thread ThreadState this_thread __attribute__((tls_model("initial-exec")
 typedef struct {
     uintptr_t address;
     size_t size;
-    float weight; /* how many blocks of this size the sample stands for */
+    float weight; /* how many blocks of this size the sample represents */
     uint32_t site;
-    uint32_t generation; /* of the sites that `site` is one of */
-    uint32_t tag;        /* on a device its turn; in the trace its native stack, and above that keepers.c's serial */
+    uint32_t generation; /* of the site store that `site` indexes */
+    uint32_t tag;        /* a device's iteration; in the trace, a native stack and above it a `NewBlock`'s serial */
 } Block;
 
 typedef struct {
@@ -74,17 +75,17 @@ typedef struct Sites Sites;
 
 typedef struct {
     const uint32_t first_slot_bits, most_slot_bits, most_ranges, most_sites;
-    uint32_t slot_bits; /* it doubles as it fills: a table that is used at every block must stay in the cache */
+    uint32_t slot_bits; /* grows as it fills, so that a busy table stays in the cache */
     Block *slots;      /* NULL while it is closed */
     Block *ranges;     /* mappings, which can be released in part */
     Sites *sites;
-    Sites *retired; /* the last generation's, while a hook may still be using them */
+    Sites *retired; /* the previous site store, while a hook may still be using it */
     uint32_t block_count, range_count, least_interval, generation;
-    double bytes; /* that all its samples stand for */
+    double bytes; /* the total that its samples represent */
     Counters counters;
 } Table;
 
-/* A block as each table had it. The address is 0 where one did not. */
+/* A removed block as each table had it. The address is 0 for a table that did not have it. */
 typedef struct {
     Block traced, recorded;
 } Removed;
@@ -110,10 +111,10 @@ double seconds_on(int clock);
 double uniform(void);
 double weight_of(size_t size, uint32_t interval);
 
-/* filter.c: which addresses the trace or the ledger may have. Change it with the tables locked. */
+/* filter.c: which addresses the trace or the coarse table may have. Change it with the tables locked. */
 
 #define FILTER_CELLS (1 << 17)
-/* A filter of each size, in which a bit is set where a sampled address may be. That of N bits begins at bit N. */
+/* One filter of each size, with a bit set where a sampled address may be. The N-bit filter starts at bit N. */
 extern uint64_t filters[2 * FILTER_CELLS / 64];
 extern size_t filter_size; /* the smallest that is sparse enough */
 
@@ -127,21 +128,21 @@ void filter_clear(void);
 /* changes.c: how hooks change the tables without ever waiting for their lock */
 
 typedef struct Change {
-    void (*apply)(const struct Change *); /* is called with the tables locked */
+    void (*apply)(const struct Change *); /* called with the tables locked */
     Block block;
-    size_t allocated, reserved; /* these four are a device's */
+    size_t allocated, reserved; /* this line and the next two are for a device's blocks */
     int8_t device;
     bool runs_model;
-    bool adds_block; /* whose release a hook on `free` or `munmap` must notice */
+    bool adds_block; /* so `free` and `munmap` must notice it while it is queued */
 } Change;
 
 #define PENDING_CELLS 4096
-/* The blocks that wait to be added, and so are not in the filter yet: in all, and by address. */
+/* Counts of the queued blocks, which are not in the filter yet: in total, and by address. */
 extern uint32_t pending_count;
 extern uint16_t pending_in_cell[PENDING_CELLS];
 
 static inline bool may_be_sampled(uintptr_t address) {
-    /* In this order, since a block enters the filter before it stops being counted as arriving. */
+    /* Check in this order, since a block enters the filter before it stops being counted as pending. */
     if (UNLIKELY(LOAD_IN_ORDER(pending_count)) && LOAD_IN_ORDER(pending_in_cell[filter_cell(address, PENDING_CELLS)])) return true;
     size_t size = LOAD(filter_size);
     return UNLIKELY(filter_has(size + filter_cell(address, size))) && filter_has(FILTER_CELLS + filter_cell(address, FILTER_CELLS));
@@ -157,14 +158,14 @@ bool note_freed(uintptr_t address, Removed *removed);
 void note_freed_unseen(uintptr_t address);
 void note_unmapped(uintptr_t start, size_t size);
 void put_back(const Removed *removed);
-/* Between these two calls, a table's memory stays mapped. The first gives NULL if it is closed, and
- * the second is then left out. */
+/* Between these two calls, a table's memory stays mapped. If the table is closed, `begin_access` returns NULL and
+ * `end_access` must not be called. */
 Sites *begin_access(const Table *table);
 void end_access(void);
 bool wait_for_accesses(void);
 bool wait_until_zero(const uint32_t *count); /* false if that takes a second */
 
-/* trace.c: the trace's choice of blocks */
+/* trace.c: which blocks the trace samples */
 
 extern bool armed;
 extern uint32_t frameless_site; /* 1 + a site with no frames that was sampled just now, or 0 */
@@ -173,10 +174,10 @@ void trace_sample(uintptr_t address, size_t size, Pool pool, void *caller);
 void trace_count(uintptr_t key, Pool pool, void *caller);
 void trace_vote_for_waiting_call(void);
 
-/* sites.c: the stacks that blocks came from. Call during a visit, or with the tables locked. */
+/* sites.c: the stacks that blocks came from. Call after `begin_access`, or with the tables locked. */
 
 #define TRACE_SITES (1 << 16)
-#define COARSE_SITES (1 << 15) /* and the devices' ledger's */
+#define COARSE_SITES (1 << 15) /* also for the device table */
 #define SITES_PER_FRAME 2
 #define MAX_DEPTH 256
 #define NATIVE_DEPTH 48
@@ -197,9 +198,9 @@ typedef struct {
 
 typedef struct {
     uint64_t key;
-    double bytes, sampled_at; /* the latest time or, on a device, one more than the first turn */
+    double bytes, sampled_at; /* `sampled_at` is a time or, on a device, its first iteration + 1 */
     uint32_t samples, frames_at;
-    uint32_t waiter, votes; /* with no frames of its own: where Python mostly went on from */
+    uint32_t waiter, votes; /* for a site with no frames: the site where Python most often ran next */
     float unwound_at_bytes;
     uint16_t depth;
     uint8_t pool, rises, unwinds_left;
@@ -212,11 +213,11 @@ typedef struct {
 } NativeStack;
 
 typedef struct {
-    void *innermost; /* a frame of the calling thread's */
+    void *innermost; /* the calling thread's innermost frame */
     int depth;
     uint64_t key;
     uintptr_t marked_self; /* the first argument of the innermost call of `marked_code`; never read */
-    const Site *outer;     /* whose frames go outside these, or NULL */
+    const Site *outer;     /* a site whose frames go outside these, or NULL */
 } Stack;
 
 Sites *sites_open(const Table *table, uint32_t generation);
@@ -232,7 +233,7 @@ uint32_t frames_count(const Sites *store);
 Site *site_at(const Sites *store, uint32_t index);
 const uint16_t *site_frames(const Sites *store, const Site *site);
 const Frame *frame_at(const Sites *store, uint32_t index);
-/* Native stacks are numbered from 1. It gives 0 if there is no room. */
+/* Native stacks are numbered from 1. Returns 0 if there is no room. */
 uint32_t native_stack_find(Sites *store, NativeStack *stack);
 const NativeStack *native_stack_at(const Sites *store, uint32_t number);
 
@@ -248,7 +249,7 @@ uint32_t commonest_native_stack(uint32_t site);
 void stepping_note_allocation(void *block, size_t size, bool may_be_object, void *caller);
 void stepping_end(void);
 
-/* ledger.c: what the flight recorder knows of allocations */
+/* coarse_table.c: what the flight recorder knows of allocations */
 
 typedef struct {
     size_t size; /* 0 if there has been none */
@@ -267,7 +268,7 @@ void stack_capture(Stack *stack);
 uint64_t stack_fingerprint(void);
 uint64_t innermost_frame_key(void);
 bool is_entering_function(void);
-void *next_frame(void **rest); /* the first complete one from `*rest` outwards, which then moves past it */
+void *next_frame(void **rest); /* returns the first complete frame from `*rest` outwards, and advances `*rest` */
 uint64_t frame_key(void *frame);
 void frame_describe(void *frame, Frame *description);
 void stop_reading_frames(void);
@@ -282,9 +283,9 @@ typedef struct {
 
 #define MOST_REDIRECTS 64 /* each has a bit in a word */
 extern const Redirect redirects[];
-extern const size_t redirect_count, coarse_redirect_count; /* the ledger needs only the first */
+extern const size_t redirect_count, coarse_redirect_count; /* the coarse table needs only the first few */
 
-/* An import of one library alone. The list ends with an empty one. */
+/* A redirect for one library's import only. The list ends with an empty entry. */
 typedef struct {
     const char *library;
     Redirect to;
@@ -322,7 +323,7 @@ void pymem_set_working(bool is_working);
 void pymem_see_every_block(bool is_wanted);
 bool pymem_print_stats(char *text, size_t size);
 
-/* collector.c and doorbell.c: what else is done from within Python's allocator */
+/* collector.c and doorbell.c: other work that is done from within Python's allocator */
 
 void collector_postpone(void);
 void collector_resume(void);
@@ -337,7 +338,7 @@ static inline void note_allocation(void *address, size_t size, Pool pool, void *
         trace_sample((uintptr_t)address, size, pool, caller);
 }
 
-/* Nearly every call to malloc ends here, and is passed straight on. */
+/* Nearly every call to malloc returns true here, and goes straight on to the real function. */
 static inline bool skips_coarse_table(size_t size) {
     if (UNLIKELY(size >= this_thread.until_record || size >= COARSE_INTERVAL)) return false;
     this_thread.until_record -= size;

@@ -1,6 +1,5 @@
-/* Allocation sites: each distinct stack, with its frames' text copied out of the interpreter,
- * since a code object may be gone, and its address reused, by the time a site is read.
- * Threads add to a store at once, with no lock: nothing in it is ever moved or removed. */
+/* Allocation sites: each distinct stack, with a copy of its frames' text, since a code object may be freed before the
+ * site is read. Threads add to a store concurrently with no lock, as nothing in it is ever moved or removed. */
 #include "sampler.h"
 
 #include <math.h>
@@ -9,13 +8,13 @@
 #include "kernel.h"
 
 #define NO_ITEM NO_SITE
-/* For the frames' text and each site's list of frames. */
+/* The average room for a site's list of frames and their text. */
 #define BYTES_PER_SITE 96
 
-/* Items that begin with a key. One is written first, and only then entered in the index. */
+/* A hash set of items that begin with a key. An item is written first, and only then entered in the index. */
 typedef struct {
     char *items;
-    uint32_t *index; /* twice as long, of positions + 1 */
+    uint32_t *index; /* twice as long as `items`, and holds positions + 1 */
     uint32_t item_size, count, most;
 } Set;
 
@@ -30,7 +29,7 @@ struct Sites {
 
 static void *item_at(const Set *set, uint32_t position) { return set->items + (size_t)position * set->item_size; }
 
-/* Gives the first of so many places, or NO_ITEM. */
+/* Atomically claims `amount` places. Returns the first, or NO_ITEM if there is no room. */
 static uint32_t claim(uint32_t *used, size_t amount, uint32_t most) {
     uint32_t first = LOAD(*used);
     do {
@@ -39,7 +38,7 @@ static uint32_t claim(uint32_t *used, size_t amount, uint32_t most) {
     return first;
 }
 
-/* The position of the item with this key. If there is none, `added` becomes it, unless that is NO_ITEM. */
+/* The position of the item with this key. If there is none, it indexes `added`, unless that is NO_ITEM. */
 static uint32_t look_up(Set *set, uint64_t key, uint32_t added) {
     for (uint32_t slot = (uint32_t)(key >> 32);; slot++) {
         uint32_t *entry = &set->index[slot % (2 * set->most)], found = LOAD_IN_ORDER(*entry);
@@ -87,14 +86,14 @@ void sites_close(Sites *store) {
 
 size_t sites_mapped_bytes(const Sites *store) { return store->mapped_bytes; }
 uint32_t sites_generation(const Sites *store) { return store->generation; }
-/* The last few of these may still be being written. No block has one of those yet. */
+/* The last few sites counted may still be being written, but no block refers to those yet. */
 uint32_t sites_count(const Sites *store) { return store ? LOAD(store->sites.count) : 0; }
 uint32_t frames_count(const Sites *store) { return store ? LOAD(store->frames.count) : 0; }
 Site *site_at(const Sites *store, uint32_t index) { return item_at(&store->sites, index); }
 const uint16_t *site_frames(const Sites *store, const Site *site) { return (const uint16_t *)(store->bytes + site->frames_at); }
 const Frame *frame_at(const Sites *store, uint32_t index) { return item_at(&store->frames, index); }
 
-/* Of whichever part is fullest. */
+/* How full the store's fullest part is. */
 double sites_share_used(const Sites *store) {
     if (!store) return 0;
     double of_items = fmax((double)sites_count(store) / store->sites.most, (double)frames_count(store) / store->frames.most);

@@ -1,6 +1,6 @@
-/* Looks at the main thread after each call that it makes, for a short while, to see what that call
- * did: which pages it took, or which objects it kept. The interpreter runs a pending call at just
- * those points, so one that queues itself again needs no trace function and no change to any code. */
+/* Single-steps the main thread by calls, for a short while, to see which pages each call wrote or which objects it
+ * kept. The interpreter runs a pending call after each call, so a pending call that queues itself again needs no trace
+ * function and no change to any code. */
 #include "stepping.h"
 
 #include <errno.h>
@@ -10,18 +10,18 @@
 
 #define MOST_CALLS 256
 #define MOST_BLAMED_FRAMES 64
-/* The first allocations within a call that is of interest are unwound, to see whose code it runs. */
+/* The first allocations within an interesting call are unwound, to see whose native code it runs. */
 #define UNWINDS_PER_CALL 24
 #define STACKS_PER_CALL 4
-/* Once one of the blamed lines has allocated, new objects are taken up for so many looks, and
- * followed for so many. */
+/* After a blamed line allocates, new objects are picked up for the first number of scans, and followed for the
+ * second. */
 #define SCANS_FOR_NEW_OBJECTS 200
 #define SCANS_PER_ALLOCATION 30000
-/* A smaller block mostly reuses pages that were taken long ago. No page is larger. */
+/* A smaller block mostly reuses pages that are already resident. No page size is larger than this. */
 #define LEAST_FRESH_BYTES (64 * 1024)
-/* Taking a few pages lasts longer than this, and counting the faults a tenth as long. */
+/* Faulting in a few pages takes longer than this, and counting the faults takes a tenth as long. */
 #define SECONDS_BETWEEN_COUNTS 5e-6
-/* What it costs to be queued and called, which happens up to 32 times at each point. */
+/* The cost of one pending call, which runs up to MOST_RUNS_AT_ONCE times at each point. */
 #define SECONDS_PER_RUN 1e-7
 
 typedef struct {
@@ -36,11 +36,11 @@ static struct {
     bool is_on, is_for_pages, has_gap;
     uint32_t generation, scans_left, runs_here;
     double page_bytes, seconds_left, counted_at;
-    double economy_seconds; /* with fewer seconds left, pages are looked at only after an allocation */
+    double economy_seconds; /* with fewer seconds left, pages are counted only after an allocation */
     long faults, own_faults_and_waits;
-    uint64_t here; /* the fingerprint at the last look */
+    uint64_t here; /* the stack's fingerprint at the last scan */
     size_t anonymous_bytes;
-    double fresh_bytes; /* that malloc has handed out since that was read, in pages not yet taken */
+    double fresh_bytes; /* handed out by malloc since `anonymous_bytes` was read, and not yet resident */
     size_t call_count, blamed_frame_count;
     uint64_t blamed_frames[MOST_BLAMED_FRAMES]; /* the keys of the frames that make the blamed objects */
     Call calls[MOST_CALLS];
@@ -84,16 +84,16 @@ static void note_native_stack(void *caller) {
     end_access();
 }
 
-/* What malloc has just handed out is known to the sampler, and so is no pool's. */
+/* Attributes new pages to the present call, except those of fresh malloc blocks, which the sampler covers. */
 static void count_new_pages(double now) {
     struct rusage usage, own;
     if (now - state.counted_at < SECONDS_BETWEEN_COUNTS || getrusage(RUSAGE_SELF, &usage) || getrusage(RUSAGE_THREAD, &own)) return;
-    /* Another thread's pages are this call's only if it has waited for them. */
+    /* Another thread's pages count towards this call only if this thread waited for it. */
     bool is_involved = own.ru_minflt + own.ru_nvcsw != state.own_faults_and_waits;
     state.own_faults_and_waits = own.ru_minflt + own.ru_nvcsw;
     state.counted_at = seconds_on(CLOCK_MONOTONIC);
     if (usage.ru_minflt == state.faults) return;
-    state.faults = usage.ru_minflt; /* one may have taken a huge page, so the size is read too */
+    state.faults = usage.ru_minflt; /* a fault may take a huge page, so read the size too */
     size_t before = state.anonymous_bytes;
     state.anonymous_bytes = read_sizes().anonymous;
     double gain = before && state.anonymous_bytes ? (double)state.anonymous_bytes - (double)before : 0;
@@ -127,7 +127,7 @@ static int run(void *unused) {
         this_thread.skips_sampling = true;
         if (state.is_for_pages) {
             count_new_pages(began);
-        } else if (pymem_is_wrapped()) { /* or an object might have been freed unseen */
+        } else if (pymem_is_wrapped()) { /* otherwise an object might have been freed unseen */
             bool has_scanned = lost_references_scan(state.has_gap, is_taking_new_objects());
             state.has_gap = !--state.scans_left || !has_scanned;
         } else {
@@ -141,9 +141,9 @@ static int run(void *unused) {
     return 0;
 }
 
-/* Without it, `Py_AddPendingCall` reads the state of whichever thread has the GIL, which may be ending,
- * and holds a lock that a fork would copy. In a subinterpreter, our thread could end the stepping and
- * unmap its tables in the middle of a look. */
+/* Without the GIL, `Py_AddPendingCall` reads the state of whichever thread has it, which may be exiting, and holds a
+ * lock that a fork would copy. In a subinterpreter, our thread could end the stepping and unmap its tables in the
+ * middle of a scan. */
 static bool has_main_interpreters_gil(void) {
     PyThreadState *running = running_thread();
     return running && running == PyGILState_GetThisThreadState() && running->interp == PyInterpreterState_Main();
@@ -156,7 +156,7 @@ static bool is_at_a_blamed_frame(void) {
     return false;
 }
 
-/* On the main thread, with or without a GIL. */
+/* Called on the main thread, with or without the GIL. */
 void stepping_note_allocation(void *block, size_t size, bool may_be_object, void *caller) {
     if (!is_stepping()) return;
     int saved_errno = errno;
@@ -164,7 +164,7 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
     bool has_gil = has_main_interpreters_gil(), is_blamed = state.blamed_frame_count && is_at_a_blamed_frame();
     this_thread.skips_sampling = true;
     if (state.is_for_pages) {
-        count_new_pages(began); /* an operator or a loop's next item is followed by no pending call */
+        count_new_pages(began); /* no pending call follows an operator or a loop's next item */
         if (size >= LEAST_FRESH_BYTES) state.fresh_bytes += (double)size * (1 - resident_share((uintptr_t)block, size));
     } else if (is_blamed) {
         state.scans_left = SCANS_PER_ALLOCATION;
@@ -172,7 +172,7 @@ void stepping_note_allocation(void *block, size_t size, bool may_be_object, void
     if (has_gil && may_be_object && is_taking_new_objects()) lost_references_note_block(block, size, is_blamed);
     if (state.is_for_pages || state.scans_left) {
         note_native_stack(caller);
-        /* For pages this is far cheaper than after every call, and misses only one that allocates nothing else. */
+        /* For pages, this is far cheaper than running after every call. It misses only calls that never allocate. */
         if (has_gil) queue();
     }
     this_thread.skips_sampling = false;

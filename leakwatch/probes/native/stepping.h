@@ -1,4 +1,4 @@
-/* What stepping.c shares with keepers.c. */
+/* What stepping.c shares with lost_references.c. */
 #ifndef LEAKWATCH_STEPPING_H
 #define LEAKWATCH_STEPPING_H
 
@@ -9,13 +9,13 @@
 /* The number, from 1, of the call that the main thread is in or has just made; 0 if there is no room. */
 uint16_t this_call(void);
 
-/* keepers.c: in which calls new objects gain references that nothing in Python accounts for */
+/* lost_references.c: the calls in which new objects gain references that nothing in Python accounts for */
 
 bool lost_references_start(const Py_buffer *types, const Layouts *layouts);
 void lost_references_note_block(void *block, size_t size, bool is_blamed);
-/* `has_gap` says that calls were made since the last look. Unless it `is_close`, references are
- * searched for only if an object's count of them has changed. It runs on the program's thread, so
- * it gives false rather than wait for the tables. */
+/* `has_gap` means that calls were missed since the last scan. Unless `is_thorough`, it searches for references only if
+ * a reference count has changed. It runs on the program's thread, so it returns false rather than wait for the tables'
+ * lock. */
 bool lost_references_scan(bool has_gap, bool is_thorough);
 PyObject *lost_references_rows(void);
 void lost_references_end(void);

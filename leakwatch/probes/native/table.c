@@ -1,4 +1,4 @@
-/* The side tables of sampled blocks. */
+/* The hash tables of sampled blocks. */
 #include "sampler.h"
 
 #include <math.h>
@@ -61,7 +61,7 @@ static uint32_t slot_of(const Table *table, uintptr_t address) {
     return slot;
 }
 
-/* No call to `free` is about a device's addresses. */
+/* A device's blocks stay out of the filter, since they are never passed to `free`. */
 static bool is_filtered(const Table *table) { return table != &device_table; }
 
 static void remove_slot(Table *table, uint32_t hole) {
@@ -79,7 +79,7 @@ static void remove_slot(Table *table, uint32_t hole) {
     slots[hole].address = 0;
 }
 
-/* Makes a sample look as if it had been taken at the table's interval. False if it would not be. */
+/* Reweights a sample as if it had been taken at the table's interval. False if it would not have been taken. */
 static bool survives(Table *table, Block *block) {
     if (site_at(table->sites, block->site)->pool >= THREAD) return true;
     float weight = (float)weight_of(block->size, table->counters.interval);
@@ -117,7 +117,7 @@ static bool is_full(const Table *table, bool of_ranges) {
     return of_ranges ? table->range_count == table->most_ranges : table->block_count == SLOTS(table) / 2;
 }
 
-/* Only for a table with no ranges, which would lie in the way. */
+/* Doubles the slots in place. The table must have no ranges, since they are stored after the slots. */
 static void grow(Table *table) {
     size_t count = SLOTS(table), size = count * sizeof(Block);
     Block *old = map_pages(size);
@@ -138,7 +138,7 @@ void table_insert(Table *table, Block block) {
         table->counters.dropped++;
         return;
     }
-    /* Once it has been thinned, a sample may come from a gap that was drawn at a shorter interval. */
+    /* In a thinned table, a new sample may come from a gap that was drawn at the older, shorter interval. */
     if (table->least_interval && !survives(table, &block)) return;
     block.generation = table->generation;
     if (is_range) {
@@ -146,7 +146,7 @@ void table_insert(Table *table, Block block) {
         STORE(table->range_count, table->range_count + 1);
     } else {
         uint32_t slot = slot_of(table, block.address);
-        if (table->slots[slot].address) { /* released by a call that is not redirected */
+        if (table->slots[slot].address) { /* the old block was released by a call that is not hooked */
             remove_slot(table, slot);
             slot = slot_of(table, block.address);
         }
@@ -196,8 +196,8 @@ static size_t mapped_bytes(const Table *table) {
     return ((1u << table->most_slot_bits) + table->most_ranges) * sizeof(Block);
 }
 
-/* The table must be closed. This takes no lock, since nothing looks at a closed table but its two
- * pointers, so a hook may call it. */
+/* The table must be closed. A hook may call this, since it takes no lock: other threads read only a closed table's two
+ * pointers. */
 bool table_open(Table *table) {
     Block *slots = map_pages(mapped_bytes(table));
     if (slots == MAP_FAILED) return false;
@@ -230,12 +230,12 @@ void table_close(Table *table) {
         if (slots[slot].address) filter_remove(slots[slot].address);
     if (sites) mark_closed(table);
     table_unlock();
-    if (!sites || !wait_for_accesses()) return; /* beneath a thread that is stopped in a hook, it stays mapped */
+    if (!sites || !wait_for_accesses()) return; /* left mapped if a thread is stuck in a hook */
     unmap_pages(slots, mapped_bytes(table));
     sites_close(sites);
 }
 
-/* For a block that a hook has made. False if its site is gone, or it never had one. */
+/* Moves a hook's block to the present site store. Returns false if its site is gone, or it never had one. */
 bool table_update_site(Table *table, Block *block) {
     if (!table->sites || block->site == NO_SITE) return false;
     if (block->generation == table->generation) return true;
@@ -244,8 +244,8 @@ bool table_update_site(Table *table, Block *block) {
     return block->site != NO_SITE;
 }
 
-/* A table that is never closed would gather every stack that the program has ever had. Call
- * `table_free_retired_sites` once the tables are unlocked. */
+/* Copies the sites still in use to a new store, or a table that stays open would gather every stack that the program
+ * ever had. Call `table_free_retired_sites` once the tables are unlocked. */
 void table_retire_unused_sites(Table *table, uint32_t *also_used) {
     Sites *kept = sites_open(table, table->generation + 1);
     if (!kept) return;
@@ -254,7 +254,7 @@ void table_retire_unused_sites(Table *table, uint32_t *also_used) {
         Block *block = &table->slots[at];
         if (!block->address) continue;
         block->generation = table->generation;
-        block->site = sites_copy(kept, table->sites, block->site); /* a part of the others, so they fit */
+        block->site = sites_copy(kept, table->sites, block->site); /* a subset, so they fit */
     }
     if (also_used) *also_used = sites_copy(kept, table->sites, *also_used);
     table->retired = table->sites;
@@ -265,7 +265,7 @@ void table_free_retired_sites(Table *table) {
     Sites *retired = table->retired;
     if (!retired) return;
     bool is_unused = wait_for_accesses();
-    table_lock(); /* which makes the changes that those visits had to leave */
+    table_lock(); /* this applies the changes that those hooks queued */
     table->retired = NULL;
     table_unlock();
     if (is_unused) sites_close(retired);
@@ -280,7 +280,7 @@ size_t table_copy_blocks(const Table *table, Block *out, size_t most) {
     return count;
 }
 
-/* Another of the parent's threads may have been in the middle of any change, so nothing in them is read. */
+/* Reads nothing in the tables, since another of the parent's threads may have been changing them. */
 void tables_forget_in_child(void) {
     if (trace.slots || coarse_table.slots) filter_clear();
     for (Table **each = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *each; each++) {

@@ -1,5 +1,5 @@
-/* Our own threads. They have a small stack, whatever size the program has chosen for its own, and take
- * no signal, so that one which the program has blocked stays pending. */
+/* Our own threads. They have a small stack, whatever size the program has chosen for its threads. They block signals,
+ * so that a signal which the program has blocked stays pending. */
 #include "threads.h"
 
 #include <signal.h>
@@ -9,19 +9,18 @@
 
 /* Enough for Python's own limit on recursion, since `on_finding` runs on such a thread. */
 #define STACK_BYTES (2 * 1024 * 1024)
-/* More than the watch's own calls ever nest. */
+/* The recursion depth that our threads get on top of the program's limit. The watch never nests this deep. */
 #define OWN_CALL_DEPTH 200
 
 static uint32_t thread_count, most_threads, waiting_for_gil;
 static bool is_exiting;
 
-/* A hook calls this too. It is no more than a call to malloc: it takes only glibc's own locks, which
- * are held for a moment and wait for nothing. */
+/* A hook may call this. Like malloc, it takes only glibc's own locks, whose holders never wait for anything. */
 bool thread_start(pthread_t *thread, void *(*function)(void *), void *argument) {
     pthread_attr_t attributes;
     sigset_t blocked, before;
     sigfillset(&blocked);
-    /* These come from the thread's own instructions, and the program's crash handler should see them. */
+    /* These signals come from the thread's own instructions, and the program's crash handler should see them. */
     for (const int *fault = (int[]){SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS, 0}; *fault; fault++)
         sigdelset(&blocked, *fault);
     pthread_attr_init(&attributes);
@@ -57,9 +56,9 @@ static void *run_function(void *function) {
     thread_begin();
     PyGILState_STATE gil = PyGILState_Ensure();
     FETCH_ADD(waiting_for_gil, -1);
-    /* The program's profiler, debugger and recursion limit apply to every thread, but not to this call. */
+    /* The program's profiler, debugger and recursion limit apply to every thread, so exempt this one. */
     PyThreadState *state = PyThreadState_Get();
-    state->tracing++; /* as within a trace function, for which no event is sent */
+    state->tracing++; /* as if inside a trace function, so that no events are sent */
     add_room_for_calls(state, OWN_CALL_DEPTH);
     pymem_set_working(true);
     PyObject *result = PyObject_CallNoArgs(function);
@@ -74,13 +73,13 @@ static void *run_function(void *function) {
     return NULL;
 }
 
-/* Such a thread belongs to the main interpreter, and so must the function. */
+/* The new thread belongs to the main interpreter, so the function must too. */
 bool start_python_thread(PyObject *function) {
     pthread_t thread;
     PyThreadState *state = running_thread();
     if (!state || state->interp != PyInterpreterState_Main() || is_exiting || is_finalizing()) return false;
     if (!thread_start(&thread, run_function, function)) return false;
-    Py_INCREF(function); /* in time, since the thread waits for the GIL */
+    Py_INCREF(function); /* not too late, since the new thread needs the GIL that we hold */
     FETCH_ADD(waiting_for_gil, 1);
     pthread_detach(thread);
     return true;
@@ -98,15 +97,15 @@ PyObject *call_while_idle(PyObject *self, PyObject *arguments) {
     return result;
 }
 
-/* glibc keeps the stack of a thread that has ended, for the next. */
+/* Counts the most threads that we ever had, since glibc keeps an ended thread's stack for reuse. */
 size_t own_address_space(void) { return LOAD(own_mapped_bytes) + (size_t)LOAD(most_threads) * STACK_BYTES; }
 
 PyObject *own_footprint(PyObject *self, PyObject *unused) {
     return Py_BuildValue("nI", own_address_space(), LOAD(thread_count));
 }
 
-/* Once the interpreter has gone, a thread that first asked for the GIL would crash, and so would a hook
- * on a daemon thread that was still reading its frames. */
+/* Runs at exit. After the interpreter has gone, a new thread of ours would crash as it asks for the GIL, and so would a
+ * hook that is reading a daemon thread's frames. */
 static PyObject *prepare_for_exit(PyObject *self, PyObject *unused) {
     is_exiting = true;
     stop_reading_frames();

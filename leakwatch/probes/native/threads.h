@@ -7,7 +7,7 @@
 #pragma GCC visibility push(hidden)
 
 bool threads_init(void);
-/* The function calls `thread_begin` before all else, and `thread_end` last. */
+/* `function` must call `thread_begin` first, and `thread_end` last. */
 bool thread_start(pthread_t *thread, void *(*function)(void *), void *argument);
 void thread_begin(void);
 void thread_end(void);

@@ -1,4 +1,4 @@
-/* The trace's choice of which blocks to sample. */
+/* Chooses which blocks the trace samples. */
 #include "sampler.h"
 
 #include <errno.h>
@@ -47,7 +47,7 @@ static void record(Block block, Pool pool, void *caller) {
     end_access();
 }
 
-/* Both allocators hand out multiples of 16 bytes, and malloc adds a header. That counts for small blocks. */
+/* A small block's real size. Both allocators round up to 16 bytes, and malloc adds a header. */
 static size_t taken_for(size_t size, Pool pool) {
     return pool > MALLOC || size >= 1024 ? size : (size + (pool == MALLOC ? 8 : 0) + 15) / 16 * 16;
 }
@@ -65,14 +65,14 @@ void trace_sample(uintptr_t address, size_t size, Pool pool, void *caller) {
 
 void trace_count(uintptr_t key, Pool pool, void *caller) { record((Block){key, 1, 1, 0, 0, 0}, pool, caller); }
 
-/* A pool's thread has no frames, but the first Python code to run after it is often the call
- * that was waiting for it. That call's stack is elected by majority. */
+/* A native worker thread has no frames, but the first Python code to run after its allocation is often the call that
+ * was waiting for it. This keeps a majority vote for that call's site. */
 void trace_vote_for_waiting_call(void) {
     Sites *sites = begin_access(&trace);
     uint32_t frameless = EXCHANGE(frameless_site, 0);
     if (!sites) return;
     uint32_t waiter = frameless && frameless <= sites_count(sites) ? sites_find_current(sites, PYTHON, NULL) : NO_SITE;
-    if (waiter != NO_SITE) { /* the GIL keeps the votes in order */
+    if (waiter != NO_SITE) { /* the GIL serialises the votes */
         Site *site = site_at(sites, frameless - 1);
         if (!site->votes) site->waiter = waiter;
         site->votes += site->waiter == waiter ? 1 : (uint32_t)-1;

@@ -1,6 +1,6 @@
-/* Stands between Python's allocators and a tracemalloc session of ours, and takes past it what it must
- * not trace. Our thread cannot end the session in time: one call of the program's can keep the GIL
- * while it makes millions of objects, or make a subinterpreter. Stopping tracemalloc removes the gate. */
+/* A gate between Python's allocators and our tracemalloc session, which bypasses tracemalloc for what it must not
+ * trace. Our thread could not stop the session in time: a single call can keep the GIL while it makes millions of
+ * objects, or makes a subinterpreter. Stopping tracemalloc removes the gate. */
 #include "heap.h"
 
 #define TRACED_BITS 20
@@ -10,13 +10,13 @@ typedef struct {
 } Domain;
 
 static Domain of_memory, of_objects;
-/* tracemalloc does not count its traces, so each has a bit here. Few share one. */
+/* tracemalloc does not count its traces, so we keep a bit for each. Collisions are rare. */
 static uint8_t traced[(1 << TRACED_BITS) / 8];
-static Py_ssize_t blocks, most_blocks; /* the second is 0 for no limits */
+static Py_ssize_t blocks, most_blocks; /* `most_blocks` is 0 for no limits */
 static double seconds_left;
 
-/* That hook traces an object anew when it is reused from a free list, with no call to an allocator. It
- * walks the whole stack, and waiting for its lock would let go of the GIL. */
+/* Removes tracemalloc's hook for objects that are reused from a free list, which bypass the allocator and so the gate.
+ * That hook walks the whole stack, and waiting for its lock would release the GIL. */
 static void stop_tracing_reuse(void) {
 #if PY_VERSION_HEX >= 0x030D0000
     void *data;
@@ -24,8 +24,8 @@ static void stop_tracing_reuse(void) {
 #endif
 }
 
-/* tracemalloc would keep a subinterpreter's file names, and free them in the main one. A thread of
- * such an interpreter may not have our GIL either, so it writes to none of the figures above. */
+/* tracemalloc would keep a subinterpreter's file names, and free them in the main interpreter. Such a thread may not
+ * hold our GIL either, so it must not write to the variables above. */
 static bool is_in_subinterpreter(void) {
     PyThreadState *running = running_thread();
     if (running && running->interp == PyInterpreterState_Main()) return false;
@@ -42,7 +42,7 @@ static void mark(void *block, bool is_traced) {
     blocks += is_traced ? 1 : -1;
 }
 
-/* A block that replaces a traced one needs no more room, and must take that trace along. */
+/* A realloc of a traced block needs no new trace, and must go through tracemalloc to move the old one. */
 static bool may_trace(void *replaced) {
     if (is_in_subinterpreter()) return false;
     return !most_blocks || (seconds_left > 0 && (blocks < most_blocks || is_marked(replaced)));
@@ -50,7 +50,7 @@ static bool may_trace(void *replaced) {
 
 static double now(void) { return most_blocks ? seconds_on(CLOCK_MONOTONIC) : 0; }
 
-/* Each trace walks the whole stack, however few frames it keeps. */
+/* Counts a trace and its time. Each trace walks the whole stack, however few frames it keeps. */
 static void *count(void *block, double began) {
     mark(block, true);
     if ((seconds_left -= now() - began) <= 0) stop_tracing_reuse();
@@ -91,7 +91,7 @@ static void release(const Domain *domain, void *block) {
 GATE(of_memory)
 GATE(of_objects)
 
-/* It keeps tracemalloc's context, by which tracemalloc_session.py finds the allocator beneath. */
+/* The gate keeps tracemalloc's context, from which tracemalloc_session.py finds the wrapped allocator. */
 #define INSTALL(number, domain)                                                                          \
     PyMem_GetAllocator(number, &domain.traced);                                                          \
     PyMem_SetAllocator(number, &(PyMemAllocatorEx){domain.traced.ctx, domain##_malloc, domain##_calloc, \
@@ -110,8 +110,8 @@ PyObject *start_tracemalloc(PyObject *self, PyObject *arguments) {
     PyObject *result = PyObject_CallOneArg(start, frames);
     PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
     if (top.malloc == objects.plain.malloc) return result; /* it failed, or there was a session already */
-    /* The hooks on the raw allocator wait for the GIL, and could not be taken out safely later. The
-     * default functions ignore their context, and a hook in mid-call still needs its own. */
+    /* Unhook the raw allocator: its hooks wait for the GIL, and could not be removed safely later. Keep tracemalloc's
+     * context, which the default functions ignore and a hook in mid-call still needs. */
     PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &top);
     if (!raw.ctx) raw.ctx = top.ctx;
     PyMem_SetAllocator(PYMEM_DOMAIN_RAW, &raw);

@@ -1,9 +1,8 @@
-/* Native stacks. One line's blocks may all come through the same wrapper, and most may be freed
- * again, so a stack is kept with its block, and only those of live blocks are given.
+/* Native stacks. A line's blocks may all come through one wrapper, and most may be freed again. So each stack is stored
+ * with its block, and only the stacks of live blocks are reported.
  *
- * The compiler's own unwinder will not do. It waits for the loader's lock, and it trusts what it finds,
- * though above a greenlet's or a coroutine's first frame lies something else. This one takes no
- * lock, and has the kernel make every read. */
+ * The compiler's unwinder is not safe here. It waits for the loader's lock, and it can crash on whatever lies above a
+ * greenlet's or a coroutine's first frame. This one takes no lock, and has the kernel make every read. */
 #include "unwind.h"
 
 #include <errno.h>
@@ -12,8 +11,8 @@
 #include "kernel.h"
 #include "loader.h"
 
-/* Unwinding is slow. So it begins once a site holds this many samples' worth, and is done for a few
- * blocks each time that the site has grown by this factor, which only a leak goes on doing. */
+/* Unwinding is slow. So it begins once a site holds FIRST_AT_SAMPLES samples' worth, and is then done for a few blocks
+ * each time that the site has grown by RISE, which only a leak keeps doing. */
 #define FIRST_AT_SAMPLES 8
 #define RISE 1.2
 #define MOST_PER_RISE 8
@@ -25,12 +24,12 @@
 
 bool is_unwinding_refused;
 
-/* Threads write these at once. One that is torn fails its check. */
+/* A cache that threads write with no lock. A half-written entry fails its check. */
 static struct {
     uint64_t check, rule;
 } known_rules[1 << KNOWN_RULE_BITS];
 
-/* `bytes` is what the new block stands for. Threads that race here only unwind once more or less. */
+/* `bytes` is what the new sample represents. A race here costs only one unwind more or fewer. */
 bool is_worth_unwinding(Site *site, double bytes) {
     bool is_large = site->pool == THREAD || site->bytes + bytes >= FIRST_AT_SAMPLES * (double)trace.counters.interval;
     if (is_large && site->bytes + bytes >= RISE * site->unwound_at_bytes) {
@@ -80,7 +79,7 @@ static UnwindRule rule_for_return_to(Reader *reader, uintptr_t address) {
     return rule;
 }
 
-/* The number of this thread's native stack, from `caller` outwards, or 0. */
+/* Stores this thread's native stack from `caller` outwards. Returns its number, or 0. */
 NOINLINE uint32_t unwind_from(Sites *store, void *caller) {
     if (LOAD(is_unwinding_refused)) return 0;
     Reader reader = {.pid = getpid()};
@@ -100,7 +99,7 @@ NOINLINE uint32_t unwind_from(Sites *store, void *caller) {
     return native_stack_find(store, &stack);
 }
 
-/* Among a site's live blocks; 0 if none of them has one. Needs the lock. */
+/* The commonest stack among a site's live blocks, or 0 if none has one. Needs the tables' lock. */
 uint32_t commonest_native_stack(uint32_t site) {
     uint16_t counts[MAX_NATIVE_STACKS + 1] = {0};
     uint32_t commonest = 0, slots = trace.slots ? (1u << trace.slot_bits) + trace.range_count : 0;

@@ -11,15 +11,15 @@
 /* Reads this process's memory through the kernel, which answers a bad address with an error. */
 typedef struct {
     pid_t pid;
-    bool has_failed; /* from then on it gives zeros */
+    bool has_failed; /* after a failure, every read gives zeros */
     uintptr_t position, window_start, window_end;
     uint8_t window[256];
 } Reader;
 
 uint64_t read_unsigned(Reader *reader, size_t size);
 
-/* How to get from a frame to its caller's. The caller's stack pointer, DWARF's "canonical frame address",
- * lies at an offset from one of two registers. The rest is saved at offsets from that. */
+/* How to get from a frame to its caller's. The caller's stack pointer, DWARF's "canonical frame address", is at an
+ * offset from one of two registers. The return address and frame pointer are saved at offsets from that. */
 typedef union {
     struct {
         uint64_t is_from_frame_pointer : 1;

@@ -1,5 +1,5 @@
-/* Reads a library's .eh_frame, as the Linux Standard Base and DWARF's "Call Frame Information" describe
- * it, as far as compilers use it at a call. Whatever else is found there ends the stack. */
+/* Reads a library's .eh_frame, as the Linux Standard Base and DWARF's "Call Frame Information" describe it. Only what
+ * compilers use at a call site is supported. Anything else ends the stack. */
 #include "unwind.h"
 
 #ifdef __aarch64__
@@ -58,7 +58,7 @@ static bool read_base_register(Program *program) {
     return number == FRAME_POINTER || number == STACK_POINTER;
 }
 
-/* False for one that is not understood. */
+/* Returns false for an instruction that is not supported. */
 static bool run_instruction(Program *program) {
     Reader *reader = program->reader;
     uint64_t code = read_unsigned(reader, 1), operand = code & 0x3F;
@@ -106,7 +106,7 @@ static bool run_until(Program *program, uintptr_t end) {
     return true;
 }
 
-/* The part that many functions share, DWARF's CIE. Compilers begin its augmentation with "z", which says
+/* Runs the entry that many functions share, DWARF's CIE. Compilers begin its augmentation string with "z", which means
  * that it and each function's entry give the length of their extra data. */
 static bool run_common_entry(Program *program, uintptr_t start) {
     Reader *reader = program->reader;
@@ -143,7 +143,7 @@ UnwindRule unwind_rule_at(Reader *reader, uintptr_t eh_frame_header, uintptr_t a
     uintptr_t entry = reader->position = find_entry(reader, eh_frame_header, address);
     if (!entry) return none;
     uintptr_t end = entry + 4 + read_unsigned(reader, 4), common = entry + 4 - read_unsigned(reader, 4);
-    /* An entry with addresses in another form than 32-bit offsets does not seem to hold the address. */
+    /* If an entry's addresses are not 32-bit offsets, it fails the range check below, and ends the stack. */
     Program program = {reader, .location = entry + 8 + read_offset(reader), .target = address};
     if (address - program.location >= read_unsigned(reader, 4)) return none;
     uint64_t extra_bytes = read_number(reader);
