@@ -20,6 +20,7 @@ MODELS = Models(
     buffer_files=("torch/nn/parallel/distributed.py", "torch/jit/_serialization.py"),
     # cuBLAS's default. On the newest devices it is 32 MiB, as many a tensor is.
     workspace_sizes=(2 * 4096 * 1024 + 8 * 16 * 1024,),
+    workspace_name="cuBLAS's workspace",
 )
 
 _REMEDIES = (
@@ -73,6 +74,7 @@ _REMEDIES = (
         "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or make the tensors that last before "
         "those that do not. That makes up to {freed} usable.",
     ),
+    Remedy("neighbours", "Find them with `nvidia-smi`, and end them or use another device."),
 )
 
 LIBRARY = Library(

@@ -19,12 +19,12 @@ class RecordedLine:
     largest_block_bytes: int = 0
     time: float = 0.0  # when it last allocated
     context: str = ""  # the user's code near it
-    numbers: tuple[int, ...] = ()  # of the ledger's sites
+    numbers: tuple[int, ...] = ()  # of its sites in the recorder's table
     is_in_arenas: bool = False  # small objects, which cannot be matched to the heap's copy
 
     @property
     def place(self) -> str:
-        """One line can lead to several places in a library."""
+        """The user's line and the innermost one, since one call may make several things in a library."""
         inner = "".join(f" {frame.file}:{frame.line}" for frame in self.site.stack[:1])
         return f"{self.site.file or self.site.native}:{self.site.line}{inner}"
 
@@ -55,25 +55,27 @@ class Record:
     lines: Sequence[RecordedLine] = ()  # the largest first
     recorded_bytes: int = 0  # resident, of these lines and of those too small to list
     refusal: Refusal | None = None
-    generation: int = 0  # of the ledger's sites
+    generation: int = 0  # changes when the sites get new numbers
     # What leakwatch's tables, copies and stacks take, if the record says so.
     leakwatch_resident_bytes: int | None = None
     leakwatch_address_space_bytes: int | None = None
 
 
 class Holding(NamedTuple):
-    """A name that keeps much memory alive, at one look at the heap."""
+    """One of a process's largest holders: a name that keeps much memory alive."""
 
     name: str
     resident_bytes: int
     ceiling_bytes: int | None = None  # if it has yet to fill
     shares: Mapping[str, float] = {}  # the recorded bytes that were found in it, by place
-    places: Sequence[str] = ()  # of the lines that it had much of
+    places: Sequence[str] = ()  # of the lines that have half of their bytes in it
 
 
 class Holdings(NamedTuple):
+    """A process's largest holders, when its heap was last searched."""
+
     items: Sequence[Holding] = ()
-    unrecorded_bytes: int = 0  # the anonymous memory that the ledger did not have at that look
+    unrecorded_bytes: int = 0  # the anonymous memory that was in no recorded line at that time
 
 
 class ProcessUsage(NamedTuple):
@@ -81,7 +83,7 @@ class ProcessUsage(NamedTuple):
 
     pid: int
     name: str
-    own_bytes: int  # all of the main process, and what is another's alone
+    own_bytes: int  # for a worker, without the pages that it shares with the main process
     anonymous_bytes: int
     shared_bytes: int = 0
     address_space_bytes: int = 0
@@ -114,7 +116,7 @@ class LimitUsage(NamedTuple):
 
 
 class RunUsage(NamedTuple):
-    """The run at the main process's last look."""
+    """The run's use of each limit and by each process, when the main process last measured it."""
 
     time: float
     gauges: Sequence[LimitUsage]

@@ -1,4 +1,4 @@
-"""The flight recorder's records, which `native/record.c` writes, with each stack put down to a line."""
+"""The flight recorder's records, which `native/record.c` writes, with each stack attributed to a line."""
 
 from __future__ import annotations
 

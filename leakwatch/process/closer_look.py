@@ -24,12 +24,14 @@ ENOUGH_PAGE_BYTES = 6 * MIB
 LEAST_PAGE_SHARE = 0.5
 
 
-class ForKeepers:
+class LostObjects:
+    """Follows a few new objects, to find the call in which they gain a reference."""
+
     def __init__(
         self, sampler: Sampler, suspect: Suspect, evidence: Evidence, inspector: Inspector
     ) -> None:
-        makers = [source for source in suspect.sources if source.line in evidence.lines]
-        self.stepping = CallStepper(sampler, makers, inspector.type_addresses)
+        sources = [source for source in suspect.sources if source.line in evidence.lines]
+        self.stepping = CallStepper(sampler, sources, inspector.type_addresses)
         self._sites, self._most_bytes = evidence.sites, inspector.most_bytes
         self._sampler, self._lines = sampler, evidence.lines
 
@@ -49,7 +51,9 @@ class ForKeepers:
         return replace(found, handed_to=(*found.handed_to, *handed))
 
 
-class ForPages:
+class PoolPages:
+    """Finds the call in which a pool's pages are first written."""
+
     def __init__(self, sampler: Sampler) -> None:
         self.stepping = CallStepper(sampler)
 
@@ -70,7 +74,7 @@ class ForPages:
 
 def begin(
     tracer: Tracer, suspects: list[Suspect], found: Inspection, inspector: Inspector
-) -> ForKeepers | ForPages | None:
+) -> LostObjects | PoolPages | None:
     if not (isinstance(tracer, Sampler) and tracer.armed):
         return None
     for suspect in suspects:
@@ -79,9 +83,9 @@ def begin(
             if not finding or finding.verdict != "leak":
                 continue
             if finding.kind == "unowned" and any(site.file for site in finding.sites):
-                return ForKeepers(tracer, suspect, evidence, inspector)
+                return LostObjects(tracer, suspect, evidence, inspector)
             # A pool's own threads have no line, but one of Python's may be waiting for them.
             is_pool = suspect.metric is MAPPINGS or evidence.kind in ("filling", "unexplained")
             if is_pool and not any(site.file for site in finding.sites):
-                return ForPages(tracer)
+                return PoolPages(tracer)
     return None

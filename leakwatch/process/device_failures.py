@@ -51,7 +51,7 @@ class _Observer:
         self._background = BackgroundThread(patience_seconds=PATIENCE_SECONDS)
 
     def __call__(self, number: int, requested: int, allowed: int, free: int) -> None:
-        """The work is another thread's, where none of the program's modes and hooks apply."""
+        """The work is done on a thread of ours, where none of the program's modes and hooks apply."""
         if recorder.is_on() or entry.reports_upwards():
             self._run_aside(partial(self._look, number, requested, allowed, free))
 
@@ -65,9 +65,8 @@ class _Observer:
             self.last = failure = cuda_failure.read_failure(number, requested, allowed, free)
             if self._budget.is_open:
                 with self._budget.spending():
-                    whole = self._boundary.attempt(
-                        "the GPU's holders", partial(_completed, failure)
-                    )
+                    complete = partial(_with_segments_and_owners, failure)
+                    whole = self._boundary.attempt("the GPU's holders", complete)
                 self.last = failure = whole or failure
             if folder := spool.find_ancestors_spool():
                 found = replace(explain_failure(failure), pid=os.getpid())
@@ -93,8 +92,8 @@ def watch() -> None:
         cuda_failure.observe(_observer)
 
 
-def _completed(failure: Failure) -> Failure:
-    """With the parts that take long: the segments, and a copy of the heap."""
+def _with_segments_and_owners(failure: Failure) -> Failure:
+    """These are the parts that take long."""
     if failure.totals and may_be_fragmented(failure):
         failure = replace(failure, segments=cuda_failure.read_segments(failure.device))
     if not AVAILABLE:
@@ -121,7 +120,7 @@ def explain_own(raised: Raised, steps_made: int, findings: Sequence[Finding]) ->
             cuda_failure.read_failure(number, raised.requested_bytes), has_unwound=True
         )
     if failure.owners is None:
-        failure = _completed(failure)
+        failure = _with_segments_and_owners(failure)
     _observer.last = failure  # a watch around this one will ask too
     at = failure.at if failure.at and failure.at.file else raised.at
     return replace(explain_failure(replace(failure, at=at), steps_made, findings), pid=os.getpid())

@@ -56,11 +56,11 @@ class DeviceMonitor:
         reading: DeviceReading,
         traced: Mapping[Source, float] | None,
         host: Reading,
-        chances: int,
+        stop_checks: int,
     ) -> None:
-        """`host` is the host's reading at that moment. `chances` counts the program's chances to stop."""
+        """`host` is the host's reading at that moment. `stop_checks` counts the chances to stop."""
         device, totals, moment = reading.device, reading.totals, host.moment
-        self._follow_heights(reading, host, chances)
+        self._follow_heights(reading, host, stop_checks)
         if totals is None or totals.has_run_a_model:
             self._model_ran_at = moment.seconds
         was_counting, self._counts_passes = self._counts_passes, not moment.step
@@ -81,7 +81,7 @@ class DeviceMonitor:
             )
         )
 
-    def _follow_heights(self, reading: DeviceReading, host: Reading, chances: int) -> None:
+    def _follow_heights(self, reading: DeviceReading, host: Reading, stop_checks: int) -> None:
         now, limit, source = host.moment.seconds, self.device.limit_bytes, self.device.limit_source
         device = replace(reading.device, limit_bytes=limit, limit_source=source)
         self._highs.append((now, device.high_bytes))
@@ -91,7 +91,7 @@ class DeviceMonitor:
         if device.limit_bytes:
             high = device.high_bytes
             usage = LimitUsage("memory", device.name, device.limit_bytes, high, high)
-            self.rise = self._timeline.add(now, usage, host.moment.step, chances).rise
+            self.rise = self._timeline.add(now, usage, host.moment.step, stop_checks).rise
 
     def note_peak(self, amount: int, step: int | None) -> None:
         if amount > self.peak.bytes:

@@ -35,7 +35,7 @@ def with_devices(vitals: Vitals, devices: Sequence[Device]) -> Vitals:
 
 class Devices:
     def __init__(self, attempt: Attempt, new_explainer: NewExplainer) -> None:
-        """With no tracer of its own, a device's explainer has the host's, for its holder's line."""
+        """A device with no tracer uses the host's, which finds the line that adds to its holder."""
         self._attempt, self._new_explainer = attempt, new_explainer
         self._counters = counters.Counters(attempt)
         self._monitors: dict[tuple[str, str], DeviceMonitor] = {}  # by framework and name
@@ -70,13 +70,12 @@ class Devices:
         return [replace(each.peak, pid=pid, process=name) for each in self._monitors.values()]
 
     def read_peaks(self, step: int | None) -> None:
-        """The hooks miss no height, and know its very step. A run may end before its next reading."""
+        """The hooks see every peak, with its step. A run may end before its next reading."""
         for reading in cuda_counters.read_hooked():
             if totals := reading.totals:
-                exact = (
-                    totals.highest_step if step is not None and totals.highest_step >= 0 else step
-                )
-                self._monitor_for(reading).note_peak(totals.highest_bytes, exact)
+                is_known = step is not None and totals.highest_step >= 0
+                at = totals.highest_step if is_known else step
+                self._monitor_for(reading).note_peak(totals.highest_bytes, at)
 
     def _monitor_for(self, reading: DeviceReading) -> DeviceMonitor:
         if reading.key not in self._monitors:
@@ -94,7 +93,7 @@ class Devices:
         return seen
 
     def add(
-        self, measured: Sequence[CapturedDevice], host: Reading, step: int | None, chances: int
+        self, measured: Sequence[CapturedDevice], host: Reading, step: int | None, stop_checks: int
     ) -> None:
         self._attempt(FAILURES, device_failures.watch)
         for reading, captured in measured:
@@ -103,7 +102,7 @@ class Devices:
                 continue
             if monitor.tracer and monitor.tracer.armed and captured is not None:
                 traced = self._attempt(LINES, partial(monitor.tracer.by_source, captured))
-            monitor.add(reading, traced, host, chances)
+            monitor.add(reading, traced, host, stop_checks)
             if reading.totals is None:
                 monitor.note_peak(reading.device.high_bytes, step)
         if measured:

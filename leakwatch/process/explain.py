@@ -31,7 +31,7 @@ LOOK_AFTER_SECONDS = 1.0
 PATIENCE_SECONDS = 2.0
 # A better answer is still waited for until this long after the copy.
 LINGER_SECONDS = 30.0
-# The first answer waits this long for a closer look, beyond the wait for the next stair.
+# The first answer waits this long for a closer look, beyond the wait for the next jump.
 CLOSER_PATIENCE_SECONDS = 8.0
 # The lines have allocated once they have gained this many samples.
 ENOUGH_SAMPLES = 6
@@ -43,7 +43,7 @@ COPY_BURST_SECONDS = 4.0
 # The source is searched for the lines that store into this many holders.
 MOST_OWNED = 4
 # A holder with no more parts than this, such as a list in each env, is measured again for each report.
-MOST_FOLLOWED_ON = 16
+MOST_REMEASURED = 16
 HOLDERS, CLOSER_LOOK = "the search for holders", "the look at single calls"
 
 
@@ -94,7 +94,7 @@ class Explainer:
             return
         yield  # for a fresh reading
         start = self._traced(lines)
-        # Stairs far apart use up the time allowed, and cannot be waited for.
+        # If the leak comes in jumps that are far apart, the first answer does not wait for the next.
         pause = max(suspect.measured.pause_seconds for suspect in suspects)
         answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (
             pause < LOOK_AFTER_SECONDS + PATIENCE_SECONDS
@@ -115,7 +115,7 @@ class Explainer:
     def up_to_date(self, finding: Finding) -> Finding:
         """With its holder's length as it is now, and its size in proportion."""
         detail, ways = finding.holder_detail, self._paths_to.get(finding.holder or "", [])
-        is_followed = finding.verdict == "leak" and 0 < len(ways) <= MOST_FOLLOWED_ON
+        is_followed = finding.verdict == "leak" and 0 < len(ways) <= MOST_REMEASURED
         if not (is_followed and detail and detail.length):
             return finding
         length = self._attempt(HOLDERS, partial(total_length, ways)) or detail.length

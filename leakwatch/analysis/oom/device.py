@@ -159,5 +159,4 @@ class DeviceMemory(MemorySource):
         cause = (
             f"Other processes, or other libraries in this one, have {size(others)} of the device."
         )
-        fix = "Find them with `nvidia-smi`, and end them or use another device."
-        return Reason("neighbours", cause, fix, others)
+        return self._state.advise("neighbours", cause, "neighbours", others)

@@ -14,7 +14,6 @@ from leakwatch.report import Frame, Role
 
 # An optimizer from elsewhere allocates within this many frames of the wrapper that its step gets.
 OPTIMIZER_DEPTH = 4
-WORKSPACE = "cuBLAS's workspace"
 
 
 class Part(NamedTuple):
@@ -88,7 +87,7 @@ def _role_and_holder(
     if owned:
         return "activations" if owned.has_graph and not owned.role else owned.role, owned.holder
     if size in MODELS.workspace_sizes:
-        return None, WORKSPACE
+        return None, MODELS.workspace_name
     return "activations" if is_of_a_pass else None, None
 
 

@@ -142,7 +142,7 @@ class SharedMemory(MemorySource):
     """A segment belongs to no one process, so all that is known is the total at each step."""
 
     def __init__(self, usage: LimitUsage) -> None:
-        super().__init__("shared_memory", usage.limit, None, len(usage.floors))
+        super().__init__("shared_memory", usage.limit, None, steps_made=0)
         gained = gained_with_steps(usage.floors, usage.own_bytes - usage.survived_bytes)
         self.growth = Growth(gained, usage.limit_bytes // 2 + 1)  # a leak has most of it
 

@@ -14,7 +14,7 @@ from leakwatch.report import Finding, Peak, Report, Use, Vitals
 
 # A peak stands out when it is above the floor by this much, and by this share of the floor.
 LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
-# A record with this share of a peak is one of that peak, whenever it was taken.
+# A record with this share of a peak's bytes describes that peak, whenever it was taken.
 CLOSE = 0.9
 # Every report has each process's peak, so its stacks are cut short.
 MOST_FRAMES = 3
@@ -62,7 +62,7 @@ class HighWater:
             return (peak,)
         step = record.step if self._counts_steps else None
         peak = replace(peak, bytes=max(peak.bytes, record.rss_bytes), time=record.time, step=step)
-        # It may have been seen first at its peak.
+        # With no steps, the first reading may be of the peak. What no line made is then the floor.
         unrecorded = math.inf if self._has_stepped else record.rss_bytes - record.recorded_bytes
         floor = min(self._floor_bytes, unrecorded)
         if peak.bytes - floor < max(LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE * floor):

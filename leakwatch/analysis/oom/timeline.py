@@ -10,7 +10,7 @@ from typing import NamedTuple
 from leakwatch.model.flight import LimitUsage
 from leakwatch.model.readings import MIB
 
-MOST_LOOKS = 300
+MOST_POINTS = 300
 MOST_FLOORS = 64
 # A rise shows in three stretches of time in a row, of one of these lengths in seconds.
 STRETCH_SECONDS = (0.3, 0.6, 1.2, 2.5, 5.0, 10.0)
@@ -21,18 +21,18 @@ EVEN = 0.25
 CHANGE_SHARE = 0.02
 # A run is warned of from this share of its limit, or this long before a rise reaches it.
 NEAR_SHARE, WARNING_SECONDS = 0.9, 10.0
-# From this share on, what a post-mortem would need is gathered.
+# From this share on the limit is "in sight", and what a post-mortem would need is gathered.
 IN_SIGHT_SHARE = 0.5
 # A rise may end at any time, so it is trusted for this share of the time that it has lasted, within
 # these bounds in seconds.
 TRUSTED_SHARE, LEAST_LEAD_SECONDS, MOST_LEAD_SECONDS = 0.15, 1.0, 10.0
 
 
-class Look(NamedTuple):
+class _Point(NamedTuple):
     time: float
     used_bytes: int
-    turns: int  # how often the program has had the chance to stop
-    highest_bytes: int  # of this look and all before it
+    stop_checks: int  # how often the program has had the chance to stop
+    highest_bytes: int  # of this point and all before it
 
 
 class Rise(NamedTuple):
@@ -41,7 +41,7 @@ class Rise(NamedTuple):
     per_second: float
     gained_bytes: int
     room_bytes: int
-    stair_bytes: int  # what comes at once
+    jump_bytes: int  # what is added at once
     could_stop: bool  # the program had chances to stop all through it
 
     @property
@@ -57,13 +57,15 @@ class Rise(NamedTuple):
     def is_about_to_cross(self) -> bool:
         trusted = TRUSTED_SHARE * self.gained_bytes / self.per_second
         lead = min(max(trusted, LEAST_LEAD_SECONDS), MOST_LEAD_SECONDS)
-        return self.seconds_left < lead or self.room_bytes < 2 * self.stair_bytes
+        return self.seconds_left < lead or self.room_bytes < 2 * self.jump_bytes
 
 
 class Pressure(NamedTuple):
+    """The use of one limit, and how it is moving."""
+
     gauge: LimitUsage
     rise: Rise | None
-    excess_bytes: int = 0  # over the highest of all earlier looks
+    excess_bytes: int = 0  # over the highest of all earlier points
 
     @property
     def is_changing(self) -> bool:
@@ -83,23 +85,23 @@ class Pressure(NamedTuple):
 
 class Timeline:
     def __init__(self) -> None:
-        self._looks: deque[Look] = deque(maxlen=MOST_LOOKS)
+        self._points: deque[_Point] = deque(maxlen=MOST_POINTS)
         self._floors: list[tuple[float, int]] = []
         self._step: int | None = None
         self._highest = self._own_highest = self._survived = 0
         self._others_at_start: int | None = None
 
-    def add(self, time: float, gauge: LimitUsage, step: int, turns: int) -> Pressure:
-        """Gives the gauge with what a post-mortem needs of its past."""
-        excess = gauge.used_bytes - self._highest if self._highest else 0
-        self._highest = max(self._highest, gauge.used_bytes)
-        self._looks.append(Look(time, gauge.used_bytes, turns, self._highest))
+    def add(self, time: float, usage: LimitUsage, step: int, stop_checks: int) -> Pressure:
+        """The result has `usage` with what a post-mortem needs to know of its past."""
+        excess = usage.used_bytes - self._highest if self._highest else 0
+        self._highest = max(self._highest, usage.used_bytes)
+        self._points.append(_Point(time, usage.used_bytes, stop_checks, self._highest))
         if self._others_at_start is None:
-            self._others_at_start = gauge.used_bytes - gauge.own_bytes
-        self._follow_steps(time, gauge.own_bytes, step)
-        rise = self._rise(gauge.limit_bytes)
+            self._others_at_start = usage.used_bytes - usage.own_bytes
+        self._follow_steps(time, usage.own_bytes, step)
+        rise = self._rise(usage.limit_bytes)
         return Pressure(
-            gauge._replace(
+            usage._replace(
                 floors=tuple(self._floors),
                 survived_bytes=self._survived,
                 others_at_start_bytes=self._others_at_start,
@@ -124,22 +126,22 @@ class Timeline:
 
     def forget_looks(self) -> None:
         """What has risen so far is no part of a rise to come."""
-        self._looks.clear()
+        self._points.clear()
 
     def _rise(self, limit: int) -> Rise | None:
-        """Only one that may have come a good part of its way to the limit."""
+        """Only one that may have covered a third or more of its way to the limit."""
         room = limit - self._highest
-        if room > 2 * (self._highest - min(look.used_bytes for look in self._looks)):
+        if room > 2 * (self._highest - min(point.used_bytes for point in self._points)):
             return None
         rises = [it for seconds in STRETCH_SECONDS if (it := self._rise_over(seconds, room))]
         return max(rises, key=lambda rise: (rise.could_stop, rise.is_threatening), default=None)
 
     def _rise_over(self, seconds: float, room: int) -> Rise | None:
-        stretches = _rising_stretches(self._looks, seconds)
+        stretches = _rising_stretches(self._points, seconds)
         if len(stretches) < 3 or _top(stretches[0]) < self._highest:
             return None
         newest, middle, oldest = stretches[:3]
-        has_lasted = newest[-1].time - self._looks[0].time >= 2.5 * seconds
+        has_lasted = newest[-1].time - self._points[0].time >= 2.5 * seconds
         if not has_lasted or _bottom(newest) <= oldest[-1].highest_bytes:
             return None
         gains = [
@@ -156,32 +158,32 @@ class Timeline:
             self._highest - _bottom(stretches[-1]),
             room,
             min(jumps[-2], max(gains)),
-            oldest[0].turns < middle[-1].turns < newest[-1].turns,
+            oldest[0].stop_checks < middle[-1].stop_checks < newest[-1].stop_checks,
         )
 
 
-def _rising_stretches(looks: Sequence[Look], seconds: float) -> list[list[Look]]:
+def _rising_stretches(points: Sequence[_Point], seconds: float) -> list[list[_Point]]:
     """From the newest back, for as long as each is lower than the next."""
-    stretches: list[list[Look]] = []
+    stretches: list[list[_Point]] = []
     for age, group in groupby(
-        reversed(looks), lambda look: (looks[-1].time - look.time) // seconds
+        reversed(points), lambda point: (points[-1].time - point.time) // seconds
     ):
         stretch = list(group)[::-1]
         if stretches and _bottom(stretches[-1]) - _bottom(stretch) < LEAST_GAIN_BYTES:
             break
-        if age != len(stretches) < 3:  # it was not looked at often enough
+        if age != len(stretches) < 3:  # there are too few points for stretches this short
             break
         stretches.append(stretch)
     return stretches
 
 
-def _used(look: Look) -> int:
-    return look.used_bytes
+def _used(point: _Point) -> int:
+    return point.used_bytes
 
 
-def _bottom(looks: list[Look]) -> int:
-    return min(map(_used, looks))
+def _bottom(points: list[_Point]) -> int:
+    return min(map(_used, points))
 
 
-def _top(looks: list[Look]) -> int:
-    return max(map(_used, looks))
+def _top(points: list[_Point]) -> int:
+    return max(map(_used, points))

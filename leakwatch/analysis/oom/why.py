@@ -87,9 +87,8 @@ class MemorySource(ABC):
 
 def decide(source: MemorySource) -> Reason:
     growth, least = source.growth, source.least_bytes
-    is_gradual = growth.gradual_bytes >= max(
-        growth.sudden_bytes, 1 if growth.is_known_leak else least
-    )
+    least_gradual = 1 if growth.is_known_leak else max(least, 1)
+    is_gradual = growth.gradual_bytes >= max(growth.sudden_bytes, least_gradual)
     if is_gradual and growth.fills_a_buffer:
         reason = BUFFER
     elif is_gradual and source.requested_bytes <= source.limit.bytes:

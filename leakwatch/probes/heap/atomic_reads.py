@@ -1,6 +1,6 @@
 """Without the extension: reads of the program's objects that no other thread can come between.
 
-A chain of built-in iterators runs no bytecode, so the GIL is not handed over until it is spent. Each
+A chain of built-in iterators runs no bytecode, so the GIL is not handed over until it is exhausted. Each
 chain starts from something of ours and ends in plain data, and so holds nothing afterwards.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 
-# A free-threaded build has no such hold, and nothing of the program's is read there.
+# A free-threaded build has no GIL to rely on, so nothing of the program's is read there.
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
@@ -33,10 +33,10 @@ def read_atomically(items: Iterable[_Item]) -> list[_Item]:
     try:
         list(stages)
     finally:
-        list(restore)  # already spent, unless a read raised
+        list(restore)  # already exhausted, unless a read raised
     return results
 
 
 def tracked_objects() -> Iterator[Any]:
-    """For use within `read_atomically`, which must spend it."""
+    """For use within `read_atomically`, which must exhaust it."""
     return chain.from_iterable(starmap(gc.get_objects, [()]))

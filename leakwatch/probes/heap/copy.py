@@ -39,7 +39,7 @@ def copy_heap(
     of_coarse_table: bool = False,
     with_gradients: bool = False,
 ) -> tuple[HeapCopy, bytes]:
-    """The copy, and the trace's or the ledger's live blocks.
+    """The copy, and the live blocks of the sampler's table, or of the flight recorder's coarse one.
 
     With its analysis it takes no more than `most_bytes`, nor than the process can spare just now.
     """

@@ -1,7 +1,7 @@
 """Without the extension: a short search from the user's modules, one reference at a time.
 
-An object is known only by the calls that lead to it from `sys.modules`, which are made again, within
-one hold of the GIL, for each thing that is read of it. Frames are never read.
+No reference to an object is kept. It is known by its route: the calls that lead to it from
+`sys.modules`, which are made again, atomically, for each thing that is read of it. Frames are never read.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import functools
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, islice, repeat
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from leakwatch.model.heap import (
     Step,
     Survey,
 )
+from leakwatch.probes.heap import numpy_arrays
 from leakwatch.probes.heap.atomic_reads import read_atomically
 from leakwatch.probes.heap.object_types import Base, describe, users_modules
 
@@ -43,7 +44,6 @@ _bases_of, _members_of = _TYPE["__mro__"].__get__, _TYPE["__dict__"].__get__
 _MODULE_DICT = (vars(types.ModuleType)["__dict__"].__get__,)
 _CLOSURE = (vars(types.FunctionType)["__closure__"].__get__,)
 _CELL_CONTENTS = (vars(types.CellType)["cell_contents"].__get__,)
-_PLAIN_KEYS = frozenset(map(id, (str, int)))
 _CACHE: Any = functools._lru_cache_wrapper
 # For each container, the calls that lead to one of its newest entries.
 _NEWEST: dict[Any, _Route] = {
@@ -70,21 +70,22 @@ def _read(route: _Route, *more: Callable[[Any], Any]) -> Any:
     return None
 
 
+def _are(items: Iterable[Any], *kinds: type) -> Iterator[bool]:
+    """Whether each is of exactly one of these types. Comparing addresses runs no metaclass's code."""
+    return map(frozenset(map(id, kinds)).__contains__, map(id, map(type, items)))
+
+
 def _value(route: _Route, *kinds: type) -> Any:
     """The object itself, if it is of one of these types, which have no finalizer and refer to nothing."""
     with contextlib.suppress(*_GONE):
-        is_plain = map(frozenset(map(id, kinds)).__contains__, _at(route, type, id))
-        return read_atomically(compress(_at(route), is_plain))[0]
+        return read_atomically(compress(_at(route), _are(_at(route), *kinds)))[0]
     return None
 
 
 def _keys(route: _Route, most: int) -> list[Any]:
-    def keys() -> Iterator[Any]:
-        return chain.from_iterable(_at(route, dict.keys))
-
+    keys, again = (chain.from_iterable(_at(route, dict.keys)) for _ in range(2))
     with contextlib.suppress(*_GONE):
-        are_plain = map(_PLAIN_KEYS.__contains__, map(id, map(type, islice(keys(), most))))
-        return read_atomically(compress(keys(), are_plain))
+        return read_atomically(compress(keys, _are(islice(again, most), str, int)))
     return []
 
 
@@ -92,10 +93,8 @@ def _class_entries(kind: type, *wanted: type) -> list[tuple[str, Any]]:
     """A class's own attributes of these types."""
     members = [_members_of(kind)]
     values = chain.from_iterable(map(types.MappingProxyType.values, members))
-    are_wanted = map(frozenset(map(id, wanted)).__contains__, map(id, map(type, values)))
-    return read_atomically(
-        compress(chain.from_iterable(map(types.MappingProxyType.items, members)), are_wanted)
-    )
+    items = chain.from_iterable(map(types.MappingProxyType.items, members))
+    return read_atomically(compress(items, _are(values, *wanted)))
 
 
 def _base_among(kind: type, bases: Any) -> Any:
@@ -113,11 +112,10 @@ def _children(route: _Route, kind: type, is_namespace: bool) -> Iterator[_Child]
     length = (_read(route, base.__len__) or 0) if base else 0
     if base is dict and (is_namespace or length <= MOST_ENTRIES):
         for key in _keys(route, MOST_NAMES):
-            yield _Child(
-                (*route, (dict.__getitem__, key) if kind is dict else (dict.get, key)),
-                Link.KEY,
-                key,
-            )
+            get = (
+                dict.__getitem__ if kind is dict else dict.get
+            )  # a subclass may have `__missing__`
+            yield _Child((*route, (get, key)), Link.KEY, key)
     elif base and length <= MOST_ENTRIES:
         for index in range(length):
             yield _Child((*route, (base.__getitem__, index)), Link.INDEX, index)
@@ -146,7 +144,7 @@ def _buffer_bytes(route: _Route, kind: type) -> int | None:
     if base := _base_among(kind, (str, bytes, bytearray)):
         return _read(route, base.__len__)  # type: ignore[no-any-return]
     for base in _bases_of(kind):
-        if base is getattr(sys.modules.get("numpy"), "ndarray", None):
+        if base is numpy_arrays.array_type():
             return _read(route, vars(base)["nbytes"].__get__)  # type: ignore[no-any-return]
         if base is sys.modules["_io"].StringIO or base is sys.modules["_io"].BytesIO:
             return _read(route, base.tell)  # type: ignore[no-any-return]
@@ -193,9 +191,9 @@ class ModuleReader:
                     continue
                 met.add(address)
                 if depth < MOST_DEPTH:
-                    place = len(roots) + len(steps)
+                    has_names = child.link is Link.NAMESPACE
                     pending.append(
-                        (place, child.route, found, child.link is Link.NAMESPACE, depth + 1)
+                        (len(roots) + len(steps), child.route, found, has_names, depth + 1)
                     )
                 steps.append(Step(parent, self._describe(found)))
                 self._found.append((child, found))

@@ -14,7 +14,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 
-from leakwatch.probes.heap import torch_tensors
+from leakwatch.probes.heap import numpy_arrays, torch_tensors
 from leakwatch.probes.heap.offsets import MARK, Kind, Layout, find_in
 
 _LENGTH = 2  # the word after an object's header: `ob_size`, or a dict's `ma_used`
@@ -52,21 +52,11 @@ def _buffers() -> Iterator[Layout]:
         yield Layout(type(mapping), size=bytes([find_in(mapping)]))
 
 
-def _numpy() -> Iterator[Layout]:
-    numpy = sys.modules["numpy"]
-    yield Layout(numpy.generic, Kind.PLAIN_VALUE)
-    whole = numpy.empty(2, object)
-    view = whole[1:]
-    known = (view.__array_interface__["data"][0], id(whole), id(view.dtype))
-    if [find_in(view, value) for value in known] == [2, 6, 7]:  # `Array` in objects.c
-        yield Layout(numpy.ndarray, Kind.NUMPY_ARRAY)
-
-
 _VALUES = (int, float, complex, str, bytes, range, types.NoneType, types.CodeType)
-# Each with a module that its library has only once that is really being imported.
+# Each with a module that shows its library to be imported, and not just a lazy stand-in.
 _FINDERS: dict[Callable[[], Iterator[Layout]], str] = {
     **dict.fromkeys((_deque, _lru_cache, _simple_queue, _buffers), "sys"),
-    _numpy: "numpy.linalg",
+    numpy_arrays.find_layouts: numpy_arrays.LOADED_WITH,
     torch_tensors.find_layouts: torch_tensors.LOADED_WITH,
 }
 
@@ -88,7 +78,7 @@ def _found_by(finder: Callable[[], Iterator[Layout]]) -> list[Layout]:
 
 
 def layouts(with_gradients: bool = False) -> list[Layout]:
-    """Autograd replaces gradients without the GIL, so they are read only once it has failed."""
+    """A backward pass replaces gradients without the GIL, so they are read only after a failure."""
     known = [Layout(base, Kind.PLAIN_VALUE) for base in _VALUES]
     for finder, module in _FINDERS.items():
         known += _found_by(finder) if is_loaded(module) else ()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.heap import ObjectType, Owner
 from leakwatch.probes import code
-from leakwatch.probes.heap import torch_tensors
+from leakwatch.probes.heap import numpy_arrays, torch_tensors
 
 # The host memory of a tensor's C++ objects, whatever its size.
 TENSOR_OVERHEAD_BYTES = 400
@@ -29,7 +29,7 @@ _ROLES: dict[str, Any] = {
     **dict.fromkeys(("collections.deque", "functools._lru_cache_wrapper"), "container"),
     **dict.fromkeys(("_queue.SimpleQueue", "array.array"), "container"),
     **dict.fromkeys(("builtins.bytearray", "_io.BytesIO", "_io.StringIO", "mmap.mmap"), "buffer"),
-    **dict.fromkeys(("numpy.ndarray", *_TENSORS), "buffer"),
+    **dict.fromkeys((numpy_arrays.TYPE, *_TENSORS), "buffer"),
     "builtins.type": "class",
     "builtins.module": "module",
 }
@@ -43,7 +43,7 @@ class Base(NamedTuple):
     module: str
     name: str
     is_native: bool = False  # its instances are made by native code
-    is_extensions: bool = False  # as far as that is not plain from its module
+    is_extensions: bool = False  # it is an extension's, though it gives its module as `builtins`
     has_finalizer: bool = False
 
 
@@ -83,6 +83,6 @@ def _owns_native(base: Base) -> bool:
     package = base.module.partition(".")[0]
     if base.has_finalizer or base.is_extensions or base.name == "PyCapsule":
         return True
-    if package in sys.stdlib_module_names or package == "numpy":
+    if package in sys.stdlib_module_names or package == numpy_arrays.PACKAGE:
         return package in _OWNING_MODULES
     return base.is_native

@@ -19,7 +19,7 @@ class Kind(IntEnum):
     """The order is that of `LayoutKind` in heap.h."""
 
     PLAIN_VALUE = 0
-    NUMPY_ARRAY = 1
+    NDARRAY = 1
     BY_ROUTES = 2
 
 
