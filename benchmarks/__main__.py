@@ -38,7 +38,7 @@ SUITES = {
     "ranks": "ranks:ranks",
     "out-of-memory": "out_of_memory.suite:out_of_memory",
     "gpu": "gpu.suite:gpu",
-    "gpu-cost": "gpu.cost:gpu_cost",
+    "gpu-cost": "cost:gpu_cost",
     "peers": "peers:peers",
     "harmless": "harmless.suite:harmless",
     "stress": "stress.suite:stress",

@@ -5,13 +5,13 @@ from functools import partial
 
 from benchmarks import trial
 from benchmarks.catalog import ELSEWHERE, GROUPS
+from benchmarks.marking import answer
 from benchmarks.suite import (
     Case,
     Figures,
     Result,
     count_right,
     misses,
-    place,
     right_and_misses,
     runs_at_once,
 )
@@ -61,13 +61,10 @@ def _health(scenario):
 
 
 def _result(outcome):
-    report = outcome.report or {}
-    said = [report.get("verdict")]
-    for finding in (outcome.false_alarms or report.get("findings", []))[:1]:
-        said += [finding["kind"], finding["process"], place(finding), finding["holder"]]
+    report = {"findings": outcome.false_alarms} if outcome.false_alarms else outcome.report
     seconds = outcome.seconds and round(outcome.seconds, 1)
     return Result(
-        ", ".join(filter(None, [*said, seconds and f"after {seconds} s"])),
+        answer(report, seconds and f"after {seconds} s"),
         outcome.wrong + outcome.wrong_earlier,
         {"seconds": seconds, "watched_seconds": round(outcome.watched_seconds)},
     )

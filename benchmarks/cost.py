@@ -7,18 +7,17 @@ gets half of it, so the watch's timers fire twice as often per second of work as
 import contextlib
 import itertools
 import os
-import subprocess
-import sys
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import psutil
 
-from benchmarks.suite import Case, Figures, Result, as_said, median_and_range
-from benchmarks.trial import end, on_this_host
+from benchmarks import trial
+from benchmarks.gpu.cases import ENVIRONMENT
+from benchmarks.marking import output_in
+from benchmarks.suite import ROOT, Case, Figures, Result, as_said
+from leakwatch.support.boundary import RAISE_VARIABLE
 
 # An entry is a workload, a mode and the workload's options, as `benchmarks.workloads` takes them.
 # These two do a fixed amount of work, in several pairs. The others run for a fixed time, in one.
@@ -55,6 +54,18 @@ OTHER_ENTRIES = {
     # The new stack's episodes lack what it writes to.
     "rllib-ppo rllib-tracking old-stack": "RLlib's own memory tracking, on the old API stack",
 }
+GPU_MODES = {
+    "bare": "bare: the noise",
+    "watched": "watched",
+    "history-state": 'torch\'s `_record_memory_history("state")` with Python stacks',
+    "history": "the same at its defaults",
+}
+VARIABLES = {
+    "PYTHONHASHSEED": "0",
+    RAISE_VARIABLE: "",
+    "SIMULATED_CUDA_MIB": "16384",
+    "SIMULATED_CUDA_DEVICES": "1",
+}
 SECONDS = {"bare": 80, "watched": 240, "armed": 40, "tracemalloc": 30, "memray": 30, "rllib-tracking": 120}  # fmt: skip
 LEAKY_SECONDS = 600
 LAST_CORE = max(os.sched_getaffinity(0))
@@ -62,29 +73,37 @@ STRETCHES = 4
 
 
 @contextlib.contextmanager
-def side(arguments, core):
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        open(Path(folder, "output"), "wb") as output,
-    ):
-        process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.workloads", *arguments],
-            env={**on_this_host(folder), "LEAKWATCH_LOG_DIR": folder, "PYTHONHASHSEED": "0"},
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            # Not a new session, which the scheduler would give a share of its own.
-            preexec_fn=lambda: (os.setpgid(0, 0), os.sched_setaffinity(0, [core])),
-        )
-        try:
-            yield process, Path(output.name)
-        finally:
-            end(process)
+def pair(name, modes, rest, core, folder):
+    """Two sides on one core, started together once both are ready: each one's process and folder."""
+    with contextlib.ExitStack() as stack:
+        sides = []
+        for number, mode in enumerate(modes):
+            own, command = folder / str(number), ["-m", "benchmarks.workloads", name, mode, *rest]
+            running = trial.running(command, own, ROOT, core=core, **VARIABLES)
+            sides.append((stack.enter_context(running), own))
+        while not all("ready\n" in output_in(own) for _, own in sides):
+            stop_if_failed(sides)
+            time.sleep(0.2)
+        for process, _ in sides:
+            process.stdin.write(b"\n")
+            process.stdin.flush()
+        yield sides
+        stop_if_failed(sides)
 
 
-def pieces(output, word="cpu "):
-    lines = output.read_text(errors="replace").splitlines()
+def stop_if_failed(sides):
+    for process, folder in sides:
+        if process.poll():
+            raise SystemExit(output_in(folder))
+
+
+def pieces(folder, word="cpu "):
+    lines = output_in(folder).splitlines()
     return [float(line.split()[1]) for line in lines if line.startswith(word)]
+
+
+def median_and_range(ratios):
+    return f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
 def private_mib(process):
@@ -92,64 +111,62 @@ def private_mib(process):
     return sum(each.memory_full_info().uss for each in workers) / len(workers) / 2**20
 
 
-def start_together(sides):
-    """False if one has ended instead."""
-    while not all(b"ready\n" in output.read_bytes() for _, output in sides):
-        if any(process.poll() is not None for process, _ in sides):
-            return False
-        time.sleep(0.2)
-    for process, _ in sides:
-        process.stdin.write(b"\n")
-        process.stdin.flush()
-    return True
-
-
-def whole_runs(name, mode, rest, core, pairs):
+def whole_runs(entry, core, pairs, folder):
+    name, mode, *rest = entry.split()
     ratios, own = [], []
-    baseline = "idle-thread" if "against-idle-thread" in rest else "bare"
-    for _ in range(pairs):
-        with (
-            side([name, baseline, *rest], core) as bare,
-            side([name, mode, *rest], core) as watched,
-        ):
-            if not start_together((bare, watched)) or bare[0].wait() or watched[0].wait():
-                raise SystemExit(bare[1].read_text() + watched[1].read_text())
-            whole = pieces(bare[1])[-1]
-            ratios.append(pieces(watched[1])[-1] / whole)
-            own += pieces(watched[1], "own ")
-    print(f"{name} {mode}: the watch's own threads took {median(own):.2f} s of {whole:.0f} s")
-    return median_and_range(ratios)
+    modes = "idle-thread" if "against-idle-thread" in rest else "bare", mode
+    for number in range(pairs):
+        with pair(name, modes, rest, core, folder / str(number)) as (bare, other):
+            bare[0].wait(), other[0].wait()
+        whole = pieces(bare[1])[-1]
+        ratios.append(pieces(other[1])[-1] / whole)
+        own += pieces(other[1], "own ")
+    print(f"{entry}: the watch's own threads took {median(own):.2f} s of {whole:.0f} s")
+    return Result(median_and_range(ratios))
 
 
-def timed_run(name, mode, rest, core, seconds):
-    seconds = seconds or (LEAKY_SECONDS if "leaky" in rest else SECONDS[mode])
-    with side([name, "bare", *rest], core) as bare, side([name, mode, *rest], core) as other:
-        sides = bare, other
-        if start_together(sides):
-            time.sleep(seconds)
-        if failed := [output for process, output in sides if process.poll() is not None]:
-            raise SystemExit(failed[0].read_text())
-        pairs = [(0.0, 0.0), *zip(*(pieces(output) for _, output in sides), strict=False)]
-        memory = (
-            f"; {private_mib(other[0]) - private_mib(bare[0]):+.1f} MiB a worker"
-            if "workers" in name
-            else ""
-        )
-    if len(pairs) < 2:
+def timed_pair(entry, core, seconds, folder):
+    """Both sides' CPU time at the start and after each piece of work, and any note on memory."""
+    name, mode, *rest = entry.split()
+    with pair(name, ("bare", mode), rest, core, folder) as (bare, other):
+        time.sleep(seconds)
+        times = [(0.0, 0.0), *zip(pieces(bare[1]), pieces(other[1]), strict=False)]
+        stop_if_failed((bare, other))
+        more = "workers" in name and private_mib(other[0]) - private_mib(bare[0])
+    if len(times) < 2:
         raise SystemExit(f"no piece of work ended within {seconds} s")
-    cuts = sorted({round(n * (len(pairs) - 1) / STRETCHES) for n in range(STRETCHES + 1)})
+    return times, f"; {more:+.1f} MiB a worker" if more else ""
+
+
+def timed_run(entry, core, seconds, folder):
+    seconds = seconds or (LEAKY_SECONDS if "leaky" in entry else SECONDS[entry.split()[1]])
+    times, note = timed_pair(entry, core, seconds, folder)
+    cuts = sorted({round(n * (len(times) - 1) / STRETCHES) for n in range(STRETCHES + 1)})
     ratios = [
-        (pairs[b][1] - pairs[a][1]) / (pairs[b][0] - pairs[a][0])
+        (times[b][1] - times[a][1]) / (times[b][0] - times[a][0])
         for a, b in itertools.pairwise(cuts)
     ]
-    return f"{pairs[-1][1] / pairs[-1][0]:.3f} ({min(ratios):.3f} to {max(ratios):.3f}){memory}"
+    return Result(
+        f"{times[-1][1] / times[-1][0]:.3f} ({min(ratios):.3f} to {max(ratios):.3f}){note}"
+    )
 
 
-def compare(entry, core, seconds, pairs, folder):
-    name, mode, *rest = entry.split()
-    if name in WHOLE_RUNS:
-        return Result(whole_runs(name, mode, rest, core, pairs))
-    return Result(timed_run(name, mode, rest, core, seconds))
+def gpu_pairs(mode, core, pairs, seconds, folder):
+    runs = [timed_pair(f"gpt2 {mode}", core, seconds, folder / str(n))[0] for n in range(pairs)]
+    ratios = [times[-1][1] / times[-1][0] for times in runs]
+    step_seconds = median(times[-1][0] / (len(times) - 1) for times in runs)
+    (allocations,) = pieces(folder / "0" / "1", "allocations ")
+    return Result(
+        f"{median_and_range(ratios)}, {pairs} pairs of {seconds:.0f} s; "
+        f"a bare step takes {1000 * step_seconds:.0f} ms, with {allocations:,.0f} allocations"
+    )
+
+
+def gpu_cost(pairs=5, seconds=30.0, core=LAST_CORE):
+    """The host's CPU time for a training step of GPT-2, over that of a bare run."""
+    for mode, row in GPU_MODES.items():
+        case = Case(mode, partial(gpu_pairs, mode, core, pairs, seconds), environment=ENVIRONMENT)
+        yield Figures("gpu-cost", row, [case], as_said)
 
 
 def cost(seconds=0.0, pairs=5, core=LAST_CORE):
@@ -159,7 +176,10 @@ def cost(seconds=0.0, pairs=5, core=LAST_CORE):
     """
 
     def figures(table, row, column, entry):
-        case = Case(entry, partial(compare, entry, core, seconds, pairs))
+        run, amount = (
+            (whole_runs, pairs) if entry.split()[0] in WHOLE_RUNS else (timed_run, seconds)
+        )
+        case = Case(entry, partial(run, entry, core, amount))
         return Figures(table, row, [case], partial(as_said, column=column))
 
     for (mode, row), (name, column) in itertools.product(

@@ -10,7 +10,6 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -89,13 +88,3 @@ def right_and_misses(results):
 def as_said(results, column="result"):
     """For cases whose answer is a measurement."""
     return {column: "; ".join(each.said for each in results)}
-
-
-def median_and_range(ratios):
-    return f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-
-
-def place(finding):
-    """The first site of a finding, or of a use of memory, in a report's JSON."""
-    site = (finding.get("sites") or [{}])[0]
-    return f"{Path(site['file']).name}:{site['line']}" if site.get("file") else site.get("native")

@@ -13,12 +13,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.field.scoring import alarms as alarms_in
-from benchmarks.field.scoring import leaks, messages
+from benchmarks.marking import alarms, first_site, is_near, leaks, output_in, place
+from benchmarks.suite import failed
 from leakwatch.support.boundary import RAISE_VARIABLE
 from leakwatch.support.clock import real_seconds, timestamp
 
-RATE_TOLERANCE = 0.25
 CEILING_TOLERANCE = 0.10
 LONGEST_START_SECONDS = 420
 
@@ -74,8 +73,21 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def running(command, folder, cwd=None, **environment):
-    """The program, in a process group of its own that is ended with the block."""
+def running(command, folder, cwd=None, python=sys.executable, core=None, **environment):
+    """The program, in a process group of its own that is ended with the block.
+
+    With a `core`, it runs on that alone and has a pipe for its input.
+    """
+
+    def prepare():
+        # A shell's background job would hand down that Ctrl-C is ignored.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if core is None:
+            os.setsid()
+        else:  # not a new session, which the scheduler would give a share of its own
+            os.setpgid(0, 0)
+            os.sched_setaffinity(0, [core])
+
     environment = {"LEAKWATCH_LOG_DIR": str(folder), RAISE_VARIABLE: "1", **environment}
     Path(folder).mkdir(parents=True, exist_ok=True)
     with (
@@ -83,14 +95,13 @@ def running(command, folder, cwd=None, **environment):
         open(Path(folder, "output"), "wb") as output,
     ):
         process = subprocess.Popen(
-            [sys.executable, *map(str, command)],
+            list(map(str, [python, *command])),
             env={**on_this_host(scratch), **environment},
             cwd=cwd,
             stdout=output,
             stderr=output,
-            start_new_session=True,
-            # A shell's background job would hand down that Ctrl-C is ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            stdin=subprocess.DEVNULL if core is None else subprocess.PIPE,
+            preexec_fn=prepare,
         )
         try:
             yield process
@@ -148,19 +159,19 @@ def _follow(case, folder, is_over, options, environment):
             began = began or _beginning(case, report, folder)
             age = timestamp() - began if began else 0.0
             outcome.report, outcome.wrong, outcome.watched_seconds = report, mark(case, report), age
-            alarms = [each for each in report["findings"] if _is_false_alarm(case, each)]
-            outcome.false_alarms = outcome.false_alarms or alarms
+            false = [each for each in report["findings"] if _is_false_alarm(case, each)]
+            outcome.false_alarms = outcome.false_alarms or false
             if not outcome.wrong and outcome.seconds is None:
                 outcome.seconds = age
             if is_over(outcome):
                 break
         else:
             outcome.wrong.append(f"the reports ended; the exit status is {process.poll()}")
-    outcome.output = Path(folder, "output").read_text(errors="replace")
+    outcome.output = output_in(folder)
     if "Traceback" in outcome.output and "/leakwatch/" in outcome.output:
         outcome.wrong.append("a fault in leakwatch")
     is_healthy = case.verdict != "leak" and not case.passes_as_leak
-    if outcome.false_alarms or (is_healthy and alarms_in(messages(outcome.output))):
+    if outcome.false_alarms or (is_healthy and alarms(outcome.output)):
         outcome.wrong.append("false alarm")
     return outcome
 
@@ -205,24 +216,20 @@ def mark(case, report):
 
 
 def _mark_finding(case, finding):
-    site = (finding["sites"] or [{}])[0]
+    site = first_site(finding)
 
     def has(part, text):
         return part is None or part in (text or "")
-
-    def near(expected, value, tolerance):
-        return expected is None or abs((value or 0) / expected - 1) <= tolerance
 
     checks = {
         "verdict": finding["verdict"] == case.verdict,
         "process": finding["process"].startswith(case.process),
         "kind": finding["kind"] == case.kind,
-        "line": not case.has_line
-        or (Path(site.get("file") or "").name, site.get("line")) in case.lines,
+        "line": not case.has_line or place(site) in case.lines,
         "holder": has(case.holder, finding["holder"])
         and (case.kind not in ("native", "unowned", "garbage") or finding["holder"] is None),
-        "rate": near(case.per_step, finding["per_step"], RATE_TOLERANCE),
-        "ceiling": near(case.ceiling, finding["ceiling"], CEILING_TOLERANCE),
+        "rate": not case.per_step or is_near(finding["per_step"], case.per_step),
+        "ceiling": not case.ceiling or is_near(finding["ceiling"], case.ceiling, CEILING_TOLERANCE),
         "cause": has(case.cause, finding["cause"]),
         "native": has(case.native, site.get("native")),
         "package": (finding["package"] or {}).get("name", "").startswith(case.package or "")
@@ -231,4 +238,4 @@ def _mark_finding(case, finding):
         "storing line": case.storing_lines
         <= {each["line"] for each in finding["sites"] if each["action"] == "stores"},
     }
-    return [name for name, is_right in checks.items() if not is_right]
+    return failed(checks)

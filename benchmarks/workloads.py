@@ -181,6 +181,43 @@ def rllib_ppo():
         piece_done()
 
 
+def gpt2():
+    """124M parameters with random weights, on a GPU. Each step is a piece, and the start is left out."""
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    watch = None
+    if IS_WATCHED:
+        from leakwatch import LeakWatch
+
+        watch = _stack.enter_context(LeakWatch())
+    elif mode == "history-state":
+        torch.cuda.memory._record_memory_history("state", context="state", stacks="python")
+    elif mode == "history":
+        torch.cuda.memory._record_memory_history()
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(GPT2Config(use_cache=False))
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randint(model.config.vocab_size, (4, 512))
+
+    def step():
+        batch = tokens.to("cuda")
+        model(input_ids=batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if watch:
+            watch.step()
+
+    for _ in range(10):  # these make the optimizer's state and fill the allocator's cache
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        step()
+    print("allocations", torch.cuda.memory_stats()["allocation.all.allocated"] - before)
+    begin()
+    while True:
+        step()
+        piece_done()
+
+
 def allocate(pieces=10**9):
     # Freeing a large block stops glibc from trimming so eagerly, which any watcher would do too.
     bytes(16 * 2**20)
@@ -205,6 +242,7 @@ def allocate(pieces=10**9):
     "ppo-images": ppo_images,
     "keras-fit": keras_fit,
     "rllib-ppo": rllib_ppo,
+    "gpt2": gpt2,
     "allocate": allocate,
     "allocate-whole": lambda: allocate(2 if "short" in rest else 20),
     "32-workers": thirty_two_workers,

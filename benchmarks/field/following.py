@@ -1,4 +1,4 @@
-"""Starts a program, follows its output, memory and report while it trains, and ends it."""
+"""Follows a program's output, memory and report while it trains, and ends it."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from benchmarks.field import truth
-from benchmarks.trial import end
+from benchmarks.marking import output_in
 
 LONGEST_START_SECONDS = 600
 LONGEST_EXIT_SECONDS = 45
@@ -38,20 +38,8 @@ class Observed:
         return [(at - zero, sum(sizes.values())) for at, sizes in self.samples]
 
 
-def follow(command, environment, cwd, folder, training, seconds):
+def follow(process, folder, training, seconds):
     observed, family = Observed(time.time()), set()
-    with open(folder / "output", "wb") as output:
-        process = subprocess.Popen(
-            command,
-            env=environment,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            # A shell's background job would hand down that Ctrl-C is ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
     try:
         while process.poll() is None:
             time.sleep(POLL_SECONDS)
@@ -61,7 +49,7 @@ def follow(command, environment, cwd, folder, training, seconds):
             observed.samples.append((now, sizes))
             report = _read_report(folder, observed)
             if observed.began is None:
-                if re.search(training, read_output(folder)):
+                if re.search(training, output_in(folder)):
                     observed.began = now
                 elif now - observed.launched > LONGEST_START_SECONDS:
                     break
@@ -74,7 +62,6 @@ def follow(command, environment, cwd, folder, training, seconds):
                 _interrupt(process)
                 break
     finally:
-        end(process)
         for orphan in family:
             with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
                 orphan.kill()
@@ -82,13 +69,9 @@ def follow(command, environment, cwd, folder, training, seconds):
     return observed
 
 
-def read_output(folder):
-    return (folder / "output").read_text(errors="replace")
-
-
 def _read_report(folder, observed):
     try:
-        report = json.loads((folder / "leakwatch" / "report.json").read_bytes())
+        report = json.loads((folder / "report.json").read_bytes())
     except (OSError, ValueError):
         return None
     if observed.seen[-1:] != [report]:

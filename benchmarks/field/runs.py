@@ -5,18 +5,18 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from benchmarks import trial
 from benchmarks.field import following, scoring, staging, truth
+from benchmarks.marking import MIB, output_in
 from benchmarks.suite import CannotRun, Result, failed
-
-MIB = 1024**2
+from leakwatch.support.boundary import RAISE_VARIABLE
 
 
 def run(program, part, mode, folder, *, seconds, checkout, record):
     if not staging.python(program).exists():
         raise CannotRun(f"{program.environment}, which --install sets up")
     staging.generate_data(program)
-    # Its name is short because Ray's sockets go inside it.
-    with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         home = Path(scratch).resolve()
         source, work, library = home / "source", home / "work", home / "library"
         work.mkdir()
@@ -24,14 +24,19 @@ def run(program, part, mode, folder, *, seconds, checkout, record):
         shutil.copytree(checkout / "leakwatch", library / "leakwatch")
         staging.copy_source(program, source, part == "planted")
         line = staging.insert(program.plant, source) if part == "planted" else None
-        environment = staging.environment(home, source, library)
-        environment["LEAKWATCH_LOG_DIR"] = str(folder / "leakwatch")
+        # As for a user, a fault in the watch is not raised.
+        variables = {
+            **staging.OFFLINE_ON_ONE_THREAD,
+            "PYTHONPATH": f"{source}:{library}",
+            RAISE_VARIABLE: "",
+        }
         if record:
-            environment["_LEAKWATCH_RECORD"] = str(folder / "recording")
+            variables["_LEAKWATCH_RECORD"] = str(folder / "recording")
         command = staging.command(program, mode, source)
-        observed = following.follow(command, environment, work, folder, program.training, seconds)
+        with trial.running(command, folder, work, staging.python(program), **variables) as process:
+            observed = following.follow(process, folder, program.training, seconds)
 
-    output, report = following.read_output(folder), observed.reports.get("end")
+    output, report = output_in(folder), observed.reports.get("end")
     slope = truth.floor_bytes_per_second(observed.curve, seconds) if observed.has_trained else None
     if line and observed.has_trained:
         slope = truth.fastest_bytes_per_second(observed.samples, observed.began, seconds)

@@ -31,11 +31,6 @@ def python(program):
     return ROOT / program.environment / "bin" / "python"
 
 
-def environment(home, *import_folders):
-    path = ":".join(map(str, import_folders))
-    return {**on_this_host(home), **OFFLINE_ON_ONE_THREAD, "PYTHONPATH": path}
-
-
 def generate_data(program):
     """Once: the folder is kept for later runs."""
     if not program.data:
@@ -44,7 +39,9 @@ def generate_data(program):
     with locked(folder), tempfile.TemporaryDirectory() as home:
         if not (folder / ".complete").exists():
             command = [python(program), HERE / "data" / f"{program.data}.py"]
-            subprocess.run(command, cwd=folder, env=environment(home), check=True)
+            subprocess.run(
+                command, cwd=folder, env=on_this_host(home) | OFFLINE_ON_ONE_THREAD, check=True
+            )
             (folder / ".complete").touch()
 
 
@@ -83,4 +80,4 @@ def command(program, mode, source):
     if program.driver:
         words[0] = str(source / program.driver)
     launcher = ["-m", "leakwatch", "run"] if mode == "run" else []
-    return [str(python(program)), *launcher, *words]
+    return [*launcher, *words]

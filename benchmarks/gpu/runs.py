@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks import trial
-from benchmarks.field.scoring import leaks
 from benchmarks.gpu import scoring
 from benchmarks.gpu.cases import BRIEF_SECONDS, DEVICE_BYTES, MIB
+from benchmarks.marking import leaks, output_in
 
 TRUTH = Path(__file__).with_name("truth.py")
 # A slow leak takes about 800 s to fill the device.
@@ -76,7 +76,7 @@ def run(case, folder, limit=PATIENCE_SECONDS):
             if is_answered or time.monotonic() > deadline:
                 break
         outcome.status = process.poll()
-    outcome.output = (folder / "output").read_text(errors="replace")
+    outcome.output = output_in(folder)
     if case.why and case.has_roles:
         outcome.truth = run_bare(case, folder / "bare").truth
     outcome.wrong = scoring.mark(case, outcome)
@@ -91,7 +91,7 @@ def run_bare(case, folder):
         command, folder, **simulated(case.devices), LEAKWATCH_ENABLED="0"
     ) as process:
         status = process.wait(PATIENCE_SECONDS)
-    output = (folder / "output").read_text(errors="replace")
+    output = output_in(folder)
     told = [json.loads(line[6:]) for line in output.splitlines() if line.startswith("truth {")]
     truth = Truth(
         [each["after_step"] for each in told if "after_step" in each],

@@ -2,9 +2,9 @@
 
 import re
 
-from benchmarks.field.scoring import alarms, leaks, messages
 from benchmarks.gpu.cases import DEVICE_BYTES
-from benchmarks.out_of_memory.scoring import POST_MORTEM, _has_fault, _is_near, _place
+from benchmarks.marking import POST_MORTEM, alarms, first_site, has_fault, is_near, leaks, place
+from benchmarks.suite import failed
 
 RATE_TOLERANCE = 0.10
 ROLE_TOLERANCE = 0.10
@@ -20,7 +20,7 @@ _ADVISES_SMALLER_BATCH = re.compile(r"smaller batch(?! will not help)", re.IGNOR
 def mark(case, outcome):
     checks = {
         "ending": _ends_as_it_should(case, outcome),
-        "a fault in leakwatch": not _has_fault(outcome.output)
+        "a fault in leakwatch": not has_fault(outcome.output)
         and "Exception in thread leakwatch" not in outcome.output,
         "no report": outcome.report is not None,
     }
@@ -30,7 +30,7 @@ def mark(case, outcome):
         checks["a leak on another device"] = devices <= {case.device}
     elif outcome.report:
         checks |= _check_failure(case, outcome) if case.why else _check_health(case, outcome)
-    return _failed(checks)
+    return failed(checks)
 
 
 def mark_bare(case, outcome):
@@ -39,12 +39,12 @@ def mark_bare(case, outcome):
     checks = {
         "ending": _ends_as_it_should(case, outcome),
         "marked line": case.is_healthy or case.lines,
-        "rate": not case.per_step or _is_near(truth.per_step, case.per_step, CATALOG_TOLERANCE),
+        "rate": not case.per_step or is_near(truth.per_step, case.per_step, CATALOG_TOLERANCE),
     }
     if case.why and truth.failure:
         would_fit = truth.failure["used"] + truth.failure["requested"] <= DEVICE_BYTES
         checks["in pieces"] = case.why != "fragmentation" or would_fit
-    return _failed(checks)
+    return failed(checks)
 
 
 def gpu_leaks(report):
@@ -60,10 +60,10 @@ def check_leak(case, report):
         "verdict": report["verdict"] == "leak",
         "a second finding": len(found) == 1,
         "device": finding.get("device") == case.device,
-        "line": _first_place(finding) in case.lines,
+        "line": place(first_site(finding)) in case.lines,
         "holder": _has_holder(case, finding),
         "cause": finding["cause"] and ("graph" in finding["cause"]) == case.keeps_graph,
-        "rate": _is_near(finding["per_step"], case.per_step, RATE_TOLERANCE),
+        "rate": is_near(finding["per_step"], case.per_step, RATE_TOLERANCE),
         "forecast": (forecast.get("resource"), forecast.get("device")) == ("gpu", case.device)
         and forecast["seconds"] is not None,
     }
@@ -75,8 +75,8 @@ def _check_failure(case, outcome):
     uses, fix = found["uses"], found["fix"] or ""
     held = [use for use in uses if _has_holder(case, use)]
     # Without a holder to look for, the line may be that of the largest use or of the failure.
-    places = [_first_place(use) for use in (held if case.holder else uses[:1])]
-    places += [] if case.holder else [_place(found["at"])]
+    places = [place(first_site(use)) for use in (held if case.holder else uses[:1])]
+    places += [] if case.holder else [place(found["at"])]
     checks = {
         "resource": found["resource"] == "gpu",
         "device": found["device"] == case.device,
@@ -116,7 +116,7 @@ def _check_health(case, outcome):
         "no steps": outcome.report["step"] or case.under_run or case.in_worker,
         "false alarm": not outcome.leaks_seen,
         "false out_of_memory": not outcome.report.get("out_of_memory"),
-        "a warning": not alarms(messages(outcome.output)),
+        "a warning": not alarms(outcome.output),
     }
 
 
@@ -129,11 +129,3 @@ def _ends_as_it_should(case, outcome):
 
 def _has_holder(case, use):
     return case.holder and case.holder in (use["holder"] or "")
-
-
-def _first_place(use):
-    return _place((use["sites"] or [None])[0])
-
-
-def _failed(checks):
-    return [name for name, is_right in checks.items() if not is_right]

@@ -2,49 +2,31 @@
 
 from functools import partial
 
-from benchmarks.gpu import runs, scoring
+from benchmarks.gpu import runs
 from benchmarks.gpu.cases import CASES, ENVIRONMENT, KIB, MIB, TWINS
-from benchmarks.suite import CannotRun, Case, Figures, Result, place, right_and_misses
+from benchmarks.marking import answer
+from benchmarks.suite import CannotRun, Case, Figures, Result, right_and_misses
 
 AT_ONCE = 3
 
 
-def answer(case, outcome):
-    report = outcome.report or {}
-    if found := report.get("out_of_memory"):
-        use = (found["uses"] or [{}])[0]
-        parts = [found["why"], found["device"], place(use), use.get("holder")]
-        if outcome.truth and outcome.truth.failure:
-            parts += [
-                f"{role} {scoring.role_bytes(found, role) / MIB:.0f} of {size / MIB:.0f} MiB"
-                for role, size in outcome.truth.failure["roles"].items()
-            ]
-    elif leaks := scoring.gpu_leaks(report):
-        leak = leaks[0]
-        rate = f"{(leak['per_step'] or 0) / KIB:.0f} of {(case.per_step or 0) / KIB:.0f} KiB a step"
-        parts = ["leak", leak.get("device"), place(leak), leak["holder"], rate]
-    else:
-        parts = [report.get("verdict")]
-    return ", ".join(filter(None, parts))
-
-
-def facts(truth):
+def _facts(truth):
     parts = [f"{len(truth.after_steps)} steps"]
     if truth.per_step is not None:
         parts.append(f"{truth.per_step / KIB:+.0f} KiB a step")
     if truth.failure:
         sizes = {**truth.failure, **truth.failure["roles"]}
         parts += [f"{name} {size / MIB:.0f} MiB" for name, size in sizes.items() if name != "roles"]
-    return ", ".join(parts)
+    return "unwatched: " + ", ".join(parts)
 
 
 def _attempt(scenario, bare, limit, folder):
     if lacking := runs.missing(scenario):
         raise CannotRun(lacking)
     outcome = runs.run_bare(scenario, folder) if bare else runs.run(scenario, folder, limit)
-    said = facts(outcome.truth) if bare else answer(scenario, outcome)
+    seconds = outcome.seconds and f"after {outcome.seconds:.0f} s"
     return Result(
-        said + (f", after {outcome.seconds:.0f} s" if outcome.seconds else ""), outcome.wrong
+        answer(outcome.report, seconds, outcome.truth and _facts(outcome.truth)), outcome.wrong
     )
 
 

@@ -9,16 +9,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import leakwatch
 from benchmarks import trial
+from benchmarks.marking import POST_MORTEM, first_site, has_fault, is_near, output_in, place
 from benchmarks.out_of_memory.confinement import confined
 from benchmarks.out_of_memory.supervisor import LONGEST_SECONDS, Measured, supervise, variables
+from benchmarks.suite import failed
 
 REQUESTED_TOLERANCE = 0.01
 USES_TOLERANCE = 0.10
 PEAK_TOLERANCE = 0.05
 MEMRAY_TOLERANCE = 0.20
-POST_MORTEM = "leakwatch: out of "
 # A message is its first line and the indented lines after it.
 _MESSAGE = re.compile(r"leakwatch: .*(?:\n[ \t].*)*")
 
@@ -80,12 +80,12 @@ def mark(case, outcome):
     """The names of the checks that fail."""
     checks = {
         "ending": ending(case, outcome) == case.ending,
-        "a fault in leakwatch": not _has_fault(outcome.output),
+        "a fault in leakwatch": not has_fault(outcome.output),
         "no report": outcome.report is not None,
     }
     if outcome.report:
         checks |= _check_death(case, outcome) if case.why else _check_survival(case, outcome)
-    return [name for name, is_right in checks.items() if not is_right]
+    return failed(checks)
 
 
 def _check_death(case, outcome):
@@ -94,7 +94,7 @@ def _check_death(case, outcome):
     if not found:
         return {"out_of_memory": False, "warning": is_warned}
     largest = (found["uses"] or [{}])[0]
-    at, site = _place(found["at"]), _place((largest.get("sites") or [None])[0])
+    at, site = place(found["at"]), place(first_site(largest))
     has_survivor = case.under_run or case.ending != "killed"
     explained = sum(use["bytes"] for use in found["uses"])
     return {
@@ -111,9 +111,9 @@ def _check_death(case, outcome):
         "workers": not case.workers
         or (site in case.lines and len(largest["processes"]) == case.workers),
         "requested": not case.requested
-        or _is_near(found["requested"], case.requested, REQUESTED_TOLERANCE),
+        or is_near(found["requested"], case.requested, REQUESTED_TOLERANCE),
         "uses": any(
-            _is_near(explained, it, USES_TOLERANCE) for it in _totals(case, measured, found)
+            is_near(explained, it, USES_TOLERANCE) for it in _totals(case, measured, found)
         ),
         "warning": is_warned,
         "post-mortem in the report": POST_MORTEM in outcome.printed,
@@ -142,28 +142,13 @@ def _check_survival(case, outcome):
         "warning": count or not case.warns,
         "a second warning": count <= 1 or case.ending == "stopped",
         "memray": outcome.memray_bytes is None
-        or _is_near(largest, outcome.memray_bytes, MEMRAY_TOLERANCE),
+        or is_near(largest, outcome.memray_bytes, MEMRAY_TOLERANCE),
     }
-
-
-def _has_fault(output):
-    """Whether a traceback ends in leakwatch. The program's own may pass through it."""
-    last_frames = re.findall(r'File "(.*)", line .*\n(?:    .*\n)*(?! )', output)
-    package = Path(leakwatch.__file__).parent
-    return any(Path(file).is_relative_to(package) for file in last_frames)
-
-
-def _place(site):
-    return site and (Path(site["file"] or "").name, site["line"])
-
-
-def _is_near(value, expected, tolerance):
-    return bool(expected) and abs((value or 0) / expected - 1) <= tolerance
 
 
 def _supervised(case, folder, environment):
     measured = supervise(case, folder, **environment)
-    return Outcome(measured, (folder / "output").read_text(errors="replace"))
+    return Outcome(measured, output_in(folder))
 
 
 def _leakwatch_report(case, folder, *options):

@@ -2,27 +2,13 @@
 
 from functools import partial
 
+from benchmarks.marking import answer
 from benchmarks.out_of_memory import scoring
 from benchmarks.out_of_memory.cases import CASES, MIB
 from benchmarks.out_of_memory.confinement import missing
-from benchmarks.suite import CannotRun, Case, Figures, Result, place, right_and_misses
+from benchmarks.suite import CannotRun, Case, Figures, Result, right_and_misses
 
 AT_ONCE = 2
-
-
-def _answer(outcome):
-    report = outcome.report or {}
-    found = report.get("out_of_memory") or (report.get("peaks") or [None])[0]
-    if not found:
-        return ()
-    largest = (found["uses"] or [{}])[0]
-    return (
-        found.get("why") or f"a peak of {found['bytes'] / MIB:.0f} MiB",
-        place({"sites": [found["at"]]} if found.get("at") else largest),
-        largest.get("holder"),
-        largest and f"largest use {largest['bytes'] / MIB:.0f} MiB",
-        outcome.memray_bytes and f"memray {outcome.memray_bytes / MIB:.0f} MiB",
-    )
 
 
 def _attempt(shortage, run, folder):
@@ -31,7 +17,8 @@ def _attempt(shortage, run, folder):
     outcome = run(shortage, folder)
     used = (outcome.measured.highest_bytes + outcome.measured.neighbour_bytes) / MIB
     ending = f"{scoring.ending(shortage, outcome)} at {used:.0f} of {shortage.limit // MIB} MiB"
-    return Result(", ".join(filter(None, (ending, *_answer(outcome)))), outcome.wrong)
+    memray = outcome.memray_bytes and f"memray {outcome.memray_bytes / MIB:.0f} MiB"
+    return Result(answer(outcome.report, memray, ending), outcome.wrong)
 
 
 def out_of_memory(bare=False, memray=True):

@@ -5,10 +5,10 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from benchmarks import trial
 from benchmarks.field import truth
+from benchmarks.marking import output_in
 from benchmarks.suite import CannotRun
 from benchmarks.wild.releases import Release
 
@@ -94,7 +94,7 @@ def _started(case, folder, is_fixed, launcher=(), arguments=(), leakwatch=None, 
     run, deadline = Run(), time.time() + case.seconds + trial.LONGEST_START_SECONDS
     with trial.running(command, folder, cwd=folder, PYTHONPATH=path, **variables) as process:
         yield process, run, deadline
-    run.output = Path(folder, "output").read_text(errors="replace")
+    run.output = output_in(folder)
     if "pace: the time is up" not in run.output or process.returncode:
         last_line = run.output.strip().rpartition("\n")[2]
         raise RunFailed(f"{folder.name}: status {process.returncode}, after {last_line!r}")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from benchmarks.field.scoring import RATE_TOLERANCE, alarms, leaks, messages
+from benchmarks.marking import alarms, first_site, is_near, leaks, place
 
 # The rates of these kinds are counts.
 _COUNTED = ("processes", "threads", "descriptors")
@@ -25,23 +25,21 @@ def memory_rate(finding):
 def mark_faulty(case, report, true_bytes_per_second):
     """Only the first leak counts, and only its first site."""
     leak = next(iter(leaks(report)), {})
-    site = (leak.get("sites") or [{}])[0]
+    site = first_site(leak)
     package = leak.get("package") or {}
     name, version = package.get("name") or "", package.get("version") or ""
-    rate, truth = memory_rate(leak) or 0, true_bytes_per_second
     return {
         "found": bool(leak),
-        "line": Path(site.get("file") or "") == case.script
-        and (case.script.name, site["line"]) in case.lines,
+        "line": Path(site.get("file") or "") == case.script and place(site) in case.lines,
         "package": is_same_release(name, version, case.package, case.faulty),
-        "rate": truth > 0 and abs(rate / truth - 1) <= RATE_TOLERANCE,
+        "rate": true_bytes_per_second > 0 and is_near(memory_rate(leak), true_bytes_per_second),
     }
 
 
 def false_alarms(reports, output):
     """Whatever was called a leak at any time, in a report or in the console."""
     reported = [f"{leak['kind']} in {leak['process']}" for each in reports for leak in leaks(each)]
-    return list(dict.fromkeys([*reported, *alarms(messages(output))]))
+    return list(dict.fromkeys([*reported, *alarms(output)]))
 
 
 def label_of(fix, labels):

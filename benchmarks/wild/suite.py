@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.suite import Case, Figures, Result, as_said, count_right, failed, misses, place
+from benchmarks.marking import answer
+from benchmarks.suite import Case, Figures, Result, as_said, count_right, failed, misses
 from benchmarks.wild import peers, runs, scoring
 from benchmarks.wild.catalog import SETS
 from benchmarks.wild.labels import LABELS
@@ -36,15 +37,9 @@ def _faulty(leak, folder, **settings):
     for key in filter(finding.get, ("holder", "cause", "fix")):
         print(f"{leak.command}, {key}: {finding[key]}")
     print(f"{leak.command}, label: {label.reason if label else 'none for this advice'}")
-    said = [
-        report["verdict"],
-        finding.get("kind"),
-        place(finding),
-        (finding.get("package") or {}).get("name"),
-        f"{_rate(scoring.memory_rate(finding))} against the kernel's {_rate(expected)}",
-    ]
+    rates = f"{_rate(scoring.memory_rate(finding))} against the kernel's {_rate(expected)}"
     values = {**marks, "advice": label and label.leads_to_fix}
-    return Result(", ".join(filter(None, said)), failed(marks), values)
+    return Result(answer(report, rates), failed(marks), values)
 
 
 def _fixed(leak, folder, **settings):

@@ -48,6 +48,7 @@ def test_by_those_a_scenario_leaks_and_its_twin_does_not():
                 assert (verdicts(lines)[-1] == "leak") == leaks[name], name
 
 
+@pytest.mark.fast_clock
 def test_a_run_that_is_judged_again_gets_the_same_answer(tmp_path):
     recorded = tmp_path / "recorded"
     with start(
