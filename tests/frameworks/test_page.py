@@ -15,7 +15,7 @@ CHROMIUM = (
 )
 QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 SOURCE = """
-    import os, sys, time, leakwatch
+    import os, sys, leakwatch, tests.fast_time as time
     log = {"<script>alert(1)</script>": []}
     with leakwatch.LeakWatch(memory_limit="1GiB") as watch:
         while watch.report.verdict != sys.argv[1] or "killed" in sys.argv:
@@ -24,6 +24,7 @@ SOURCE = """
 """
 
 
+@pytest.mark.fast_clock
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 @pytest.mark.parametrize(
     ("verdict", "ending"), [("leak", "finished"), ("stable", "finished"), ("leak", "killed")]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from leakwatch.outputs.html.limits import LimitLine
 from leakwatch.outputs.html.series import Point
 from leakwatch.support import units
 
@@ -14,6 +15,7 @@ MOST_POINTS = 400
 # A generous mean for the labels' font, since only the browser can measure text.
 LETTER_WIDTH = 7
 ROW_HEIGHT = 18
+_TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
 @dataclass(frozen=True)
@@ -28,24 +30,18 @@ class Mark:
 
 @dataclass(frozen=True)
 class Label:
-    """Text beside a point, on the side that has room for it."""
+    """Text at a place in the drawing. A mark's is above the plot, with a line down to its point."""
 
     text: str
     x: float
     y: float
+    style: str = ""
+    point_y: float | None = None
 
     @property
     def is_on_left(self) -> bool:
+        """Whether the text has room to the left of `x`."""
         return self.x > min(LETTER_WIDTH * len(self.text), WIDTH / 2)
-
-
-@dataclass(frozen=True)
-class Pin:
-    """A mark as drawn: a line from its label, in a row above the plot, down to its point."""
-
-    style: str
-    label: Label
-    y: float | None
 
 
 @dataclass(frozen=True)
@@ -57,45 +53,32 @@ class Chart:
     limit: Label | None = None
     forecast: str | None = None  # the polygon of its range
     neighbours: str | None = None  # the line from this run's total up to all that is in use
-    pins: Sequence[Pin] = ()
+    pins: Sequence[Label] = ()  # of the marks
     note: str | None = None
-    size: tuple[int, int] = (WIDTH, HEIGHT)
-
-    @property
-    def headroom(self) -> int:
-        return 10 + ROW_HEIGHT * len(self.pins)
+    size: tuple[int, int, int] = (WIDTH, HEIGHT, ROW_HEIGHT)
 
 
 def chart(
     title: str,
     curves: Mapping[str, list[Point]],
     *,
-    limit: tuple[int, str] | None = None,
+    limit: LimitLine | None = None,
     forecast: Sequence[Point] = (),
     neighbours: Sequence[Point] = (),
     marks: Sequence[Mark] = (),
     note: str | None = None,
 ) -> Chart:
-    """`limit` is its size with its label."""
-    scale = _Scale.fitting(
-        [
-            *(point for points in (*curves.values(), forecast, neighbours) for point in points),
-            *((mark.seconds, mark.bytes or 0) for mark in marks),
-            (0, limit[0] if limit else 0),
-        ]
-    )
-    unit, suffix = next(
-        (unit, suffix)
-        for unit, suffix in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
-        if scale.most_x >= 3 * unit or unit == 1
-    )
+    shown = [point for points in (*curves.values(), forecast, neighbours) for point in points]
+    shown += [(1, limit.bytes if limit else 1), *((it.seconds, it.bytes or 0) for it in marks)]
+    scale = _Scale(max(x for x, _ in shown), 1.1 * max(y for _, y in shown))
+    unit, suffix = next((it for it in _TIME_UNITS if scale.most_x >= 3 * it[0]), (1, "s"))
     pins = _pins(marks, scale)
     return Chart(
         title,
-        {name: scale.points(_envelope(points)) for name, points in curves.items()},
+        {name: scale.points(_thinned(points)) for name, points in curves.items()},
         [(scale.x(n * unit), f"{n:g} {suffix}") for n in _ticks(scale.most_x / unit)],
         [(scale.y(amount), units.size(amount)) for amount in _byte_ticks(scale.most_y)],
-        limit=_limit_label(limit[1], scale.y(limit[0]), pins) if limit else None,
+        limit=_limit_label(limit.label, scale.y(limit.bytes), pins) if limit else None,
         forecast=scale.points(forecast),
         neighbours=scale.points(neighbours),
         pins=pins,
@@ -108,10 +91,6 @@ class _Scale:
     most_x: float
     most_y: float
 
-    @classmethod
-    def fitting(cls, points: Sequence[Point]) -> _Scale:
-        return cls(max(1, *(x for x, _ in points)), 1.1 * max(1, *(y for _, y in points)))
-
     def x(self, seconds: float) -> float:
         return round(WIDTH * seconds / self.most_x, 1)
 
@@ -122,23 +101,20 @@ class _Scale:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in points)
 
 
-def _pins(marks: Sequence[Mark], scale: _Scale) -> list[Pin]:
+def _pins(marks: Sequence[Mark], scale: _Scale) -> list[Label]:
     """The marks nearest the edges get the highest rows, so that their lines miss other labels."""
     inner_first = sorted(marks, key=lambda mark: abs(scale.x(mark.seconds) - WIDTH / 2))
-    return [
-        Pin(
-            mark.style,
-            Label(mark.text, scale.x(mark.seconds), -ROW_HEIGHT * row - 8),
-            None if mark.bytes is None else scale.y(mark.bytes),
-        )
-        for row, mark in enumerate(inner_first)
-    ]
+    pins = []
+    for row, mark in enumerate(inner_first):
+        x, y = scale.x(mark.seconds), None if mark.bytes is None else scale.y(mark.bytes)
+        pins.append(Label(mark.text, x, -ROW_HEIGHT * row - 8, mark.style, y))
+    return pins
 
 
-def _limit_label(text: str, y: float, pins: Sequence[Pin]) -> Label:
+def _limit_label(text: str, y: float, pins: Sequence[Label]) -> Label:
     """At the left end of the line, or just past the pins that would cross it there."""
     x = 0.0
-    for crossing in sorted(pin.label.x for pin in pins):
+    for crossing in sorted(pin.x for pin in pins):
         if crossing < x + LETTER_WIDTH * len(text):
             x = crossing
     return Label(text, x, y)
@@ -155,7 +131,7 @@ def _byte_ticks(most: float) -> range:
     return range(0, int(most) + 1, 1 << int(most / 6).bit_length())
 
 
-def _envelope(points: list[Point]) -> list[Point]:
+def _thinned(points: list[Point]) -> list[Point]:
     """Few enough points to draw, with each stretch's lowest and highest."""
     if len(points) < 2:
         return points * 2  # a line of no length is drawn as a dot

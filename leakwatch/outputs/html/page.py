@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -14,7 +15,7 @@ from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import device_chart, is_about_a_device
-from leakwatch.outputs.html.processes import process_table
+from leakwatch.outputs.html.processes import process_rows
 from leakwatch.outputs.html.series import Series, read_series
 from leakwatch.outputs.html.total import forecast_chart, total_chart
 from leakwatch.outputs.phrases import node_name, place, short_path
@@ -39,7 +40,8 @@ _DEATHS = {
 }
 
 
-def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -48,6 +50,13 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["with_code"] = _with_code
+    helpers = (masked_source, node_name, place, process_rows, short_path, source_lines)
+    environment.globals.update({each.__name__: each for each in helpers})
+    environment.globals.update(text=text, usage_text=usage_text, units=units)
+    return environment.get_template("page.html")
+
+
+def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
     findings = text.surest_first(report.findings)
     growing = [finding.process for finding in findings]
     focus = [*growing, *(process.name for process in report.processes), ""][0]
@@ -63,26 +72,17 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         f"Ignored: {text.rate(group)} in {group[0].holder or group[0].process}"
         for group in text.fold(report.ignored).values()
     )
-    return environment.get_template("page.html").render(
+    return _template().render(
         report=report,
         whole_page=whole_page,
         groups=list(text.fold(findings).values()),
-        table=process_table(report),
         notes=[*report.notes, *ignored, *_history_notes(unreadable)],
         most_listed=MOST_LISTED,
         style=style,
         headline=headline,
-        total=leading,
+        leading_chart=leading,
         bar=uses_bar(report),
         charts=[*filter(None, later), *_breakdowns(series, growing, focus)],
-        masked_source=masked_source,
-        source_lines=_source_lines,
-        text=text,
-        usage_text=usage_text,
-        node_name=node_name,
-        place=place,
-        short_path=short_path,
-        units=units,
     )
 
 
@@ -137,7 +137,7 @@ def _breakdowns(series: Series, growing: list[str], focus: str) -> list[Chart]:
     return made
 
 
-def _source_lines(site: Site) -> list[tuple[int, str]]:
+def source_lines(site: Site) -> list[tuple[int, str]]:
     """The lines around a site if its file is still as it was, or else the one that was recorded."""
     if site.line is None or site.file is None or not site.source:
         return []

@@ -19,14 +19,8 @@ class Row:
     peak: Peak | None
 
 
-@dataclass(frozen=True)
-class Table:
-    rows: list[Row]
-    rest: Counter[str]  # how many have no row, by verdict
-
-
-def process_table(report: Report) -> Table:
-    """A pid names a process only together with its node."""
+def process_rows(report: Report) -> tuple[list[Row], Counter[str]]:
+    """With how many processes of each verdict get no row. A pid is unique only on its node."""
     findings: dict[tuple[str | None, int], list[Finding]] = {}
     for finding in text.surest_first(report.findings):
         findings.setdefault((finding.node, finding.pid), []).append(finding)
@@ -45,4 +39,4 @@ def process_table(report: Report) -> Table:
         own = findings.get(key := (process.node, process.pid), [])
         verdict = "suspected leak" if text.is_suspicion(own) else process.verdict
         rows.append(Row(process, verdict, next(iter(own), None), peaks.get(key)))
-    return Table(rows[:MOST_ROWS], Counter(row.verdict for row in rows[MOST_ROWS:]))
+    return rows[:MOST_ROWS], Counter(row.verdict for row in rows[MOST_ROWS:])

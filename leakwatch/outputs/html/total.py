@@ -6,13 +6,13 @@ import math
 
 from leakwatch.outputs import usage_text
 from leakwatch.outputs.html.charts import Chart, Mark, chart
-from leakwatch.outputs.html.limits import FAR_RATIO, limit_label, other_resource, resident_limit
+from leakwatch.outputs.html.limits import FAR_RATIO, limit_line, other_resource, resident_limit
 from leakwatch.outputs.html.series import Point, Series
 from leakwatch.report import OutOfMemory, Report
 from leakwatch.support import units
 
 TITLE = "Memory of the whole run"
-# Others' share of the limit below which it would not be visible.
+# What other programs use under the limit is drawn only if it is this share of it, or more.
 LEAST_NEIGHBOURS = 0.02
 
 
@@ -30,41 +30,27 @@ def total_chart(report: Report, series: Series) -> Chart | None:
     now, last = series.total[-1]
     if report.state == "killed":
         marks.append(Mark("killed", "killed", curve[-1][0], None))
-    limit = resident_limit(report)
-    if limit is None:
-        return chart(TITLE, {"this run": curve}, marks=marks)
-    label = limit_label(limit.bytes, limit.source)
-    forecast = [] if _is_far(report, now) else forecast_range(report, now)
+    limit, curves = resident_limit(report), {"this run": curve}
+    if not (limit and (line := limit_line(limit.bytes, limit.source))):
+        return chart(TITLE, curves, marks=marks)
+    forecast = [] if _is_forecast_far(report, now) else forecast_range(report, now)
     if not forecast and limit.bytes > FAR_RATIO * max(amount for _, amount in curve):
-        note = f"{label}, above this chart; {units.size(limit.used_bytes)} of it in use"
-        return chart(TITLE, {"this run": curve}, marks=marks, note=note)
-    return chart(
-        TITLE,
-        {"this run": curve},
-        limit=(limit.bytes, label),
-        forecast=forecast,
-        neighbours=_neighbours(now, last, limit.used_bytes, limit.bytes),
-        marks=marks,
-    )
+        note = f"{line.label}, above this chart; {units.size(limit.used_bytes)} of it in use"
+        return chart(TITLE, curves, marks=marks, note=note)
+    others = _neighbours(now, last, limit.used_bytes, limit.bytes)
+    return chart(TITLE, curves, limit=line, forecast=forecast, neighbours=others, marks=marks)
 
 
 def forecast_chart(report: Report, series: Series) -> Chart | None:
     """A forecast that reaches too far to share the leading chart."""
-    limit = resident_limit(report)
-    if not (series.total and limit) or report.out_of_memory:
+    limit, now = resident_limit(report), series.total[-1][0] if series.total else None
+    if report.out_of_memory or not limit or now is None or not _is_forecast_far(report, now):
         return None
-    now = series.total[-1][0]
-    if not _is_far(report, now):
-        return None
-    return chart(
-        "If the growth goes on",
-        {"this run": series.total},
-        limit=(limit.bytes, limit_label(limit.bytes, limit.source)),
-        forecast=forecast_range(report, now),
-    )
+    line, forecast = limit_line(limit.bytes, limit.source), forecast_range(report, now)
+    return chart("If the growth goes on", {"this run": series.total}, limit=line, forecast=forecast)
 
 
-def _is_far(report: Report, now: float) -> bool:
+def _is_forecast_far(report: Report, now: float) -> bool:
     """Whether the forecast would squeeze what was measured into a corner."""
     return any(seconds > FAR_RATIO * now for seconds, _ in forecast_range(report, now))
 
@@ -80,14 +66,12 @@ def _until_death(
         marks = [*marks, Mark("death", words, seconds, None)]
         note = f"This is the host's resident memory. The run ran out of {resource}."
         return chart(TITLE, {"this run": curve}, marks=marks, note=note)
-    limit = None
-    if death.limit and death.limit > 0:
-        limit = death.limit, limit_label(death.limit, death.limit_source)
+    limit = limit_line(death.limit, death.limit_source)
     used = death.used if death.used and death.used > 0 else None
     neighbours: list[Point] = []
     if used:
         own = _own_bytes(report, death, used, series.total, seconds)
-        neighbours = _neighbours(seconds, own, used, limit[0] if limit else used)
+        neighbours = _neighbours(seconds, own, used, limit.bytes if limit else used)
         curve = sorted([*curve, (seconds, own if neighbours else used)])
         words += f", with {units.size(used)} in use"
     marks = [*marks, Mark("death", words, seconds, used)]
@@ -123,11 +107,9 @@ def _peak(report: Report, series: Series) -> Mark | None:
 
 
 def forecast_range(report: Report, now: float, device: str | None = None) -> list[Point]:
-    forecast = report.forecast
-    if not (forecast and forecast.seconds_range) or (forecast.resource, forecast.device) != (
-        "gpu" if device else "memory",
-        device,
-    ):
+    """The corners of the area between the earliest and the latest time at which the limit is met."""
+    forecast, wanted = report.forecast, ("gpu" if device else "memory", device)
+    if not (forecast and forecast.seconds_range) or (forecast.resource, forecast.device) != wanted:
         return []
     early, late = forecast.seconds_range
     return [(now, forecast.used), (now + early, forecast.limit), (now + late, forecast.limit)]
