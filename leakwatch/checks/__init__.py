@@ -30,7 +30,9 @@ def check_env(
     if not isinstance(env_kwargs, Mapping | None):
         raise TypeError(f"leakwatch: env_kwargs must be a dict, not {type(env_kwargs).__name__}")
     raises = is_on("raise_on_leak", raise_on_leak or False)
-    return _judged(check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raises)
+    return _raise_if_leaking(
+        check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raises
+    )
 
 
 def check_callable(
@@ -48,7 +50,7 @@ def check_callable(
         )
     raises, checker = is_on("raise_on_leak", raise_on_leak or False), _checker(settings, seconds)
     checker.check(getattr(function, "__name__", type(function).__name__), function)
-    return _judged(checker.finish(), raises)
+    return _raise_if_leaking(checker.finish(), raises)
 
 
 def _checker(options: Options, seconds: float) -> Checker:
@@ -56,7 +58,7 @@ def _checker(options: Options, seconds: float) -> Checker:
     return Checker(settings, count_of_seconds(seconds), settings.log_dir)
 
 
-def _judged(report: Report, raise_on_leak: bool) -> Report:
+def _raise_if_leaking(report: Report, raise_on_leak: bool) -> Report:
     if raise_on_leak and report.verdict == "leak":
         raise AssertionError(str(report))
     return report

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -42,51 +42,38 @@ from leakwatch.support.boundary import Boundary
 from leakwatch.support.extension import AVAILABLE
 from leakwatch.support.messages import wait_for_messages
 
-ROUNDS, LEAST_ROUNDS = 24, 8
-# The judge's clock runs by the round, so that a busy machine cannot bend the slope. The fewest
-# rounds then last as long as the longest wait for a line.
+# A call is repeated in rounds of equal size, with a reading after each.
+MOST_ROUNDS, LEAST_ROUNDS = 24, 8
+# The judge is told that each round took this long, so that a busy machine cannot change a slope.
+# The fewest rounds then last as long as the judge ever waits for the tracer to name a line.
 SECONDS_PER_ROUND = 4.0
-# A check ends early once it has provoked this much growth, or opened this many things.
+# A check ends early once it has caused this much growth, or this many threads or descriptors.
 MOST_BYTES, MOST_HANDLES = 192 * MIB, 96
 # With nothing else running, far less growth can be told from noise, given finer samples.
 LEAST_BYTES, LEAST_HANDLES, SAMPLE_BYTES = 96 * KIB, 3, 2 * KIB
-# Growth that is already known from another call must be exceeded by this factor.
-BEYOND_KNOWN = 1.4
-
-METRICS = tuple(
-    replace(each, least_amount=LEAST_HANDLES if each.is_count else LEAST_BYTES, least_per_second=0)
-    for each in JUDGED
-    if each.pools
-)
-
 # A device's counters are exact, so a few of its smallest blocks will do.
 LEAST_DEVICE_BYTES = 4 * KIB
+# `step` sometimes calls `reset`. It has a leak of its own if it leaks this many times what those do.
+BEYOND_INNER_CALLS = 1.4
+
+
+def _sensitive(metric: Metric, least_amount: int) -> Metric:
+    return replace(metric, least_amount=least_amount, least_per_second=0)
+
+
+METRICS = tuple(
+    _sensitive(it, LEAST_HANDLES if it.is_count else LEAST_BYTES) for it in JUDGED if it.pools
+)
 
 _Result = TypeVar("_Result")
 
 
 class _Memory(NamedTuple):
-    """The host's, or one device's."""
+    """The host's memory or one device's, each with a judge of its own."""
 
     judge: Judge
     tracer: Tracer | None
-    first: DeviceReading | None = None  # of a device, as the check began
-
-    def part_of(self, vitals: Vitals, devices: Sequence[DeviceReading]) -> Vitals:
-        if self.first is None:
-            return vitals
-        now = next((each for each in devices if each.key == self.first.key), self.first)
-        return vitals_of(now.device.allocated_bytes)
-
-    def traced_bytes(self, suspect: Suspect) -> float:
-        live = self.tracer.by_source(self.tracer.capture()) if self.tracer else {}
-        return sum(live.get(source, 0) for source in suspect.sources)
-
-
-def _for_device(metric: Metric) -> Judge:
-    return Judge(
-        bool(metric.pools), [replace(metric, least_amount=LEAST_DEVICE_BYTES, least_per_second=0)]
-    )
+    device: DeviceReading | None = None  # as the check began
 
 
 class Checker:
@@ -101,9 +88,7 @@ class Checker:
     ) -> None:
         self._settings, self._seconds, self._say = settings, seconds, say
         self._boundary = Boundary()
-        self._host_vitals = partial(
-            OwnVitals(self._boundary.attempt).read, None, Precision.AT_ANY_COST
-        )
+        self._own_vitals = OwnVitals(self._boundary.attempt)
         self._counters = Counters(self._boundary.attempt)
         self._publisher = Publisher(folder, None, self._boundary) if folder else None
         self._tracer: Tracer = (
@@ -113,7 +98,7 @@ class Checker:
         self._findings: list[Finding] = []
         self._notes = list(LIMITATION_NOTES)
         self._started = time.time()
-        # It stays for the whole of a check, or the count of threads would flicker.
+        # One thread stays for a whole check. New ones would show in the count of threads.
         self._is_checking = False
         self._thread = BackgroundThread(lambda: 60.0 if self._is_checking else None, math.inf)
 
@@ -122,38 +107,36 @@ class Checker:
         name: str,
         call: Callable[[], object],
         settle: Callable[[], object] = lambda: None,
-        includes: Callable[[], dict[str, float]] = dict,
+        inner_calls: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        """`settle` frees what may rightly build up between calls. `includes` says how many of
-        each call that was checked before go with one of these."""
+        """`settle` frees what may rightly build up between calls, such as an episode's state.
+        `inner_calls` says how often one `call` makes each of the calls that were checked before."""
         if not self._settings.enabled:
             return
         try:
             self._is_checking = True
             self._aside(lambda: self._publish("running"))
             self._say(f"checking {name} ...")
-            first, began, calls = self._progress.step, time.monotonic(), self._warm_up(call)
+            first_step, began = self._progress.step, time.monotonic()
+            calls_per_round = self._warm_up(call)
             if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
                 gc.collect()
             self._aside(self._tracer.arm)
-            found = self._repeat(call, calls, settle)
+            found = self._find_growth(call, calls_per_round, settle)
         finally:
             self._is_checking = False
             self._aside(self._tracer.disarm)
-        found = [each for each in found if not self._is_known(each, includes())]
-        for finding in found:
-            number = len(self._findings) + 1
-            detail = finding.holder_detail and replace(
-                finding.holder_detail, entries_per_second=None
-            )
-            per_second = (
-                (finding.per_step or 0) * (self._progress.step - first) / (time.monotonic() - began)
-            )
-            finding = replace(finding, per_second=per_second, holder_detail=detail)
-            self._findings.append(confirmed(replace(finding, call=name, id=number)))
+        calls, seconds = self._progress.step - first_step, time.monotonic() - began
+        for it in found:
+            if not self._comes_from(inner_calls(), it):
+                # The judge's rates by time are of its own clock, which runs by the round.
+                per_second, number = (it.per_step or 0) * calls / seconds, len(self._findings) + 1
+                detail = it.holder_detail and replace(it.holder_detail, entries_per_second=None)
+                it = replace(it, call=name, id=number, per_second=per_second, holder_detail=detail)
+                self._findings.append(confirmed(it))
         leaks = [each for each in self._findings if each.call == name and each.verdict == "leak"]
         outcome = f"leaks {text.rate(leaks[:1])}" if leaks else "clean"
-        self._say(f"  {name}: {outcome} ({self._progress.step - first:,} calls)")
+        self._say(f"  {name}: {outcome} ({calls:,} calls)")
 
     def skip(self, name: str, reason: str) -> None:
         self._notes.append(f"{name} was not checked: {reason}")
@@ -171,20 +154,31 @@ class Checker:
         self._thread.wait()
         return results[0]
 
-    def _read(self) -> tuple[Vitals, list[DeviceReading]]:
-        vitals, devices = self._host_vitals(), self._counters.read()
-        return with_devices(vitals, [each.device for each in devices]), devices
-
-    def _vitals(self) -> Vitals:
-        return self._read()[0]
+    def _vitals(self, devices: Iterable[DeviceReading] | None = None) -> Vitals:
+        host = self._own_vitals.read(None, Precision.AT_ANY_COST)
+        devices = self._counters.read() if devices is None else devices
+        return with_devices(host, [each.device for each in devices])
 
     def _memories(self) -> list[_Memory]:
+        """The host's comes first."""
         memories = [_Memory(Judge(metrics=METRICS), self._tracer)]
-        for counted in self._counters.read():
-            if tracer := tracer_for(counted):
+        for device in self._counters.read():
+            if tracer := tracer_for(device):
                 tracer.arm()
-            memories.append(_Memory(_for_device(GPU if tracer else UNTRACED_GPU), tracer, counted))
+            metric = _sensitive(GPU if tracer else UNTRACED_GPU, LEAST_DEVICE_BYTES)
+            memories.append(_Memory(Judge(bool(metric.pools), [metric]), tracer, device))
         return memories
+
+    def _read(self, memories: Sequence[_Memory], moment: Moment) -> list[Reading]:
+        self._tracer.renew()
+        traces = [it.by_source(it.capture()) if it else None for _, it, _ in memories]
+        devices = {each.key: each for each in self._counters.read()}
+        readings = []
+        for (_, tracer, device), traced in zip(memories, traces, strict=True):
+            now = device and devices.get(device.key, device).device
+            vitals = vitals_of(now.allocated_bytes) if now else self._vitals(devices.values())
+            readings.append(Reading(moment, vitals, traced, tracer.sample_bytes if tracer else 0))
+        return readings
 
     def _run(self, call: Callable[[], object], times: int) -> None:
         for _ in range(times):
@@ -192,67 +186,54 @@ class Checker:
         self._progress.step += times
 
     def _warm_up(self, call: Callable[[], object]) -> int:
-        """Returns how many calls make a round that is within the time and the caps."""
+        """Returns how many calls a round may have, for all rounds to keep within the time and caps."""
         self._run(call, 1)
         before, began, done = self._aside(self._vitals), time.monotonic(), 0
         while True:
             self._run(call, done + 1)
             done = 2 * done + 1
-            after = self._aside(self._vitals)
-            load = max(_load(before, after), (time.monotonic() - began) / self._seconds)
-            if load > 1 / 16:
-                return max(1, int(done / load / ROUNDS))
+            grown = _share_of_cap(before, self._aside(self._vitals))
+            spent = max(grown, (time.monotonic() - began) / self._seconds)
+            if spent > 1 / 16:
+                return max(1, int(done / spent / MOST_ROUNDS))
 
-    def _repeat(
-        self, call: Callable[[], object], calls: int, settle: Callable[[], object]
+    def _find_growth(
+        self, call: Callable[[], object], calls_per_round: int, settle: Callable[[], object]
     ) -> list[Finding]:
-        memories, first = self._aside(self._memories), self._progress.step
-        seen: list[Vitals] = []
+        memories, first_step = self._aside(self._memories), self._progress.step
+        run_round = partial(self._run, call, calls_per_round)
 
         def now() -> Moment:
-            rounds = (self._progress.step - first) // calls
+            rounds = (self._progress.step - first_step) // calls_per_round
             return Moment(rounds * SECONDS_PER_ROUND, self._progress.step, rounds)
 
-        def take_reading() -> None:
-            self._tracer.renew()
-            traces = [
-                it.tracer.by_source(it.tracer.capture()) if it.tracer else None for it in memories
-            ]
-            vitals, devices = self._read()
-            seen.append(vitals)
-            for memory, traced in zip(memories, traces, strict=True):
-                sample_bytes = memory.tracer.sample_bytes if memory.tracer else 0
-                memory.judge.add(
-                    Reading(now(), memory.part_of(vitals, devices), traced, sample_bytes)
-                )
+        def tell_judges() -> list[Reading]:
+            readings = self._read(memories, now())
+            for memory, reading in zip(memories, readings, strict=True):
+                memory.judge.add(reading)
+            return readings
 
-        while len(seen) <= LEAST_ROUNDS or (len(seen) <= ROUNDS and _load(seen[0], seen[-1]) < 1):
-            self._run(call, calls if seen else 0)
-            self._aside(take_reading)
-        suspects = self._aside(
-            lambda: [(it, each) for it in memories for each in it.judge.review()]
-        )
-        traced = [self._aside(partial(it.traced_bytes, suspect)) for it, suspect in suspects]
-        if suspects:
+        first = last = self._aside(tell_judges)
+        for rounds in range(1, MOST_ROUNDS + 1):
+            run_round()
+            last = self._aside(tell_judges)
+            if rounds >= LEAST_ROUNDS and _share_of_cap(first[0].vitals, last[0].vitals) >= 1:
+                break
+        suspects = self._aside(lambda: [memory.judge.review() for memory in memories])
+        if any(suspects):
             settle()
-            _clear_interpreter_caches()
-        if suspects and gc.isenabled():
-            gc.collect()
-        settled = self._aside(self._read)
-        for (memory, suspect), before in zip(suspects, traced, strict=True):
-            # The interpreter keeps the pages of small objects, so only the trace shows that they
-            # were freed, as those in its free lists and its cache of attribute names just were.
-            if self._aside(partial(memory.traced_bytes, suspect)) < before / 2:
-                continue
-            values = memory.judge.history.series[suspect.metric].values
-            if (suspect.metric.read(memory.part_of(*settled)) or 0) > (values[0] + values[-1]) / 2:
-                tracer = memory.tracer or self._tracer
-                found = self._inspect(suspect, tracer, lambda: self._run(call, calls), now)
-                self._aside(partial(memory.judge.conclude, suspect, found))
+            _free_caches_and_garbage()
+            settled = self._aside(lambda: self._read(memories, now()))
+            for memory, own, *readings in zip(
+                memories, suspects, first, last, settled, strict=True
+            ):
+                for suspect in (each for each in own if _has_stayed(each, *readings)):
+                    found = self._inspect(suspect, memory.tracer or self._tracer, run_round, now)
+                    self._aside(partial(memory.judge.conclude, suspect, found))
         return [
-            replace(it, device=memory.first.device.name if memory.first else None)
+            replace(finding, device=memory.device.device.name if memory.device else None)
             for memory in memories
-            for it in memory.judge.findings
+            for finding in memory.judge.findings
         ]
 
     def _inspect(
@@ -270,13 +251,13 @@ class Checker:
         found = self._aside(lambda: inspector.look(copied, now(), conclusive=True))
         return with_lines(found, described)
 
-    def _is_known(self, finding: Finding, includes: dict[str, float]) -> bool:
+    def _comes_from(self, inner_calls: dict[str, float], finding: Finding) -> bool:
         known = sum(
-            (each.per_step or 0) * includes.get(each.call or "", 0)
+            (each.per_step or 0) * inner_calls.get(each.call or "", 0)
             for each in self._findings
             if each.kind == finding.kind and _place(each) == _place(finding)
         )
-        return (finding.per_step or 0) < BEYOND_KNOWN * known
+        return (finding.per_step or 0) < BEYOND_INNER_CALLS * known
 
     def _publish(self, state: str) -> Report:
         verdict = "stable" if state == "finished" and self._progress.step else "undecided"
@@ -302,20 +283,32 @@ class Checker:
         return report
 
 
-def _clear_interpreter_caches() -> None:
-    """That of attribute lookups keeps up to 4,096 names, which extensions make anew for each lookup."""
+def _free_caches_and_garbage() -> None:
+    """Python's attribute cache keeps up to 4,096 names, and extensions make one for each lookup."""
     if sys.version_info >= (3, 13):
         sys._clear_internal_caches()
     else:
         sys._clear_type_cache()
+    if gc.isenabled():
+        gc.collect()
+
+
+def _has_stayed(suspect: Suspect, first: Reading, last: Reading, settled: Reading) -> bool:
+    """Whether half of the growth is still there once all that can be freed has been."""
+    at_first, at_last, left = (suspect.metric.read(it.vitals) or 0 for it in (first, last, settled))
+    # Python keeps the pages of small objects, so only the trace shows that those were freed.
+    traced, traced_left = (
+        sum((it.traced or {}).get(each, 0) for each in suspect.sources) for it in (last, settled)
+    )
+    return left > (at_first + at_last) / 2 and traced_left >= traced / 2
 
 
 def _place(finding: Finding) -> object:
     return [(site.file, site.line) for site in finding.sites[:1]]
 
 
-def _load(before: Vitals, after: Vitals) -> float:
-    """The growth between two readings, as a share of the nearest cap."""
+def _share_of_cap(before: Vitals, after: Vitals) -> float:
+    """The growth between two readings, as a share of `MOST_BYTES` or `MOST_HANDLES`."""
     return max(
         ((metric.read(after) or 0) - (metric.read(before) or 0))
         / (MOST_HANDLES if metric.is_count else MOST_BYTES)

@@ -19,25 +19,25 @@ from leakwatch.support.masking import masked
 
 
 def check_calls(
-    env: str | Callable[..., Any], arguments: Mapping[str, Any], checker: Checker
+    source: str | Callable[..., Any], arguments: Mapping[str, Any], checker: Checker
 ) -> Report:
-    if not (isinstance(env, str) or callable(env)):
+    if not (isinstance(source, str) or callable(source)):
         raise TypeError(
             "leakwatch: give an env's id or a function that makes it, not an env itself"
         )
-    make = partial(_factory(env.strip()) if isinstance(env, str) else env, **arguments)
-    with contextlib.closing(make()) as instance:
-        driver = Driver(instance)
+    make = partial(_factory(source.strip()) if isinstance(source, str) else source, **arguments)
+    with contextlib.closing(make()) as env:
+        player = RandomPlayer(env)
         # First, since stepping cannot be done without it.
-        checker.check("reset", driver.reset)
-        driver.resets = 0
+        checker.check("reset", player.reset)
+        player.resets = 0
         checker.check(
-            "step", driver.step, driver.reset, lambda: {"reset": driver.resets / driver.steps}
+            "step", player.step, player.reset, lambda: {"reset": player.resets / player.steps}
         )
-        metadata = getattr(instance, "metadata", {})
+        metadata = getattr(env, "metadata", {})
         modes = metadata.get("render_modes") or metadata.get("render.modes") or ()
-        own_mode = getattr(instance, "render_mode", None)
-        takes_mode = not own_mode and _takes_mode(instance)
+        own_mode = getattr(env, "render_mode", None)
+        takes_mode = not own_mode and _takes_mode(env)
     mode = next((each for each in ("rgb_array", "ansi") if each in modes), None)
     if own_mode:
         _check_render(make, {}, checker)
@@ -52,7 +52,7 @@ def check_calls(
         with contextlib.closing(make()) as made:
             made.reset()  # many envs start their simulator only here
 
-    checker.check("make and close", make_and_close, includes=lambda: {"reset": 1})
+    checker.check("make and close", make_and_close, inner_calls=lambda: {"reset": 1})
     return checker.finish()
 
 
@@ -106,7 +106,9 @@ def _library_of(env_id: str) -> Any:
     return gymnasium
 
 
-class Driver:
+class RandomPlayer:
+    """Steps an env with random actions, and resets it at the end of each episode."""
+
     def __init__(self, env: Any) -> None:
         self._env = env
         self._observations: Any = None
@@ -147,10 +149,10 @@ class Driver:
         self._observations, _, _, _, self._infos = self._env.step(actions)
         return not self._env.agents
 
-    def _action(self, agent: object, *carriers: object) -> Any:
+    def _action(self, agent: object, *observation_and_info: object) -> Any:
         masks = [
             each["action_mask"]
-            for each in carriers
+            for each in observation_and_info
             if isinstance(each, dict) and "action_mask" in each
         ]
         return self._env.action_space(agent).sample(*masks[:1])
