@@ -47,7 +47,7 @@ def one_round(ranks, workers=0):
     with tempfile.TemporaryDirectory() as folder:
         publishers = [Publisher(Path(folder), Rank(n, ranks), Boundary()) for n in range(ranks)]
         for publisher in publishers:
-            publisher.speaks_for_job = False
+            publisher.is_first = False
         reports = [rank_report(n, findings=[leak()], workers=workers) for n in range(ranks)]
         first, *others = random.Random(0).sample(range(ranks), ranks)
         publishers[first].publish(reports[first], Progress())  # it takes the job's folder

@@ -18,21 +18,24 @@ from typing import Any
 
 from leakwatch import startup
 from leakwatch.analysis.forecast import is_imminent
-from leakwatch.attach import entry, gymnasium_workers
+from leakwatch.analysis.roster import fallen_silent
+from leakwatch.attach import entry
 from leakwatch.libraries.ipython import CELL_ENDED
 from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
-from leakwatch.probes import ipython_shell, ranks
+from leakwatch.outputs.text import silence
+from leakwatch.probes import gymnasium_workers, ipython_shell, liveness, ranks
 from leakwatch.probes.errors import describe_error
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
-from leakwatch.run.member import Remote, Subject
+from leakwatch.run.member import Subject
 from leakwatch.run.publisher import Publisher
 from leakwatch.run.session import Session, Stack, watch_thread
 from leakwatch.settings import Options, Settings, unknown_variables
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.messages import say, wait_for_messages
+from leakwatch.transports.ray.connection import NamedActors
 
 _Call = tuple[int, int, object]  # the thread, frame and code that run a training loop
 
@@ -50,7 +53,7 @@ class Attachment:
         self.publisher: Publisher | None = None
         self.given_publisher: Publisher | None = None  # by `leakwatch run`
         self.subject = Subject()
-        self.remote: Remote | None = None
+        self.actors: NamedActors | None = None
         self.session: Session | None = None
         self.should_stop = False
         self.can_stop = True  # whether the framework lets its adapter end the present call
@@ -108,10 +111,9 @@ class Attachment:
             self._started_in = os.getpid()
             watch_thread.submit(partial(self.boundary.run, join))
             self._wait_for_threads()
-            if self._starts == 1 and self.session and gymnasium_workers.is_gymnasium_loaded():
-                self.boundary.run_on_own_thread(
-                    gymnasium_workers.enter_gymnasium, self.session.children
-                )
+            if self._starts == 1 and self.session and gymnasium_workers.may_have_workers():
+                ticket_for = self.session.collector.children.ticket_for
+                self.boundary.run_on_own_thread(gymnasium_workers.send_tickets, ticket_for)
         except BaseException:  # the program's own, after which no end hook is called
             self.stop()
             raise
@@ -134,7 +136,7 @@ class Attachment:
         session = Session.for_call(self, stack, self.boundary)
         if session is not self.session:
             self.session, self.publisher = session, self.given_publisher
-        session.rank = rank and rank.number
+        session.collector.rank = rank and rank.number
         self.publisher = self._choose_publisher(session, framework_dir, subfolder, rank)
         progress, (last_step, last_cycle) = self.progress, self.publisher.reached
         self.first_step = progress.step = max(progress.step, last_step, step or 0)
@@ -160,6 +162,17 @@ class Attachment:
             watch_thread.submit(partial(self.boundary.run, self._leave, for_good, error))
             self._started_in = None
             self._wait_for_threads()
+            if self.is_running:
+                self._tell_if_silent()
+
+    def _tell_if_silent(self) -> None:
+        """The watch's own thread is stuck, so this one speaks for it."""
+        last = self._report
+        if last.updated and liveness.state_of(True, last.updated) == "silent":
+            self._report = fallen_silent(last)
+            if not startup.is_supervised():  # then `leakwatch run` says it
+                say(logging.WARNING, f"leakwatch: {silence(self._report.processes[:1])}")
+                wait_for_messages()
 
     def _leave(self, for_good: bool, error: BaseException | None) -> None:
         if self.session and self.is_running:

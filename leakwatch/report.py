@@ -21,6 +21,7 @@ Kind = Literal[
 # The rates of these kinds count things, not bytes.
 COUNTED_KINDS = ("threads", "descriptors", "processes")
 
+State = Literal["running", "silent", "finished", "killed"]
 Resource = Literal["memory", "gpu", "shared_memory", "descriptors"]
 Role = Literal["parameters", "gradients", "optimizer", "activations"]
 Why = Literal["leak", "peak", "size", "fragmentation", "neighbours"]
@@ -102,6 +103,11 @@ class Finding:
     def key(self) -> tuple[str | None, int, int]:
         return self.node, self.pid, self.id
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """The same for one leak in several processes, or found by two watches."""
+        return self.kind, self.device, *((site.file, site.line) for site in self.sites[:1])
+
 
 @dataclass(frozen=True)
 class Vitals:
@@ -160,6 +166,8 @@ class Process:
     own_faults: int = 0  # page faults that explaining caused
     growing_seconds: float | None = None  # how long `growth_per_second` has been steady
     devices: tuple[Device, ...] = ()
+    identity: str | None = None  # unlike its pid, no other process has had it
+    silent: bool = False  # its watch has stopped reporting
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -271,13 +279,17 @@ class Report:
     forecast: Forecast | None = None
     ignored: tuple[Finding, ...] = ()
     nodes: tuple[Node, ...] = ()
-    state: Literal["running", "finished", "killed"] = "running"
+    state: State = "running"
     step: int | None = None
     started: float | None = None  # Unix times
     updated: float | None = None
     notes: tuple[str, ...] = ()
     peaks: tuple[Peak, ...] = ()
     out_of_memory: OutOfMemory | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("finished", "killed")
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)

@@ -15,7 +15,8 @@ from leakwatch.support.extras import needs
 with needs("rllib"):
     from ray.rllib.algorithms.callbacks import DefaultCallbacks
 
-    from leakwatch.transports.ray_actors import Actors, sampled
+    from leakwatch.transports.ray.link import OwnSteps
+    from leakwatch.transports.ray.rllib_actors import RllibActors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,7 +33,6 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
     def __init__(self, **settings: Unpack[Options]) -> None:
         super().__init__()
         self._watch = Attachment(settings)
-        self._actors: Actors | None = None
 
     def __call__(self) -> LeakWatchCallback:
         """RLlib calls what it is given, once for the algorithm and once for each runner."""
@@ -40,7 +40,7 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
 
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint holds the settings as plain values, and no class of ours but this one."""
-        return {**vars(self), "_actors": None, "_watch": dict(vars(self._watch.settings))}
+        return {**vars(self), "_watch": dict(vars(self._watch.settings))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -52,51 +52,51 @@ class LeakWatchCallback(Adapter, DefaultCallbacks):
         if not watch.settings.enabled:
             return
         watch.boundary.run_on_own_thread(self._prepare, algorithm)
-        if self._actors:
+        if watch.actors:
             watch.start(framework_dir=partial(_lasting_folder, algorithm))
-            watch.boundary.run_on_own_thread(self._enrol, algorithm, True)
 
     def _prepare(self, algorithm: Any) -> None:
         # `algorithm.stop()` fires no hook.
         algorithm.cleanup = partial(self._clean_up, weakref.ref(algorithm))
-        self._watch.remote = self._actors = Actors()
+        self._watch.actors = RllibActors()
+        self._enrol(algorithm)
 
     def on_env_runners_recreated(self, *, algorithm: Any, **_: Any) -> None:
-        if self._actors:
-            self._watch.boundary.run_on_own_thread(self._enrol, algorithm, True)
+        self._watch.boundary.run_on_own_thread(self._enrol, algorithm, True)
 
     on_workers_recreated = on_env_runners_recreated  # its only name in Ray 2.40
 
     def on_episode_step(self, *, env_runner: Any = None, worker: Any = None, **_: Any) -> None:
         if not (env_runner or worker).config.in_evaluation:
-            sampled.step += 1
+            OwnSteps.count += 1
 
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
         watch = self._watch
-        if self._actors is None:
+        if not isinstance(watch.actors, RllibActors):
             return
-        watch.boundary.run_on_own_thread(self._end_iteration, self._actors, algorithm, result)
+        watch.boundary.run_on_own_thread(self._end_iteration, watch.actors, algorithm, result)
         watch.progress.advance(0)
         # Not through the metrics logger, which smooths values and averages over runners.
         result["leakwatch"] = dict(watch.headline)
         if watch.should_stop:
             result["done"] = True
 
-    def _end_iteration(self, actors: Actors, algorithm: Any, result: dict[str, Any]) -> None:
+    def _end_iteration(self, actors: RllibActors, algorithm: Any, result: dict[str, Any]) -> None:
         progress = self._watch.progress
-        actors.count(progress, int(result.get("num_env_steps_sampled_lifetime", 0)))
-        progress.cycle += 1
-        self._enrol(algorithm, again=False)
+        actors.set_steps(int(result.get("num_env_steps_sampled_lifetime", 0)))
+        progress.step, progress.cycle = max(progress.step, actors.steps), progress.cycle + 1
+        self._enrol(algorithm)
 
-    def _enrol(self, algorithm: Any, again: bool) -> None:
-        for role, manager in _managers(algorithm):
-            if manager is not None and self._actors:
-                self._actors.enrol(role, manager.actors(), role == "env runner", again)
+    def _enrol(self, algorithm: Any, again: bool = False) -> None:
+        """With `again`, each gets another ticket, since a restarted actor keeps its id."""
+        if isinstance(actors := self._watch.actors, RllibActors):
+            actors.unheard.update(actors.roles if again else ())
+            for role, manager in _managers(algorithm):
+                if manager is not None:
+                    actors.enrol(role, manager.actors(), samples=role == "env runner")
 
     def _clean_up(self, reference: weakref.ref[Any]) -> None:
         self._watch.stop(for_good=True)
-        if self._actors:
-            self._watch.boundary.run_on_own_thread(self._actors.close)
         algorithm: Any = reference()
         type(algorithm).cleanup(algorithm)
 

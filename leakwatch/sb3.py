@@ -65,8 +65,8 @@ class LeakWatchCallback(Adapter, BaseCallback):
         session = self._watch.session
         if session and isinstance(env, SubprocVecEnv) and not (env.closed or env.waiting):
             for index, process in enumerate(env.processes):
-                if ticket := session.children.invite(
-                    process.pid, role, index, as_text="render_mode"
+                if ticket := session.collector.children.ticket_for(
+                    process.pid, role, index, text="render_mode"
                 ):
                     env.get_attr(cast(str, ticket), index)
 

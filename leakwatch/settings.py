@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
-from leakwatch.attach.entry import OFF_WORDS
 from leakwatch.report import Finding
+from leakwatch.startup import OFF_WORDS
 from leakwatch.support.masking import masked
 
 # No count or time that a run can reach is this large, and more would not fit a 64-bit integer.

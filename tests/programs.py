@@ -74,6 +74,12 @@ class Program:
             assert time.monotonic() < deadline, f"{self.output}\n{report}"
         raise AssertionError(f"the reports ended:\n{self.output}")
 
+    def wait_for_output(self, text):
+        deadline = time.monotonic() + PATIENCE
+        while text not in self.output:
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.05)
+
     def until_leak(self):
         return self.until(lambda report: report["verdict"] == "leak")
 

@@ -1,99 +1,77 @@
-"""From the reports of single processes to the report of a run."""
+"""The one merge: from the snapshots of a run's processes, ranks and programs to its report."""
 
 from __future__ import annotations
 
-import re
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from itertools import islice
+from typing import TypeVar
 
 from leakwatch.analysis.forecast import Pace, forecast
+from leakwatch.analysis.ignoring import is_ignored
 from leakwatch.analysis.leaks.child_processes import merge_child_findings
 from leakwatch.analysis.leaks.verdict import leak_that_filled
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,
     Finding,
+    Forecast,
     Node,
     OutOfMemory,
     Peak,
     Process,
     Report,
+    State,
     Verdict,
     worst,
 )
 
-_Place = tuple[str | None, int]
+# Each rank has such a limit to itself, so the others' growth does not count against it.
+_LIMITS_OF_ONE_RUN = ("memory_limit", "ulimit")
+_LIVELIEST_FIRST: tuple[State, ...] = ("running", "silent", "killed", "finished")
 
-
-def relabel(part: Report, **labels: object) -> Report:
-    """The report with its first process under another role, index, rank or node."""
-    process = replace(part.processes[0], **labels)  # type: ignore[arg-type]
-    findings = tuple(
-        replace(finding, pid=process.pid, process=process.name, node=process.node)
-        if finding.pid in (0, process.pid)
-        else finding
-        for finding in part.findings
-    )
-    peaks = tuple(_of(process, peak) if peak.pid == process.pid else peak for peak in part.peaks)
-    death = part.out_of_memory
-    if death and death.pid == process.pid:
-        death = replace(death, process=process.name, node=process.node)
-    processes = (process, *part.processes[1:])
-    return replace(part, processes=processes, findings=findings, peaks=peaks, out_of_memory=death)
-
-
-def _of(process: Process, peak: Peak) -> Peak:
-    uses = tuple(replace(use, processes=(process.name,)) for use in peak.uses)
-    return replace(peak, process=process.name, node=process.node, uses=uses)
-
-
-def ended(part: Report) -> Report:
-    """What is kept of a process that has gone."""
-    return replace(
-        part,
-        processes=tuple(replace(process, alive=False) for process in part.processes),
-        findings=tuple(replace(finding, active=False) for finding in part.findings),
-        nodes=(),
-    )
+_Place = tuple[str | None, int]  # a node and a pid
+_OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory, Peak, Process)
 
 
 def merge(
-    parts: Sequence[Report],
+    snapshots: Sequence[Report],
     ignore: Sequence[str] = (),
     pace: Pace | None = None,
     earlier: Sequence[Finding] = (),
 ) -> Report:
-    """The first part is the main process's, and `earlier` is from the last report. Takes time linear in the parts."""
+    """Takes time linear in the processes.
+
+    The first snapshot stands for the run. One that has `started` is a whole run's report, such as a
+    rank's, and has been through this once already. `earlier` is from the last report.
+    """
+    parts = _each_process_once(snapshots)
+    runs, everyone = [it for it in parts if it.started], [p for it in parts for p in it.processes]
+    fresh = [each for part in parts if not part.started for each in part.findings]
+    found = merge_child_findings(fresh, everyone, earlier) + [f for it in runs for f in it.findings]
     findings: list[Finding] = []
     ignored = [finding for part in parts for finding in part.ignored]
-    everyone = [process for part in parts for process in part.processes]
-    for finding in merge_child_findings(
-        [each for part in parts for each in part.findings], everyone, earlier
-    ):
+    for finding in found:
         (ignored if is_ignored(finding, ignore) else findings).append(finding)
     verdicts: dict[_Place, list[Verdict]] = {(f.node, f.pid): ["stable"] for f in ignored}
     for finding in findings:
         verdicts.setdefault((finding.node, finding.pid), []).append(finding.verdict)
     processes = [_judged(process, verdicts) for process in everyone]
-    nodes = each_node_once(node for part in parts for node in part.nodes)
-    # A helper that has not been judged yet says nothing about the run; nor does a stable one.
-    mains = [each.verdict for each in processes[1:] if each.role == "main"]  # of other ranks
-    own = "undecided" if "undecided" in mains else processes[0].verdict
-    verdict = worst([own, *(finding.verdict for finding in findings)])
-    return Report(
-        verdict=verdict,
-        findings=tuple(sorted(findings, key=worst_first)),
+    merged = Report(
+        verdict=worst([_verdict_without_findings(processes), *(it.verdict for it in findings)]),
+        findings=tuple(sorted(findings, key=_worst_first)),
         processes=tuple(processes),
-        forecast=forecast(findings + ignored, processes, nodes, pace or Pace()),
         ignored=tuple(ignored),
-        nodes=nodes,
-        step=pace.step if pace else None,
+        nodes=_each_node_once(node for part in parts for node in part.nodes),
+        state=_state(parts),
+        step=pace.step if pace else parts[0].step,
+        started=min((run.started or 0 for run in runs), default=None),
+        updated=max((run.updated or 0 for run in runs), default=None),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         peaks=tuple(peak for part in parts for peak in part.peaks),
-        out_of_memory=next((part.out_of_memory for part in parts if part.out_of_memory), None),
+        out_of_memory=_first_death(parts),
     )
+    return replace(merged, forecast=_soonest(merged, parts, pace))
 
 
 def with_death(report: Report, found: OutOfMemory | None, ignore: Sequence[str]) -> Report:
@@ -114,6 +92,49 @@ def with_death(report: Report, found: OutOfMemory | None, ignore: Sequence[str])
     )
 
 
+def highest_bytes(snapshot: Report) -> int:
+    return max((each.bytes for each in snapshot.peaks if not each.device), default=0)
+
+
+def _each_process_once(parts: Sequence[Report]) -> Sequence[Report]:
+    """A whole run's report may list a process that another snapshot knows better: from inside, at
+    first hand, or through fewer collectors."""
+    best: dict[object, tuple[bool, bool, int, int]] = {}
+    for at, part in enumerate(parts):
+        collectors = 1 + sum(each.role == "main" for each in part.processes[1:])
+        for number, process in enumerate(part.processes):
+            claim = process.watched != "inside", number > 0, collectors, at
+            best[_name(process)] = min(best.get(_name(process), claim), claim)
+    kept = []
+    for at, part in enumerate(parts):
+        lost = {(it.node, it.pid) for it in part.processes if best[_name(it)][-1] != at}
+        if not (lost and part.started):
+            kept.append(part)
+        elif (rest := _without(part, lost)).processes:
+            kept.append(rest)
+    return kept
+
+
+def _name(process: Process) -> object:
+    return process.identity or (process.node, process.pid)
+
+
+def _without(part: Report, places: set[_Place]) -> Report:
+    def others(items: Sequence[_OfProcess]) -> tuple[_OfProcess, ...]:
+        return tuple(it for it in items if (it.node, it.pid) not in places)
+
+    death = part.out_of_memory
+    return replace(
+        part,
+        processes=others(part.processes),
+        findings=others(part.findings),
+        ignored=others(part.ignored),
+        peaks=others(part.peaks),
+        forecast=None,
+        out_of_memory=death if death and others([death]) else None,
+    )
+
+
 def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
     found = verdicts.get((process.node, process.pid))
     if not found or worst(found) == process.verdict:
@@ -121,45 +142,70 @@ def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
     return replace(process, verdict=worst(found))
 
 
-def worst_first(finding: Finding) -> tuple[int, bool, float]:
+def _verdict_without_findings(processes: Sequence[Process]) -> Verdict:
+    """A helper that has not been judged yet says nothing about the run, but a rank does."""
+    ranks = [it.verdict for it in processes if it.role == "main" and it.rank is not None]
+    is_any_silent = any(each.silent and each.alive for each in processes)
+    return "undecided" if "undecided" in ranks or is_any_silent else processes[0].verdict
+
+
+def _state(parts: Sequence[Report]) -> State:
+    """A job is killed if a rank is, but not if one of a script's lesser programs is."""
+    ranks = [it for it in parts if it.processes and it.processes[0].rank is not None] or parts[:1]
+    states = {part.state for part in ranks} | {part.state for part in parts} - {"killed"}
+    return min(states, key=_LIVELIEST_FIRST.index)
+
+
+def _worst_first(finding: Finding) -> tuple[int, bool, float]:
     is_count = finding.kind in COUNTED_KINDS and not finding.bytes_per_second
     rate = finding.bytes_per_second or finding.per_second or 0
     return WORST_FIRST.index(finding.verdict), is_count, -rate
 
 
-def each_node_once(views: Iterable[Node]) -> tuple[Node, ...]:
+def _each_node_once(views: Iterable[Node]) -> tuple[Node, ...]:
     """Each with the tightest limit and the fullest store that any process saw."""
-    nodes: dict[str | None, Node] = {}
+    by_name: dict[str | None, list[Node]] = {}
     for view in views:
-        known = nodes.setdefault(view.name, view)
-        if known is not view:
-            limits = [limit for limit in (known.limit, view.limit) if limit]
-            stores = [
-                n for n in (known.object_store_bytes, view.object_store_bytes) if n is not None
-            ]
-            nodes[view.name] = Node(
-                view.name,
-                min(limits, key=lambda limit: limit.bytes - limit.used_bytes, default=None),
-                max(stores, default=None),
-                known.host or view.host,
-            )
-    return tuple(nodes.values())
+        by_name.setdefault(view.name, []).append(view)
+    return tuple(
+        Node(
+            name,
+            min(
+                (it.limit for it in seen if it.limit),
+                key=lambda it: it.bytes - it.used_bytes,
+                default=None,
+            ),
+            max(
+                (it.object_store_bytes for it in seen if it.object_store_bytes is not None),
+                default=None,
+            ),
+            next((it.host for it in seen if it.host), None),
+        )
+        for name, seen in by_name.items()
+    )
 
 
-def is_ignored(finding: Finding, patterns: Sequence[str]) -> bool:
-    if not patterns:
-        return False
-    texts = [finding.holder]
-    allocating = (site for site in finding.sites if site.action == "allocates")
-    for site in (*finding.sites[:1], *islice(allocating, 1)):
-        texts += [f"{site.file}:{site.line}", f"{site.file}:{site.function}", site.native]
-    return any(_compiled(pattern).search(text) for pattern in patterns for text in texts if text)
+def _first_death(parts: Sequence[Report]) -> OutOfMemory | None:
+    """When one rank dies, the launcher ends the others, which were just as near their host's limit.
+    An error is surer than a kill, and it is the largest process that the kernel kills."""
+    dead = [part for part in parts if part.out_of_memory]
+    first = min(dead, key=lambda it: (it.state == "killed", -highest_bytes(it)), default=None)
+    return first.out_of_memory if first else None
 
 
-@lru_cache(maxsize=256)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """`*` and `?` are the only wildcards, since holders contain brackets. Names match whole."""
-    body = re.escape(pattern.replace('"', "'")).replace(r"\*", ".*").replace(r"\?", ".")
-    before = r"(?<!\w)" if re.match(r"\w", pattern) else ""
-    after = r"(?!\w)" if re.search(r"\w$", pattern) else ""
-    return re.compile(before + body + after)
+def _soonest(merged: Report, parts: Sequence[Report], pace: Pace | None) -> Forecast | None:
+    """All processes on a node grow towards its limit together."""
+    own = [part.forecast for part in parts if part.forecast and not part.has_ended]
+    shared = _each_node_once(
+        node
+        for part in parts
+        for node in part.nodes
+        if node.limit and not (part.started and node.limit.source.startswith(_LIMITS_OF_ONE_RUN))
+    )
+    pace = pace or Pace(merged.step, None, next((each.planned_steps for each in own), None))
+    together = forecast([*merged.findings, *merged.ignored], merged.processes, shared, pace)
+    return min(
+        filter(None, [*own, together]),
+        key=lambda each: math.inf if each.seconds is None else each.seconds,
+        default=None,
+    )

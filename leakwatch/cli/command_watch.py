@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import sys
-from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
@@ -14,10 +14,12 @@ from leakwatch.attachment import Attachment
 from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.probes import ranks
 from leakwatch.report import Report
-from leakwatch.run.folder import Folder, default_path
+from leakwatch.run.folder import default_path
+from leakwatch.run.killed_run import as_ended
 from leakwatch.run.member import Subject
 from leakwatch.run.publisher import Publisher
 from leakwatch.settings import Settings
+from leakwatch.support.messages import wait_for_messages
 
 
 class CommandWatch(Attachment):
@@ -26,11 +28,17 @@ class CommandWatch(Attachment):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, counts_steps=False)
         rank = ranks.current()  # srun may have started one of these on each host
-        self.folder = Folder(settings.log_dir or default_path(rank and rank.launch))
+        folder = settings.log_dir or default_path(rank and rank.launch)
+        self.given_publisher = publisher = Publisher(folder, None, self.boundary)
         # Before the command starts, which is told where it is. The watch will tell of a failure.
         with contextlib.suppress(OSError):
-            self.folder.claim()
-        self.given_publisher = Publisher(self.folder, None, self.boundary)
+            publisher.claim()
+        wait_for_messages()
+        self._publisher = publisher
+
+    @property
+    def folder(self) -> Path:
+        return self._publisher.path
 
     def begin(self, pid: int, helper: int | None) -> None:
         """`helper` is a child of ours that is no part of the run."""
@@ -42,9 +50,9 @@ class CommandWatch(Attachment):
         self.stop(for_good=True)
         last = self.report
         with contextlib.suppress(OSError, ValueError):
-            last = read_report(self.folder.path)  # with the programs' findings
+            last = read_report(self.folder)  # with the programs' findings
             if status < 0 and last.processes[0].watched == "outside":  # no watch could say so
-                write_report(self.folder.path, last := replace(last, state="killed"))
+                write_report(self.folder, last := as_ended(last, status))
         return last, last.state == "killed" and not last.out_of_memory
 
     def hear_limit_is_imminent(self, has_turns: bool) -> None:

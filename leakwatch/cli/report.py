@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import socket
 from pathlib import Path
 
 import click
-import psutil
 
 from leakwatch.cli.common import Failure, json_option, show
 from leakwatch.outputs import text
@@ -14,10 +12,7 @@ from leakwatch.outputs.html.page import render
 from leakwatch.outputs.ignore_rules import SUBFOLDER, make_folder
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import REPORT, is_foreign, read_report
-from leakwatch.report import Report
-from leakwatch.run.folder import SILENT_SECONDS, is_held
 from leakwatch.run.post_mortem import as_it_stands
-from leakwatch.support.clock import timestamp
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes
 
 MOST_DEPTH = 3
@@ -39,7 +34,7 @@ def report(folder: Path, html: str | None, as_json: bool) -> None:
         folder, html = Path(html), ""
     try:
         folder = _find_run(folder)
-        found = _with_true_state(folder, read_report(folder))
+        found = as_it_stands(folder, read_report(folder))
         if html is not None:
             page = Path(html) if html else _default_page(folder)
             refuse_planted_links(page)
@@ -82,21 +77,3 @@ def _default_page(folder: Path) -> Path:
         pass
     make_folder(folder / SUBFOLDER)
     return _default_page(folder / SUBFOLDER)
-
-
-def _with_true_state(folder: Path, found: Report) -> Report:
-    """A run that was killed could not say so."""
-    if found.state != "running":
-        return found
-    if any(node.host == socket.gethostname() for node in found.nodes[:1]):
-        try:
-            main = psutil.Process(found.processes[0].pid)
-            # A later process may have been given the same pid.
-            is_ours = timestamp(main.create_time()) < (found.started or 0) + 5
-            is_live = is_ours and main.status() != psutil.STATUS_ZOMBIE
-        except (psutil.NoSuchProcess, ValueError, OverflowError):
-            is_live = False
-        is_live = is_live or is_held(folder)  # a shell script may be between two programs
-    else:
-        is_live = timestamp() - (found.updated or 0) < SILENT_SECONDS
-    return as_it_stands(folder, found, is_live)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import tempfile
 from collections.abc import Mapping
@@ -15,13 +16,14 @@ from leakwatch.cli.common import show
 from leakwatch.cli.supervisor import Supervisor, close_inherited_descriptors
 from leakwatch.outputs import text
 from leakwatch.outputs.report_file import read_report
+from leakwatch.probes import liveness
 from leakwatch.report import Report
 from leakwatch.settings import Settings
 from leakwatch.startup.command import Command
 from leakwatch.support import background
 from leakwatch.support.boundary import Boundary
-from leakwatch.support.messages import wait_for_messages
-from leakwatch.transports.spool import remove_abandoned
+from leakwatch.support.messages import say, wait_for_messages
+from leakwatch.transports.spool import remove_spool_of
 
 
 class WatchedRun:
@@ -43,38 +45,50 @@ class WatchedRun:
                 from leakwatch.cli.command_watch import CommandWatch  # a program's run needs none
 
                 self._watch = CommandWatch(settings)
-                environment = startup.with_variables(environment, folder=self._watch.folder.path)
+                environment = startup.with_variables(environment, folder=self._watch.folder)
             self._supervisor = Supervisor(command, environment)
             self._cleanup = cleanup.pop_all()
 
     def finish(self, as_json: bool) -> tuple[int, Report | None]:
         """Waits for the command. No fault of ours from here on changes its status, which is
         negative for a signal."""
-        boundary, found = Boundary(), None
+        boundary, found, identity = Boundary(), None, liveness.identity_of(self._supervisor.pid)
         with boundary:
             close_inherited_descriptors(keeps_stdout=as_json or self._has_hook)
         with boundary:
             if self._watch:
                 self._watch.begin(self._supervisor.pid, self._supervisor.helper_pid)
+            else:
+                background.BackgroundThread(self._tell_if_silent).submit(lambda: None)
         status = self._supervisor.wait()
         with boundary, self._cleanup:
             found, is_news = self._watch.close(status) if self._watch else self._close(status)
             if found and is_news:  # it never reached its own last words
                 _show_last_words(found, status)
-            remove_abandoned(self._supervisor.pid)
+            remove_spool_of(identity)
         with boundary:
             if found and as_json:
                 click.echo(found.to_json())
         wait_for_messages()
         return status, found
 
-    def _close(self, status: int) -> tuple[Report | None, bool]:
-        try:
+    def _last_report(self) -> tuple[Path, Report] | None:
+        with contextlib.suppress(OSError, ValueError):  # the program could not write there
             folder = Path(os.fsdecode(self._note.read_bytes()))
-            last = read_report(folder)
-        except (OSError, ValueError):  # the program could not write there
-            return None, False
-        if last.state != "running":
+            return folder, read_report(folder)
+        return None
+
+    def _tell_if_silent(self) -> float | None:
+        """Gives the seconds until it should look again."""
+        _, last = self._last_report() or (None, None)
+        if last and not last.has_ended and liveness.state_of(True, last.updated or 0) == "silent":
+            say(logging.WARNING, f"leakwatch: {text.silence(last.processes[:1])}")
+            return None
+        return liveness.SILENT_SECONDS / 4
+
+    def _close(self, status: int) -> tuple[Report | None, bool]:
+        folder, last = self._last_report() or (None, None)
+        if folder is None or last is None or last.has_ended:
             return last, False
         from leakwatch.run.post_mortem import close_run  # slow to load, and rarely needed
 

@@ -32,6 +32,7 @@ class Console:
         self._told: dict[object, list[Finding]] = {}
         self._warned_of: object = None
         self._last_verdict: object = None
+        self._silent: set[str | None] = set()  # the identities of those that were said to be
 
     def take_as_told(self, report: Report) -> None:
         """Another process has spoken for the run so far."""
@@ -49,7 +50,7 @@ class Console:
 
     def update(self, report: Report, now: float, may_wait: bool = True) -> None:
         leaks = [each for each in report.findings if each.verdict == "leak"]
-        groups, is_over = text.fold(leaks), report.state != "running"
+        groups, is_over = text.fold(leaks), report.has_ended
         standing = {finding.key for finding in (*leaks, *report.ignored)}
         for key in self._told.keys() - groups.keys():
             told = self._told.pop(key)
@@ -68,6 +69,7 @@ class Console:
             else:
                 continue
             self._told[key] = group
+        self._tell_of_silence(report)
         if report.out_of_memory not in (None, self._out_of_memory):
             self._tell_of_death(report)
         elif not is_over:
@@ -91,6 +93,12 @@ class Console:
             uses, ours = ((), None) if is_shared else (self._uses(), self._leakwatch_bytes())
             self._say(logging.WARNING, usage_text.near_the_limit(limit, per_second, uses, ours))
 
+    def _tell_of_silence(self, report: Report) -> None:
+        """Once for each process, since a long call that keeps the GIL may come again and again."""
+        if new := [it for it in report.processes if it.silent and it.identity not in self._silent]:
+            self._silent.update(each.identity for each in new)
+            self._say(logging.WARNING, f"leakwatch: {text.silence(new)}")
+
     def _note_warning(self, forecast: Forecast | None) -> None:
         self._warned_of = forecast and forecast.resource
         if forecast and forecast.seconds is not None and forecast.seconds <= SOON_SECONDS:
@@ -100,7 +108,7 @@ class Console:
         assert report.out_of_memory
         self._out_of_memory = report.out_of_memory
         self._say(logging.ERROR, usage_text.post_mortem(report.out_of_memory))
-        if report.state != "running":  # it needs no closing line after that
+        if report.has_ended:  # it needs no closing line after that
             self._last_verdict = _standing(report)
 
     def _tell_change(self, old: list[Finding], new: list[Finding], is_over: bool) -> None:

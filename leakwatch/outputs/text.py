@@ -198,6 +198,10 @@ def leak_summary(report: Report) -> str:
         more = f", and {len(groups) - 1} more" if len(groups) > 1 else ""
         no_leak = "no leak; " if report.verdict == "bounded" else ""
         return f"{no_leak}{what(groups[0])}: {rate(groups[0])}{plain(where)}{more}"
+    if silent := [each for each in report.processes if each.silent and each.alive]:
+        return f"undecided: {silence(silent)}"
+    if report.state == "killed":
+        return "undecided: no leak had been found by its last report"
     if report.verdict == "undecided":
         return "undecided: too early to tell a leak from warm-up"
     bounds = [
@@ -208,11 +212,24 @@ def leak_summary(report: Report) -> str:
     return f"stable: no leak{faster}{ignored}"
 
 
+def silence(processes: Sequence[Process]) -> str:
+    names = first_few([f"{each.name} (pid {each.pid})" for each in processes])
+    return plain(
+        f"the watch in {names} has not reported for over a minute, and sees no growth while that lasts"
+    )
+
+
 def circumstances(report: Report, status: int | None = None) -> str:
     """How long the run has gone on, and how it ended. A negative `status` is a signal."""
-    how = {"running": "running for", "finished": "finished after", "killed": "killed after"}
-    how["finished"] = "ended after" if report.out_of_memory else how["finished"]
-    text = f"{how[report.state]} {units.duration((report.updated or 0) - (report.started or 0))}"
+    how = {
+        "running": "running for",
+        "silent": "silent after",
+        "finished": "ended after" if report.out_of_memory else "finished after",
+        "killed": "killed after",
+    }[report.state]
+    if report.has_ended and report.processes[0].silent:  # the time is that of its last report
+        how = how.replace("after", "some time after")
+    text = f"{how} {units.duration((report.updated or 0) - (report.started or 0))}"
     if status is not None and status < 0:
         text = text.replace("killed", f"killed by signal {-status} ({signal.strsignal(-status)})")
     if report.step:

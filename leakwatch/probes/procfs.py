@@ -119,6 +119,18 @@ def ancestors(pid: int) -> list[int]:
     return found
 
 
+def read_start(pid: int) -> int | None:
+    """When it started, in a unit of the system's. None once it has ended."""
+    try:
+        if HAS_PROC:
+            fields = _stat(pid)
+            return None if fields[0] == b"Z" else int(fields[19])
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else int(process.create_time())
+    except (OSError, IndexError, psutil.Error):
+        return None
+
+
 def is_forked(pid: int) -> bool:
     """Whether it has run no other program since, and so may share its parent's pages."""
     try:

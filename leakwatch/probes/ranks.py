@@ -25,6 +25,7 @@ _VARIABLES = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("LOCAL_RANK", "WORLD_SIZE"),  # Lightning's own launcher, which is exact on the first host
 )
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "MASTER_PORT")
 
 
 class Rank(NamedTuple):
@@ -46,7 +47,16 @@ class Rank(NamedTuple):
             launcher = psutil.Process(_launcher())
             started = time.strftime("%Y%m%d-%H%M%S", time.localtime(launcher.create_time()))
             name = f"{started}-{launcher.pid}"
-        return re.sub(r"[^\w.-]", "-", name)
+        return _as_file_name(name)
+
+    @property
+    def job(self) -> str:
+        """Differs between two jobs that run at once, as far as their launchers tell. It may be empty."""
+        return _as_file_name("-".join(filter(None, map(os.environ.get, _JOB_VARIABLES))))
+
+
+def _as_file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "-", name)
 
 
 def current() -> Rank | None:

@@ -10,6 +10,8 @@ import weakref
 from itertools import count
 from typing import Any
 
+ROLE = "loader worker"
+PROCESS_NAME = "pt_data_worker"  # as the kernel shows it
 # The loader's frame is no further than this below the call that forks, or that pickles the worker.
 _DEPTH = 12
 
@@ -43,3 +45,10 @@ def _starting_loader() -> Any:
         if frame.f_code is code:
             return frame.f_locals.get("loader")
     return None
+
+
+def own_role() -> tuple[str, int, str | None] | None:
+    """This process's role, index and command, if it is a loader's worker."""
+    info = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None)
+    command = f"data set {data_set_number}" if data_set_number > 1 else None
+    return (ROLE, info.id, command) if info else None

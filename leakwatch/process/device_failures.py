@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 
 from leakwatch.analysis.oom.device import explain_failure, may_be_fragmented
-from leakwatch.attach import entry
 from leakwatch.model.device_memory import Failure
 from leakwatch.model.flight import Raised
 from leakwatch.probes import recorder
@@ -29,7 +28,7 @@ from leakwatch.support.boundary import Boundary
 from leakwatch.support.budget import Budget
 from leakwatch.support.extension import AVAILABLE, native
 from leakwatch.support.files import read_bytes
-from leakwatch.transports import spool
+from leakwatch.transports import routes, spool
 
 if AVAILABLE:
     from leakwatch.analysis.heap.device_owners import DeviceSurvey
@@ -52,7 +51,7 @@ class _Observer:
 
     def __call__(self, number: int, requested: int, allowed: int, free: int) -> None:
         """The work is done on a thread of ours, where none of the program's modes and hooks apply."""
-        if recorder.is_on() or entry.reports_upwards():
+        if recorder.is_on() or routes.reports_upwards():
             self._run_aside(partial(self._look, number, requested, allowed, free))
 
     def _run_aside(self, job: Callable[[], None]) -> None:
@@ -70,7 +69,7 @@ class _Observer:
                 self.last = failure = whole or failure
             if folder := spool.find_ancestors_spool():
                 found = replace(explain_failure(failure), pid=os.getpid())
-                spool.post(folder, Report(out_of_memory=found), _STANDING)
+                spool.SpoolLink(folder).send(Report(out_of_memory=found), _STANDING)
                 if AVAILABLE:
                     withdraw = partial(_withdraw, f"{folder}/{os.getpid()}")
                     native.call_at_next_device_allocation(partial(self._run_aside, withdraw))

@@ -14,6 +14,7 @@ from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.model.readings import MIB, LineStat, Moment, Reading
 from leakwatch.probes import procfs, recorder, vitals
 from leakwatch.probes.limitations import LIMITATION_NOTES
+from leakwatch.probes.liveness import own_identity
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 from leakwatch.probes.tracer import Tracer
@@ -211,6 +212,7 @@ class Monitor:
             descriptor_limit=vitals.descriptor_limit(),
             own_faults=self._own_faults,
             devices=self.devices.figures,
+            identity=own_identity(),
         )
         current = (*map(self._host.explainer.up_to_date, judge.findings), *self.devices.findings)
         findings = (replace(each, pid=process.pid, process=process.name) for each in current)

@@ -13,17 +13,17 @@ import psutil
 
 from leakwatch.analysis.leaks.copy_on_write import CopyOnWriteTracker
 from leakwatch.analysis.leaks.judge import Judge
-from leakwatch.analysis.merge import relabel
 from leakwatch.analysis.oom.peaks import CLOSE, HighWater
+from leakwatch.analysis.roster import fallen_silent, relabel
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import MIB, Moment, Reading
-from leakwatch.probes import procfs, vitals
+from leakwatch.probes import liveness, procfs, torch_loaders, vitals
 from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.process.recording import new_judge
 from leakwatch.report import Peak, Process, Report, Vitals
-from leakwatch.run.flight_files import read_peak_record
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.masking import masked_source
+from leakwatch.transports.flight_files import read_peak_record
 from leakwatch.transports.spool import nearest_spool, owner_of
 
 # Growth that is far from any verdict, and enough to enter a child for.
@@ -40,7 +40,8 @@ _DAEMONS = dict(daemon for library in LIBRARIES for daemon in library.daemons)
 
 class Child:
     def __init__(self, process: psutil.Process) -> None:
-        self.pid = process.pid
+        self.pid, self._identity = process.pid, liveness.identity_of(process.pid)
+        self._heard_at = 0.0
         self.inside: Report | None = None  # its own watch's latest
         self.vitals: Vitals | None = None
         self.readings = 0
@@ -63,10 +64,13 @@ class Child:
     def inherited_bytes(self) -> int | None:
         return self._rollup.inherited_bytes if self._rollup else None
 
+    def hear(self, snapshot: Report) -> None:
+        self.inside, self._heard_at = snapshot, timestamp()
+
     def read(self, moment: Moment) -> bool:
         """False once it has ended."""
         seen = vitals.read_other(self.pid)
-        if seen is None:
+        if seen is None or liveness.exists(self._identity) is False:  # pids are reused
             return False
         self.vitals, self.readings = seen, self.readings + 1
         self._first_vitals = self._first_vitals or seen
@@ -114,14 +118,20 @@ class Child:
         page = mmap.PAGESIZE
         self._copying.add(moment, self._rollup.inherited_bytes, faults * page, ours * page)
 
-    def report(self, role: tuple[str, int] | None) -> Report:
+    def snapshot(self, role: tuple[str, int] | None) -> Report:
         part = self.inside or self._from_outside()
+        if (
+            self.inside
+            and not part.has_ended
+            and liveness.state_of(True, self._heard_at) == "silent"
+        ):
+            part = fallen_silent(part)
         process = part.processes[0]
         labels: dict[str, object] = {"vitals": self._merged_vitals(process.vitals)}
         if role:
             labels |= {"role": role[0], "index": role[1], "command": None}
-        elif process.role == "other" and self._command == "pt_data_worker":  # as torch names them
-            labels |= {"role": "loader worker", "command": None}
+        elif process.role == "other" and self._command == torch_loaders.PROCESS_NAME:
+            labels |= {"role": torch_loaders.ROLE, "command": None}
         elif process.role == "main" or (process.role == "other" and not process.command):
             labels |= {"role": "other", "command": self._command}
         if copied := self._copying and self._copying.finding:
@@ -151,7 +161,7 @@ class Child:
     def _has_a_run_of_its_own(self) -> bool:
         """Or is a worker of such a run, which then judges it."""
         spool = nearest_spool(self.pid)
-        return spool is not None and owner_of(spool) != os.getpid()
+        return spool is not None and owner_of(spool) != liveness.own_identity()
 
     def _is_python(self) -> bool:
         with contextlib.suppress(OSError):
@@ -165,6 +175,7 @@ class Child:
             self.pid,
             "other",
             watched="outside",
+            identity=self._identity,
             verdict=self._judge.verdict,
             growth_per_second=growth_per_second,
             growing_seconds=growing_seconds,

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing  # noqa: F401 - for `entry.offer`, which must not import on our thread
-import os
-import time
+import multiprocessing  # noqa: F401 - for `routes.offer`, which must not import on our thread
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import psutil
 
-from leakwatch.attach import entry
+from leakwatch.analysis.roster import Departed
 from leakwatch.model.readings import Moment
+from leakwatch.probes import liveness
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
 from leakwatch.run.child import Child
 from leakwatch.run.descendants import Descendants
-from leakwatch.run.roster import Departed
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
-from leakwatch.transports.spool import Clock, Spool
+from leakwatch.transports import routes, spool
+from leakwatch.transports.link import Instructions
 
 # Finding descendants lists every process on the host, and private memory reads every page.
 SEARCH_SHARE = 0.0005
@@ -30,30 +29,26 @@ READ_SECONDS = 0.7
 
 
 class ChildProcesses:
-    def __init__(self) -> None:
-        self.descendants = Descendants()
-        self._spool: Spool | None = None
+    def __init__(self, departed: Departed, helper_pid: int | None) -> None:
+        self.descendants, self._departed = Descendants(helper_pid), departed
+        self._spool: spool.Spool | None = None
         self._children: dict[int, Child] = {}
         self._turns: deque[Child] = deque()
         self._roles: dict[int, tuple[str, int]] = {}
+        self._ticketed: set[int] = set()
         self._invited: set[int] = set()
-        self._knocked: set[int] = set()
-        self._departed = Departed()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
-        self._began, self._run = monotonic(), time.monotonic_ns()
+        self._began = monotonic()
+        self._named_folder: Path | None = None
         self._read_at = 0.0
         self._searched_pids: list[int] = []
-        self._elsewhere: Collection[int] = ()
+        self._elsewhere: Collection[int | None] = ()
         self._room_bytes, self._look_bytes = -1, 0
         self._still_needed: Collection[int] = ()
 
     @property
     def size(self) -> int:
         return len(self._searched_pids)
-
-    @property
-    def is_open(self) -> bool:
-        return self._spool is not None
 
     @property
     def spool_path(self) -> str | None:
@@ -71,41 +66,44 @@ class ChildProcesses:
         return self._searched_pids
 
     def set_room(self, room_bytes: int | None, look_bytes: int) -> None:
-        """Rounded down to a power of two, so that the clock is not written for each small change."""
+        """Rounded down to a power of two, so that the instructions are not written for each small change."""
         self._room_bytes = -1 if room_bytes is None else 2 ** room_bytes.bit_length() // 2
         self._look_bytes = 2 ** max(look_bytes, 0).bit_length() // 2
 
     def name_folder(self, folder: Path) -> None:
-        if self._spool:
-            self._spool.name_folder(folder)
+        if self._spool and folder != self._named_folder:
+            spool.name_folder(self._spool.path, folder)
+            self._named_folder = folder
 
-    def open(self, progress: Progress) -> None:
-        is_new, self._spool = self._spool is None, self._spool or Spool()
-        self.tell(progress)
-        entry.offer(self._spool.path)
+    def open(self, instructions: Instructions) -> None:
+        is_new, self._spool = self._spool is None, self._spool or spool.Spool()
+        self.tell(instructions)
+        routes.offer(self._spool.path)
         for child in self._children.values() if is_new else ():
             if child.inside:  # its watch ended with the last call
-                self._spool.knock(child.pid)
+                child.hear(child.inside)
+                self._spool.invite(child.pid)
 
-    def stand_apart(self) -> None:
+    def declare_independent(self) -> None:
         """This process is one part of a job, whose report covers it by way of its folder."""
-        if self._spool and not entry.reports_upwards():
-            self._spool.set_apart(os.getpid())
+        if self._spool and not routes.reports_upwards():
+            self._spool.declare_independent()
 
-    def close(self, keep_workers: bool) -> None:
-        if self._spool and not keep_workers:
-            if entry.offered() == self._spool.path:
-                entry.offer(None)
-            self._spool.close()
-            self._spool, self._invited, self._knocked = None, set(), set()
+    def close(self) -> None:
+        if self._spool:
+            if routes.offered == self._spool.path:
+                routes.offer(None)
+            spool.remove(self._spool.path)
+            self._spool = self._named_folder = None
+            self._ticketed, self._invited = set(), set()
 
-    def invite(self, pid: int | None, role: str, index: int, as_text: str) -> entry.Ticket | None:
+    def ticket_for(self, pid: int | None, role: str, index: int, text: str) -> routes.Ticket | None:
         """Names a running child, and gives a ticket to send it unless it has had one."""
-        if pid is None or self._spool is None or pid in self._invited:
+        if pid is None or self._spool is None or pid in self._ticketed:
             return None
         self._roles[pid] = role, index
-        self._invited.add(pid)
-        return entry.Ticket("enter", self._spool.path, as_text)
+        self._ticketed.add(pid)
+        return routes.Ticket("enter", self._spool.path, text)
 
     def tick(self, progress: Progress) -> None:
         self._search_if_affordable()
@@ -114,10 +112,13 @@ class ChildProcesses:
             self._read_at = monotonic()
             self._read(urgent, progress)
 
-    def gather(self, progress: Progress, elsewhere: Collection[int]) -> list[Report]:
-        """`elsewhere` are the pids whose reports come by another way."""
-        nested = (c.inside.processes[1:] for c in self._children.values() if c.inside)
-        self._elsewhere = {*elsewhere, *(process.pid for part in nested for process in part)}
+    def snapshots(self, progress: Progress, others: Sequence[Report]) -> list[Report]:
+        """`others` have come by another transport, and may be of descendants too."""
+        known = [process for each in others for process in each.processes]
+        known += [it for c in self._children.values() if c.inside for it in c.inside.processes[1:]]
+        self._elsewhere = {liveness.local_pid(each.identity) for each in known if each.alive}
+        if self._spool:
+            self._spool.keep_alive()
         self._search_if_affordable()
         for pid in self._children.keys() & self._elsewhere:
             self._drop(pid)
@@ -126,16 +127,15 @@ class ChildProcesses:
         self._read_private(self._moment(progress))
         # One that was seen only once, such as a shell command, is not worth a line.
         lasting = [c for c in self._children.values() if c.readings > 1 or c.pid in self._roles]
-        return [
-            child.report(self._roles.get(child.pid)) for child in lasting
-        ] + self._departed.reports
+        return [child.snapshot(self._roles.get(child.pid)) for child in lasting]
 
-    def tell(self, progress: Progress) -> None:
+    def tell(self, instructions: Instructions) -> None:
         if self._spool:
-            workers, counts = max(len(self._children), len(self._invited)), progress.counts_steps
-            clock = Clock(progress.step, progress.cycle, workers, counts, run=self._run)
+            workers = max(len(self._children), len(self._ticketed))
             self._spool.tell(
-                clock._replace(room_bytes=self._room_bytes, look_bytes=self._look_bytes)
+                instructions._replace(
+                    workers=workers, room_bytes=self._room_bytes, look_bytes=self._look_bytes
+                )
             )
 
     def _moment(self, progress: Progress) -> Moment:
@@ -148,14 +148,14 @@ class ChildProcesses:
 
     def _drop(self, pid: int) -> None:
         del self._children[pid]
-        self._invited.discard(pid)
-        if self._spool and pid in self._knocked:
-            self._knocked.remove(pid)
-            self._spool.stop_knocking(pid)
+        self._ticketed.discard(pid)
+        if self._spool and pid in self._invited:
+            self._invited.remove(pid)
+            self._spool.withdraw_invitation(pid)
 
     def _find_new(self) -> None:
         pids = self.descendants.find()
-        for pid in self._children.keys() & self.descendants.apart:
+        for pid in self._children.keys() & self.descendants.independent:
             self._drop(pid)
         if pids == self._searched_pids:
             return
@@ -171,7 +171,8 @@ class ChildProcesses:
     def _read(self, children: list[Child], progress: Progress) -> None:
         moment = self._moment(progress)
         for child in children:
-            child.inside = (self._spool and self._spool.news(child.pid)) or child.inside
+            if news := self._spool and self._spool.news(child.pid):
+                child.hear(news)
             is_alive = child.read(moment)
             if self._spool:
                 child.read_peak(self._spool.path)
@@ -179,10 +180,10 @@ class ChildProcesses:
                 self._drop(child.pid)
                 role = self._roles.pop(child.pid, None)
                 if child.inside or child.readings > 2 or role:
-                    self._departed.add(child.report(role))
-            elif self._spool and child.is_worth_entering and child.pid not in self._knocked:
-                self._knocked.add(child.pid)
-                self._spool.knock(child.pid)
+                    self._departed.add(child.snapshot(role))
+            elif self._spool and child.is_worth_entering and child.pid not in self._invited:
+                self._invited.add(child.pid)
+                self._spool.invite(child.pid)
 
     def _read_private(self, moment: Moment) -> None:
         self._turns = deque(

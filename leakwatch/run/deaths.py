@@ -12,9 +12,9 @@ from leakwatch.model.readings import MIB
 from leakwatch.probes import limits, recorder
 from leakwatch.process import device_failures
 from leakwatch.report import OutOfMemory, Report
-from leakwatch.run import flight_files
 from leakwatch.run.meter import Meter
 from leakwatch.support.clock import timestamp
+from leakwatch.transports import flight_files
 
 # A worker's status, or the error that its death gives the main process, is waited for this long.
 AFTERMATH_SECONDS = 10.0

@@ -8,17 +8,19 @@ from collections import defaultdict
 import psutil
 
 from leakwatch.probes import procfs
-from leakwatch.transports.spool import stands_apart
+from leakwatch.transports.spool import is_independent
 
 
 class Descendants:
     """Remembers each process's parent, since psutil's `children` reads them all every time."""
 
-    def __init__(self) -> None:
+    def __init__(self, helper: int | None = None) -> None:
         self._parents: dict[int, int] = {}
         self._found: list[int] = []
-        self.apart: set[int] = set()  # those that the last search left to a watch of their own
-        self.helper: int | None = None  # a child of leakwatch's own
+        self.independent: set[int] = (
+            set()
+        )  # those that the last search left to a watch of their own
+        self.helper = helper  # a child of leakwatch's own
 
     def find(self) -> list[int]:
         pids = set(psutil.pids() if has_children() else ())
@@ -29,11 +31,11 @@ class Descendants:
                 pid: known[pid] if pid in known else procfs.read_parent(pid) for pid in pids
             }
             self._found = _below(os.getpid(), self._parents)
-        self.apart = set()
+        self.independent = set()
         for pid in self._found:  # parents come first
-            if self._parents[pid] in self.apart or pid == self.helper or stands_apart(pid):
-                self.apart.add(pid)
-        return [pid for pid in self._found if pid not in self.apart]
+            if self._parents[pid] in self.independent or pid == self.helper or is_independent(pid):
+                self.independent.add(pid)
+        return [pid for pid in self._found if pid not in self.independent]
 
 
 def _below(root: int, parents: dict[int, int]) -> list[int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import socket
 import stat
 import sys
 import time
@@ -13,23 +12,22 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import count
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from leakwatch.outputs import history, report_file
 from leakwatch.outputs.ignore_rules import DEFAULT_FOLDER, make_folder
 from leakwatch.outputs.tensorboard.events import EVENTS_SUFFIX
+from leakwatch.probes import liveness
+from leakwatch.report import Report, State
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import opener, read_plain, touch
+from leakwatch.transports.flight_files import FLIGHT_FOLDER
 
 if sys.platform != "win32":
     import fcntl
 
 _LOCK = ".leakwatch.lock"
 _LONGEST_LOCK_BYTES = 1000
-FLIGHT_FOLDER = ".leakwatch.flight"
-# A run on another host that has written nothing for this long is taken for killed.
-SILENT_SECONDS = 120
 
 _held: set[tuple[int, Path]] = set()  # by this process's runs
 _numbers = count(1)
@@ -54,11 +52,13 @@ class Folder:
     """A finished run's files are moved aside. A folder that a live run holds, or in which a
     stranger's file has one of our names, is left to them, and a subfolder is used instead.
 
-    The lock file has the run's name and, while it is live, its process. No descriptor stays open on it.
+    The lock file has the run's name and, while it is live, its process's identity and its job's name.
+    No descriptor stays open on it.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, job: str = "") -> None:
+        self.path, self._job = path, job
+        self.moved_aside: Path | None = None  # where the files of the run before have gone
         self._name = ""
         self._lock_text = b""
 
@@ -90,7 +90,7 @@ class Folder:
         while True:
             make_folder(self.path)
             is_ours = self._is_ours()
-            if has_strangers_files(self.path):
+            if has_foreign_files(self.path):
                 if is_ours:
                     self._move_out(self.path / f"run-{self._name}")
             elif (is_ours and self._lock_text) or self._take():
@@ -124,16 +124,13 @@ class Folder:
         with _locked(self.path / _LOCK) as lock:
             if lock is None:
                 return False
-            earlier, _, holder = (
-                os.read(lock, _LONGEST_LOCK_BYTES).decode(errors="replace").partition("\n")
-            )
-            if earlier != self._name:
-                if _is_live(holder, self.path):
+            text = os.read(lock, _LONGEST_LOCK_BYTES)
+            if (earlier := text.decode(errors="replace").partition("\n")[0]) != self._name:
+                if _lives(holder_of(self.path, text)):
                     return False
                 if not keeps_files:
-                    _move_aside(self.path, earlier)
-            started = psutil.Process().create_time()
-            self._lock_text = f"{self._name}\n{_machine()} {os.getpid()} {started}".encode()
+                    self.moved_aside = _move_aside(self.path, earlier)
+            self._lock_text = f"{self._name}\n{liveness.own_identity()}\n{self._job}".encode()
             os.lseek(lock, 0, os.SEEK_SET)
             os.ftruncate(lock, os.write(lock, self._lock_text))
         _held.add((os.getpid(), self.path.resolve()))
@@ -158,7 +155,7 @@ def _is_planted(lock: Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[int | None]:
-    """None while another run claims the folder, or for as long as one of version 0.1.0 lives."""
+    """None while another run claims the folder."""
     descriptor = opener(path, os.O_RDWR | os.O_CREAT)
     try:
         is_taken = False
@@ -172,58 +169,71 @@ def _locked(path: Path) -> Iterator[int | None]:
         os.close(descriptor)
 
 
-def _machine() -> str:
-    """Within which a pid means one process."""
-    with contextlib.suppress(OSError):
-        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
-    return socket.gethostname()
-
-
-def has_strangers_files(folder: Path) -> bool:
+def has_foreign_files(folder: Path) -> bool:
     return report_file.is_foreign(folder) or history.is_foreign(folder)
 
 
-def _holder(folder: Path) -> str:
+class Holder(NamedTuple):
+    """The run that has claimed a folder, and has not released it."""
+
+    identity: str
+    job: str
+    exists: bool | None
+    heard_at: float
+
+
+def holder_of(folder: Path, lock_text: bytes | None = None) -> Holder | None:
     with contextlib.suppress(OSError):
-        return (
-            read_plain(folder / _LOCK, _LONGEST_LOCK_BYTES)
-            .decode(errors="replace")
-            .partition("\n")[2]
-        )
-    return ""
+        text = read_plain(folder / _LOCK, _LONGEST_LOCK_BYTES) if lock_text is None else lock_text
+        _, identity, job, *_ = (*text.decode(errors="replace").split("\n"), "", "")
+        if identity == liveness.own_identity():  # it may have run another program since
+            exists: bool | None = (os.getpid(), folder.resolve()) in _held
+        else:
+            exists = liveness.exists(identity, folder / FLIGHT_FOLDER)
+        if identity:
+            return Holder(identity, job, exists, timestamp((folder / _LOCK).stat().st_mtime))
+    return None
+
+
+def _lives(holder: Holder | None) -> bool:
+    return holder is not None and liveness.state_of(holder.exists, holder.heard_at) != "killed"
 
 
 def is_held(folder: Path) -> bool:
-    """By a live run."""
-    return _is_live(_holder(folder), folder)
+    return _lives(holder_of(folder))
 
 
-def is_abandoned(folder: Path, updated: float) -> bool:
-    """For a run whose report, of the Unix time `updated`, says that it goes on."""
-    holder = _holder(folder)
-    return not _is_live(holder, folder) if holder else timestamp() - updated > SILENT_SECONDS
+def is_another_jobs(folder: Path, job: str) -> bool:
+    holder = holder_of(folder)
+    return bool(job and holder and holder.job not in ("", job) and _lives(holder))
 
 
-def _is_live(holder: str, folder: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
-        machine, pid, started = holder.rsplit(" ", 2)
-        if machine != _machine():
-            return timestamp() - timestamp((folder / _LOCK).stat().st_mtime) < SILENT_SECONDS
-        if int(pid) == os.getpid():
-            return (os.getpid(), folder.resolve()) in _held
-        with contextlib.suppress(psutil.AccessDenied):  # another user's, which we cannot see
-            process = psutil.Process(int(pid))
-            is_the_same = abs(process.create_time() - float(started)) < 5  # pids are reused
-            return is_the_same and process.status() != psutil.STATUS_ZOMBIE
-        return True
-    return False
+def state_of_run(folder: Path, last: Report) -> State:
+    """For a run whose last report says that it goes on."""
+    holder, updated = holder_of(folder), last.updated or 0
+    if holder is None:
+        exists = liveness.exists(last.processes[0].identity, folder / FLIGHT_FOLDER)
+        return liveness.state_of(exists, updated)
+    # Another host's clock may be wrong, so its lock's time counts, which is the disk's.
+    return liveness.state_of(holder.exists, updated if holder.exists else holder.heard_at)
+
+
+def latest_beside(folder: Path) -> Path | None:
+    """Where each run has a new default folder, that of the run before this one."""
+    with contextlib.suppress(OSError, ValueError):
+        if folder.parent.name == DEFAULT_FOLDER:
+            reports = set(folder.parent.glob(f"*/{report_file.REPORT}")) - {
+                folder / report_file.REPORT
+            }
+            return max(reports, key=lambda path: path.stat().st_mtime).parent
+    return None
 
 
 def _events(folder: Path) -> list[Path]:
     return list(folder.glob(f"events.out.*{EVENTS_SUFFIX}"))
 
 
-def _move_aside(folder: Path, name: str) -> None:
+def _move_aside(folder: Path, name: str) -> Path | None:
     files = [
         folder / report_file.REPORT,
         folder / history.HISTORY,
@@ -237,3 +247,5 @@ def _move_aside(folder: Path, name: str) -> None:
         aside.mkdir()
         for file in files:
             file.rename(aside / file.name)
+        return aside
+    return None

@@ -1,8 +1,8 @@
-"""The report of a run that was killed, from what it left in its folder."""
+"""The report of a run that has stopped reporting, from what it left in its folder."""
 
 from __future__ import annotations
 
-import socket
+import signal
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise
@@ -10,21 +10,28 @@ from pathlib import Path
 
 from leakwatch.analysis.oom.out_of_memory import explain_ending
 from leakwatch.analysis.oom.peaks import with_last_records
+from leakwatch.analysis.roster import fallen_silent, without_all_clear
 from leakwatch.model.flight import Ending, RunUsage
 from leakwatch.outputs.history import read_history
+from leakwatch.probes import liveness
 from leakwatch.report import Report
 from leakwatch.run.deaths import ending_now
-from leakwatch.run.flight_files import read_recordings
+from leakwatch.run.folder import state_of_run
 from leakwatch.support.clock import timestamp
+from leakwatch.transports.flight_files import read_recordings
 
 # Any later than this after the run's last look, the cgroup may have counted another's kill.
 FRESH_SECONDS = 20.0
 DAMAGED = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 
 
-def examined(folder: Path, last: Report, status: int | None = None) -> Report:
-    """`last` says that it is running, and it is not. A negative `status` is a signal."""
-    last = replace(last, state="killed" if status is None or status < 0 else "finished")
+def with_true_state(folder: Path, last: Report, status: int | None = None) -> Report:
+    """`last` says that the run goes on. `status` is how it ended, if that was seen; a signal is negative."""
+    if status is None and (state := state_of_run(folder, last)) != "killed":
+        return fallen_silent(last) if state == "silent" else last
+    if status is not None and liveness.state_of(True, last.updated or 0) == "silent":
+        last = fallen_silent(last)
+    last = as_ended(last, status)
     try:
         if recordings := read_recordings(folder):
             ending = _ending(folder, recordings.flight, last, status)
@@ -37,13 +44,21 @@ def examined(folder: Path, last: Report, status: int | None = None) -> Report:
     return last
 
 
+def as_ended(last: Report, status: int | None) -> Report:
+    """A kill may have been for lack of memory, unless it was by some other signal than the kernel's."""
+    if status is None or -status == getattr(signal, "SIGKILL", None):
+        last = without_all_clear(last)
+    return replace(last, state="killed" if status is None or status < 0 else "finished")
+
+
 def _ending(folder: Path, flight: RunUsage, last: Report, status: int | None) -> Ending:
-    pid, is_here = (
-        flight.processes[0].pid,
-        last.nodes and last.nodes[0].host == socket.gethostname(),
-    )
-    is_fresh = status is not None or (is_here and timestamp() - flight.time < FRESH_SECONDS)
-    ending = ending_now(pid, status, flight.kill_count_file) if is_fresh else Ending(pid)
+    ending = ending_now(flight.processes[0].pid, status, flight.kill_count_file)
+    if status is None:
+        is_here = liveness.local_pid(last.processes[0].identity) is not None
+        is_fresh = is_here and timestamp() - flight.time < FRESH_SECONDS
+        # A restarted container has a new cgroup at the old path, so only a higher count tells.
+        if not is_fresh or (ending.kill_count or 0) <= (flight.kill_count or 0):
+            ending = ending._replace(kill_count=None) if is_fresh else Ending(ending.pid)
     return ending._replace(descriptors_per_second=_descriptors_per_second(folder))
 
 

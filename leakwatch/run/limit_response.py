@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import socket
 from collections.abc import Sequence
-from functools import partial
 
 from leakwatch.outputs.console import Console
-from leakwatch.probes import recorder
-from leakwatch.probes.limits import read_limit
 from leakwatch.process.monitor import Monitor
-from leakwatch.report import Node, Report
-from leakwatch.run import flight_files
-from leakwatch.run.folder import FLIGHT_FOLDER
 from leakwatch.run.limit_watch import LimitWatch
 from leakwatch.run.member import Member, publishers_of
 from leakwatch.support.boundary import Boundary
-from leakwatch.support.clock import monotonic
-from leakwatch.transports.ray.cluster import Cluster
+from leakwatch.transports import flight_files
 
 # The recorder's thread writes to the run's folder once this share of the room has been taken.
 KEEP_FROM_SHARE = 0.25
-AFTER_A_FAULT_SECONDS = 3.0
 
 
 class LimitResponse:
@@ -31,27 +22,10 @@ class LimitResponse:
         limits: LimitWatch,
         monitor: Monitor,
         console: Console,
-        cluster: Cluster,
         boundary: Boundary,
     ) -> None:
         self._limits, self._monitor, self._console = limits, monitor, console
-        self._cluster = cluster
-        self._attempt, self._host = boundary.attempt, socket.gethostname()
-
-    def look(self, members: Sequence[Member], last: Report) -> Node:
-        """Gives this machine, with the limit at which its kernel, or Ray, kills."""
-        limits = self._limits
-
-        def own_node() -> Node:
-            return self._cluster.own_node(members) or Node(None, read_limit(), host=self._host)
-
-        node = self._attempt("the memory limit", own_node) or Node(None, host=self._host)
-        given = min(filter(None, (each.settings.memory_limit for each in members)), default=None)
-        limits.next_look = monotonic() + AFTER_A_FAULT_SECONDS
-        look = partial(limits.look, self._monitor.clock, node.limit, given, last)
-        self._attempt("the watch on the limits", look)
-        self._monitor.set_room(limits.room_for_each_bytes)
-        return node
+        self._attempt = boundary.attempt
 
     def act(self, members: Sequence[Member], has_reported: bool) -> None:
         is_left_to_programs = any(
@@ -88,11 +62,7 @@ class LimitResponse:
                 flight_files.save_flight(flight.spool, flight)
         keep_from = flight.processes[0].own_bytes + int(KEEP_FROM_SHARE * gauge.room_bytes)
         for publisher in publishers_of(members):
-            kept = publisher.path / FLIGHT_FOLDER
-            recorder.keep_records(kept, 0 if is_in_sight else keep_from)
-            if flight.spool:
-                flight_files.lead_workers_to(flight.spool, kept if is_in_sight else None)
-            publisher.keep_flight(flight, with_records=is_in_sight)
+            publisher.keep_flight(flight, is_in_sight, keep_from)
 
     def _look_for_holders(self) -> bool:
         """In the main process. True if there are new ones."""

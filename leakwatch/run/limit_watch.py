@@ -94,9 +94,9 @@ class LimitWatch:
         here = [it for it in last.processes if it.alive and it.node == last.processes[0].node]
         earlier = [each.pid for each in before.processes] if before else []
         found = self._children.find({*earlier, *self.deaths.vanished})
-        self._meter.forget(apart := self._children.descendants.apart)
+        self._meter.forget(independent := self._children.descendants.independent)
         processes = self._meter.measure(
-            [*found, *(each.pid for each in here if each.pid not in apart)],
+            [*found, *(each.pid for each in here if each.pid not in independent)],
             step,
             {each.pid: each.name for each in here},
             self._children.inherited_bytes,
@@ -112,7 +112,7 @@ class LimitWatch:
             processes,
             step if progress.counts_steps else None,
             step - steps_made,
-            bool(apart - {self._children.descendants.helper})
+            bool(independent - {self._children.descendants.helper})
             or any(it.rank is not None for it in here),
             limits.read_kill_count(count_file),
             count_file,

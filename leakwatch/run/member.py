@@ -6,17 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from leakwatch.process.progress import Progress
-from leakwatch.report import Node, Report
+from leakwatch.report import Report
 from leakwatch.run.publisher import Publisher
 from leakwatch.settings import Settings
-
-
-class Remote(Protocol):
-    """Processes that are no children of this one, such as Ray's actors."""
-
-    def gather(self, progress: Progress) -> list[Report]: ...
-
-    def own_node(self) -> Node: ...
+from leakwatch.transports.ray.connection import NamedActors
 
 
 class Subject(NamedTuple):
@@ -33,7 +26,7 @@ class Member(Protocol):
     settings: Settings
     progress: Progress
     publisher: Publisher | None
-    remote: Remote | None
+    actors: NamedActors | None
     subject: Subject
 
     def receive(self, report: Report) -> None: ...

@@ -1,39 +1,76 @@
-"""The last report of a run that could not write it itself."""
+"""The last report of a run that could not write it itself, made by whoever outlives the run."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 from pathlib import Path
 
-from leakwatch.analysis.job import merge_job
+from leakwatch.analysis.job import in_job_order
+from leakwatch.analysis.merge import merge
+from leakwatch.outputs import text, usage_text
 from leakwatch.outputs.output import Update
+from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import read_report, write_report
 from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
+from leakwatch.probes import liveness, procfs
 from leakwatch.report import Report
-from leakwatch.run.killed_run import examined
-from leakwatch.run.subfolders import ASIDE, Parts
+from leakwatch.run.killed_run import with_true_state
+from leakwatch.run.subfolders import ASIDE, Subfolders
+from leakwatch.support.messages import say, wait_for_messages
+from leakwatch.transports import spool
 
 
-def as_it_stands(folder: Path, last: Report, is_live: bool, status: int | None = None) -> Report:
-    """`last` says that the run goes on. `is_live` is whether its main process does."""
-    own = last if is_live else examined(folder, last, status)
-    home = folder.parent if folder.name == ASIDE else folder
-    parts = Parts(last.started or 0).read(home, own, is_last=True)
-    return merge_job(parts, own) if parts else own
+def as_it_stands(
+    folder: Path, last: Report, status: int | None = None, moved_from: Path | None = None
+) -> Report:
+    """With every rank read afresh. A later job that has moved this one's files aside leaves the
+    ranks' subfolders in `moved_from`, until its own ranks take them."""
+    if last.has_ended:
+        return last
+    own = with_true_state(folder, last, status)
+    home = moved_from or (folder.parent if folder.name == ASIDE else folder)
+    parts = Subfolders(last.started or 0).read(home, own, is_last=True)
+    parts = [it for it in parts if not moved_from or (it.started or 0) <= (last.updated or 0)]
+    return merge(in_job_order(parts, own)) if parts else own
 
 
-def close_run(folder: Path, status: int | None = None) -> tuple[Report | None, bool]:
-    """For a process that has outlived the run: its last report, and whether that had to be made here."""
+def close_run(
+    folder: Path, status: int | None = None, moved_from: Path | None = None
+) -> tuple[Report | None, bool]:
+    """The run's last report, and whether that had to be made here."""
     try:
-        last = read_report(folder)
-        if last.state != "running":
-            return last, False
-        last = as_it_stands(folder, last, False, status)
+        stored = read_report(folder)
+        last = as_it_stands(folder, stored, status, moved_from)
     except (OSError, ValueError):  # it could not write there, or the program has since
         return None, False
-    if last.state == "running":  # on other hosts, and the last rank to end will write it
+    if stored.has_ended or not last.has_ended:  # then the last rank to end will write it
         return last, False
     with contextlib.suppress(OSError):
         if write_report(folder, last) and last.out_of_memory:
             TensorBoardWriter().write(folder, Update(last, last.step or 0))
     return last, True
+
+
+def tell_of_earlier_run(folder: Path, moved_from: Path | None = None) -> None:
+    """If it was killed, and nothing has said so yet."""
+    last, is_news = close_run(folder, moved_from=moved_from)
+    if last and is_news and last.state == "killed":
+        heading = (
+            f"leakwatch: the earlier run, in {plain(str(folder))}, was {text.circumstances(last)}"
+        )
+        if last.out_of_memory:
+            say(logging.WARNING, f"{heading}\n{usage_text.post_mortem(last.out_of_memory)}")
+        else:
+            say(logging.INFO, heading)
+
+
+def tell_of_main_process(spool_path: str) -> None:
+    """For the workers of a main process that has died. Only one of them speaks."""
+    pid, folder = liveness.local_pid(spool.owner_of(spool_path)), spool.claim_folder(spool_path)
+    if pid and folder:
+        last, is_news = close_run(folder, procfs.read_exit_status(pid))
+        spool.remove(spool_path)
+        if last and is_news and last.out_of_memory:
+            say(logging.ERROR, usage_text.post_mortem(last.out_of_memory))
+            wait_for_messages()

@@ -23,17 +23,26 @@ from leakwatch.outputs.output import Output, Update
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import ReportWriter
 from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
+from leakwatch.probes import recorder
 from leakwatch.probes.ranks import Rank
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
-from leakwatch.run.flight_files import FlightKeeper, remove_flight
-from leakwatch.run.folder import Folder, default_path, is_held
-from leakwatch.run.job import Job, Turn
+from leakwatch.run.folder import (
+    Folder,
+    default_path,
+    holder_of,
+    is_another_jobs,
+    is_held,
+    latest_beside,
+)
+from leakwatch.run.job import Job, JobLock
+from leakwatch.run.post_mortem import tell_of_earlier_run
 from leakwatch.run.subfolders import PROGRAM, RANK
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.messages import say
+from leakwatch.transports.flight_files import FlightKeeper, lead_workers_to, remove_flight
 
 # A program of a shell script's that ends sooner than this, with nothing to say, leaves no folder.
 BRIEF_SECONDS = 0.9
@@ -53,29 +62,32 @@ class Publisher:
 
     def __init__(
         self,
-        place: Path | Folder | None,
+        place: Path | None,
         rank: Rank | None,
         boundary: Boundary,
         program: str | None = None,
     ) -> None:
         """A rank, or a `program` of a job, writes to a subfolder of `place`."""
-        place = place or default_path(rank and rank.launch)
-        self._base = place.path if isinstance(place, Folder) else place
+        self._base, self._rank = place or default_path(rank and rank.launch), rank
         part = f"{RANK}{rank.number}" if rank else program and f"{PROGRAM}{program}-{os.getpid()}"
         self._home = self._base / part if part else None
-        self._folder = place if isinstance(place, Folder) else Folder(self._home or place)
+        self._folder = Folder(self._home or self._base)
+        self._has_claimed = False
+        self._earlier_run: Path | None = None  # the folder of one that may turn out to be dead
         self.on_new_folder: Callable[[Path], object] = lambda path: None
-        self.speaks_for_job = True  # only one of a process's publishers does
+        self.is_first = (
+            True  # only a process's first speaks for a job, and gets the recorder's files
+        )
         self.reached = (0, 0)  # the step and the cycle at which the last call here ended
         self._boundary, self._outputs = boundary, _new_outputs()
         self._keeper = FlightKeeper()
         self._began = monotonic()
         self._announced: Path | None = None
         # Ranks start their watches at different times, and one may end before another begins.
-        since = timestamp(psutil.Process().create_time()) if rank else timestamp()
-        console = Console(lambda level, text: say(level, text) if self.speaks_for_job else None)
-        self._job = None if part else Job(since, console)
-        self._turn = Turn(self._base, since, console) if rank else None
+        self._since = timestamp(psutil.Process().create_time()) if rank else timestamp()
+        self._console = Console(lambda level, text: say(level, text) if self.is_first else None)
+        self._job = None if part else Job(self._since, self._console)
+        self._lock: JobLock | None = None
         self._job_outputs = _new_outputs()
         self._covered_at = self._began if part else -math.inf
         # These outlive a report that a newer one replaces.
@@ -114,31 +126,73 @@ class Publisher:
         keep_from_the_hub()
         self._count, self._line_stats = count or self._count, line_stats or self._line_stats
         seconds = monotonic() - self._began
-        is_brief = self._home and not self._turn and seconds < BRIEF_SECONDS
+        is_brief = self._home and not self._rank and seconds < BRIEF_SECONDS
         if not is_brief or report.findings or report.out_of_memory:
             step = progress.step if progress.counts_steps else int(seconds)
             self._background.submit(partial(self._write, report, step), key="report")
 
-    def keep_flight(self, flight: RunUsage, with_records: bool) -> None:
-        self._background.submit(partial(self._keep_flight, flight, with_records), key="flight")
+    def keep_flight(self, flight: RunUsage, is_in_sight: bool, keep_from_bytes: int) -> None:
+        """Until a limit `is_in_sight`, the recorder saves here only at that size or more."""
 
-    def _keep_flight(self, flight: RunUsage, with_records: bool) -> None:
-        with contextlib.suppress(OSError):  # the report's own write will tell of that
-            if self._is_running:
-                self._keeper.keep(self.path, flight, with_records)
+        def keep() -> None:
+            with contextlib.suppress(OSError):  # the report's own write will tell of that
+                if self._is_running:
+                    kept = self._keeper.keep(self.path, flight, with_records=is_in_sight)
+                    if self.is_first:
+                        recorder.keep_records(kept, 0 if is_in_sight else keep_from_bytes)
+                        lead_workers_to(flight.spool, kept if is_in_sight else None)
+
+        self._background.submit(keep, key="flight")
+
+    def claim(self) -> None:
+        """Takes the folder, or keeps it, and says why the run before this one died."""
+        if not self._has_claimed:
+            self._has_claimed = True
+            if not self._home or (self._rank and self._rank.number == 0):
+                self._earlier_run = latest_beside(self._base) or (
+                    None if self._home else self._base
+                )
+            if self._rank:
+                self._join_job(self._rank)
+        self._folder.claim()
+        if not self._home:
+            self._tell_of_moved_run(self._folder)
+        if earlier := self._earlier_run:
+            holder = holder_of(earlier)
+            if not is_held(earlier):
+                self._earlier_run = None
+                tell_of_earlier_run(earlier)
+            elif holder and holder.exists:  # otherwise only its silence will tell
+                self._earlier_run = None
+
+    def _join_job(self, rank: Rank) -> None:
+        """Two jobs may be given one folder at once. The second uses a subfolder."""
+        name, since, console = rank.job, self._since, self._console
+        self._lock = JobLock(self._base, name, since, console)
+        if not self._lock.take(is_last=False) and is_another_jobs(self._base, name):
+            self._base /= f"job-{name}"
+            self._folder.path = self._home = self._base / self._folder.path.name
+            self._lock = JobLock(self._base, name, since, console)
+        self._tell_of_moved_run(self._lock.folder)
+
+    @staticmethod
+    def _tell_of_moved_run(folder: Folder) -> None:
+        moved, folder.moved_aside = folder.moved_aside, None
+        if moved:
+            tell_of_earlier_run(moved, moved_from=folder.path)
 
     def _write(self, report: Report, step: int) -> None:
         update = Update(report, step, self._count, self._line_stats)
         self._count, self._line_stats, self._is_running = None, (), report.state == "running"
         with self._boundary:
-            self._folder.claim()
+            self.claim()
             if self._job:
                 self._write_whole(self._job, self._folder, self._outputs, update)
             else:
                 self._write_outputs(self._folder, self._outputs, update)
             # The job's folder may just have been deleted. Its own write tells of a lasting fault.
             with contextlib.suppress(FileNotFoundError, FileExistsError):
-                self._be_covered(update)
+                self._report_to_job(update)
             if (path := self.path) != self._announced:
                 self._announced = path
                 if path != self._home:
@@ -168,24 +222,27 @@ class Publisher:
         if own and job.has_parts:
             self._covered_at = monotonic()
 
-    def _be_covered(self, update: Update) -> None:
-        turn, is_last = self._turn, not self._is_running
+    def _report_to_job(self, update: Update) -> None:
+        """A rank writes the whole job's report if nobody else does."""
+        lock, is_last = self._lock, not self._is_running
         if self._home is None:
             return
         if self.path != self._home:  # a rank of another job has that name
             self._covered_at = -math.inf
+            if lock:
+                lock.give_up()
             return
         # As it ends it looks twice, since the last of the others may have ended in between.
         for _ in range(1 + is_last):
-            if turn and (job := turn.take(is_last)):
-                if turn.is_first:
-                    self._announce(turn.folder.path)
-                self._write_whole(job, turn.folder, self._job_outputs, update)
+            if lock and (job := lock.take(is_last)):
+                if lock.is_first_holder:
+                    self._announce(lock.folder.path)
+                self._write_whole(job, lock.folder, self._job_outputs, update)
                 if is_last:
-                    turn.give_up()
+                    lock.give_up()
                 if not job.is_running:
                     break
-        if turn or is_held(self._base):
+        if lock or is_held(self._base):
             self._covered_at = monotonic()
 
     @staticmethod

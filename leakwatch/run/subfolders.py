@@ -1,29 +1,25 @@
-"""Reads the reports of a job's ranks and programs, each from its subfolder of the job's folder."""
+"""The transport between a job's ranks and programs: each one's snapshot is the report in its subfolder."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-from collections import deque
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from leakwatch.analysis.job import ranks_in
-from leakwatch.analysis.merge import ended
-from leakwatch.outputs.report_file import REPORT
+from leakwatch.analysis.roster import Departed, ended
+from leakwatch.outputs.report_file import REPORT, read_report
 from leakwatch.report import OutOfMemory, Report
-from leakwatch.run.folder import is_abandoned
-from leakwatch.run.killed_run import DAMAGED, examined
-from leakwatch.support.files import read_plain, refuse_planted_links
+from leakwatch.run.folder import state_of_run
+from leakwatch.run.killed_run import with_true_state
+from leakwatch.support.files import refuse_planted_links
 
 RANK, PROGRAM = "rank-", "program-"
 # A run that finds the folder taken. It is a part if it has ranks of the same job, from another host.
 _SIBLING = "run-"
 # Where the whole job's report goes if the program has a file of its own with one of our names.
 ASIDE = "all-ranks"
-MOST_REPLACED = 64
 
 
 class _Known(NamedTuple):
@@ -31,31 +27,25 @@ class _Known(NamedTuple):
     report: Report | None  # None for an earlier job's, or a stranger's
 
 
-class Parts:
+class Subfolders:
     def __init__(self, since: float) -> None:
-        """A report that was last written before the Unix time `since` is an earlier job's."""
+        """A report that was last written before the time `since` is an earlier job's."""
         self._since = since
         self._known: dict[Path, _Known] = {}
-        # Those with something to say whose folder a later program has taken.
-        self._replaced: deque[Report] = deque(maxlen=MOST_REPLACED)
+        self._replaced = Departed()  # with something to say, and a later program in their folder
         self.untold_deaths: list[OutOfMemory] = []  # of parts that could not say so themselves
 
     def read(self, folder: Path, own: Report | None = None, is_last: bool = False) -> list[Report]:
         """`own` is the report of the run that holds the folder itself."""
-        names = _names_in(folder)
-        parts = [
-            part
-            for name in names
-            if name.startswith((RANK, PROGRAM))
-            if (part := self._read(folder / name, is_last))
-        ]
+        found = (self._read(path, is_last) for path in _subfolders(folder, RANK, PROGRAM))
+        parts = list(filter(None, found))
         ranks = {rank for part in (*parts, own or Report()) for rank in ranks_in(part)}
-        for name in names if ranks else ():
-            part = self._read(folder / name, is_last) if name.startswith(_SIBLING) else None
+        for path in _subfolders(folder, _SIBLING) if ranks else ():
+            part = self._read(path, is_last)
             if part and (theirs := ranks_in(part)) and not theirs & ranks:
                 parts.append(part)
                 ranks |= theirs
-        return [*parts, *self._replaced]
+        return [*parts, *self._replaced.snapshots]
 
     def _read(self, folder: Path, is_last: bool) -> Report | None:
         known = self._known.get(folder)
@@ -63,52 +53,40 @@ class Parts:
             status = os.stat(folder / REPORT)
         except OSError:
             return known and known.report
-        version = status.st_ino, status.st_mtime_ns
+        version, before = (status.st_ino, status.st_mtime_ns), known and known.report
         is_unchanged = known is not None and known.version == version
-        part = known.report if known and is_unchanged else self._load(folder)
-        if known and known.report and part and part.started != known.report.started:
-            self._keep(known.report)
-        is_in_doubt = part and part.state == "running" and (is_unchanged or is_last)
-        if part and is_in_doubt and is_abandoned(folder, part.updated or 0):
-            last, part = part, _gone(examined(folder, part))
+        part = before if is_unchanged else _load(folder)
+        if part and (part.updated or 0) < self._since:
+            part = None
+        is_replaced = before and part and part.started != before.started
+        if before and is_replaced and (before.findings or before.out_of_memory):
+            self._replaced.add(before)
+        if part and not part.has_ended and (is_unchanged or is_last):
+            last, part = part, with_true_state(folder, part)
+            part = ended(part) if part.has_ended else part
             if part.out_of_memory and not last.out_of_memory:
                 self.untold_deaths.append(part.out_of_memory)
         self._known[folder] = _Known(version, part)
         return part
 
-    def _load(self, folder: Path) -> Report | None:
-        """Without the check of each value's type that `read_report` makes, which takes far longer."""
-        with contextlib.suppress(OSError, *DAMAGED):
-            refuse_planted_links(folder)
-            part = Report.from_dict(json.loads(read_plain(folder / REPORT)))
-            if part.processes and (part.updated or 0) >= self._since:
-                return part if part.state == "running" else replace(part, forecast=None)
-        return None
 
-    def _keep(self, part: Report) -> None:
-        if part.findings or part.out_of_memory:
-            self._replaced.append(replace(_gone(part), state="finished"))
+def _load(folder: Path) -> Report | None:
+    with contextlib.suppress(OSError, ValueError):
+        refuse_planted_links(folder / REPORT)
+        return read_report(folder)
+    return None
 
 
-def _names_in(folder: Path) -> list[str]:
+def _subfolders(folder: Path, *prefixes: str) -> list[Path]:
     try:
-        return sorted(os.listdir(folder))
+        return [folder / name for name in sorted(os.listdir(folder)) if name.startswith(prefixes)]
     except FileNotFoundError:  # it has just been deleted, and is made again for the next write
         return []
 
 
-def _gone(part: Report) -> Report:
-    return replace(ended(part), nodes=part.nodes, forecast=None)
-
-
 def is_any_rank_running(folder: Path) -> bool:
     """Stops at the first, since every rank asks this as it ends."""
-    for name in _names_in(folder):
-        with contextlib.suppress(OSError, *DAMAGED):
-            if name.startswith(RANK):
-                stored = json.loads(read_plain(folder / name / REPORT))
-                if stored["state"] == "running" and not is_abandoned(
-                    folder / name, stored["updated"]
-                ):
-                    return True
-    return False
+    return any(
+        (last := _load(path)) and not last.has_ended and state_of_run(path, last) != "killed"
+        for path in _subfolders(folder, RANK)
+    )

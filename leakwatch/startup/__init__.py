@@ -16,6 +16,7 @@ NO_PROGRAM = "none"  # on Windows, an empty variable is no variable
 NOTE = "_LEAKWATCH_FOLDER_NOTE"
 JOB_FOLDER, SPOOL = "_LEAKWATCH_JOB_FOLDER", "_LEAKWATCH_SPOOL"
 VARIABLES = (_PATH, PROGRAM, NOTE, JOB_FOLDER, SPOOL)
+OFF_WORDS = ("0", "false", "no", "off")  # for a variable such as LEAKWATCH_ENABLED
 
 # Commands and modules that only start other Python processes.
 _LAUNCHERS = (

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from leakwatch import startup
-from leakwatch.attach import entry
 from leakwatch.attachment import Attachment
 from leakwatch.probes import ranks
 from leakwatch.report import Finding
@@ -19,6 +18,7 @@ from leakwatch.run.member import Subject
 from leakwatch.run.publisher import Publisher
 from leakwatch.settings import read_variable
 from leakwatch.support.files import write_bytes
+from leakwatch.transports import routes
 
 
 class ProgramWatch(Attachment):
@@ -63,7 +63,7 @@ def watch_program(note: str | None) -> None:
             watch.given_publisher, watch.subject = publisher, Subject(None if rank else name)
     watch.start()
     os.environ.pop(startup.SPOOL, None)  # that of a launcher above it
-    if spool := entry.offered():
+    if spool := routes.offered:
         os.environ[startup.SPOOL] = spool
     if not watch.publisher:
         return

@@ -1,7 +1,7 @@
-"""A private temporary folder through which a run's processes on one host talk.
+"""The transport between the processes of one host: a private temporary folder, the spool.
 
-The main process keeps the step count there, and each worker its latest report. Nobody ever
-waits for anybody, so a dead or stuck process cannot hang another.
+The collector keeps its instructions there, and each worker its latest snapshot. The folder is named
+for the collector's identity, since hosts and containers with equal pids may share a temporary folder.
 """
 
 from __future__ import annotations
@@ -15,31 +15,22 @@ import struct
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
-from leakwatch.attach.entry import knock_path
-from leakwatch.probes import procfs
+from leakwatch.probes import liveness, procfs
 from leakwatch.report import Report
 from leakwatch.support.clock import timestamp
-from leakwatch.support.files import opener, read_bytes, write_bytes
+from leakwatch.support.files import opener, read_bytes, touch, write_bytes
+from leakwatch.transports.link import QUIET_SECONDS, STOP, Instructions
+from leakwatch.transports.routes import invitation_path
 
+# What a killed run has left is kept this long, for its post-mortem.
 ABANDONED_SECONDS = 3600
-_CLOCK = struct.Struct("qqi??qqq")
+_INSTRUCTIONS = struct.Struct("qqi??qqq")
+_PREFIX = "leakwatch-spool-"
 
-_first_owners: dict[str, int] = {}  # of each spool, as this process first saw it
-
-
-class Clock(NamedTuple):
-    step: int = 0  # first, where the recorder's thread reads it
-    cycle: int = 0
-    workers: int = 1
-    counts_steps: bool = False
-    is_open: bool = True
-    run: int = 0  # the same for each call of a callback that is used again
-    room_bytes: int = -1  # each process's part of what is left under the limit, if that is known
-    look_bytes: int = 0  # what each may take to look for its largest holders, when it should
+_first_users: dict[str, int] = {}  # who owned each spool when this process first saw it
 
 
 @cache
@@ -55,9 +46,10 @@ def _is_this_users(path: str | Path) -> bool:
     return False
 
 
-def _spools(pid: int | str) -> list[Path]:
-    found = Path(_temporary_folder()).glob(f"leakwatch-spool-{pid}-*")
-    return [path for path in found if _is_this_users(path)]
+def _spools() -> dict[str, str]:
+    """By their owners."""
+    found = filter(_is_this_users, Path(_temporary_folder()).glob(f"{_PREFIX}*"))
+    return {owner_of(path): str(path) for path in found}
 
 
 def _is_there(spool: str) -> bool:
@@ -65,92 +57,88 @@ def _is_there(spool: str) -> bool:
     with contextlib.suppress(OSError):
         status = os.lstat(spool)
         # Compared with the first owner, since on NFS even our own files may not have our id.
-        first_owner = _first_owners.setdefault(spool, status.st_uid)
-        return stat.S_ISDIR(status.st_mode) and status.st_uid == first_owner
+        first_user = _first_users.setdefault(spool, status.st_uid)
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == first_user
     return False
 
 
-def owner_of(spool: str | Path) -> int:
-    return int(Path(spool).name.split("-")[2])
+def owner_of(spool: str | Path) -> str:
+    """The identity of its collector."""
+    return Path(spool).name.removeprefix(_PREFIX).partition("-")[0]
 
 
 def nearest_spool(pid: int) -> str | None:
     """That of this process or, if it hosts no run, of its nearest ancestor that does."""
-    pids = (pid, *procfs.ancestors(pid))
-    return next((str(spool) for each in pids for spool in _spools(each)), None)
+    spools, owners = _spools(), map(liveness.identity_of, (pid, *procfs.ancestors(pid)))
+    return next((spools[owner] for owner in owners if owner in spools), None)
 
 
 def find_ancestors_spool() -> str | None:
     return nearest_spool(os.getppid())
 
 
-def _apart_path(pid: int) -> str:
-    return knock_path(f"{pid}-apart")
+def _independence_path(pid: int) -> str:
+    return invitation_path(f"{pid}-independent")
 
 
-def stands_apart(pid: int) -> bool:
+def is_independent(pid: int) -> bool:
     """Whether it reports for itself and its descendants, so that its ancestors leave them alone."""
-    if os.path.exists(link := _apart_path(pid)):
+    if os.path.exists(link := _independence_path(pid)):
         with contextlib.suppress(OSError, psutil.Error):  # only that process's user may say so
             return bool(os.lstat(link).st_uid == psutil.Process(pid).uids().effective)
     return False
 
 
 class Spool:
-    """The main process's end."""
+    """The collector's end."""
 
     def __init__(self) -> None:
-        _sweep()
-        self.path = tempfile.mkdtemp(
-            prefix=f"leakwatch-spool-{os.getpid()}-", dir=_temporary_folder()
-        )
+        _remove_old_spools()
+        prefix = f"{_PREFIX}{liveness.own_identity()}-"
+        self.path = tempfile.mkdtemp(prefix=prefix, dir=_temporary_folder())
         self._versions: dict[int, tuple[int, int]] = {}
-        self._told: Clock | None = None
-        self._folder: Path | None = None
+        self._told: Instructions | None = None
 
-    def tell(self, clock: Clock) -> None:
+    def tell(self, instructions: Instructions) -> None:
         """In place, so that a worker never finds the file empty."""
-        if clock != self._told:
+        if instructions != self._told:
             with contextlib.suppress(OSError):
-                descriptor = opener(f"{self.path}/clock", os.O_WRONLY | os.O_CREAT)
+                descriptor = opener(f"{self.path}/instructions", os.O_WRONLY | os.O_CREAT)
                 with open(descriptor, "wb", buffering=0) as file:
-                    file.write(_CLOCK.pack(*clock))
-                self._told = clock
+                    file.write(_INSTRUCTIONS.pack(*instructions))
+                self._told = instructions
+
+    def keep_alive(self) -> None:
+        """Or a run on another host would take it for abandoned."""
+        with contextlib.suppress(OSError):
+            touch(self.path)
 
     def news(self, pid: int) -> Report | None:
-        """A worker's report, if it has posted one since this was last asked."""
+        """A worker's snapshot, if it has sent one since this was last asked."""
         path = f"{self.path}/{pid}.json"
-        try:
+        with contextlib.suppress(FileNotFoundError):
             status = os.stat(path)
-            if self._versions.get(pid) == (status.st_ino, status.st_mtime_ns):
-                return None
-            self._versions[pid] = status.st_ino, status.st_mtime_ns
-            return Report.from_dict(json.loads(read_bytes(path)))
-        except FileNotFoundError:
-            return None
+            if self._versions.get(pid) != (status.st_ino, status.st_mtime_ns):
+                self._versions[pid] = status.st_ino, status.st_mtime_ns
+                return Report.from_dict(json.loads(read_bytes(path)))
+        return None
 
-    def knock(self, pid: int) -> None:
+    def invite(self, pid: int) -> None:
         """Asks a child to start its watch. One that has no leakwatch in it never notices."""
-        self.stop_knocking(pid)
-        with contextlib.suppress(OSError):
-            os.symlink(self.path, knock_path(pid))
+        self._link_from(invitation_path(pid))
 
-    def set_apart(self, pid: int) -> None:
+    def withdraw_invitation(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(invitation_path(pid))
+
+    def declare_independent(self) -> None:
         """For as long as this spool lasts."""
-        with contextlib.suppress(OSError):
-            Path(_apart_path(pid)).unlink(missing_ok=True)
-            os.symlink(self.path, _apart_path(pid))
+        self._link_from(_independence_path(os.getpid()))
 
-    def stop_knocking(self, pid: int) -> None:
+    def _link_from(self, path: str) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(knock_path(pid))
-
-    def name_folder(self, folder: Path) -> None:
-        """For a worker that outlives the main process."""
-        with contextlib.suppress(OSError):
-            if folder != self._folder:
-                write_bytes(f"{self.path}/folder", os.fsencode(folder))
-                self._folder = folder
+            Path(path).unlink(missing_ok=True)
+            os.symlink(self.path, path)
 
     def keep_only(self, pids: set[int]) -> None:
         with contextlib.suppress(OSError):
@@ -160,33 +148,39 @@ class Spool:
                     self._versions.pop(int(pid), None)
                     os.unlink(f"{self.path}/{name}")
 
-    def close(self) -> None:
-        remove(self.path)
 
+class SpoolLink:
+    """A worker's end."""
 
-def remove(spool: str | Path) -> None:
-    shutil.rmtree(spool, ignore_errors=True)
-    knocks = Path(knock_path("*"))
-    for knock in knocks.parent.glob(knocks.name):
+    quiet_seconds = QUIET_SECONDS
+
+    def __init__(self, spool: str) -> None:
+        self._spool, self._last = spool, Instructions()
+
+    def instructions(self) -> Instructions:
+        if not _is_there(self._spool) or liveness.exists(owner_of(self._spool)) is False:
+            return STOP
+        try:
+            stored = read_bytes(f"{self._spool}/instructions")
+            self._last = Instructions(*_INSTRUCTIONS.unpack(stored))
+        except (FileNotFoundError, struct.error):
+            return STOP
+        except OSError:  # out of descriptors, which may be the very leak
+            pass
+        return self._last
+
+    def send(self, snapshot: Report, suffix: str = "json") -> None:
+        path = f"{self._spool}/{os.getpid()}.{suffix}"
         with contextlib.suppress(OSError):
-            if _is_this_users(knock) and not knock.exists():  # its spool has gone
-                knock.unlink()
+            if _is_there(self._spool):
+                write_bytes(f"{path}.new", snapshot.to_json().encode())
+                os.replace(f"{path}.new", path)
 
 
-def remove_abandoned(pid: int) -> None:
-    """For a main process that was killed."""
-    for spool in _spools(pid):
-        remove(spool)
-
-
-def _sweep() -> None:
-    """A run that is killed whole cannot remove its spool. The pid alone is no proof that it has
-    ended, since containers can share a temporary folder."""
-    for spool in _spools("[0-9]*"):
-        with contextlib.suppress(OSError, ValueError):
-            is_old = timestamp() - timestamp(spool.stat().st_mtime) > ABANDONED_SECONDS
-            if is_old and not psutil.pid_exists(owner_of(spool)):
-                remove(spool)
+def name_folder(spool: str, folder: Path) -> None:
+    """Leaves the path of the run's folder, for a worker that outlives the main process."""
+    with contextlib.suppress(OSError):
+        write_bytes(f"{spool}/folder", os.fsencode(folder))
 
 
 def claim_folder(spool: str) -> Path | None:
@@ -198,17 +192,25 @@ def claim_folder(spool: str) -> Path | None:
     return None
 
 
-def read_clock(spool: str) -> Clock:
-    with contextlib.suppress(FileNotFoundError, struct.error):
-        if _is_there(spool):
-            return Clock(*_CLOCK.unpack(read_bytes(f"{spool}/clock")))
-    return Clock(is_open=False)  # the run is over
+def remove(spool: str) -> None:
+    shutil.rmtree(spool, ignore_errors=True)
+    links = Path(invitation_path("*"))
+    for link in links.parent.glob(links.name):
+        with contextlib.suppress(OSError):
+            if _is_this_users(link) and not link.exists():  # its spool has gone
+                link.unlink()
 
 
-def post(spool: str, report: Report, suffix: str = "json") -> None:
-    """A report that cannot be posted is dropped: the run is over, or the next one will do."""
-    path = f"{spool}/{os.getpid()}.{suffix}"
-    with contextlib.suppress(OSError):
-        if _is_there(spool):
-            write_bytes(f"{path}.new", report.to_json().encode())
-            os.replace(f"{path}.new", path)
+def remove_spool_of(owner: str | None) -> None:
+    """For a main process that was killed."""
+    if spool := _spools().get(owner or ""):
+        remove(spool)
+
+
+def _remove_old_spools() -> None:
+    """A run that is killed whole cannot remove its own."""
+    for owner, spool in _spools().items():
+        with contextlib.suppress(OSError):
+            age = timestamp() - timestamp(os.stat(spool).st_mtime)
+            if age > ABANDONED_SECONDS and not liveness.exists(owner):
+                remove(spool)

@@ -6,11 +6,12 @@ import pytest
 
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.forecast import Pace
+from leakwatch.analysis.ignoring import is_ignored
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.known_leaks import with_known_leak
 from leakwatch.analysis.leaks.verdict import decide
-from leakwatch.analysis.merge import is_ignored, merge
+from leakwatch.analysis.merge import merge
 from leakwatch.libraries.known_leaks import KNOWN_LEAKS
 from leakwatch.libraries.library import KnownLeak
 from leakwatch.model.readings import Call, CalledPackages, Cycle, Holder, Inspection, Line, Moment

@@ -134,7 +134,7 @@ def test_the_files_of_an_earlier_release_are_ours():
         watch.step(3)
     (aside,) = Path("logs").glob("run-*")
     assert read_report(Path("logs")).step == 3
-    assert read_report(aside) == read_report(RELEASED / "format-1")
+    assert read_report(aside) == replace(read_report(RELEASED / "format-1"), state="killed")
 
 
 def test_a_folder_that_is_deleted_is_made_again_with_every_file():

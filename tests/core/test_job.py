@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB, leak, process_report
 from benchmarks.ranks import GIB, one_round, rank_report
-from leakwatch.analysis.job import merge_job
+from leakwatch.analysis.job import in_job_order
 from leakwatch.analysis.merge import merge
 from leakwatch.outputs import text
 from leakwatch.outputs.history import read_history
@@ -25,6 +25,10 @@ from leakwatch.run import job
 from leakwatch.run.publisher import Publisher
 from leakwatch.support import background
 from leakwatch.support.boundary import Boundary
+
+
+def merge_job(parts, rest=None):
+    return merge(in_job_order(parts, rest))
 
 
 def leaking(rank, mib_per_second=1, **more):
@@ -65,7 +69,7 @@ def test_only_the_ranks_of_one_host_count_against_its_limit(hosts, ranks_on_each
 def test_a_limit_that_each_rank_has_to_itself_is_not_shared():
     node = Node(None, Limit("memory_limit", 2 * GIB, GIB), host="a")
     parts = [replace(it, nodes=(node,)) for it in map(leaking, range(4))]
-    parts = [replace(it, forecast=merge([it]).forecast) for it in parts]
+    parts = [replace(it, forecast=merge([replace(it, started=None)]).forecast) for it in parts]
     assert merge_job(parts).forecast.seconds == pytest.approx(GIB / MIB)
 
 
@@ -96,6 +100,26 @@ def test_a_rank_that_its_parent_has_seen_too_is_listed_once():
     assert [each.name for each in whole.processes] == [
         "rank 0 main", "rank 0 loader worker 0", "rank 1 main",
     ]  # fmt: skip
+
+
+def test_a_program_that_the_launcher_has_heard_from_too_keeps_its_own_name():
+    launcher = replace(merge([process_report(7, "other")]), started=1.0)
+    program = replace(merge([process_report(7, "main")]), started=2.0)
+    assert [each.name for each in merge_job([program], launcher).processes] == ["main"]
+
+
+def test_two_jobs_that_are_given_one_folder_at_once_are_not_merged(publishers, monkeypatch):
+    first, second = publishers(2), publishers(2)
+    for port, publisher, report in 2 * [
+        ("1", first[0], rank_report(0)),
+        ("2", second[1], leaking(1, pid=901)),
+        ("2", second[0], rank_report(0, pid=900)),
+        ("1", first[1], rank_report(1)),
+    ] + [("1", first[0], rank_report(0))]:
+        monkeypatch.setenv("MASTER_PORT", port)
+        publisher.publish(report, Progress())
+    jobs = [read_report(Path(folder)) for folder in ("logs", "logs/job-2")]
+    assert [(it.verdict, len(it.processes)) for it in jobs] == [("stable", 2), ("leak", 2)]
 
 
 def test_the_message_says_which_ranks_have_it_and_which_stands_out():

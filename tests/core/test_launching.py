@@ -247,9 +247,10 @@ def test_workers_are_found_where_other_users_processes_are_hidden():
     source = """
         import os, subprocess, sys, time, leakwatch
         from leakwatch.transports.spool import nearest_spool, owner_of
+        from leakwatch.probes.liveness import own_identity
         assert not os.access("/proc/1/stat", os.R_OK, effective_ids=True)
         with leakwatch.LeakWatch(), subprocess.Popen(["sleep", "1"]) as child:
-            print("ours", owner_of(nearest_spool(child.pid)) == os.getpid())
+            print("ours", owner_of(nearest_spool(child.pid)) == own_identity())
     """
     user = "setpriv --reuid=65534 --regid=65534 --clear-groups --inh-caps=+dac_override --ambient-caps=+dac_override"
     script = f"mount -t proc -o hidepid=1 proc /proc && {user} {PYTHON} {write(source, 'train.py')}; exit $?"

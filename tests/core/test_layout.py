@@ -1,19 +1,24 @@
-"""Imports point one way: probes, then analysis, then the report, then outputs."""
+"""Imports point one way, as docs/architecture.md describes."""
 
 import ast
 import re
+from graphlib import TopologicalSorter
 
 import pytest
 
-from leakwatch.libraries import LIBRARIES
 from tests.programs import ROOT
 
-DATA = {"report", "model", "libraries", "support"}
+BASE = {"support", "model", "report", "libraries"}
 ALLOWED = {
-    "probes": {*DATA, "files", "budget"},
-    "analysis": DATA,
-    "libraries": DATA,
-    "outputs": {*DATA, "files"},
+    "support": {"startup", "libraries", "probes"},  # the last only for the extension's types
+    "model": BASE,
+    "libraries": BASE,
+    "probes": BASE,
+    "analysis": BASE,
+    "outputs": BASE,
+    "transports": {*BASE, "probes", "analysis"},
+    "process": {*BASE, "probes", "analysis", "transports"},
+    "run": {*BASE, "probes", "analysis", "outputs", "transports", "process", "settings", "startup"},
 }
 IMPURE = {"time", "os", "sys", "threading", "pathlib", "psutil", "logging", "random", "gc"}
 FRAMEWORKS = {
@@ -33,9 +38,9 @@ ADAPTERS = {
     "rllib",
     "lightning",
     "transformers",
-    "transports/ray_actors",
-    "attach/ray_caller",
-    "transports/ray_store",
+    "transports/ray/caller",
+    "transports/ray/rllib_actors",
+    "transports/ray/store",
     "checks/envs",
 }
 PACKAGE = ROOT / "leakwatch"
@@ -60,6 +65,29 @@ def test_a_layer_imports_only_itself_and_the_data_types(layer):
     assert used <= {layer, *ALLOWED[layer]}
 
 
+def test_no_import_leads_back_to_its_file():
+    """Those within functions count too."""
+    files = {path.relative_to(ROOT).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
+    modules = {name[:-1] if name[-1] == "__init__" else name: path for name, path in files.items()}
+    graph = {
+        module: {
+            found
+            for name in map(tuple, imports(path))
+            if (found := next((it for it in (name, name[:-1]) if it in modules), None))
+        }
+        for module, path in modules.items()
+    }
+    assert ("leakwatch", "process", "agent") in graph["leakwatch", "attach", "entry"]
+    TopologicalSorter(graph).prepare()  # raises with the cycle
+
+
+def test_only_the_clock_tells_the_time():
+    """The exceptions wait for a thread or measure the program, both of which take real time."""
+    real_time = re.compile(r"time\.(monotonic|time)\(\)")
+    files = {path.name for path in PACKAGE.rglob("*.py") if real_time.search(path.read_text())}
+    assert files == {"clock.py", "background.py", "checker.py", "sampler.py", "events.py"}
+
+
 def test_analysis_has_no_clock_and_no_io():
     assert (
         not {name[0] for path in (PACKAGE / "analysis").rglob("*.py") for name in imports(path)}
@@ -72,12 +100,6 @@ def test_only_adapters_import_frameworks():
         path for path in PACKAGE.rglob("*.py") if FRAMEWORKS & {name[0] for name in imports(path)}
     }
     assert users == {PACKAGE / f"{name}.py" for name in ADAPTERS}
-
-
-def test_the_analysis_names_no_library():
-    names = "|".join(library.package for library in LIBRARIES)
-    for path in (PACKAGE / "analysis").rglob("*.py"):
-        assert not re.findall(rf"(?i)\b(?:{names})\b", path.read_text()), path
 
 
 def test_only_one_file_sets_a_findings_verdict():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.catalog import RUN
-from leakwatch.attach.entry import Ticket
+from leakwatch.transports.routes import Ticket
 from tests.core.test_watch import LEAKS, LINE
 from tests.programs import run, start, write
 

@@ -5,10 +5,10 @@ import pytest
 
 from benchmarks.made_up import MIB, leak, process_report
 from leakwatch.analysis.leaks.copy_on_write import CopyOnWriteTracker
-from leakwatch.analysis.merge import merge, relabel
+from leakwatch.analysis.merge import merge
+from leakwatch.analysis.roster import Departed, relabel
 from leakwatch.model.readings import Moment
 from leakwatch.report import Peak, Report, Use
-from leakwatch.run.roster import Departed
 
 MAIN = process_report(1, "main")
 
@@ -59,7 +59,7 @@ def test_workers_that_come_and_go_take_bounded_space_and_keep_their_findings():
     departed.add(process_report(2, "loader worker", 0, findings=[leak()]))
     for pid in range(3, 1000):
         departed.add(process_report(pid, "loader worker", pid % 2))
-    report = merge([MAIN, *departed.reports])
+    report = merge([MAIN, *departed.snapshots])
     assert [each.pid for each in report.processes] == [1, 2, 998, 999]
     assert [(each.pid, each.active) for each in report.findings] == [(2, False)]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.made_up import leak, process_report
-from leakwatch.analysis.merge import merge, relabel
+from leakwatch.analysis.merge import merge
+from leakwatch.analysis.roster import relabel
 from leakwatch.outputs.html.charts import HEIGHT, WIDTH
 from leakwatch.outputs.html.page import render
 from leakwatch.outputs.report_file import read_report

@@ -12,13 +12,14 @@ from leakwatch import LeakWatch
 from leakwatch.cli import main
 from leakwatch.model.flight import RunUsage
 from leakwatch.outputs.report_file import read_report
+from leakwatch.probes.liveness import own_identity
 from leakwatch.report import Report
-from leakwatch.run.flight_files import FlightKeeper
 from leakwatch.run.folder import Folder
 from leakwatch.run.interruption import StopSignal
 from leakwatch.support.boundary import RAISE_VARIABLE
 from leakwatch.support.files import append
 from leakwatch.transports import spool
+from leakwatch.transports.flight_files import FlightKeeper
 from tests.programs import PATIENCE, run
 
 NOBODY = 65534
@@ -155,20 +156,20 @@ def test_a_log_dir_that_the_projects_owner_made_a_link_is_followed(owner, tmp_pa
 @as_root
 def test_another_users_link_is_no_spool(thesis, monkeypatch):
     monkeypatch.setattr(spool, "_temporary_folder", lambda: os.path.abspath("shared"))
-    others_link(f"shared/leakwatch-spool-{os.getpid()}-planted", thesis.parent)
+    others_link(f"shared/leakwatch-spool-{own_identity()}-planted", thesis.parent)
     assert "planted" not in str(spool.nearest_spool(os.getpid()))
 
 
 def test_a_worker_does_not_post_through_a_link_that_has_replaced_its_spool(thesis):
     Path("shared/spool").symlink_to(thesis.parent)
-    spool.post("shared/spool", Report())
-    assert not spool.read_clock("shared/spool").is_open
+    spool.SpoolLink("shared/spool").send(Report())
+    assert not spool.SpoolLink("shared/spool").instructions().is_open
 
 
 @as_root
 def test_another_user_cannot_hide_a_process_from_the_watch(thesis, monkeypatch):
-    monkeypatch.setattr(spool, "knock_path", lambda name: f"shared/{name}")
-    others_link(link := f"shared/{os.getpid()}-apart", thesis.parent)
-    assert not spool.stands_apart(os.getpid())
+    monkeypatch.setattr(spool, "invitation_path", lambda name: f"shared/{name}")
+    others_link(link := f"shared/{os.getpid()}-independent", thesis.parent)
+    assert not spool.is_independent(os.getpid())
     os.lchown(link, os.geteuid(), -1)
-    assert spool.stands_apart(os.getpid())
+    assert spool.is_independent(os.getpid())

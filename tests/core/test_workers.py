@@ -116,7 +116,7 @@ def test_a_worker_that_forks_while_it_is_being_entered_hands_on_no_import_lock()
         is_importing = threading.Event()
 
         def slowly(event, arguments):
-            if event == "exec" and arguments[0].co_filename.endswith("workers/agent.py"):
+            if event == "exec" and arguments[0].co_filename.endswith("process/agent.py"):
                 is_importing.set()
                 time.sleep(1)
 
@@ -150,8 +150,8 @@ def test_a_worker_that_patches_with_gevent_as_it_is_being_entered():
             time.sleep(0.01)
         gevent.monkey.patch_thread()
         is_patched.release()
-        while entry._agent is not None and not entry.reports_upwards():
+        while entry._agent is not None and not entry.routes.reports_upwards():
             time.sleep(0.01)
-        print("entered", entry.reports_upwards(), "leakwatch.process.monitor" in sys.modules)
+        print("entered", entry.routes.reports_upwards(), "leakwatch.process.monitor" in sys.modules)
     """)
     assert program.output == "entered True True\n"

@@ -4,6 +4,7 @@
 
 #include <linux/futex.h>
 #include <structmember.h>
+#include <sys/file.h>
 
 #include "kernel.h"
 #include "loader.h"
@@ -57,6 +58,7 @@ static size_t peak_bytes;
 static struct {
     char spool[PATH_MAX], folder[PATH_MAX];
     size_t keep_from_bytes;
+    bool is_folder_new;
 } places;
 static Steps *steps;
 
@@ -77,12 +79,12 @@ static void announce(uint32_t *word, uint32_t value) {
 
 long long followed_step(void) { return steps ? LOAD(steps->step) : -1; }
 
-/* A worker has it from the main process's clock, which begins with the step. */
+/* A worker has it from the main process's instructions, which begin with the step. */
 static long long read_step(void) {
-    char path[PATH_MAX + 8];
+    char path[PATH_MAX + 16];
     table_lock();
     long long step = followed_step();
-    snprintf(path, sizeof path, "%s/clock", places.spool);
+    snprintf(path, sizeof path, "%s/instructions", places.spool);
     table_unlock();
     if (step < 0 && read_file(path, &step, sizeof step) != sizeof step) step = -1;
     STORE(last_step, step);
@@ -145,15 +147,30 @@ static double maintain_coarse_table(double used_share) {
     return used_share;
 }
 
+/* The kernel releases this lock when the process dies, and a process in another container can see that.
+ * The folder is opened anew each time that it is named, since it may have been replaced. */
+static long lock_folder(long locked) {
+    table_lock();
+    __typeof__(places) to = places;
+    places.is_folder_new = false;
+    table_unlock();
+    long folder = syscall(SYS_openat, AT_FDCWD, to.folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    bool is_locked = !syscall(SYS_flock, folder, LOCK_SH | LOCK_NB);
+    syscall(SYS_close, is_locked ? locked : folder);
+    return is_locked ? folder : locked;
+}
+
 static bool differs(size_t now, size_t before) {
     return fabs((double)now - (double)before) >= Py_MAX(CHANGE_SHARE * (double)before, LEAST_CHANGE_BYTES);
 }
 
 static void *watch(void *number) {
     thread_begin();
+    bool has_own_descriptors = false;
+    long locked_folder = -1;
 #ifdef SYS_close_range
     /* With descriptors of its own, it neither takes one of the program's numbers nor runs out with it. */
-    syscall(SYS_close_range, 0, ~0u, UNSHARE_DESCRIPTORS);
+    has_own_descriptors = !syscall(SYS_close_range, 0, ~0u, UNSHARE_DESCRIPTORS);
 #endif
     Column text = {0};
     Sizes recorded = {0};
@@ -176,6 +193,7 @@ static void *watch(void *number) {
             refusals_saved = refused;
         }
         used_share = maintain_coarse_table(used_share);
+        if (has_own_descriptors && LOAD(places.is_folder_new)) locked_folder = lock_folder(locked_folder);
         patch_new_libraries(false);
         wait_for_change(&alarms, heard, hurry ? HURRIED_SECONDS : CALM_SECONDS);
     }
@@ -282,6 +300,7 @@ PyObject *keep_records(PyObject *self, PyObject *arguments) {
     table_lock();
     snprintf(places.folder, sizeof places.folder, "%s", folder);
     places.keep_from_bytes = (size_t)from_bytes;
+    places.is_folder_new = true;
     table_unlock();
     Py_RETURN_NONE;
 }

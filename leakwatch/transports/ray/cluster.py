@@ -1,23 +1,19 @@
-"""The processes of a run that need be no children of its main process: Ray's actors.
-
-Nothing here imports or starts Ray. It looks at what the program has done so far.
-"""
+"""Follows the program's connections to Ray, of which there may be none, or one after another."""
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from leakwatch.process.progress import Progress
+from leakwatch.analysis.roster import Departed
 from leakwatch.report import Node, Report
-from leakwatch.run.member import Member
-from leakwatch.run.roster import Departed
-from leakwatch.transports.ray import ticket
+from leakwatch.transports.link import Instructions
+from leakwatch.transports.ray import connection, ticket
+from leakwatch.transports.ray.connection import Connection, NamedActors
 
 if TYPE_CHECKING:
-    from leakwatch.transports.ray.actors import Job
+    from leakwatch.transports.ray.actors import Actors
 
 RAY_CLIENT = (
     "Ray's actors are not watched, since this program reaches them through Ray Client (ray://)."
@@ -26,80 +22,58 @@ RAY_CLIENT = (
 
 
 class Cluster:
-    """Used on the watch's thread only."""
+    """Used on the watch's thread only. The rest of the transport is imported once Ray is in use."""
 
-    def __init__(self) -> None:
-        self._job: Job | None = None
-        self._last_job: Job | None = None  # so that the node keeps its name after `ray.shutdown`
-        self._departed = Departed()
-        self._counts: Counter[str] = Counter()  # of the actors of each class so far
+    def __init__(self, departed: Departed) -> None:
+        self._departed = departed
+        self._actors: Actors | None = None
+        self._groups: Sequence[NamedActors] = ()
+        self._node_id: str | None = None  # it keeps its name after `ray.shutdown`
+        self._counts: Counter[str] = Counter()
         self._was_client = False
 
-    def tell(self, progress: Progress) -> None:
-        """Call it often: one call has to come between the import of Ray and the first actor."""
-        if not _is_rays_worker():
-            ticket.add_to_new_classes()
-        if self._job and self._job.node is _driver()[1]:
-            self._job.tell(progress)
+    def follow(self, groups: Sequence[NamedActors]) -> None:
+        self._groups = groups
+        self._was_client |= connection.is_client()
+        now = self._connection()
+        if self._actors and self._actors.connection != now:
+            self._actors.close(is_connected=connection.is_worker())
+            self._actors = None
+        if now and not self._actors:
+            from leakwatch.transports.ray.actors import Actors
 
-    def gather(self, members: Sequence[Member], progress: Progress) -> list[Report]:
-        self._follow_connection()
-        self.tell(progress)
-        parts = [
-            part for each in members if each.remote for part in each.remote.gather(each.progress)
-        ]
-        if self._job:
-            enrolled = {it for each in members for it in getattr(each.remote, "actor_ids", ())}
-            parts += self._job.gather(enrolled)
-        self._was_client |= bool(_of("ray._private.client_mode_hook", "is_client_mode_enabled"))
-        return parts + self._departed.reports + [Report(notes=(RAY_CLIENT,))] * self._was_client
+            self._actors, self._node_id = Actors(now, self._departed, self._counts), now.node_id
 
-    def own_node(self, members: Sequence[Member]) -> Node | None:
+    def own_node(self) -> Node | None:
         """None unless this process is, or was, part of a cluster."""
-        remote = next((each.remote for each in members if each.remote), self._last_job)
-        return remote.own_node() if remote else None
+        if self._node_id is None:
+            return None
+        from leakwatch.transports.ray.store import own_node
 
-    def close(self, keep_workers: bool) -> None:
-        """The last watch in this process has ended. With `keep_workers`, another may follow."""
-        if keep_workers:
-            return
-        if not _is_rays_worker():
+        return own_node(self._node_id)
+
+    def tell(self, instructions: Instructions) -> None:
+        """Call it often: one call has to come between the import of Ray and the first actor."""
+        if not connection.is_worker():
+            ticket.add_to_new_classes()
+        if self._actors and self._actors.connection == self._connection():
+            self._actors.tell(instructions)
+
+    def snapshots(self) -> list[Report]:
+        heard = self._actors.snapshots(self._groups) if self._actors else []
+        return heard + [Report(notes=(RAY_CLIENT,))] * self._was_client
+
+    def close(self) -> None:
+        if not connection.is_worker():
             ticket.stop_adding()
-        if job := self._job:
-            self._job = None
-            job.close(is_connected=job.node is _driver()[1])
-        self._departed, self._counts = Departed(), Counter()
+        if actors := self._actors:
+            self._actors = None
+            actors.close(is_connected=actors.connection == self._connection())
+        self._groups = ()
+        self._counts.clear()
 
-    def _follow_connection(self) -> None:
-        """Each `ray.init` makes a new record of the driver's node."""
-        job_id, node = _driver()
-        if (job := self._job) and job.node is not node:
-            self._job = None
-            job.close(is_connected=False)
-        if node and not self._job:
-            from leakwatch.transports.ray.actors import Job
-
-            self._job = self._last_job = Job(job_id, node, self._departed, self._counts)
-
-
-def _of(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, None)
-
-
-def _is_rays_worker() -> bool:
-    """A watch in an actor or a task leaves the job to its driver."""
-    worker = _of("ray._private.worker", "global_worker")
-    return bool(worker and worker.mode)  # a driver's is 0
-
-
-def _driver() -> tuple[Any, Any]:
-    """The job's id and the node, or Nones unless this process is a connected driver."""
-    worker = _of("ray._private.worker", "global_worker")
-    # Only a driver has this thread. Its forked child, which must not use the connection, has not.
-    listener = getattr(worker, "listener_thread", None)
-    if not (listener and listener.is_alive()):
-        return None, None
-    # Asking during `ray.shutdown` would end the process. Python switches threads only at calls and
-    # loops, so this line is never cut between its test and its call, which keeps the GIL.
-    job_id = worker._is_connected and worker.core_worker.get_current_job_id()
-    return (job_id, worker.node) if job_id else (None, None)
+    def _connection(self) -> Connection | None:
+        """A watch in an actor leaves the job to its driver, but for the actors that it names."""
+        if connection.is_worker():
+            return self._groups[0].connection if self._groups else None
+        return connection.of_driver()

@@ -19,8 +19,8 @@ _REDEEM = """
 try:
     from ray._private.worker import global_worker as worker
     if worker.mode == 1 and not worker.actor_id.is_nil() and bool(worker.actors) == {is_call}:
-        from leakwatch.transports.ray import link
-        link.start(worker.actor_id)
+        from leakwatch.attach import ray_actor
+        ray_actor.start(worker.actor_id)
 except Exception:
     pass
 """

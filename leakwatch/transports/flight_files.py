@@ -12,12 +12,13 @@ from typing import TypeVar
 
 from leakwatch.model.codec import check_format, from_plain, to_plain
 from leakwatch.model.flight import Holdings, Record, Recordings, RunUsage
+from leakwatch.probes import liveness
 from leakwatch.probes.recorder import parse_record
-from leakwatch.run.folder import FLIGHT_FOLDER
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes
 
 FORMAT = 1
+FLIGHT_FOLDER = ".leakwatch.flight"
 _FLIGHT = "run.flight"
 
 _Stored = TypeVar("_Stored")
@@ -42,8 +43,10 @@ def save_holdings(spool: str, holdings: Holdings) -> None:
         _save(Path(spool, f"{os.getpid()}.holdings"), holdings)
 
 
-def lead_workers_to(spool: str, kept: Path | None) -> None:
+def lead_workers_to(spool: str | None, kept: Path | None) -> None:
     """Workers then save each new height there themselves, however busy the main process is."""
+    if spool is None:
+        return
     link = Path(spool, "kept")
     with contextlib.suppress(OSError):
         if link.is_symlink() and link.readlink() != kept:
@@ -58,7 +61,7 @@ class FlightKeeper:
     def __init__(self) -> None:
         self._copied: dict[str, int] = {}
 
-    def keep(self, folder: Path, flight: RunUsage, with_records: bool) -> None:
+    def keep(self, folder: Path, flight: RunUsage, with_records: bool) -> Path:
         kept = folder / FLIGHT_FOLDER
         refuse_planted_links(folder)
         if kept.is_symlink():
@@ -67,6 +70,7 @@ class FlightKeeper:
             kept.mkdir()
             self._copied = {}
         save_flight(kept, flight)
+        liveness.note_lock(kept)
         pids = {str(each.pid) for each in flight.processes}
         for path in _files([flight.spool], "record", "holdings") if with_records else ():
             with contextlib.suppress(FileNotFoundError):
@@ -82,6 +86,7 @@ class FlightKeeper:
             ):
                 path.unlink()
                 self._copied.pop(path.name.replace(".copy", ""), None)
+        return kept
 
 
 def remove_flight(folder: Path) -> None:

@@ -1,0 +1,106 @@
+"""A snapshot is the report of one process, or of a whole run below this one, with that process first.
+
+These functions name a snapshot's process, and say what is left of it once it is silent or has ended.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+from leakwatch.report import Finding, Forecast, OutOfMemory, Peak, Process, Report
+
+MOST_WITH_FINDINGS = 64
+MOST_WITHOUT = 32
+
+_OnNode = TypeVar("_OnNode", Finding, Forecast, OutOfMemory, Peak, Process)
+_OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory, Peak)
+
+
+def relabel(snapshot: Report, **labels: object) -> Report:
+    """With its first process under another role, index or rank."""
+    process = replace(snapshot.processes[0], **labels)  # type: ignore[arg-type]
+
+    def renamed(item: _OfProcess) -> _OfProcess:
+        if item.pid not in (0, process.pid):
+            return item
+        return replace(item, pid=process.pid, process=process.name, node=process.node)
+
+    def with_uses_renamed(peak: Peak) -> Peak:
+        uses = tuple(replace(use, processes=(process.name,)) for use in peak.uses)
+        return renamed(replace(peak, uses=uses)) if peak.pid == process.pid else peak
+
+    return replace(
+        snapshot,
+        processes=(process, *snapshot.processes[1:]),
+        findings=tuple(map(renamed, snapshot.findings)),
+        ignored=tuple(map(renamed, snapshot.ignored)),
+        peaks=tuple(map(with_uses_renamed, snapshot.peaks)),
+        out_of_memory=snapshot.out_of_memory and renamed(snapshot.out_of_memory),
+    )
+
+
+def on_node(snapshot: Report, node: str | None) -> Report:
+    """All that has no node yet is put on this one."""
+
+    def placed(item: _OnNode) -> _OnNode:
+        return item if item.node else replace(item, node=node)
+
+    if node is None:
+        return snapshot
+    return replace(
+        snapshot,
+        processes=tuple(map(placed, snapshot.processes)),
+        findings=tuple(map(placed, snapshot.findings)),
+        ignored=tuple(map(placed, snapshot.ignored)),
+        peaks=tuple(map(placed, snapshot.peaks)),
+        nodes=tuple(replace(each, name=each.name or node) for each in snapshot.nodes),
+        forecast=snapshot.forecast and placed(snapshot.forecast),
+        out_of_memory=snapshot.out_of_memory and placed(snapshot.out_of_memory),
+    )
+
+
+def without_all_clear(snapshot: Report) -> Report:
+    """Nothing is known of what came after it, so it cannot be called stable."""
+    if snapshot.processes[0].verdict == "stable":
+        snapshot = relabel(snapshot, verdict="undecided", rules_out_per_second=None)
+    return replace(snapshot, verdict="undecided") if snapshot.verdict == "stable" else snapshot
+
+
+def fallen_silent(snapshot: Report) -> Report:
+    """Its process lives, but its watch has stopped reporting."""
+    return replace(relabel(without_all_clear(snapshot), silent=True), state="silent")
+
+
+def ended(snapshot: Report) -> Report:
+    return replace(
+        snapshot,
+        processes=tuple(replace(each, alive=False) for each in snapshot.processes),
+        findings=tuple(replace(each, active=False) for each in snapshot.findings),
+    )
+
+
+class Departed:
+    """Keeps the last of each name, so that workers that are replaced each epoch do not add up."""
+
+    def __init__(self) -> None:
+        self._with_findings: dict[object, Report] = {}
+        self._without: dict[object, Report] = {}
+
+    def add(self, snapshot: Report) -> None:
+        places = tuple(each.place for each in snapshot.findings)
+        kept, most = (
+            (self._with_findings, MOST_WITH_FINDINGS) if places else (self._without, MOST_WITHOUT)
+        )
+        key = (snapshot.processes[0].name, places)
+        kept.pop(key, None)
+        hosts = tuple(replace(each, limit=None, object_store_bytes=None) for each in snapshot.nodes)
+        kept[key] = replace(
+            ended(snapshot), state="finished", nodes=hosts if snapshot.started else ()
+        )
+        if len(kept) > most:
+            del kept[next(iter(kept))]
+
+    @property
+    def snapshots(self) -> list[Report]:
+        return [*self._with_findings.values(), *self._without.values()]

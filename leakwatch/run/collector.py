@@ -1,0 +1,147 @@
+"""The collector: gathers the snapshots of a run's processes, merges them, notices deaths and speaks."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from leakwatch.analysis.forecast import Pace
+from leakwatch.analysis.job import largest_first, with_ranks
+from leakwatch.analysis.merge import merge, with_death
+from leakwatch.analysis.roster import Departed
+from leakwatch.model.flight import Raised
+from leakwatch.outputs.console import Console
+from leakwatch.probes import ranks
+from leakwatch.probes.limits import read_limit
+from leakwatch.process.monitor import Monitor
+from leakwatch.report import Node, Report
+from leakwatch.run.children import ChildProcesses
+from leakwatch.run.limit_response import LimitResponse
+from leakwatch.run.limit_watch import LimitWatch
+from leakwatch.run.member import Member, Subject
+from leakwatch.support.boundary import Boundary
+from leakwatch.support.clock import monotonic, timestamp
+from leakwatch.support.messages import say
+from leakwatch.transports.link import Instructions
+from leakwatch.transports.ray.cluster import Cluster
+
+# The pace of the steps is that of the last minute or so.
+PACE_REPORTS = 20
+AFTER_A_FAULT_SECONDS = 3.0
+WORKERS = "the workers"
+
+
+class Collector:
+    """`members` are the watches that are active in the main process. All of it runs on their thread."""
+
+    def __init__(self, monitor: Monitor, subject: Subject, boundary: Boundary) -> None:
+        self._monitor, self._subject, self._attempt = monitor, subject, boundary.attempt
+        self._departed = Departed()
+        self.children = ChildProcesses(self._departed, subject.helper_pid)
+        self._cluster = Cluster(self._departed)
+        self.limits = LimitWatch(self.children)
+        self.console = Console(
+            say, lambda: self.limits.uses(self.last), self.limits.leakwatch_bytes
+        )
+        self.respond_to_limits = LimitResponse(self.limits, monitor, self.console, boundary).act
+        self.last = Report()
+        self.rank: int | None = None
+        self._steps: deque[tuple[float, int]] = deque(maxlen=PACE_REPORTS)
+        self._started, self._run = timestamp(), time.monotonic_ns()
+
+    def open(self) -> None:
+        """A call begins. Workers that have ended since the last one did not die."""
+        self.limits.flight = None
+        self.limits.deaths.vanished.clear()
+        self._attempt(WORKERS, partial(self.children.open, self._instructions()))
+
+    def close(self) -> None:
+        self.children.close()
+        self._cluster.close()
+
+    def forget_pace(self) -> None:
+        self._steps.clear()
+
+    def instruct(self) -> None:
+        self.children.tell(self._instructions())
+        self._cluster.tell(self._instructions())
+
+    def _instructions(self) -> Instructions:
+        progress = self._monitor.progress
+        return Instructions(
+            progress.step, progress.cycle, counts_steps=progress.counts_steps, run=self._run
+        )
+
+    def read_children(self) -> None:
+        self._attempt(WORKERS, partial(self.children.tick, self._monitor.progress))
+        self._monitor.children = self.children.size
+
+    def look_at_limits(self, members: Sequence[Member]) -> Node:
+        """Gives this machine, with the limit at which its kernel, or Ray, kills."""
+        host, limits = socket.gethostname(), self.limits
+        node = self._attempt(
+            "the memory limit",
+            lambda: self._cluster.own_node() or Node(None, read_limit(), host=host),
+        ) or Node(None, host=host)
+        given = min(filter(None, (each.settings.memory_limit for each in members)), default=None)
+        limits.next_look = monotonic() + AFTER_A_FAULT_SECONDS
+        look = partial(limits.look, self._monitor.clock, node.limit, given, self.last)
+        self._attempt("the watch on the limits", look)
+        self._monitor.set_room(limits.room_for_each_bytes)
+        return replace(node, limit=limits.tightest.limit) if limits.tightest else node
+
+    def collect(self, members: Sequence[Member], with_children: bool) -> Report:
+        self._attempt(
+            "Ray", partial(self._cluster.follow, [it.actors for it in members if it.actors])
+        )
+        node = self.look_at_limits(members)
+        self._monitor.read_peak()
+        far = self._attempt("Ray's actors", partial(self._hear_actors, members)) or []
+        gather = partial(self.children.snapshots, self._monitor.progress, far)
+        children = self._attempt(WORKERS, gather) if with_children else None
+        near = [*(children or ()), *self._departed.snapshots]
+        if self._subject.watched_pid:
+            near = largest_first(near, self._subject.watched_pid)
+        else:
+            self.rank = ranks.number_now(self.rank)
+            near.insert(0, self._monitor.report("main", command=self._subject.command))
+        main, *others = with_ranks(near, self.rank, node.name)
+        snapshots = [replace(main, nodes=(node,)), *others, *far]
+        report = merge(snapshots, _ignored_by(members), self._pace(), self.last.findings)
+        death = self.limits.deaths.out_of_memory or report.out_of_memory
+        report = with_death(report, death, _ignored_by(members))
+        self.last = replace(report, state="running", started=self._started, updated=timestamp())
+        return self.last
+
+    def as_finished(self, members: Sequence[Member], raised: Raised | None) -> Report:
+        """The last report, for a watch that ends here, perhaps with an error."""
+        finished = replace(self.last, state="finished")
+        if not (raised and self.limits.flight):
+            return finished
+        examine = partial(self.limits.deaths.examine_error, raised, self.limits.flight, self.last)
+        return with_death(finished, self._attempt("the post-mortem", examine), _ignored_by(members))
+
+    def _hear_actors(self, members: Sequence[Member]) -> list[Report]:
+        self._cluster.tell(self._instructions())
+        snapshots = self._cluster.snapshots()
+        for each in members:
+            if each.actors:
+                each.progress.step = max(each.progress.step, each.actors.steps)
+        return snapshots
+
+    def _pace(self) -> Pace:
+        progress, now = self._monitor.progress, monotonic()
+        self._steps.append((now, progress.step))
+        then, steps_then = self._steps[0]
+        speed = (progress.step - steps_then) / (now - then) if now > then else None
+        return (
+            Pace(progress.step, speed, progress.planned_steps) if progress.counts_steps else Pace()
+        )
+
+
+def _ignored_by(members: Sequence[Member]) -> list[str]:
+    return [pattern for member in members for pattern in member.settings.ignore]

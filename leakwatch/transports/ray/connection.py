@@ -1,0 +1,59 @@
+"""How this process is connected to Ray. Nothing here imports or starts Ray."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from leakwatch.report import Report
+
+
+class Connection(NamedTuple):
+    job_id: Any
+    node_id: str
+    collector: str  # its name in Ray's store
+    drivers_node: Any = (
+        None  # Ray's record of it, which each `ray.init` makes anew; None in an actor
+    )
+
+
+class NamedActors(Protocol):
+    """Actors that an adapter has handles to, and names."""
+
+    connection: Connection  # for an adapter that itself runs in an actor
+    roles: Mapping[str, tuple[str, int, bool]]  # by id: a role, an index, and whether it samples
+    unheard: set[str]  # the ids of those that need another ticket
+
+    @property
+    def steps(self) -> int:
+        """The run's, with those that these actors have reported since the adapter last counted."""
+
+    def hear(self, actor_id: str, snapshot: Report) -> Report:
+        """Gives the snapshot with its rates in the run's steps."""
+
+
+def _of(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_client() -> bool:
+    return bool(_of("ray._private.client_mode_hook", "is_client_mode_enabled"))
+
+
+def is_worker() -> bool:
+    """In an actor or a task."""
+    worker = _of("ray._private.worker", "global_worker")
+    return bool(worker and worker.mode)  # a driver's is 0
+
+
+def of_driver() -> Connection | None:
+    worker = _of("ray._private.worker", "global_worker")
+    # Only a driver has this thread. Its forked child, which must not use the connection, has not.
+    listener = getattr(worker, "listener_thread", None)
+    if not (listener and listener.is_alive()):
+        return None
+    # Asking during `ray.shutdown` would end the process. Python switches threads only at calls and
+    # loops, so this line is never cut between its test and its call, which keeps the GIL.
+    job_id, node = worker._is_connected and worker.core_worker.get_current_job_id(), worker.node
+    return Connection(job_id, node.node_id, job_id.hex(), node) if job_id and node else None
