@@ -129,6 +129,8 @@ class Library(NamedTuple):
     opaque_types: tuple[str, ...] = ()  # containers whose entries only its native code can see
     graph_binaries: tuple[str, ...] = ()  # native libraries that allocate its autograd graphs
     daemons: tuple[tuple[str, int], ...] = ()  # its services, and how many bytes each may grow
+    launchers: tuple[str, ...] = ()  # commands and modules that only start its ranks
+    store_mappings: tuple[str, ...] = ()  # parts of the paths of memory that a whole node shares
     causes: tuple[Cause, ...] = ()
     errors: tuple[ErrorText, ...] = ()
     loader_files: tuple[str, ...] = ()  # where weights are made, or put on a device

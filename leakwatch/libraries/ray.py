@@ -36,6 +36,7 @@ LIBRARY = Library(
         "ray.rllib.evaluation.collectors.agent_collector.AgentCollector",
         "ray.rllib.policy.sample_batch.SampleBatch",
     ),
+    store_mappings=("/plasma",),
     errors=(ErrorText(r"killed due to the node running low on memory"),),
     # Each of these services keeps a capped log of every task.
     daemons=(("gcs_server", 1024 * MIB), ("raylet", 1024 * MIB)),

@@ -79,6 +79,12 @@ _REMEDIES = (
 
 LIBRARY = Library(
     "torch",
+    launchers=(
+        *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+        *("accelerate", "accelerate-launch"),
+        *("accelerate.commands.launch", "accelerate.commands.accelerate_cli"),
+        *("deepspeed", "deepspeed.launcher.launch"),
+    ),
     # Every optimizer calls this after its step, for the profiler's sake.
     step_methods=(StepMethod("torch.optim.optimizer", "Optimizer", "_optimizer_step_code"),),
     compiler_files=("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"),

@@ -44,6 +44,12 @@ def local_pid(identity: str | None) -> int | None:
     return int(rest.partition(".")[0]) if space == _pid_space(os.getpid()) else None
 
 
+def is_of_this_container(identity: str | None) -> bool:
+    """One that is restarted may get its old namespace's number, but its first process is younger."""
+    started = int(identity.rpartition(".")[2]) if identity and local_pid(identity) else -1
+    return (procfs.read_start(1) or 0) <= started
+
+
 def exists(identity: str | None, locked_folder: Path | None = None) -> bool | None:
     """What the kernel says, or None if it cannot be asked.
 

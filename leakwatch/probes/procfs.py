@@ -9,17 +9,21 @@ from typing import NamedTuple
 
 import psutil
 
+from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import KIB, PreallocatedBuffer
 from leakwatch.support.files import opener, read_bytes
 from leakwatch.support.masking import masked
 
 HAS_PROC = sys.platform == "linux"
-_STATUS = re.compile(rb"\n(Vm(?:RSS|HWM|Size|Data|Swap)|Rss(?:Anon|File|Shmem)|Threads):\s+(\d+)")
+_STATUS = re.compile(
+    rb"\n(Vm(?:RSS|HWM|Peak|Size|Data|Swap)|Rss(?:Anon|File|Shmem)|Threads):\s+(\d+)"
+)
 _ROLLUP = re.compile(rb"\n(Pss|Private_Dirty|Private_Clean|Anonymous):\s+(\d+)")
 _MAPPING = re.compile(
     rb" ([r-][w-][x-][ps]) \w+ \S+ \d+ +(/.*)\nSize: +(\d+).*\n(?:.*\n)*?Rss: +(\d+)"
 )
 _SHARED_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV")
+_STORES = [name for library in LIBRARIES for name in library.store_mappings]
 _LIBRARY = re.compile(r"\.so(\.|$| )")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 # The process has ended, or is hidden from us. Other errors, such as a lack of descriptors, may pass.
@@ -35,6 +39,7 @@ class Status(NamedTuple):
     data_bytes: int | None = None  # private writable address space, resident or not
     address_space_bytes: int | None = None
     high_water_bytes: int | None = None  # of RSS
+    highest_address_space_bytes: int | None = None
 
 
 class Rollup(NamedTuple):
@@ -74,6 +79,7 @@ def read_status(pid: int) -> Status | None:
         data_bytes=fields.get(b"VmData", 0) * KIB,
         address_space_bytes=fields.get(b"VmSize", 0) * KIB,
         high_water_bytes=fields.get(b"VmHWM", 0) * KIB,
+        highest_address_space_bytes=fields.get(b"VmPeak", 0) * KIB,
     )
 
 
@@ -178,7 +184,7 @@ def mapped_reserves(pid: int, shared: bool) -> tuple[PreallocatedBuffer, ...]:
         # Ray's object store is shown once for its node.
         if path.startswith(_SHARED_MEMORY) == shared
         and path not in programs
-        and "/plasma" not in path
+        and not any(name in path for name in _STORES)
         and resident
     )
 

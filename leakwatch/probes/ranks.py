@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from leakwatch.probes import procfs
+from leakwatch.probes import procfs, torch_ranks
 
 # The variables for a rank's number and for the count of ranks. An inner launcher comes before an
 # outer one: SLURM may start mpirun, or one torchrun on each host.
@@ -61,14 +60,15 @@ def _as_file_name(name: str) -> str:
 
 def current() -> Rank | None:
     """A program may learn its rank at any time, so the answer may change."""
-    if joined := _from_process_group():
-        return joined._replace(has_other_hosts=_has_other_hosts(os.environ, joined.world_size))
-    return _from_variables(os.environ) or _from_spawn()
+    if joined := torch_ranks.in_process_group():
+        return Rank(*joined, _has_other_hosts(os.environ, joined[1]))
+    spawned = torch_ranks.given_by_spawn()
+    return _from_variables(os.environ) or (None if spawned is None else Rank(spawned))
 
 
 def number_now(known: int | None) -> int | None:
     """A process group overrules what was `known` before it."""
-    rank = _from_process_group() or (current() if known is None else None)
+    rank = current() if known is None or torch_ranks.in_process_group() else None
     return rank.number if rank else known
 
 
@@ -87,24 +87,6 @@ def _from_variables(variables: Mapping[str, str]) -> Rank | None:
 def _has_other_hosts(variables: Mapping[str, str], world_size: int | None) -> bool:
     here = variables.get("LOCAL_WORLD_SIZE", "")
     return here.isdecimal() and int(here) < (world_size or 0)
-
-
-def _from_process_group() -> Rank | None:
-    groups = sys.modules.get("torch.distributed.distributed_c10d")
-    # It may be half imported, or the group may end between two of these calls.
-    with contextlib.suppress(AttributeError, NameError, RuntimeError, ValueError):
-        if groups and groups.is_initialized() and (size := groups.get_world_size()) > 1:
-            return Rank(groups.get_rank(), size)
-    return None
-
-
-def _from_spawn() -> Rank | None:
-    """`torch.multiprocessing.spawn` sets no variable. It passes the number as an argument."""
-    process = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
-    wrapper = getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None)
-    if process and wrapper and getattr(process, "_target", None) is wrapper:
-        return Rank(process._args[1])
-    return None
 
 
 def _launcher() -> int:

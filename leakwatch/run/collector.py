@@ -96,11 +96,11 @@ class Collector:
 
     def collect(self, members: Sequence[Member], with_children: bool) -> Report:
         self._attempt(
-            "Ray", partial(self._cluster.follow, [it.actors for it in members if it.actors])
+            "the cluster", partial(self._cluster.follow, [it.actors for it in members if it.actors])
         )
         node = self.look_at_limits(members)
         self._monitor.read_peak()
-        far = self._attempt("Ray's actors", partial(self._hear_actors, members)) or []
+        far = self._attempt("the cluster's actors", partial(self._hear_actors, members)) or []
         gather = partial(self.children.snapshots, self._monitor.progress, far)
         children = self._attempt(WORKERS, gather) if with_children else None
         near = [*(children or ()), *self._departed.snapshots]

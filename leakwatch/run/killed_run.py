@@ -52,13 +52,12 @@ def as_ended(last: Report, status: int | None) -> Report:
 
 
 def _ending(folder: Path, flight: RunUsage, last: Report, status: int | None) -> Ending:
-    ending = ending_now(flight.processes[0].pid, status, flight.kill_count_file)
-    if status is None:
-        is_here = liveness.local_pid(last.processes[0].identity) is not None
-        is_fresh = is_here and timestamp() - flight.time < FRESH_SECONDS
-        # A restarted container has a new cgroup at the old path, so only a higher count tells.
-        if not is_fresh or (ending.kill_count or 0) <= (flight.kill_count or 0):
-            ending = ending._replace(kill_count=None) if is_fresh else Ending(ending.pid)
+    pid, is_here = (
+        flight.processes[0].pid,
+        liveness.is_of_this_container(last.processes[0].identity),
+    )
+    is_fresh = status is not None or (is_here and timestamp() - flight.time < FRESH_SECONDS)
+    ending = ending_now(pid, status, flight.kill_count_file) if is_fresh else Ending(pid)
     return ending._replace(descriptors_per_second=_descriptors_per_second(folder))
 
 

@@ -18,19 +18,6 @@ JOB_FOLDER, SPOOL = "_LEAKWATCH_JOB_FOLDER", "_LEAKWATCH_SPOOL"
 VARIABLES = (_PATH, PROGRAM, NOTE, JOB_FOLDER, SPOOL)
 OFF_WORDS = ("0", "false", "no", "off")  # for a variable such as LEAKWATCH_ENABLED
 
-# Commands and modules that only start other Python processes.
-_LAUNCHERS = (
-    "torchrun",
-    "torch.distributed.run",
-    "torch.distributed.launch",
-    "accelerate",
-    "accelerate-launch",
-    "accelerate.commands.launch",
-    "accelerate.commands.accelerate_cli",
-    "deepspeed",
-    "deepspeed.launcher.launch",
-)
-
 
 def with_variables(
     environment: Mapping[str, str], note: Path | None = None, folder: Path | None = None
@@ -77,7 +64,12 @@ def _letter_with_value(word: str) -> tuple[str, str]:
 
 
 def is_launcher(arguments: Sequence[str]) -> bool:
-    return what_python_runs(arguments).removesuffix(".exe") in _LAUNCHERS
+    """Whether it only starts other Python processes."""
+    if not (name := what_python_runs(arguments).removesuffix(".exe")):
+        return False  # most workers, which are spared the import
+    from leakwatch.libraries import LIBRARIES
+
+    return any(name in library.launchers for library in LIBRARIES)
 
 
 def is_supervised() -> bool:

@@ -13,10 +13,10 @@ from leakwatch import startup
 from leakwatch.attachment import Attachment
 from leakwatch.probes import ranks
 from leakwatch.report import Finding
-from leakwatch.run.interruption import StopSignal, interrupt_main_thread
 from leakwatch.run.member import Subject
 from leakwatch.run.publisher import Publisher
 from leakwatch.settings import read_variable
+from leakwatch.startup.interruption import StopSignal, interrupt_main_thread
 from leakwatch.support.files import write_bytes
 from leakwatch.transports import routes
 

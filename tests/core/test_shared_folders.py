@@ -15,7 +15,7 @@ from leakwatch.outputs.report_file import read_report
 from leakwatch.probes.liveness import own_identity
 from leakwatch.report import Report
 from leakwatch.run.folder import Folder
-from leakwatch.run.interruption import StopSignal
+from leakwatch.startup.interruption import StopSignal
 from leakwatch.support.boundary import RAISE_VARIABLE
 from leakwatch.support.files import append
 from leakwatch.transports import spool

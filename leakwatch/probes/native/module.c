@@ -255,7 +255,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         return PyErr_Format(PyExc_ImportError, "leakwatch's extension serves only the main interpreter");
     if (!initialised) {
         if (!collector_init() || !column_init()) return NULL;
-        doorbell_init();
+        invitation_init();
         changes_init();
         loader_init();
         patch_init();

@@ -42,7 +42,7 @@ static void before_uncounted(size_t size) {
         collector_postpone();
     } else if (is_listening && (this_thread.until_sample -= (int64_t)size) < 0) {
         this_thread.until_sample = DOORBELL_BYTES;
-        doorbell_look();
+        invitation_check();
     }
 }
 

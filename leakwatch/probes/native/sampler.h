@@ -323,13 +323,13 @@ void pymem_set_working(bool is_working);
 void pymem_see_every_block(bool is_wanted);
 bool pymem_print_stats(char *text, size_t size);
 
-/* collector.c and doorbell.c: other work that is done from within Python's allocator */
+/* collector.c and invitation.c: other work that is done from within Python's allocator */
 
 void collector_postpone(void);
 void collector_resume(void);
 extern bool is_listening;
-void doorbell_init(void);
-void doorbell_look(void);
+void invitation_init(void);
+void invitation_check(void);
 
 /* The fast paths, inlined into every hook. */
 

@@ -9,11 +9,11 @@
 
 bool is_listening;
 static char path[256];
-static PyObject *on_ring;
+static PyObject *on_invitation;
 static int64_t next_look;
 
 /* Called with the GIL, from within Python's allocator. */
-void doorbell_look(void) {
+void invitation_check(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
     int64_t now = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
@@ -21,9 +21,9 @@ void doorbell_look(void) {
     next_look = now + LOOK_EVERY_NANOSECONDS;
     struct stat link;
     int saved_errno = errno;
-    if (!lstat(path, &link) && link.st_uid == geteuid() && start_python_thread(on_ring)) {
+    if (!lstat(path, &link) && link.st_uid == geteuid() && start_python_thread(on_invitation)) {
         is_listening = false;
-        Py_CLEAR(on_ring); /* the thread has a reference too, so nothing is freed */
+        Py_CLEAR(on_invitation); /* the thread has a reference too, so nothing is freed */
     }
     errno = saved_errno;
 }
@@ -32,7 +32,7 @@ PyObject *start_listening(PyObject *self, PyObject *arguments) {
     PyObject *link, *callback;
     if (!PyArg_ParseTuple(arguments, "SO", &link, &callback)) return NULL;
     snprintf(path, sizeof path, "%s", PyBytes_AS_STRING(link));
-    Py_XSETREF(on_ring, Py_NewRef(callback));
+    Py_XSETREF(on_invitation, Py_NewRef(callback));
     is_listening = true;
     pymem_wrap();
     Py_RETURN_NONE;
@@ -46,4 +46,4 @@ PyObject *stop_listening(PyObject *self, PyObject *unused) {
 
 static void in_child(void) { is_listening = false; }
 
-void doorbell_init(void) { pthread_atfork(NULL, NULL, in_child); }
+void invitation_init(void) { pthread_atfork(NULL, NULL, in_child); }
