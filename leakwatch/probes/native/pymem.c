@@ -11,7 +11,7 @@ PyAPI_FUNC(const char *) _PyMem_GetCurrentAllocatorName(void);
 /* pymalloc serves up to this size from its own arenas, and passes the rest on to malloc. */
 #define LARGEST_POOLED 512
 /* A worker that waits to be entered reads the clock each time that it has allocated this much. */
-#define DOORBELL_BYTES 512
+#define INVITATION_CHECK_BYTES 512
 
 static PyMemAllocatorEx pristine, below_memory, below_objects;
 static PyObjectArenaAllocator below_arenas;
@@ -41,7 +41,7 @@ static void before_uncounted(size_t size) {
     if (this_thread.is_ours) {
         collector_postpone();
     } else if (is_listening && (this_thread.until_sample -= (int64_t)size) < 0) {
-        this_thread.until_sample = DOORBELL_BYTES;
+        this_thread.until_sample = INVITATION_CHECK_BYTES;
         invitation_check();
     }
 }
