@@ -69,6 +69,16 @@ class HolderDetail:
 
 
 @dataclass(frozen=True)
+class TypeGrowth:
+    """In a check, the objects of one type that a holder gains with each call."""
+
+    type: str
+    objects: float
+    bytes: float
+    inside: tuple[str, ...] = ()  # the types between the holder and the first that was found
+
+
+@dataclass(frozen=True)
 class Finding:
     """One thing that grows, in one process."""
 
@@ -98,6 +108,7 @@ class Finding:
     # These two are what comes with processes that pile up.
     bytes_per_second: float | None = None
     descriptors_per_second: float | None = None
+    types: tuple[TypeGrowth, ...] = ()  # the most bytes first
 
     @property
     def key(self) -> tuple[str | None, int, int]:

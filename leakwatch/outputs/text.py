@@ -15,11 +15,12 @@ from leakwatch.report import (
     Process,
     Report,
     Site,
+    TypeGrowth,
     Use,
 )
 from leakwatch.support import units
 
-MOST_SITES = 3
+MOST_SITES, MOST_TYPES = 3, 3
 
 
 def fold(findings: Iterable[Finding]) -> dict[object, list[Finding]]:
@@ -106,6 +107,18 @@ def holder(finding: Finding) -> str:
     return f"{finding.holder}    {', '.join(parts)}".rstrip()
 
 
+def per_call(growth: TypeGrowth) -> str:
+    return f"{units.number(growth.objects)} per call, {units.size(growth.bytes)}"
+
+
+def by_type(finding: Finding, most: int) -> list[str]:
+    lines = [f"{each.type}: {per_call(each)}" for each in finding.types[:most]]
+    sized, leaked = sum(each.bytes for each in finding.types), finding.per_step or 0
+    if lines and finding.kind not in (*COUNTED_KINDS, "gpu") and sized < leaked / 2:
+        lines.append(f"not in these sizes: {units.size(leaked - sized)}, such as a tensor's data")
+    return lines
+
+
 def outlook(forecast: Forecast) -> str:
     amount = (
         f"{forecast.limit:,}-descriptor"
@@ -149,6 +162,8 @@ def message(
                 rows.append(("in", site.native))
     if finding.holder:
         rows.append(("held by", holder(finding)))
+    for number, line in enumerate(by_type(finding, MOST_TYPES)):
+        rows.append(("" if number else "by type", line))
     if finding.package:
         rows.append(("package", f"{finding.package.name} {finding.package.version}"))
     if finding.ceiling:
