@@ -19,7 +19,9 @@ from leakwatch.analysis.leaks.metrics import ANONYMOUS, GPU, JUDGED, UNTRACED_GP
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.analysis.leaks.verdict import confirmed
 from leakwatch.analysis.merge import merge
+from leakwatch.checks.entry_types import growth_by_type
 from leakwatch.model.device_memory import DeviceReading
+from leakwatch.model.heap import Paths
 from leakwatch.model.readings import KIB, MIB, Inspection, Moment, Reading
 from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
@@ -96,6 +98,7 @@ class Checker:
         )
         self._progress = Progress()
         self._findings: list[Finding] = []
+        self._paths_to: dict[str, list[Paths]] = {}  # the holders that grew, by name
         self._notes = list(LIMITATION_NOTES)
         self._started = time.time()
         # One thread stays for a whole check. New ones would show in the count of threads.
@@ -133,7 +136,7 @@ class Checker:
                 per_second, number = (it.per_step or 0) * calls / seconds, len(self._findings) + 1
                 detail = it.holder_detail and replace(it.holder_detail, entries_per_second=None)
                 it = replace(it, call=name, id=number, per_second=per_second, holder_detail=detail)
-                self._findings.append(confirmed(it))
+                self._findings.append(confirmed(self._aside(partial(self._with_types, it, calls))))
         leaks = [each for each in self._findings if each.call == name and each.verdict == "leak"]
         outcome = f"leaks {text.rate(leaks[:1])}" if leaks else "clean"
         self._say(f"  {name}: {outcome} ({calls:,} calls)")
@@ -249,7 +252,15 @@ class Checker:
         inspector, copied = self._aside(lambda: inspect(tracer, set(suspect.lines))), now()
         run_round()
         found = self._aside(lambda: inspector.look(copied, now(), conclusive=True))
+        self._paths_to |= inspector.paths_to
         return with_lines(found, described)
+
+    def _with_types(self, finding: Finding, calls: int) -> Finding:
+        detail, paths = finding.holder_detail, self._paths_to.get(finding.holder or "")
+        if finding.verdict != "leak" or not (paths and detail):
+            return finding
+        measure = partial(growth_by_type, paths, detail, calls)
+        return replace(finding, types=self._boundary.attempt("sizes by type", measure) or ())
 
     def _comes_from(self, inner_calls: dict[str, float], finding: Finding) -> bool:
         known = sum(

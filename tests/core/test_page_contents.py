@@ -1,9 +1,13 @@
 """What the page says and draws, for made-up reports and histories."""
 
+import base64
 import json
 import re
+import shutil
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -12,10 +16,12 @@ from leakwatch.analysis.merge import merge
 from leakwatch.analysis.roster import relabel
 from leakwatch.outputs.html.charts import HEIGHT, WIDTH
 from leakwatch.outputs.html.page import render
+from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import (
     Forecast,
     Frame,
+    HolderDetail,
     Limit,
     Node,
     OutOfMemory,
@@ -23,6 +29,7 @@ from leakwatch.report import (
     Process,
     Report,
     Site,
+    TypeGrowth,
     Use,
 )
 
@@ -245,3 +252,74 @@ def test_a_report_of_the_first_release_gets_its_page():
     html = render(read_report(folder), folder)
     assert "<h1>Suspected leak</h1>" in html
     assert curve(html)[-1] > 1
+
+
+needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+PATH = (("__main__", "module"), (".env", "Maze"), (".history", "list"))
+TYPES = (TypeGrowth("ndarray", 2, 6144, ("Transition", "dict")), TypeGrowth("Transition", 1, 56))
+
+
+def page_of_check(path=PATH, types=TYPES, call="step", per_step=6400):
+    detail = HolderDetail("list", path=path)
+    finding = leak(call=call, holder="log", holder_detail=detail, types=types, per_step=per_step)
+    return render(merge([process_report(1, "main", findings=[finding])]), None)
+
+
+def pictures(html):
+    found = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', html)
+    return [base64.b64decode(each).decode() for each in found]
+
+
+def drawn(html):
+    """The picture's boxes, each as its lines, and its arrows by the boxes' first lines."""
+    (picture,) = pictures(html)
+    groups = ElementTree.fromstring(picture).findall(".//{*}g/{*}g")
+    texts = {
+        it.findtext("{*}title"): [each.text for each in it.findall("{*}text")] for it in groups
+    }
+    arrows = {tuple(texts[end][0] for end in it.split("->")) for it in texts if "->" in it}
+    return [lines for lines in texts.values() if lines], arrows
+
+
+@needs_graphviz
+def test_a_checks_picture_leads_from_a_name_to_the_types_that_leak():
+    boxes, arrows = drawn(page_of_check())
+    assert arrows == set(pairwise(["__main__", "env", "history", "Transition", "dict", "ndarray"]))
+    assert ["env", "Maze"] in boxes
+    assert ["ndarray", "2 per call, 6 KiB"] in boxes
+    assert pictures(page_of_check(call=None)) == pictures(render(HEALTHY, None)) == []
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(("dot", "words"), [(None, "install Graphviz"), ("exit 3", "failed")])
+def test_without_a_working_graphviz_one_line_says_so(dot, words, monkeypatch, tmp_path):
+    if dot:
+        Path("dot").write_text(f"#!/bin/sh\n{dot}\n")
+        Path("dot").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    html = page_of_check()
+    assert (html.count(words), pictures(html)) == (1, [])
+    assert "<code>history</code>" in html
+    assert "ndarray: 2 per call, 6 KiB" in html
+    assert "Graphviz" not in render(HEALTHY, None)
+
+
+@needs_graphviz
+@pytest.mark.parametrize(
+    "name", ["</text><script>", '"];x[URL="javascript:a', "&lt;b&gt;", r"\N\G\l\\", "\0\x1b\ud800"]
+)
+def test_names_in_a_changed_report_stay_text_in_the_picture(name):
+    html = page_of_check(((name, name),), (TypeGrowth(name, 1, 1, (name,)),))
+    assert drawn(html)[0][0] == [plain(name)] * 2
+    assert not re.search("<script|href=", html + pictures(html)[0])
+
+
+@needs_graphviz
+def test_the_picture_stays_small_whatever_the_report_says():
+    types = tuple(TypeGrowth(f"T{n}" * 999, 1, 1, (str(n),) * 999) for n in range(999))
+    assert len(pictures(page_of_check(PATH * 999, types))[0]) < 100_000
+
+
+@pytest.mark.parametrize(("per_step", "is_told"), [(MIB, True), (6400, False)])
+def test_memory_that_the_types_do_not_show_is_owned_up_to(per_step, is_told):
+    assert ("not in these sizes: 0.99 MiB" in page_of_check(per_step=per_step)) == is_told

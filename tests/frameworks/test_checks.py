@@ -1,14 +1,23 @@
+import functools
+import itertools
 import json
 import os
+import queue
+import sys
+import weakref
 from collections import deque
 from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
 
 import gymnasium as gym
+import numpy as np
 import pettingzoo
 import pytest
 
-from leakwatch import check_callable, check_env
+from leakwatch import Report, check_callable, check_env
+from leakwatch.checks.entry_types import MOST_OBJECTS_IN_ENTRY
 from tests.core.test_command_line import command
+from tests.core.test_page_contents import pictures
 from tests.programs import ROOT, run
 
 MADE = []
@@ -18,7 +27,7 @@ class Env(gym.Env):
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     observation_space = action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, leaks_in=None, size=2000, render_mode=None):
+    def __init__(self, leaks_in=None, size=20_000, render_mode=None):
         self.leaks_in, self.size, self.render_mode, self.log = leaks_in, size, render_mode, []
         if leaks_in == "make and close":
             MADE.append(os.urandom(size))
@@ -56,7 +65,7 @@ class Pair(pettingzoo.ParallelEnv):
 
     def step(self, actions):
         self.steps += 1
-        self.log += [os.urandom(2000)] * self.is_leaky
+        self.log += [os.urandom(20_000)] * self.is_leaky
         zeros, ended = dict.fromkeys(actions, 0), dict.fromkeys(actions, self.steps == 9)
         self.agents = [] if self.steps == 9 else self.agents
         return zeros, zeros, ended, dict.fromkeys(actions, False), {agent: {} for agent in actions}
@@ -64,9 +73,9 @@ class Pair(pettingzoo.ParallelEnv):
 
 @pytest.mark.parametrize("call", ["step", "reset", "render", "make and close", None])
 def test_the_call_that_leaks_is_named_with_its_bytes(call):
-    report = check_env(Env, {"leaks_in": call}, seconds=1.5, raise_on_leak=False)
+    report = check_env(Env, {"leaks_in": call}, seconds=0.5, raise_on_leak=False)
     MADE.clear()
-    expected = [(call, pytest.approx(2000, rel=0.25))] if call else []
+    expected = [(call, pytest.approx(20_000, rel=0.25))] if call else []
     assert [(finding.call, finding.per_step) for finding in report.findings] == expected
     assert all(finding.holder.endswith(("Env.log", "MADE")) for finding in report.findings)
 
@@ -76,7 +85,7 @@ def test_the_call_that_leaks_is_named_with_its_bytes(call):
     "wrap", [lambda env: env, pettingzoo.utils.parallel_to_aec], ids=["parallel", "turns"]
 )
 def test_pettingzoo(wrap, is_leaky):
-    report = check_env(lambda: wrap(Pair(is_leaky)), seconds=1, raise_on_leak=False)
+    report = check_env(lambda: wrap(Pair(is_leaky)), seconds=0.5, raise_on_leak=False)
     assert [finding.call for finding in report.findings] == ["step"] * is_leaky
 
 
@@ -122,7 +131,7 @@ def test_names_that_only_the_interpreters_cache_keeps_are_no_leak(is_kept):
 def test_the_command(arguments, status):
     variables = {**os.environ, "PYTHONPATH": str(ROOT), "LEAKWATCH_LOG_DIR": "logs"}
     result = command(
-        "-m", "leakwatch", "check-env", "--json", "--seconds=1", *arguments, env=variables
+        "-m", "leakwatch", "check-env", "--json", "--seconds=0.5", *arguments, env=variables
     )
     assert result.returncode == status, result.stderr
     assert "checking step" in result.stderr
@@ -137,3 +146,77 @@ def test_an_unknown_env_gets_one_line():
     result = command("-m", "leakwatch", "check-env", "Nowhere-v0")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "`Nowhere` doesn't exist" in result.stderr
+
+
+class Transition:
+    def __init__(self, env):
+        self.observation, self.rewards, self.env = np.ones(51_200, np.uint8), [os.urandom(67)], env
+        self.on_done = self.__init__  # a cycle
+
+
+def by_type(call):
+    report = check_callable(call, seconds=0.5, raise_on_leak=False)
+    return report, {each.type: each for finding in report.findings for each in finding.types}
+
+
+@pytest.mark.parametrize("is_leaky", [True, False])
+def test_what_each_call_adds_is_counted_by_type_without_what_entries_share(is_leaky):
+    env = SimpleNamespace(history=[], level=[os.urandom(100) for _ in range(50_000)])
+
+    def step():
+        env.history += [Transition(env), Transition(env)] if is_leaky else []
+
+    report, types = by_type(step)
+    if not is_leaky:
+        assert (report.verdict, types) == ("stable", {})
+        return
+    assert next(iter(types)) == "ndarray"
+    assert [types[name].objects for name in ("ndarray", "Transition", "list", "bytes")] == [2] * 4
+    assert types["ndarray"].bytes == pytest.approx(102_400, rel=0.01)
+    assert types["bytes"].bytes == 200
+    assert (types["bytes"].inside[0], types["bytes"].inside[-1]) == ("Transition", "list")
+    assert "by type  ndarray: 2 per call, 100 KiB" in str(report)
+    assert Report.from_dict(report.to_dict()).findings == report.findings
+
+
+def test_the_entries_of_other_containers_are_counted_too():
+    keyed, waiting, numbers = {}, queue.Queue(), itertools.count()
+    cached = functools.cache(lambda number: os.urandom(30_000))
+    for call in (
+        lambda: keyed.setdefault(next(numbers), os.urandom(30_000)),
+        lambda: waiting.put(os.urandom(30_000)),
+        lambda: cached(next(numbers)),
+    ):
+        grown = by_type(call)[1]["bytes"]
+        assert (grown.objects, grown.bytes) == (1, sys.getsizeof(bytes(30_000)))
+        keyed.clear(), waiting.queue.clear()
+
+
+def test_an_entry_that_is_too_large_to_walk_gives_no_figures():
+    kept = []
+    report, types = by_type(lambda: kept.append([[None] * 2 * MOST_OBJECTS_IN_ENTRY]))
+    assert (report.verdict, types) == ("leak", {})
+
+
+def test_sizing_and_drawing_run_none_of_the_users_code_and_show_no_value():
+    called, kept = [], []
+
+    def hook(name):
+        return lambda *_: called.append(name)
+
+    names = ("__repr__", "__sizeof__", "__len__", "__iter__", "__reversed__", "__getattr__")
+    hooks = {name: hook(name) for name in names}
+    watching = type("Watching", (type,), {name: hook(name) for name in ("__eq__", "__repr__")})
+    classes = [type(name, (), {name: each}) for name, each in hooks.items()]
+    classes += [type("Disguised", (), {"__class__": property(hook("__class__"))})]
+    classes += [watching("Watched", (), {}), type("Table", (dict,), hooks)]
+
+    def keep():
+        made = [each() for each in classes]
+        proxies = [*map(weakref.proxy, made), MappingProxyType(made[-1])]
+        kept.append((made, proxies, {"password": f"hunter{1 + 1}" * 9000}))
+
+    report, types = by_type(keep)
+    page = report._repr_html_()
+    assert "str" in types and called == []
+    assert "hunter2" not in report.to_json() + page + "".join(pictures(page))

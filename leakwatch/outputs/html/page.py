@@ -15,6 +15,7 @@ from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import device_chart, is_about_a_device
+from leakwatch.outputs.html.picture import picture
 from leakwatch.outputs.html.processes import process_rows
 from leakwatch.outputs.html.series import Series, read_series
 from leakwatch.outputs.html.total import forecast_chart, total_chart
@@ -50,7 +51,7 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["with_code"] = _with_code
-    helpers = (masked_source, node_name, place, process_rows, short_path, source_lines)
+    helpers = (masked_source, node_name, picture, place, process_rows, short_path, source_lines)
     environment.globals.update({each.__name__: each for each in helpers})
     environment.globals.update(text=text, usage_text=usage_text, units=units)
     return environment.get_template("page.html")
