@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from leakwatch.checks import envs
 from leakwatch.checks.checker import Checker
-from leakwatch.checks.envs import check_calls
 from leakwatch.report import Report
 from leakwatch.settings import Options, Settings, count_of_seconds, is_on
 
@@ -31,7 +31,7 @@ def check_env(
         raise TypeError(f"leakwatch: env_kwargs must be a dict, not {type(env_kwargs).__name__}")
     raises = is_on("raise_on_leak", raise_on_leak or False)
     return _raise_if_leaking(
-        check_calls(env, env_kwargs or {}, _checker(settings, seconds)), raises
+        envs.check_env(env, env_kwargs or {}, _checker(settings, seconds)), raises
     )
 
 

@@ -18,7 +18,7 @@ from leakwatch.support.extras import needs
 from leakwatch.support.masking import masked
 
 
-def check_calls(
+def check_env(
     source: str | Callable[..., Any], arguments: Mapping[str, Any], checker: Checker
 ) -> Report:
     if not (isinstance(source, str) or callable(source)):

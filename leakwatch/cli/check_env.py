@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
+from leakwatch.checks import envs
 from leakwatch.checks.checker import Checker
-from leakwatch.checks.envs import check_calls
 from leakwatch.cli.common import Failure, json_option, read_settings, settings_options, show
 from leakwatch.outputs import text
 from leakwatch.run.folder import default_path
@@ -47,7 +47,7 @@ def check_env(
     )
     try:
         with contextlib.redirect_stdout(sys.stderr):  # an env's prints are no part of the answer
-            found = check_calls(env, arguments, checker)
+            found = envs.check_env(env, arguments, checker)
     except Exception as error:  # noqa: BLE001 - whatever the user's env raises
         reason = " ".join(masked(str(error)).split())
         raise Failure(f"could not run {env}: {type(error).__name__}: {reason}") from None
