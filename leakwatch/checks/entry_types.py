@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter, deque
+from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -22,7 +23,7 @@ MOST_OBJECTS, MOST_OBJECTS_IN_ENTRY = 100_000, 30_000
 
 _CONTAINERS: tuple[Any, ...] = (list, deque, dict, set, frozenset, tuple)
 _name_of = vars(type)["__name__"].__get__  # a metaclass cannot intercept this
-_Found = list[tuple[object, tuple[str, ...]]]  # objects, each with the types that it is inside
+_Found = list[tuple[Any, tuple[str, ...]]]  # objects, each with the types that it is inside
 
 
 def growth_by_type(paths: list[Paths], detail: HolderDetail, calls: int) -> tuple[TypeGrowth, ...]:
@@ -64,7 +65,7 @@ def _inner_container(holder: object, length: int) -> object:
     return next((it for it in parts if _length(it) >= length), ())
 
 
-def _newest_entries(container: Any, count: int) -> list[tuple[object, ...]]:
+def _newest_entries(container: Any, count: int) -> Sequence[tuple[object, ...]]:
     """The oldest of them first. Each is one object, or a dict's key and value."""
     if (kind := _container_type(container)) is dict:
         return list(islice(reversed(dict.items(container)), count))[::-1]
@@ -87,6 +88,6 @@ def _unseen_objects(entry: tuple[object, ...], seen: dict[int, object]) -> _Foun
         if len(found) + _length(item) > MOST_OBJECTS_IN_ENTRY:
             return None
         # The collector is not told of a dict's keys if they are all strings.
-        keys = list(dict.keys(item)) if _container_type(item) is dict else []  # type: ignore[arg-type]
+        keys = list(dict.keys(item)) if _container_type(item) is dict else []
         add(gc.get_referents(item)[:MOST_OBJECTS_IN_ENTRY] + keys, (*inside, _name_of(type(item))))
     return found
