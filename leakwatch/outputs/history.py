@@ -115,9 +115,8 @@ def _rows(report: Report) -> dict[str, list[int | None]]:
     growing = {(finding.node, finding.pid) for finding in report.findings}
 
     def priority(process: Process) -> tuple[bool, int]:
-        return (process.node, process.pid) not in growing, -(
-            process.vitals.own_bytes if process.vitals else 0
-        )
+        size = process.vitals.own_bytes if process.vitals else 0
+        return (process.node, process.pid) not in growing, -size
 
     main, *others = report.processes
     rows: dict[str, list[int | None]] = {}

@@ -69,13 +69,12 @@ def rate(group: Sequence[Finding]) -> str:
         counted = group[0].kind in COUNTED_KINDS
         return f"{units.number(value)} {group[0].kind}" if counted else units.size(value)
 
-    if all(each.verdict == "bounded" and not each.active for each in group):
-        return f"{amount(sum(each.size or 0 for each in group))}, now level"
-    if (
-        all(each.verdict == "bounded" and not each.per_second for each in group)
-        and group[0].kind == "garbage"
-    ):
-        return f"{amount(sum(each.size or 0 for each in group))} between two collections"
+    size = amount(sum(each.size or 0 for each in group))
+    if all(each.verdict == "bounded" for each in group):
+        if not any(each.active for each in group):
+            return f"{size}, now level"
+        if group[0].kind == "garbage" and not any(each.per_second for each in group):
+            return f"{size} between two collections"
     parts = []
     per_second = sum(each.per_second or 0 for each in group)
     if per_second and not group[0].call:
@@ -84,7 +83,7 @@ def rate(group: Sequence[Finding]) -> str:
         parts.append(f"{amount(per_step)} per {_step(group[0])}")
     if memory := sum(each.bytes_per_second or 0 for each in group):
         parts.append(f"with {units.size(memory * 60)}/min of their memory")
-    text = ", ".join(parts) or f"{amount(sum(each.size or 0 for each in group))} so far"
+    text = ", ".join(parts) or f"{size} so far"
     devices = first_few(list({each.device or "the GPU" for each in group}))
     device = plain(f" on {devices}") if group[0].kind == "gpu" else ""
     stopped = "" if any(each.active for each in group) else ", now stopped"

@@ -23,7 +23,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
 _GENERATED = "|".join(name for library in LIBRARIES for name in library.generated_files)
 _INSTALLED = re.compile(rf"[/\\]((site|dist)-packages[/\\]|{_GENERATED})")
-BY_VALUE = BY_VALUE_FILE
+BY_VALUE = BY_VALUE_FILE  # the file name of a function that was pickled with its code
 # The made-up file names of code that the user typed, or that was sent to a worker.
 _TYPED = ("<stdin>", "<python-input-", *(name for it in LIBRARIES for name in it.user_code_files))
 

@@ -92,10 +92,8 @@ class Monitor:
         self._cost_seconds = self._between_steps_seconds = 0.0
         self._exact_for: set[int] = set()
         self._own_faults = 0
-        self._is_first_call, self._is_new_call = (
-            True,
-            False,
-        )  # a call is new until its first reading
+        self._is_first_call = True
+        self._is_new_call = False  # a watched call has begun since the last reading
 
     def _new_explainer(self, judge: Judge, tracer: Tracer | None) -> Explainer:
         return Explainer(

@@ -48,9 +48,8 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
     ):
         return []
     measured = suspect.measured
-    groups = _merged(
-        _without_turnover(_groups(suspect, inspection), measured.per_second), inspection
-    )
+    groups = _without_turnover(_groups(suspect, inspection), measured.per_second)
+    groups = _merged(groups, inspection)
     if not groups:
         return []
     traced = sum(group.per_second for group in groups)

@@ -69,10 +69,10 @@ def _blame_call(call: Call) -> Blame:
 
 def _for_lost_objects(evidence: Evidence) -> Blame:
     inspection = evidence.inspection
-    keepers = _distinct(inspection.keepers)
-    if len(keepers) == 1:
-        return replace(_blame_call(keepers[0]), keeping_call=keepers[0])
-    suspects = keepers or _distinct(inspection.handed_to)
+    keeping = _distinct(inspection.keepers)
+    if len(keeping) == 1:
+        return replace(_blame_call(keeping[0]), keeping_call=keeping[0])
+    suspects = keeping or _distinct(inspection.handed_to)
     # Blame the outermost extension, since an inner one only made the object on its behalf.
     maker = next(reversed(evidence.beneath.native), None)
     if not suspects:

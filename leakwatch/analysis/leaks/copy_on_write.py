@@ -37,18 +37,10 @@ class CopyOnWriteTracker:
         if not self._recent or self._recent[-1][1] < LEAST_BYTES:
             return None
         (then, before), (now, copied) = self._recent[0], self._recent[-1]
-        gain, seconds, steps = (
-            max(copied - before, 0),
-            now.seconds - then.seconds,
-            now.step - then.step,
-        )
-        growth = Growth(
-            then,
-            now,
-            0,
-            copied,
-            gain / seconds if seconds else 0,
-            gain / steps if steps > 0 else None,
-        )
+        gain = max(copied - before, 0)
+        seconds, steps = now.seconds - then.seconds, now.step - then.step
+        per_second = gain / seconds if seconds else 0
+        per_step = gain / steps if steps > 0 else None
+        growth = Growth(then, now, 0, copied, per_second, per_step)
         finding = decide(Evidence("copy_on_write", growth, room_bytes=self._inherited - copied))
         return finding and replace(finding, active=gain > MIB or not seconds, id=FINDING_ID)

@@ -138,8 +138,7 @@ typedef struct {
 
 static int note_function(PyObject *object, void *context) {
     Search *search = context;
-    /* Python 3.10's collector clears a function's code some time before it frees the function. */
-    PyCodeObject *code = PyFunction_Check(object) ? (PyCodeObject *)PyFunction_GET_CODE(object) : NULL;
+    PyCodeObject *code = has_code(object) ? (PyCodeObject *)PyFunction_GET_CODE(object) : NULL;
     if (!code || PyUnicode_Compare(code->co_filename, search->file)) return is_late(&search->deadline);
     PyObject **item = column_add(&search->found, sizeof *item);
     if (item) *item = object;

@@ -152,9 +152,6 @@ static int is_sought(const char *name, PyObject *value, void *context) {
     return value == search->value;
 }
 
-/* Python 3.10's collector clears a function's code some time before it frees the function. */
-static bool has_code(PyObject *object) { return PyFunction_Check(object) && PyFunction_GET_CODE(object); }
-
 static PyObject *link_to(const Place *place, const Child *child) {
     PyObject *parent = place->object, *key = child->key, *value;
     RunningFrame *frame = parent && is_generator(parent) ? generator_frame(parent) : place->frame;

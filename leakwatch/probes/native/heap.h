@@ -53,6 +53,9 @@ static inline void *column_add(Column *column, size_t size) {
 #define ITEMS(column, Item) ((Item *)(column).data)
 #define COUNT(column, Item) ((column).size / sizeof(Item))
 
+/* Python 3.10's collector clears a function's code some time before it frees the function. */
+static inline bool has_code(PyObject *object) { return PyFunction_Check(object) && PyFunction_GET_CODE(object); }
+
 /* For qsort and bsearch, over any items whose first member is an address. */
 static inline int by_address(const void *first, const void *second) {
     uintptr_t a, b;

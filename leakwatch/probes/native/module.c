@@ -168,12 +168,6 @@ PyObject *frame(PyObject *self, PyObject *arguments) {
     return Py_BuildValue("NiN", string_of(found->file), found->line, string_of(found->function));
 }
 
-PyObject *small_object_stats(PyObject *self, PyObject *unused) {
-    char text[8192] = "";
-    if (!pymem_print_stats(text, sizeof text - 1)) Py_RETURN_NONE;
-    return PyBytes_FromString(text);
-}
-
 PyObject *open_high(PyObject *self, PyObject *arguments) {
     PyObject *path, *encoded;
     int flags, descriptor;

@@ -165,14 +165,15 @@ void pymem_init(void) {
 
 /* CPython prints its small-object figures only while its own `malloc` is installed. Only `malloc` is swapped back,
  * since a subinterpreter's thread may free a sampled object meanwhile. */
-bool pymem_print_stats(char *text, size_t size) {
-    FILE *stream = fmemopen(text, size, "w");
-    if (!stream) return false;
+PyObject *small_object_stats(PyObject *self, PyObject *unused) {
+    char text[8192] = "";
+    FILE *stream = fmemopen(text, sizeof text - 1, "w");
+    if (!stream) Py_RETURN_NONE;
     PyMemAllocatorEx top;
     PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &top);
     PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &(PyMemAllocatorEx){top.ctx, pristine.malloc, top.calloc, top.realloc, top.free});
     bool printed = _PyObject_DebugMallocStats(stream);
     PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &top);
     fclose(stream);
-    return printed;
+    return printed ? PyBytes_FromString(text) : Py_NewRef(Py_None);
 }

@@ -321,7 +321,6 @@ void pymem_wrap(void);
 void pymem_unwrap(void);
 void pymem_set_working(bool is_working);
 void pymem_see_every_block(bool is_wanted);
-bool pymem_print_stats(char *text, size_t size);
 
 /* collector.c and invitation.c: other work that is done from within Python's allocator */
 
