@@ -12,20 +12,42 @@ import pytest
 from benchmarks import trial
 from benchmarks.catalog import CASES, SCENARIOS
 from benchmarks.out_of_memory import confinement, scoring
+from leakwatch.support.clock import real_seconds
 
 ROOT = Path(__file__).parent.parent
-PATIENCE = 420
+PATIENCE = 800
 IMPORT_PATH = f"{SCENARIOS}:{ROOT}"
+# What a framework imports only because it is installed. That can double the time of its import.
+OPTIONAL_IMPORTS = {
+    "torch": "tensorflow",
+    "stable_baselines3": "tensorflow",
+    "rllib": "tensorflow",
+    "lightning": "tensorflow transformers scipy matplotlib",
+    "transformers": "tensorflow scipy sklearn pandas",
+    "keras": "tensorflow jax scipy sklearn pandas matplotlib IPython",
+    "tensorflow": "jax scipy sklearn pandas matplotlib IPython",
+}
 
 
-def import_path_for(script):
-    needs_tensorflow = script.suffix != ".py" or re.search("keras|tensorflow", script.read_text())
-    return IMPORT_PATH if needs_tensorflow else f"{IMPORT_PATH}:{ROOT}/tests/without_tensorflow"
+def variables_for(script, *arguments, **given):
+    """A program's environment, in which the optional packages that it does not name are hidden."""
+    source = Path(script).read_text() if Path(script).suffix == ".py" else ""
+    named = set(re.findall(r"\w+", f"{source} {arguments} {given.values()}"))
+    if "keras" in named and ("TensorBoard" in named or not named & {"jax", "torch"}):
+        named.add("tensorflow")  # Keras's default back end, and what writes its events
+    if "jax" in named:
+        named.add("scipy")  # which it requires
+    optional = {each for name in named for each in OPTIONAL_IMPORTS.get(name, "").split()}
+    if not (hidden := optional - named):
+        return {"PYTHONPATH": IMPORT_PATH, **given}
+    path = f"{IMPORT_PATH}:{ROOT}/tests/hiding"
+    return {"PYTHONPATH": path, "HIDDEN_PACKAGES": " ".join(hidden), **given}
 
 
 def assert_right(case, folder, **environment):
-    environment = {"PYTHONPATH": import_path_for(case.script), **environment}
-    outcome = trial.run(case, folder, PATIENCE, healthy_seconds=16, **environment)
+    environment = variables_for(case.script, *case.arguments, **environment)
+    limit = PATIENCE / real_seconds(1)
+    outcome = trial.run(case, folder, limit, healthy_seconds=16, **environment)
     assert outcome.wrong == [], f"{outcome.output}\n{json.dumps(outcome.report, indent=1)[:6000]}"
     return outcome.report
 
@@ -94,7 +116,7 @@ class Program:
 def start(source, *arguments, launcher=(), folder="logs", **environment):
     folder = Path(folder).absolute()
     script = source if isinstance(source, Path) else write(source)
-    environment = {"PYTHONPATH": import_path_for(script), **environment}
+    environment = variables_for(script, *arguments, **environment)
     with trial.running([*launcher, script, *arguments], folder, **environment) as process:
         yield Program(process, folder)
 

@@ -12,7 +12,7 @@ import termios
 from collections import defaultdict
 from pathlib import Path
 
-from tests.programs import IMPORT_PATH
+from tests.programs import variables_for
 
 WIDTH = 100
 
@@ -42,7 +42,7 @@ def screen(output):
 
 
 def lines_of(arguments, where, **environment):
-    environment = {**os.environ, "PYTHONPATH": IMPORT_PATH, "TERM": "xterm", **environment}
+    environment = {**os.environ, "TERM": "xterm", **variables_for(*arguments, **environment)}
     environment["COLUMNS"] = str(WIDTH)
 
     def start(stream):

@@ -58,7 +58,7 @@ BARS = """
 
 @pytest.mark.parametrize(("where", "more"), [("terminal", ["keras"]), ("file", []), ("pipe", [])])
 def test_each_message_is_whole_and_each_bar_ends(where, more):
-    lines = lines_of([write(BARS), *more], where, KERAS_BACKEND="numpy")
+    lines = lines_of([write(BARS), *more], where, KERAS_BACKEND="jax")
     bars = ["plain", "on_stdout", "nested", "of_sb3", "three_rows", *(f"of_{it}" for it in more)]
     for way in ("alone", "rank", "logging"):
         for bar in bars:
