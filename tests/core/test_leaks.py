@@ -16,7 +16,7 @@ CHOSEN = with_twins(
     "episode_dict", "info_list", "text_log string", "at_evaluation", "full_ring", "endless_episode", "two_at_once",
     "wrapped_reward", "exit_handlers", "asyncio_tasks",
     "native thread", "native mmap", "native incref", "native pool", "handles threads", "handles sockets",
-    "piling_workers fork", "pickler_memo",
+    "piling_workers fork", "pickler_memo", "native decref",
     "filling array", "filling list", "filling file", "filling shared", "fragmentation",
     "plain_workers forkserver", "plain_workers spawn", "plain_workers fork early", "simulator_binary",
 )  # fmt: skip
@@ -25,6 +25,11 @@ CHOSEN = with_twins(
 @pytest.mark.parametrize("case", CHOSEN, ids=name_of)
 @pytest.mark.fast_clock
 def test_the_answer_is_right(case, tmp_path):
+    assert_right(case, tmp_path)
+
+
+@pytest.mark.parametrize("case", with_twins("episode_dict"), ids=name_of)
+def test_the_answer_is_right_in_real_time(case, tmp_path):
     assert_right(case, tmp_path)
 
 

@@ -32,6 +32,11 @@ def test_a_leaking_runner_on_the_old_stack(tmp_path):
     assert_right(case, tmp_path)
 
 
+@pytest.mark.slow
+def test_a_replay_buffer_within_its_capacity_is_bounded(tmp_path):
+    assert_right(CASES["rllib_training DQN"], tmp_path)
+
+
 def test_the_healthy_twin_with_a_watch_in_every_role():
     roles = {"main", "env runner 1", "env runner 2", "evaluation runner 1", "aggregator 0"}
     if version("ray").startswith("2.40."):  # its new stack fails with aggregators, watched or not
