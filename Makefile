@@ -35,7 +35,7 @@ demo: .venv/demo-ready
 # frameworks into pytest's own process are a group, so that only one worker does.
 test: setup
 	$(call compile,.venv)
-	$(ISOLATE) $(BIN)/python -m pytest -n 8 --dist loadgroup -m 'not slow' $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist loadgroup -m 'not slow' $(ARGS)
 
 test-slow: setup
 	$(call compile,.venv)

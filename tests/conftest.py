@@ -11,6 +11,14 @@ from leakwatch.support.boundary import RAISE_VARIABLE
 
 # How much faster leakwatch's clock runs in a test that is marked `fast_clock`.
 FAST_CLOCK_SPEED = 4
+LONGEST = (
+    "test_out_of_memory",
+    "test_leaks",
+    "test_ray",
+    "test_rllib",
+    "test_install",
+    "test_scenarios",
+)
 
 settings.register_profile(
     "seeded",
@@ -28,9 +36,14 @@ sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
 
 def pytest_collection_modifyitems(items):
-    """Spreads the frameworks' tests, which keep a core busy, evenly among the core's, which mostly wait."""
+    """Spreads the frameworks' tests, which keep a core busy, evenly among the core's, which mostly wait.
+
+    The longest go first, so that no worker is left alone with one of them at the end.
+    """
     core = [item for item in items if item.path.parent.name == "core"]
     others = [item for item in items if item.path.parent.name != "core"]
+    for part in (core, others):
+        part.sort(key=lambda item: [*LONGEST, item.path.stem].index(item.path.stem))
     places = {item: at / len(part) for part in (core, others) for at, item in enumerate(part)}
     items.sort(key=places.get)
 

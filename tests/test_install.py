@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -66,7 +65,7 @@ def test_installing(way):
     # The tests run with no network, so the dependencies are lent from this environment.
     call(sys.executable, "-m", "venv", "--without-pip", "fresh")
     (packages,) = Path("fresh").absolute().glob("lib/*/site-packages")
-    (packages / "lent.pth").write_text(site.getsitepackages()[0])
+    (packages / "lent.pth").write_text(str(Path(pytest.__file__).parents[1]))
     compiler = {"CC": "/no/such/compiler"} if way == "no compiler" else {}
     flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
     call("fresh/bin/python", "-m", "pip", "install", *flags, target, **compiler)

@@ -39,9 +39,10 @@ def test_a_session_may_end_while_numpy_reports_an_array_without_the_gil():
 @pytest.mark.fast_clock
 def test_always_logs_a_snapshot_at_each_reading_and_leaves_a_users_session_as_it_was():
     program = run(LEAKS + """
+    from leakwatch import LeakWatch  # first, or each snapshot would have all that it imports
     tracemalloc.start(3)
     early = os.urandom(999)
-    with leakwatch.LeakWatch(snapshots="always") as watch:
+    with LeakWatch(snapshots="always") as watch:
         while watch.report.verdict != "leak":
             step(watch)
     assert tracemalloc.get_traceback_limit() == 3 and tracemalloc.get_object_traceback(early)

@@ -32,6 +32,7 @@ def test_a_cachetools_cache(maxsize, cap):
     assert count_and_cap(cache) == (20, cap)
 
 
+@pytest.mark.xdist_group("frameworks")
 def test_rllibs_replay_buffers():
     from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
     from ray.rllib.env.single_agent_episode import SingleAgentEpisode

@@ -12,6 +12,7 @@ import pytest
 
 from leakwatch.libraries import LIBRARIES, MODELS
 
+pytestmark = pytest.mark.xdist_group("frameworks")
 each_library = pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.package)
 
 

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 
 from benchmarks.boards import board
+
+pytestmark = pytest.mark.xdist_group("frameworks")
 
 
 @pytest.fixture
@@ -25,6 +26,7 @@ def watch(lightning):
 
 def fit(lightning, callbacks, on_batch=lambda phase, step: None, **settings):
     """Eight batches in an epoch, and two in a validation."""
+    import torch
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -55,6 +57,8 @@ def fit(lightning, callbacks, on_batch=lambda phase, step: None, **settings):
 def test_the_stop_waits_for_no_minimum_and_leaves_a_checkpoint(
     lightning, watch, moment, steps, validations
 ):
+    import torch
+
     batches = []
 
     def on_batch(*now):

@@ -1,22 +1,24 @@
 """The facts about the frameworks' objects and counters that the probes lean on."""
 
+import importlib
 import inspect
 
-import numpy as np
 import pytest
-import torch
 
 from leakwatch.probes.devices.counters import Counters
 from leakwatch.support.boundary import Boundary
 from tests.frameworks.seeing import path_to
 from tests.programs import run
 
+pytestmark = pytest.mark.xdist_group("frameworks")
+
 MIB = 2**20
 
 
-@pytest.mark.parametrize("make", [np.ones, torch.ones])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("entries", [4, 1000])
-def test_a_buffer_counts_once_however_many_views_it_has(make, entries):
+def test_a_buffer_counts_once_however_many_views_it_has(library, entries):
+    make = importlib.import_module(library).ones
     base, own = make(4 * MIB), [make(10_000) for _ in range(entries)]
     expected = base.nbytes + entries * own[0].nbytes
     holder = [(base[number:], each, each[:5]) for number, each in enumerate(own)]
@@ -25,6 +27,8 @@ def test_a_buffer_counts_once_however_many_views_it_has(make, entries):
 
 
 def test_a_tensor_subclass_is_measured_without_running_its_code():
+    import torch
+
     class Hostile(torch.Tensor):
         @classmethod
         def __torch_function__(cls, *arguments, **keywords):
@@ -35,6 +39,8 @@ def test_a_tensor_subclass_is_measured_without_running_its_code():
 
 
 def test_reading_the_counters_does_not_start_cuda():
+    import torch
+
     assert "device" in inspect.signature(torch.cuda.memory_stats_as_nested_dict).parameters
     assert Counters(Boundary().attempt).read() == []
     assert not torch.cuda.is_initialized()

@@ -1,19 +1,26 @@
 from pathlib import Path
 
 import pytest
-import torch
-from huggingface_hub.utils import filter_repo_objects
-from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from benchmarks.boards import board
-from leakwatch.transformers import LeakWatchCallback
 from tests.programs import run
+
+pytestmark = pytest.mark.xdist_group("frameworks")
+
+
+def new_watch(**settings):
+    from leakwatch.transformers import LeakWatchCallback
+
+    return LeakWatchCallback(**settings)
 
 
 @pytest.mark.parametrize(("is_pushed", "name"), [(True, "_leakwatch"), (False, "leakwatch")])
 def test_the_folder_is_one_that_any_trainers_push_leaves_out(is_pushed, name):
+    from huggingface_hub.utils import filter_repo_objects
+    from transformers import TrainerControl, TrainerState, TrainingArguments
+
     arguments = TrainingArguments("out", push_to_hub=is_pushed, hub_model_id="nobody/nothing")
-    callback = LeakWatchCallback()
+    callback = new_watch()
     callback.on_train_begin(arguments, TrainerState(max_steps=1), TrainerControl())
     callback.on_train_end()
     assert Path("out", name, "report.json").exists()
@@ -49,10 +56,9 @@ def test_an_upload_of_the_working_folder_has_the_users_files_and_none_of_ours():
 
 @pytest.mark.parametrize("is_training", [False, True])
 def test_an_evaluation_is_watched_and_ends_no_training(is_training):
-    callback, given = (
-        LeakWatchCallback(),
-        (TrainingArguments("out"), TrainerState(), TrainerControl()),
-    )
+    from transformers import TrainerControl, TrainerState, TrainingArguments
+
+    callback, given = new_watch(), (TrainingArguments("out"), TrainerState(), TrainerControl())
     if is_training:
         callback.on_train_begin(*given)
     callback.on_prediction_step(*given)
@@ -64,7 +70,8 @@ def test_an_evaluation_is_watched_and_ends_no_training(is_training):
 
 def trainer_of(callbacks, on_batch=lambda is_training, step: None):
     """It makes nine steps, logs at every third, and evaluates at every fourth."""
-    from transformers import Trainer
+    import torch
+    from transformers import Trainer, TrainingArguments
 
     class Model(torch.nn.Sequential):
         def forward(self, x, labels):
@@ -81,7 +88,7 @@ def trainer_of(callbacks, on_batch=lambda is_training, step: None):
 
 @pytest.mark.parametrize(("moment", "steps"), [((True, 1), 2), ((False, 4), 4), (None, 9)])
 def test_the_stop_leaves_a_checkpoint(moment, steps):
-    callback = LeakWatchCallback(stop_before_limit=True)
+    callback = new_watch(stop_before_limit=True)
 
     def on_batch(*now):
         if now == moment:
@@ -93,7 +100,7 @@ def test_the_stop_leaves_a_checkpoint(moment, steps):
 
 
 def test_the_reporters_get_the_headline_and_nothing_else_does(capsys):
-    trainer = trainer_of([LeakWatchCallback()])
+    trainer = trainer_of([new_watch()])
     trainer.train()
     (folder,) = {path.parent for path in Path().glob("**/runs/*/events.*")}
     events = board(folder)
