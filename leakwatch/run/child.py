@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import re
@@ -41,7 +42,7 @@ _DAEMONS = dict(daemon for library in LIBRARIES for daemon in library.daemons)
 class Child:
     def __init__(self, process: psutil.Process) -> None:
         self.pid, self._identity = process.pid, liveness.identity_of(process.pid)
-        self._heard_at = 0.0
+        self.heard_at = math.inf  # in this call; an idle worker may never see its invitation
         self.inside: Report | None = None  # its own watch's latest
         self.vitals: Vitals | None = None
         self.readings = 0
@@ -63,9 +64,6 @@ class Child:
     @property
     def inherited_bytes(self) -> int | None:
         return self._rollup.inherited_bytes if self._rollup else None
-
-    def hear(self, snapshot: Report) -> None:
-        self.inside, self._heard_at = snapshot, timestamp()
 
     def read(self, moment: Moment) -> bool:
         """False once it has ended."""
@@ -120,11 +118,7 @@ class Child:
 
     def snapshot(self, role: tuple[str, int] | None) -> Report:
         part = self.inside or self._from_outside()
-        if (
-            self.inside
-            and not part.has_ended
-            and liveness.state_of(True, self._heard_at) == "silent"
-        ):
+        if not part.has_ended and liveness.state_of(True, self.heard_at) == "silent":
             part = fallen_silent(part)
         process = part.processes[0]
         labels: dict[str, object] = {"vitals": self._merged_vitals(process.vitals)}

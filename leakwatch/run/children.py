@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing  # noqa: F401 - for `routes.offer`, which must not import on our thread
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -18,7 +19,7 @@ from leakwatch.report import Report
 from leakwatch.run.child import Child
 from leakwatch.run.descendants import Descendants
 from leakwatch.support.budget import Budget
-from leakwatch.support.clock import monotonic
+from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.transports import routes, spool
 from leakwatch.transports.link import Instructions
 
@@ -81,7 +82,7 @@ class ChildProcesses:
         routes.offer(self._spool.path)
         for child in self._children.values() if is_new else ():
             if child.inside:  # its watch ended with the last call
-                child.hear(child.inside)
+                child.heard_at = math.inf
                 self._spool.invite(child.pid)
 
     def declare_independent(self) -> None:
@@ -172,7 +173,7 @@ class ChildProcesses:
         moment = self._moment(progress)
         for child in children:
             if news := self._spool and self._spool.news(child.pid):
-                child.hear(news)
+                child.inside, child.heard_at = news, timestamp()
             is_alive = child.read(moment)
             if self._spool:
                 child.read_peak(self._spool.path)

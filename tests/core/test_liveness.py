@@ -176,6 +176,26 @@ def test_a_silent_worker_takes_the_all_clear_away_until_it_is_heard_again():
         program.until(is_well)
 
 
+@pytest.mark.fast_clock(speed=10)
+def test_a_worker_that_is_idle_in_a_later_call_is_not_called_silent():
+    program = run("""
+        import multiprocessing, os, leakwatch, tests.fast_time as time
+        def grow(kept=[]):
+            kept.append(os.urandom(200_000))
+        pool, watch = multiprocessing.get_context("fork").Pool(1), leakwatch.LeakWatch()
+        with watch:
+            while [each.watched for each in watch.report.processes] != ["inside", "inside"]:
+                pool.apply(grow), time.sleep(0.1)
+        time.sleep(5)
+        with watch:
+            until = watch.report.updated + 75
+            while watch.report.updated < until:
+                time.sleep(1)
+        pool.terminate()
+    """)
+    assert "has not reported" not in program.output
+
+
 @needs_namespaces
 def test_containers_with_equal_pids_and_one_temporary_folder_keep_their_spools(tmp_path):
     Path("tmp").mkdir()
