@@ -60,7 +60,7 @@ class Folder:
         self.path, self._job = path, job
         self.moved_aside: Path | None = None  # where the files of the run before have gone
         self._name = ""
-        self._lock_text = b""
+        self._lock_text, self._has_held = b"", False
 
     def claim(self) -> Path:
         """Called before each report, since anything may have happened to the folder."""
@@ -125,11 +125,13 @@ class Folder:
             if lock is None:
                 return False
             text = os.read(lock, _LONGEST_LOCK_BYTES)
-            if (earlier := text.decode(errors="replace").partition("\n")[0]) != self._name:
-                if _lives(holder_of(self.path, text)):
-                    return False
-                if not keeps_files:
-                    self.moved_aside = _move_aside(self.path, earlier)
+            if _lives(holder_of(self.path, text)):
+                return False
+            # A run in another container may have the very same name, so the name alone is no proof.
+            earlier = text.decode(errors="replace").partition("\n")[0]
+            if not (keeps_files or (self._has_held and earlier == self._name)):
+                self.moved_aside = _move_aside(self.path, earlier)
+            self._has_held = True
             self._lock_text = f"{self._name}\n{liveness.own_identity()}\n{self._job}".encode()
             os.lseek(lock, 0, os.SEEK_SET)
             os.ftruncate(lock, os.write(lock, self._lock_text))

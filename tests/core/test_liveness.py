@@ -13,9 +13,12 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.catalog import RUN
+from benchmarks.made_up import process_report
 from leakwatch import LeakWatch
 from leakwatch.cli import main
+from leakwatch.outputs.report_file import write_report
 from leakwatch.probes import liveness
+from leakwatch.run import folder
 from leakwatch.support.clock import timestamp
 from leakwatch.transports import spool
 from tests.core.test_launching import needs_namespaces
@@ -46,8 +49,8 @@ GETS_STUCK = """
 """
 
 
-def report_of(folder):
-    return json.loads(CliRunner().invoke(main, ["report", str(folder), "--json"]).stdout)
+def report_of(logs):
+    return json.loads(CliRunner().invoke(main, ["report", str(logs), "--json"]).stdout)
 
 
 def executing(*words):
@@ -89,13 +92,13 @@ def test_a_container_that_is_killed_whole_is_explained_at_once(launcher, teller,
         (first,) = psutil.Process(program.process.pid).children()
         first.kill()  # the kernel then kills all others in its namespace
         program.process.wait()
-    folder = program.folder
+    logs = program.folder
     if teller == "the next run":
-        with LeakWatch(log_dir=folder):
+        with LeakWatch(log_dir=logs):
             pass
-        (folder,) = folder.glob("run-*")
+        (logs,) = logs.glob("run-*")
         assert caplog.text.count("the earlier run") == caplog.text.count("out of memory") == 1
-    report = report_of(folder)
+    report = report_of(logs)
     assert (report["state"], report["verdict"] != "stable") == ("killed", True)
     assert report["out_of_memory"]["uses"][0]["sites"][0]["line"] == 7
 
@@ -194,6 +197,18 @@ def test_a_worker_that_is_idle_in_a_later_call_is_not_called_silent():
         pool.terminate()
     """)
     assert "has not reported" not in program.output
+
+
+@pytest.mark.parametrize("is_first_over", [False, True])
+def test_two_runs_with_one_name_do_not_write_the_same_files(is_first_over, monkeypatch):
+    """Containers that start in the same second have the same pids too."""
+    monkeypatch.setattr(folder, "_run_name", lambda: "20260101-000000-7")
+    first, second = folder.Folder(Path("logs")), folder.Folder(Path("logs"))
+    write_report(first.claim(), process_report(7, "main"))
+    if is_first_over:
+        first.release()
+    assert not (second.claim() / "report.json").exists()
+    assert len(list(Path("logs").rglob("report.json"))) == 1
 
 
 @needs_namespaces
