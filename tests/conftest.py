@@ -11,14 +11,8 @@ from leakwatch.support.boundary import RAISE_VARIABLE
 
 # How much faster leakwatch's clock runs in a test that is marked `fast_clock`.
 FAST_CLOCK_SPEED = 4
-LONGEST = (
-    "test_out_of_memory",
-    "test_leaks",
-    "test_ray",
-    "test_rllib",
-    "test_install",
-    "test_scenarios",
-)
+# The files with the longest tests.
+LONGEST = ("out_of_memory", "leaks", "ray", "rllib", "install", "scenarios")
 
 settings.register_profile(
     "seeded",
@@ -42,8 +36,9 @@ def pytest_collection_modifyitems(items):
     """
     core = [item for item in items if item.path.parent.name == "core"]
     others = [item for item in items if item.path.parent.name != "core"]
+    turns = {f"test_{name}": turn for turn, name in enumerate(LONGEST)}
     for part in (core, others):
-        part.sort(key=lambda item: [*LONGEST, item.path.stem].index(item.path.stem))
+        part.sort(key=lambda item: turns.get(item.path.stem, len(turns)))
     places = {item: at / len(part) for part in (core, others) for at, item in enumerate(part)}
     items.sort(key=places.get)
 
