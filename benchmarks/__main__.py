@@ -14,6 +14,7 @@ import inspect
 import pkgutil
 import sys
 import tempfile
+import time
 from collections import Counter
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -119,7 +120,7 @@ def install(request):
 
 def run(request, options, scratch):
     """Whether every chosen case that can run here is right."""
-    commit, has_crashed = store.current_commit(), False
+    commit, began, has_crashed = store.current_commit(), time.monotonic(), False
     folder = scratch / "results" if options.no_store else request.results_folder
     kept = store.Store(folder, request.name)
     done = {each.case for each in kept.results(request.cases, commit) if not options.again}
@@ -138,7 +139,7 @@ def run(request, options, scratch):
             kept.add(result)
             status = f"WRONG ({', '.join(result.wrong)})" if result.wrong else "right"
             status += f": {result.said}" * bool(result.said)
-        print(f"{case.name:48} {status}", flush=True)
+        print(f"{(time.monotonic() - began) / 60:5.1f} min  {case.name:48} {status}", flush=True)
     kept.update_figures(request.figures, commit)
     if folder == store.TRACKED:
         store.DOC.write_text(store.with_tables(store.DOC.read_text("utf-8")), "utf-8")

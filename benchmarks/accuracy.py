@@ -2,6 +2,7 @@
 
 import statistics
 from functools import partial
+from typing import NamedTuple
 
 from benchmarks import trial
 from benchmarks.catalog import ELSEWHERE, GROUPS
@@ -39,6 +40,25 @@ ROWS = {
         2,
     ),
     "RLlib: PPO, IMPALA, the old API stack, a learner and two nodes": (("rllib",), 1),
+}
+
+
+class Pace(NamedTuple):
+    speed: float  # of the clock, in the quick form
+    at_once: int
+
+
+# Most scenarios sleep between their steps, and so keep up with a fast clock. A busy one does not:
+# the faster the clock, the slower its leak seems, until it passes for stable.
+SLEEPING, BUSY_AND_HEALTHY = Pace(5, 6), Pace(4, 3)
+BUSY_GROUPS = {
+    **dict.fromkeys(("graphs", "sb3", "trainers"), Pace(3, 2)),
+    **dict.fromkeys(("ranks", "ray", "rllib"), Pace(2, 2)),
+}
+BUSY_SCRIPTS = {
+    **dict.fromkeys(("closed_figures", "vector_env", "loader_cache", "kept_labels"), Pace(3, 3)),
+    "piling_workers": Pace(2, 3),
+    "sb3_workers": Pace(1.5, 2),
 }
 
 
@@ -129,16 +149,21 @@ def old_frameworks():
         yield from _leaks_and_healthy("old-frameworks", row, cases)
 
 
-def _on_fast_clock(scenario, speed, record, folder):
+def _on_fast_clock(scenario, speed, variables, record, folder):
     clock.set_speed(speed)
-    recording = {"_LEAKWATCH_RECORD": str(folder / "recording")} if record else {}
+    if record:
+        variables = {**variables, "_LEAKWATCH_RECORD": str(folder / "recording")}
     limit = QUICK_PATIENCE * deadline(scenario)
-    return _result(trial.run(scenario, folder, limit, deadline(scenario), **recording))
+    return _result(trial.run(scenario, folder, limit, deadline(scenario), **variables))
 
 
-def _quick_pace(scenario, group):
-    """The speed of the clock, and how many such runs share the machine."""
-    return (5, 3) if scenario.paced else (3, 2)
+def _pace(scenario, group):
+    script = scenario.script.stem
+    if group not in BUSY_GROUPS and script not in BUSY_SCRIPTS:
+        return SLEEPING
+    if not scenario.kind:  # there is no growth to wait for
+        return BUSY_AND_HEALTHY
+    return BUSY_SCRIPTS.get(script) or BUSY_GROUPS[group]
 
 
 def quick(record=False):
@@ -146,12 +171,19 @@ def quick(record=False):
 
     With `record` and --keep, each run leaves the recordings of its processes.
     """
+    from tests.programs import variables_for  # hides the packages that only slow an import down
+
+    def case(scenario, group):
+        pace, variables = (
+            _pace(scenario, group),
+            variables_for(scenario.script, *scenario.arguments),
+        )
+        run = partial(_on_fast_clock, scenario, pace.speed, variables, record)
+        return Case(name_of(scenario), run, (group, _health(scenario)), pace.at_once)
+
     for row, (groups, _) in ROWS.items():
-        cases = []
-        for group in groups:
-            for scenario in GROUPS[group]:
-                speed, at_once = _quick_pace(scenario, group)
-                for each in with_twin(scenario):
-                    run = partial(_on_fast_clock, each, speed, record)
-                    cases.append(Case(name_of(each), run, (group, _health(each)), at_once))
+        cases = [
+            case(it, group) for group in groups for each in GROUPS[group] for it in with_twin(each)
+        ]
+        cases.sort(key=lambda case: case.at_once)  # like shares fill the machine best
         yield Figures("quick", row, cases, right_and_misses)
