@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import importlib.util
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType, MethodDescriptorType, WrapperDescriptorType
@@ -13,16 +14,17 @@ from weakref import ProxyTypes
 
 import pympler
 
-# pympler calls these. A class may define them in Python, and a proxy hands them on to one that does.
+# pympler calls these, and a class may define them in Python.
 _HOOKS = ("__sizeof__", "__len__", "__class__", "__getattr__", "__getattribute__")
-_PROXIES = (*ProxyTypes, MappingProxyType)
+# These hand such calls on to another object. A thread-local one first runs its `__init__` again.
+_PROXIES = (*ProxyTypes, MappingProxyType, threading.local)
 _NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 
 
 def size_of(item: object) -> int:
     """Where pympler would call Python code, only the object's fixed part is counted."""
     kind = type(item)
-    if type(kind) is type and kind not in _PROXIES:
+    if type(kind) is type and not issubclass(kind, _PROXIES):
         hooks = (vars(it)[name] for it in kind.__mro__[:-1] for name in _HOOKS if name in vars(it))
         if all(type(hook) in _NATIVE_METHODS for hook in hooks):
             return int(_asizeof().flatsize(item))

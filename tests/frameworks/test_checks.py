@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import sys
+import threading
 import weakref
 from collections import deque
 from pathlib import Path
@@ -209,6 +210,11 @@ def test_sizing_and_drawing_run_none_of_the_users_code_and_show_no_value():
     watching = type("Watching", (type,), {name: hook(name) for name in ("__eq__", "__repr__")})
     classes = [type(name, (), {name: each}) for name, each in hooks.items()]
     classes += [type("Disguised", (), {"__class__": property(hook("__class__"))})]
+    main = threading.get_ident()
+    on_other_thread = {
+        "__init__": lambda _: None if threading.get_ident() == main else called.append("__init__")
+    }
+    classes += [type("PerThread", (threading.local,), on_other_thread)]
     classes += [watching("Watched", (), {}), type("Table", (dict,), hooks)]
 
     def keep():

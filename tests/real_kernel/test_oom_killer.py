@@ -61,9 +61,9 @@ def assert_has_the_post_mortem(output):
 def test_a_kill_is_explained_and_the_fixed_program_fits(cgroup, watched_by, tmp_path):
     compileall.compile_dir(ROOT / "leakwatch", quiet=1)  # the guest is slow, and cannot store this
     commands = {
-        # In all it allocates more than the limit.
-        # It also has the libraries' pages charged to another cgroup. Were they the leaking run's,
-        # the kernel would drop and reload them for minutes before it killed anything.
+        # The twin allocates more than the limit too, but frees it. Coming first, it also has the
+        # libraries' pages charged to its own cgroup. Were they charged to the leaking run's, the
+        # kernel would drop and reload them for minutes before it killed anything.
         "healthy": f"{TRAIN[watched_by]} --fixed 400",
         "leaking": TRAIN[watched_by],
         "copy": "cp -a logs killed",
