@@ -114,7 +114,7 @@ class Attachment:
             if self._starts == 1 and self.session and gymnasium_workers.may_have_workers():
                 ticket_for = self.session.collector.children.ticket_for
                 self.boundary.run_on_own_thread(gymnasium_workers.send_tickets, ticket_for)
-        except BaseException:  # the program's own, after which no end hook is called
+        except BaseException:  # the program's own exception; the end hook will not be called
             self.stop()
             raise
 
@@ -195,7 +195,7 @@ class Attachment:
         self._report, self.headline = report, headline(report)
         is_growing = any(each.active for each in (*report.findings, *report.ignored))
         if is_growing and report.state == "running" and is_imminent(report.forecast):
-            self.hear_limit_is_imminent(has_turns=True)
+            self.hear_limit_is_imminent(is_across_steps=True)
         keys = {(finding.key, finding.verdict): finding for finding in report.findings}
         fresh, self._told = [keys[key] for key in keys if key not in self._told], set(keys)
         if hook := self.settings.on_finding:
@@ -203,9 +203,14 @@ class Attachment:
                 call = partial(self.boundary.call_hook, partial(hook, finding))
                 self._hooks.submit(call, key=(finding.key, finding.verdict))
 
-    def hear_limit_is_imminent(self, has_turns: bool) -> None:
-        """Without `has_turns` it is within one phase, and one that is over by the next step has fitted."""
-        if has_turns and self.settings.stop_before_limit and self.can_stop and not self.should_stop:
+    def hear_limit_is_imminent(self, is_across_steps: bool) -> None:
+        """Stops only for a rise across steps: a phase that is over by the next step has fitted."""
+        if (
+            is_across_steps
+            and self.settings.stop_before_limit
+            and self.can_stop
+            and not self.should_stop
+        ):
             self.should_stop = True
             say(
                 logging.WARNING, "leakwatch: stopping training, as its limit is about to be reached"
@@ -240,7 +245,7 @@ def _stack() -> list[FrameType]:
 
 
 def _running_lines() -> Stack:
-    """Each once, however deep a recursion is."""
+    """The lines on the calling thread's stack, each once however deep a recursion is."""
     return tuple(dict.fromkeys((each.f_code.co_filename, each.f_lineno) for each in _stack()))
 
 

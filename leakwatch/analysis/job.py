@@ -12,7 +12,10 @@ from leakwatch.report import Process, Report
 
 
 def with_ranks(snapshots: Sequence[Report], rank: int | None, node: str | None) -> list[Report]:
-    """Of the main process and its descendants, parents first. One that knows of no rank has `rank`."""
+    """Gives `rank` to each process that has none, and makes the first of any other rank its main one.
+
+    `snapshots` are those of the main process and its descendants, parents first.
+    """
     seen, labelled = {rank}, []
     for snapshot in snapshots:
         process = snapshot.processes[0]
@@ -27,7 +30,7 @@ def with_ranks(snapshots: Sequence[Report], rank: int | None, node: str | None) 
 
 
 def largest_first(snapshots: Sequence[Report], command_pid: int) -> list[Report]:
-    """Where no process is the main one, the largest stands for the run."""
+    """For a command that has no watch of its own: its largest process takes the main one's place."""
     unseen = Report(processes=(Process(command_pid, "other", watched="outside"),))
     largest = max(snapshots, key=highest_bytes, default=unseen)
     return [largest, *(each for each in snapshots if each is not largest)]
@@ -38,7 +41,7 @@ def ranks_in(report: Report) -> set[int]:
 
 
 def in_job_order(parts: Sequence[Report], rest: Report | None = None) -> list[Report]:
-    """By rank. Of a shell script's programs, the one that trains comes first, and stands for the job.
+    """Sorts ranks by number. Of a shell script's programs, the one that trains comes first.
 
     `rest` is the launcher's report, or an earlier one of the whole job. A launcher may be rank 0 itself.
     """

@@ -40,17 +40,21 @@ def merge(
     pace: Pace | None = None,
     earlier: Sequence[Finding] = (),
 ) -> Report:
-    """Takes time linear in the processes.
+    """Makes the run's report, in time linear in the number of processes.
 
-    The first snapshot stands for the run. One that has `started` is a whole run's report, such as a
-    rank's, and has been through this once already. `earlier` is from the last report.
+    The first snapshot is the main process's. A snapshot whose `started` is set is the report of a
+    whole run, such as a rank's, and has been merged once already. `earlier` are the findings of the
+    last report.
     """
-    parts = _each_process_once(snapshots)
-    runs, everyone = [it for it in parts if it.started], [p for it in parts for p in it.processes]
-    fresh = [each for part in parts if not part.started for each in part.findings]
+    snapshots = _each_process_once(snapshots)
+    runs, everyone = (
+        [it for it in snapshots if it.started],
+        [p for it in snapshots for p in it.processes],
+    )
+    fresh = [each for snapshot in snapshots if not snapshot.started for each in snapshot.findings]
     found = merge_child_findings(fresh, everyone, earlier) + [f for it in runs for f in it.findings]
     findings: list[Finding] = []
-    ignored = [finding for part in parts for finding in part.ignored]
+    ignored = [finding for snapshot in snapshots for finding in snapshot.ignored]
     for finding in found:
         (ignored if is_ignored(finding, ignore) else findings).append(finding)
     verdicts: dict[_Place, list[Verdict]] = {(f.node, f.pid): ["stable"] for f in ignored}
@@ -62,16 +66,16 @@ def merge(
         findings=tuple(sorted(findings, key=_worst_first)),
         processes=tuple(processes),
         ignored=tuple(ignored),
-        nodes=_each_node_once(node for part in parts for node in part.nodes),
-        state=_state(parts),
-        step=pace.step if pace else parts[0].step,
+        nodes=_each_node_once(node for snapshot in snapshots for node in snapshot.nodes),
+        state=_state(snapshots),
+        step=pace.step if pace else snapshots[0].step,
         started=min((run.started or 0 for run in runs), default=None),
         updated=max((run.updated or 0 for run in runs), default=None),
-        notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
-        peaks=tuple(peak for part in parts for peak in part.peaks),
-        out_of_memory=_first_death(parts),
+        notes=tuple(dict.fromkeys(note for snapshot in snapshots for note in snapshot.notes)),
+        peaks=tuple(peak for snapshot in snapshots for peak in snapshot.peaks),
+        out_of_memory=_first_death(snapshots),
     )
-    return replace(merged, forecast=_soonest(merged, parts, pace))
+    return replace(merged, forecast=_soonest(merged, snapshots, pace))
 
 
 def with_death(report: Report, found: OutOfMemory | None, ignore: Sequence[str]) -> Report:
@@ -96,21 +100,21 @@ def highest_bytes(snapshot: Report) -> int:
     return max((each.bytes for each in snapshot.peaks if not each.device), default=0)
 
 
-def _each_process_once(parts: Sequence[Report]) -> Sequence[Report]:
-    """A whole run's report may list a process that another snapshot knows better: from inside, at
-    first hand, or through fewer collectors."""
+def _each_process_once(snapshots: Sequence[Report]) -> Sequence[Report]:
+    """Where several snapshots list a process, keeps the best source: one that watches it from
+    inside, then its own snapshot, then the one that has passed through the fewest collectors."""
     best: dict[object, tuple[bool, bool, int, int]] = {}
-    for at, part in enumerate(parts):
-        collectors = 1 + sum(each.role == "main" for each in part.processes[1:])
-        for number, process in enumerate(part.processes):
+    for at, snapshot in enumerate(snapshots):
+        collectors = 1 + sum(each.role == "main" for each in snapshot.processes[1:])
+        for number, process in enumerate(snapshot.processes):
             claim = process.watched != "inside", number > 0, collectors, at
             best[_name(process)] = min(best.get(_name(process), claim), claim)
     kept = []
-    for at, part in enumerate(parts):
-        lost = {(it.node, it.pid) for it in part.processes if best[_name(it)][-1] != at}
-        if not (lost and part.started):
-            kept.append(part)
-        elif (rest := _without(part, lost)).processes:
+    for at, snapshot in enumerate(snapshots):
+        lost = {(it.node, it.pid) for it in snapshot.processes if best[_name(it)][-1] != at}
+        if not (lost and snapshot.started):
+            kept.append(snapshot)
+        elif (rest := _without(snapshot, lost)).processes:
             kept.append(rest)
     return kept
 
@@ -119,17 +123,17 @@ def _name(process: Process) -> object:
     return process.identity or (process.node, process.pid)
 
 
-def _without(part: Report, places: set[_Place]) -> Report:
+def _without(snapshot: Report, places: set[_Place]) -> Report:
     def others(items: Sequence[_OfProcess]) -> tuple[_OfProcess, ...]:
         return tuple(it for it in items if (it.node, it.pid) not in places)
 
-    death = part.out_of_memory
+    death = snapshot.out_of_memory
     return replace(
-        part,
-        processes=others(part.processes),
-        findings=others(part.findings),
-        ignored=others(part.ignored),
-        peaks=others(part.peaks),
+        snapshot,
+        processes=others(snapshot.processes),
+        findings=others(snapshot.findings),
+        ignored=others(snapshot.ignored),
+        peaks=others(snapshot.peaks),
         forecast=None,
         out_of_memory=death if death and others([death]) else None,
     )
@@ -143,16 +147,20 @@ def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
 
 
 def _verdict_without_findings(processes: Sequence[Process]) -> Verdict:
-    """A helper that has not been judged yet says nothing about the run, but a rank does."""
+    """An undecided rank or a silent process makes the run undecided. An undecided helper does not."""
     ranks = [it.verdict for it in processes if it.role == "main" and it.rank is not None]
     is_any_silent = any(each.silent and each.alive for each in processes)
     return "undecided" if "undecided" in ranks or is_any_silent else processes[0].verdict
 
 
-def _state(parts: Sequence[Report]) -> State:
+def _state(snapshots: Sequence[Report]) -> State:
     """A job is killed if a rank is, but not if one of a script's lesser programs is."""
-    ranks = [it for it in parts if it.processes and it.processes[0].rank is not None] or parts[:1]
-    states = {part.state for part in ranks} | {part.state for part in parts} - {"killed"}
+    ranks = [
+        it for it in snapshots if it.processes and it.processes[0].rank is not None
+    ] or snapshots[:1]
+    states = {snapshot.state for snapshot in ranks} | {snapshot.state for snapshot in snapshots} - {
+        "killed"
+    }
     return min(states, key=_LIVELIEST_FIRST.index)
 
 
@@ -185,22 +193,25 @@ def _each_node_once(views: Iterable[Node]) -> tuple[Node, ...]:
     )
 
 
-def _first_death(parts: Sequence[Report]) -> OutOfMemory | None:
-    """When one rank dies, the launcher ends the others, which were just as near their host's limit.
-    An error is surer than a kill, and it is the largest process that the kernel kills."""
-    dead = [part for part in parts if part.out_of_memory]
+def _first_death(snapshots: Sequence[Report]) -> OutOfMemory | None:
+    """When one rank dies, the launcher ends the others, which then look as if they had run out too.
+    So prefer a rank that raised an error, and then the largest, which is the one the kernel kills."""
+    dead = [snapshot for snapshot in snapshots if snapshot.out_of_memory]
     first = min(dead, key=lambda it: (it.state == "killed", -highest_bytes(it)), default=None)
     return first.out_of_memory if first else None
 
 
-def _soonest(merged: Report, parts: Sequence[Report], pace: Pace | None) -> Forecast | None:
+def _soonest(merged: Report, snapshots: Sequence[Report], pace: Pace | None) -> Forecast | None:
     """All processes on a node grow towards its limit together."""
-    own = [part.forecast for part in parts if part.forecast and not part.has_ended]
+    own = [
+        snapshot.forecast for snapshot in snapshots if snapshot.forecast and not snapshot.has_ended
+    ]
     shared = _each_node_once(
         node
-        for part in parts
-        for node in part.nodes
-        if node.limit and not (part.started and node.limit.source.startswith(_LIMITS_OF_ONE_RUN))
+        for snapshot in snapshots
+        for node in snapshot.nodes
+        if node.limit
+        and not (snapshot.started and node.limit.source.startswith(_LIMITS_OF_ONE_RUN))
     )
     pace = pace or Pace(merged.step, None, next((each.planned_steps for each in own), None))
     together = forecast([*merged.findings, *merged.ignored], merged.processes, shared, pace)

@@ -18,7 +18,7 @@ _OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory, Peak)
 
 
 def relabel(snapshot: Report, **labels: object) -> Report:
-    """With its first process under another role, index or rank."""
+    """Sets fields of the snapshot's own process, such as its role, and renames that process throughout."""
     process = replace(snapshot.processes[0], **labels)  # type: ignore[arg-type]
 
     def renamed(item: _OfProcess) -> _OfProcess:
@@ -41,7 +41,7 @@ def relabel(snapshot: Report, **labels: object) -> Report:
 
 
 def on_node(snapshot: Report, node: str | None) -> Report:
-    """All that has no node yet is put on this one."""
+    """Sets the node of everything in the snapshot that has none yet."""
 
     def placed(item: _OnNode) -> _OnNode:
         return item if item.node else replace(item, node=node)
@@ -61,7 +61,7 @@ def on_node(snapshot: Report, node: str | None) -> Report:
 
 
 def without_all_clear(snapshot: Report) -> Report:
-    """Nothing is known of what came after it, so it cannot be called stable."""
+    """Turns `stable` into `undecided`, since nothing is known of the time after this snapshot."""
     if snapshot.processes[0].verdict == "stable":
         snapshot = relabel(snapshot, verdict="undecided", rules_out_per_second=None)
     return replace(snapshot, verdict="undecided") if snapshot.verdict == "stable" else snapshot
@@ -81,7 +81,8 @@ def ended(snapshot: Report) -> Report:
 
 
 class Departed:
-    """Keeps the last of each name, so that workers that are replaced each epoch do not add up."""
+    """The last snapshots of processes that have ended. Only the latest of each name is kept, so that
+    workers that are replaced each epoch do not pile up."""
 
     def __init__(self) -> None:
         self._with_findings: dict[object, Report] = {}

@@ -118,17 +118,17 @@ class Checker:
             return
         try:
             self._is_checking = True
-            self._aside(lambda: self._publish("running"))
+            self._on_own_thread(lambda: self._publish("running"))
             self._say(f"checking {name} ...")
             first_step, began = self._progress.step, time.monotonic()
             calls_per_round = self._warm_up(call)
             if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
                 gc.collect()
-            self._aside(self._tracer.arm)
+            self._on_own_thread(self._tracer.arm)
             found = self._find_growth(call, calls_per_round, settle)
         finally:
             self._is_checking = False
-            self._aside(self._tracer.disarm)
+            self._on_own_thread(self._tracer.disarm)
         calls, seconds = self._progress.step - first_step, time.monotonic() - began
         for it in found:
             if not self._comes_from(inner_calls(), it):
@@ -136,7 +136,9 @@ class Checker:
                 per_second, number = (it.per_step or 0) * calls / seconds, len(self._findings) + 1
                 detail = it.holder_detail and replace(it.holder_detail, entries_per_second=None)
                 it = replace(it, call=name, id=number, per_second=per_second, holder_detail=detail)
-                self._findings.append(confirmed(self._aside(partial(self._with_types, it, calls))))
+                self._findings.append(
+                    confirmed(self._on_own_thread(partial(self._with_types, it, calls)))
+                )
         leaks = [each for each in self._findings if each.call == name and each.verdict == "leak"]
         outcome = f"leaks {text.rate(leaks[:1])}" if leaks else "clean"
         self._say(f"  {name}: {outcome} ({calls:,} calls)")
@@ -145,12 +147,12 @@ class Checker:
         self._notes.append(f"{name} was not checked: {reason}")
 
     def finish(self) -> Report:
-        report = self._aside(lambda: self._publish("finished"))
+        report = self._on_own_thread(lambda: self._publish("finished"))
         for finding in report.findings if self._settings.on_finding else ():
             self._settings.on_finding(finding)  # type: ignore[misc]
         return ShownReport.of(report, self._publisher.path if self._publisher else None)
 
-    def _aside(self, measure: Callable[[], _Result]) -> _Result:
+    def _on_own_thread(self, measure: Callable[[], _Result]) -> _Result:
         """Probes catch errors, so they run on a thread of ours, where none can be the program's."""
         results: list[_Result] = []
         self._thread.submit(lambda: results.append(measure()))
@@ -191,11 +193,11 @@ class Checker:
     def _warm_up(self, call: Callable[[], object]) -> int:
         """Returns how many calls a round may have, for all rounds to keep within the time and caps."""
         self._run(call, 1)
-        before, began, done = self._aside(self._vitals), time.monotonic(), 0
+        before, began, done = self._on_own_thread(self._vitals), time.monotonic(), 0
         while True:
             self._run(call, done + 1)
             done = 2 * done + 1
-            grown = _share_of_cap(before, self._aside(self._vitals))
+            grown = _share_of_cap(before, self._on_own_thread(self._vitals))
             spent = max(grown, (time.monotonic() - began) / self._seconds)
             if spent > 1 / 16:
                 return max(1, int(done / spent / MOST_ROUNDS))
@@ -203,7 +205,7 @@ class Checker:
     def _find_growth(
         self, call: Callable[[], object], calls_per_round: int, settle: Callable[[], object]
     ) -> list[Finding]:
-        memories, first_step = self._aside(self._memories), self._progress.step
+        memories, first_step = self._on_own_thread(self._memories), self._progress.step
         run_round = partial(self._run, call, calls_per_round)
 
         def now() -> Moment:
@@ -216,23 +218,23 @@ class Checker:
                 memory.judge.add(reading)
             return readings
 
-        first = last = self._aside(tell_judges)
+        first = last = self._on_own_thread(tell_judges)
         for rounds in range(1, MOST_ROUNDS + 1):
             run_round()
-            last = self._aside(tell_judges)
+            last = self._on_own_thread(tell_judges)
             if rounds >= LEAST_ROUNDS and _share_of_cap(first[0].vitals, last[0].vitals) >= 1:
                 break
-        suspects = self._aside(lambda: [memory.judge.review() for memory in memories])
+        suspects = self._on_own_thread(lambda: [memory.judge.review() for memory in memories])
         if any(suspects):
             settle()
             _free_caches_and_garbage()
-            settled = self._aside(lambda: self._read(memories, now()))
+            settled = self._on_own_thread(lambda: self._read(memories, now()))
             for memory, own, *readings in zip(
                 memories, suspects, first, last, settled, strict=True
             ):
                 for suspect in (each for each in own if _has_stayed(each, *readings)):
                     found = self._inspect(suspect, memory.tracer or self._tracer, run_round, now)
-                    self._aside(partial(memory.judge.conclude, suspect, found))
+                    self._on_own_thread(partial(memory.judge.conclude, suspect, found))
         return [
             replace(finding, device=memory.device.device.name if memory.device else None)
             for memory in memories
@@ -246,12 +248,12 @@ class Checker:
         run_round: Callable[[], None],
         now: Callable[[], Moment],
     ) -> Inspection:
-        described = self._aside(lambda: describe_lines([suspect], tracer))
+        described = self._on_own_thread(lambda: describe_lines([suspect], tracer))
         if not suspect.lines and suspect.metric.kind != "gpu":
             return described
-        inspector, copied = self._aside(lambda: inspect(tracer, set(suspect.lines))), now()
+        inspector, copied = self._on_own_thread(lambda: inspect(tracer, set(suspect.lines))), now()
         run_round()
-        found = self._aside(lambda: inspector.look(copied, now(), conclusive=True))
+        found = self._on_own_thread(lambda: inspector.look(copied, now(), conclusive=True))
         self._paths_to |= inspector.paths_to
         return with_lines(found, described)
 

@@ -17,7 +17,7 @@ import pympler
 # pympler calls these, and a class may define them in Python.
 _HOOKS = ("__sizeof__", "__len__", "__class__", "__getattr__", "__getattribute__")
 # These hand such calls on to another object. A thread-local one first runs its `__init__` again.
-_PROXIES = (*ProxyTypes, MappingProxyType, threading.local)
+_PROXIES: tuple[type, ...] = (*ProxyTypes, MappingProxyType, threading.local)
 _NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 
 

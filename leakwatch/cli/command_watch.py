@@ -55,11 +55,11 @@ class CommandWatch(Attachment):
                 write_report(self.folder, last := as_ended(last, status))
         return last, last.state == "killed" and not last.out_of_memory
 
-    def hear_limit_is_imminent(self, has_turns: bool) -> None:
+    def hear_limit_is_imminent(self, is_across_steps: bool) -> None:
         """Programs with a watch of their own stop themselves."""
         if self.should_stop or (self.publisher and self.publisher.is_covered):
             return
-        super().hear_limit_is_imminent(has_turns=True)
+        super().hear_limit_is_imminent(is_across_steps=True)
         if self.should_stop and sys.platform == "win32":
             os.kill(0, signal.CTRL_C_EVENT)  # to all in this console; we ignore it
         elif self.should_stop:

@@ -63,8 +63,8 @@ class WatchedRun:
         status = self._supervisor.wait()
         with boundary, self._cleanup:
             found, is_news = self._watch.close(status) if self._watch else self._close(status)
-            if found and is_news:  # it never reached its own last words
-                _show_last_words(found, status)
+            if found and is_news:  # the program died before it could print this itself
+                _show_last_report(found, status)
             remove_spool_of(identity)
         with boundary:
             if found and as_json:
@@ -111,6 +111,6 @@ def _require_working_folder() -> None:
         raise FileNotFoundError("the working folder has been deleted") from None
 
 
-def _show_last_words(found: Report, status: int) -> None:
+def _show_last_report(found: Report, status: int) -> None:
     with contextlib.suppress(OSError):  # standard error may be broken
         show(f"leakwatch: {text.circumstances(found, status)}\n{text.diagnosis(found)}", err=True)

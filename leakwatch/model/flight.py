@@ -100,7 +100,7 @@ class LimitUsage(NamedTuple):
     used_bytes: int
     own_bytes: int
     pid: int | None = None  # for a limit on each process, the one that is nearest to it
-    # As the steps went by: the run's lowest use at each, and its highest before the present one.
+    # The run's lowest use in each step, and its highest use before the present step.
     floors: Sequence[tuple[float, int]] = ()
     survived_bytes: int = 0
     others_at_start_bytes: int = 0
@@ -119,11 +119,11 @@ class RunUsage(NamedTuple):
     """The run's use of each limit and by each process, when the main process last measured it."""
 
     time: float
-    gauges: Sequence[LimitUsage]
+    gauges: Sequence[LimitUsage]  # one for each limit; stored files have this key
     processes: Sequence[ProcessUsage]  # the main process first
     step: int | None = None
     first_step: int = 0
-    has_other_ranks: bool = False  # which cannot be told from neighbours
+    has_other_ranks: bool = False  # whose memory cannot be told from that of other programs
     kill_count: int | None = None
     kill_count_file: str | None = None
     spool: str | None = None
@@ -133,9 +133,9 @@ class RunUsage(NamedTuple):
 
 @dataclass(frozen=True)
 class Recordings:
-    """All that there is to go by. Records and holdings are by pid."""
+    """Everything that a post-mortem is made from. Records and holdings are by pid."""
 
-    flight: RunUsage
+    run_usage: RunUsage
     records: Mapping[int, Record] = field(default_factory=dict)
     holdings: Mapping[int, Holdings] = field(default_factory=dict)
 
@@ -159,5 +159,5 @@ class Ending(NamedTuple):
     raised: Raised | None = None
     kill_count: int | None = None  # the cgroup's, just afterwards
     shared_memory: Limit | None = None  # likewise
-    may_be_orderly: bool = False  # as when a worker is gone, and that is all that is known
+    may_be_orderly: bool = False  # all that is known is that a worker is gone
     descriptors_per_second: float = 0.0  # between its last two reports

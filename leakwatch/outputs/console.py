@@ -32,10 +32,12 @@ class Console:
         self._told: dict[object, list[Finding]] = {}
         self._warned_of: object = None
         self._last_verdict: object = None
-        self._silent: set[str | None] = set()  # the identities of those that were said to be
+        self._silent: set[str | None] = (
+            set()
+        )  # the identities of the silent processes reported so far
 
     def take_as_told(self, report: Report) -> None:
-        """Another process has spoken for the run so far."""
+        """Notes what another process has already said of the run, so that it is not said again."""
         say, self._say = self._say, lambda level, text: None
         self.update(report, 0.0, may_wait=False)
         self._say = say
@@ -44,7 +46,7 @@ class Console:
         self._out_of_memory = death
 
     def tell_only_of_death(self, report: Report) -> None:
-        """For a part of a job. The rest is said once, for all parts."""
+        """For a rank or program of a job, whose other messages come once, from the job's report."""
         if report.out_of_memory not in (None, self._out_of_memory):
             self._tell_of_death(report)
 
@@ -87,7 +89,7 @@ class Console:
             )
 
     def warn_of_nearness(self, limit: Limit, per_second: float | None, is_shared: bool) -> None:
-        """Once, since a run may live close to its limit."""
+        """Warns only once, since a healthy run may stay close to its limit."""
         if (resource := "shared_memory" if is_shared else "memory") not in self._near:
             self._near.add(resource)
             uses, ours = ((), None) if is_shared else (self._uses(), self._leakwatch_bytes())

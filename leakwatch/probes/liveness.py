@@ -45,7 +45,8 @@ def local_pid(identity: str | None) -> int | None:
 
 
 def is_of_this_container(identity: str | None) -> bool:
-    """One that is restarted may get its old namespace's number, but its first process is younger."""
+    """A restarted container may reuse its namespace's number, so the process must also be younger
+    than this container's first process."""
     started = int(identity.rpartition(".")[2]) if identity and local_pid(identity) else -1
     return (procfs.read_start(1) or 0) <= started
 
@@ -67,7 +68,7 @@ def exists(identity: str | None, locked_folder: Path | None = None) -> bool | No
 
 
 def state_of(is_there: bool | None, heard_at: float) -> State:
-    """The rule. Where nothing can tell whether the process `is_there`, its silence must."""
+    """The one rule. `is_there` is None if nobody can tell, and a silent process then counts as killed."""
     is_silent = timestamp() - heard_at > SILENT_SECONDS
     if is_there is False or (is_there is None and is_silent):
         return "killed"
@@ -91,9 +92,8 @@ def _is_locked(folder: Path) -> bool:
     descriptor = opener(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(
-            descriptor, fcntl.LOCK_UN
-        )  # a child that was just forked has the descriptor too
+        # Closing would not unlock it, if a child that was just forked has the descriptor too.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
     except BlockingIOError:
         return True
     finally:

@@ -52,9 +52,9 @@ class _Observer:
     def __call__(self, number: int, requested: int, allowed: int, free: int) -> None:
         """The work is done on a thread of ours, where none of the program's modes and hooks apply."""
         if recorder.is_on() or routes.reports_upwards():
-            self._run_aside(partial(self._look, number, requested, allowed, free))
+            self._run_on_own_thread(partial(self._look, number, requested, allowed, free))
 
-    def _run_aside(self, job: Callable[[], None]) -> None:
+    def _run_on_own_thread(self, job: Callable[[], None]) -> None:
         self._background.submit(job)
         self._background.wait()
 
@@ -72,7 +72,9 @@ class _Observer:
                 spool.SpoolLink(folder).send(Report(out_of_memory=found), _STANDING)
                 if AVAILABLE:
                     withdraw = partial(_withdraw, f"{folder}/{os.getpid()}")
-                    native.call_at_next_device_allocation(partial(self._run_aside, withdraw))
+                    native.call_at_next_device_allocation(
+                        partial(self._run_on_own_thread, withdraw)
+                    )
 
 
 _observer = _Observer()

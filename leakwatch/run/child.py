@@ -1,4 +1,4 @@
-"""One descendant, as its run's main process knows it."""
+"""One descendant of the main process: the kernel's figures for it, and its own latest snapshot."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from leakwatch.support.masking import masked_source
 from leakwatch.transports.flight_files import read_peak_record
 from leakwatch.transports.spool import nearest_spool, owner_of
 
-# Growth that is far from any verdict, and enough to enter a child for.
+# To "enter" a child is to start a watch inside it. This much growth is far from a verdict, but is
+# reason enough to do that.
 ENTER_AT_BYTES = 1 * MIB
 ENTER_AT_DESCRIPTORS = 8
 # Its private memory is not read again until it has touched this many pages.
@@ -42,8 +43,8 @@ _DAEMONS = dict(daemon for library in LIBRARIES for daemon in library.daemons)
 class Child:
     def __init__(self, process: psutil.Process) -> None:
         self.pid, self._identity = process.pid, liveness.identity_of(process.pid)
-        self.heard_at = math.inf  # in this call; an idle worker may never see its invitation
-        self.inside: Report | None = None  # its own watch's latest
+        self.heard_at = math.inf  # not silent until heard from: an idle worker may never answer
+        self.inside: Report | None = None  # the latest snapshot from its own watch
         self.vitals: Vitals | None = None
         self.readings = 0
         self._process = process
@@ -58,7 +59,7 @@ class Child:
 
     @property
     def is_urgent(self) -> bool:
-        """Whether a quick verdict rests on these readings. If not, one for each report will do."""
+        """Whether its verdict depends on our readings from outside. If not, one per report will do."""
         return not self.inside and self._command not in _DAEMONS
 
     @property
@@ -66,7 +67,7 @@ class Child:
         return self._rollup.inherited_bytes if self._rollup else None
 
     def read(self, moment: Moment) -> bool:
-        """False once it has ended."""
+        """Reads it from outside. Returns False once it has ended."""
         seen = vitals.read_other(self.pid)
         if seen is None or liveness.exists(self._identity) is False:  # pids are reused
             return False
@@ -88,7 +89,7 @@ class Child:
         return True
 
     def read_peak(self, spool: str) -> None:
-        """From its recorder, if the kernel shows a peak that nothing has told of."""
+        """Reads its flight recorder's file if the kernel shows a higher peak than it has reported."""
         told = [
             each.bytes
             for each in (self.inside.peaks if self.inside else ())
@@ -117,10 +118,10 @@ class Child:
         self._copying.add(moment, self._rollup.inherited_bytes, faults * page, ours * page)
 
     def snapshot(self, role: tuple[str, int] | None) -> Report:
-        part = self.inside or self._from_outside()
-        if not part.has_ended and liveness.state_of(True, self.heard_at) == "silent":
-            part = fallen_silent(part)
-        process = part.processes[0]
+        snapshot = self.inside or self._from_outside()
+        if not snapshot.has_ended and liveness.state_of(True, self.heard_at) == "silent":
+            snapshot = fallen_silent(snapshot)
+        process = snapshot.processes[0]
         labels: dict[str, object] = {"vitals": self._merged_vitals(process.vitals)}
         if role:
             labels |= {"role": role[0], "index": role[1], "command": None}
@@ -129,11 +130,11 @@ class Child:
         elif process.role == "main" or (process.role == "other" and not process.command):
             labels |= {"role": "other", "command": self._command}
         if copied := self._copying and self._copying.finding:
-            part = replace(part, findings=(*part.findings, copied))
-        return relabel(replace(part, peaks=self._peaks(part.peaks)), **labels)
+            snapshot = replace(snapshot, findings=(*snapshot.findings, copied))
+        return relabel(replace(snapshot, peaks=self._peaks(snapshot.peaks)), **labels)
 
     def _peaks(self, told: tuple[Peak, ...]) -> tuple[Peak, ...]:
-        """Its own watch knows more of a peak, but may not have told of the latest yet."""
+        """Prefers the peak that its own watch reported, which has more detail, unless we saw a higher."""
         own = next((each for each in told if each.pid == self.pid), Peak())
         for seen in self._high_water.peak(self.pid, ""):
             is_told = own.bytes >= CLOSE * seen.bytes
@@ -142,7 +143,7 @@ class Child:
         return told
 
     def _is_starting_up(self) -> bool:
-        """With no trace, this is all that tells imports, or a log with a known cap, from a leak."""
+        """Whether its growth is imports, or a known daemon's capped log. From outside there is no trace."""
         assert self.vitals and self._first_vitals
         if self._command in _DAEMONS:
             allowed: int = _DAEMONS[self._command]
@@ -153,7 +154,7 @@ class Child:
         return is_young and gained > MIB and read > READ_SHARE * gained and self._is_python()
 
     def _has_a_run_of_its_own(self) -> bool:
-        """Or is a worker of such a run, which then judges it."""
+        """Whether it hosts another run or is a worker of one. That run then judges it."""
         spool = nearest_spool(self.pid)
         return spool is not None and owner_of(spool) != liveness.own_identity()
 
@@ -188,7 +189,7 @@ class Child:
         )
 
     def _inherited_at_fork(self) -> int:
-        """Neither more than it has, nor more than its parent has."""
+        """An upper bound on what it shares with its parent: the smaller of their two sizes."""
         parent = procfs.read_status(procfs.read_parent(self.pid))
         return (
             min(parent.anonymous_bytes, self.vitals.anonymous_bytes)
@@ -198,8 +199,8 @@ class Child:
 
     @property
     def is_worth_entering(self) -> bool:
-        """A thread of ours would keep a process that has no other from calling `unshare`, so such a
-        one is entered only once something in it grows."""
+        """A single-threaded process is entered only once something in it grows, since our thread
+        would keep it from calling `unshare`."""
         first, now = self._first_vitals, self.vitals
         if self.inside or first is None or now is None:
             return False

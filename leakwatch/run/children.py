@@ -23,7 +23,8 @@ from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.transports import routes, spool
 from leakwatch.transports.link import Instructions
 
-# Finding descendants lists every process on the host, and private memory reads every page.
+# Shares of a core for the two costly reads: finding descendants lists every process on the host,
+# and measuring private memory visits every page.
 SEARCH_SHARE = 0.0005
 PRIVATE_SHARE = 0.001
 READ_SECONDS = 0.7
@@ -34,16 +35,16 @@ class ChildProcesses:
         self.descendants, self._departed = Descendants(helper_pid), departed
         self._spool: spool.Spool | None = None
         self._children: dict[int, Child] = {}
-        self._turns: deque[Child] = deque()
+        self._awaiting_private_read: deque[Child] = deque()
         self._roles: dict[int, tuple[str, int]] = {}
         self._ticketed: set[int] = set()
         self._invited: set[int] = set()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
         self._began = monotonic()
-        self._named_folder: Path | None = None
+        self._noted_folder: Path | None = None
         self._read_at = 0.0
         self._searched_pids: list[int] = []
-        self._elsewhere: Collection[int | None] = ()
+        self._reported_by_others: Collection[int | None] = ()
         self._room_bytes, self._look_bytes = -1, 0
         self._still_needed: Collection[int] = ()
 
@@ -61,7 +62,7 @@ class ChildProcesses:
         return {pid: amount for pid, amount in known if amount is not None}
 
     def find(self, still_needed: Collection[int]) -> list[int]:
-        """Every descendant. The files of the processes that are `still_needed` outlast them."""
+        """Returns every descendant's pid. The spool keeps the files of `still_needed` even if they end."""
         self._still_needed = still_needed
         self._search_if_affordable()
         return self._searched_pids
@@ -71,10 +72,10 @@ class ChildProcesses:
         self._room_bytes = -1 if room_bytes is None else 2 ** room_bytes.bit_length() // 2
         self._look_bytes = 2 ** max(look_bytes, 0).bit_length() // 2
 
-    def name_folder(self, folder: Path) -> None:
-        if self._spool and folder != self._named_folder:
-            spool.name_folder(self._spool.path, folder)
-            self._named_folder = folder
+    def note_folder(self, folder: Path) -> None:
+        if self._spool and folder != self._noted_folder:
+            spool.note_folder(self._spool.path, folder)
+            self._noted_folder = folder
 
     def open(self, instructions: Instructions) -> None:
         is_new, self._spool = self._spool is None, self._spool or spool.Spool()
@@ -86,7 +87,7 @@ class ChildProcesses:
                 self._spool.invite(child.pid)
 
     def declare_independent(self) -> None:
-        """This process is one part of a job, whose report covers it by way of its folder."""
+        """Tells ancestors not to measure this process, which reports to its job through a subfolder."""
         if self._spool and not routes.reports_upwards():
             self._spool.declare_independent()
 
@@ -95,7 +96,7 @@ class ChildProcesses:
             if routes.offered == self._spool.path:
                 routes.offer(None)
             spool.remove(self._spool.path)
-            self._spool = self._named_folder = None
+            self._spool = self._noted_folder = None
             self._ticketed, self._invited = set(), set()
 
     def ticket_for(self, pid: int | None, role: str, index: int, text: str) -> routes.Ticket | None:
@@ -114,14 +115,16 @@ class ChildProcesses:
             self._read(urgent, progress)
 
     def snapshots(self, progress: Progress, others: Sequence[Report]) -> list[Report]:
-        """`others` have come by another transport, and may be of descendants too."""
+        """Leaves out the descendants that `others` cover, which came by another transport."""
         known = [process for each in others for process in each.processes]
         known += [it for c in self._children.values() if c.inside for it in c.inside.processes[1:]]
-        self._elsewhere = {liveness.local_pid(each.identity) for each in known if each.alive}
+        self._reported_by_others = {
+            liveness.local_pid(each.identity) for each in known if each.alive
+        }
         if self._spool:
             self._spool.keep_alive()
         self._search_if_affordable()
-        for pid in self._children.keys() & self._elsewhere:
+        for pid in self._children.keys() & self._reported_by_others:
             self._drop(pid)
         children = list(self._children.values())
         self._read([each for each in children if not (each.is_urgent and each.readings)], progress)
@@ -161,10 +164,10 @@ class ChildProcesses:
         if pids == self._searched_pids:
             return
         for pid in pids:
-            if pid not in self._children and pid not in self._elsewhere:
+            if pid not in self._children and pid not in self._reported_by_others:
                 with contextlib.suppress(psutil.Error):
                     self._children[pid] = Child(psutil.Process(pid))
-                    self._turns.appendleft(self._children[pid])
+                    self._awaiting_private_read.appendleft(self._children[pid])
         self._searched_pids = pids
         if self._spool and pids:
             self._spool.keep_only({*self._children, *self._still_needed})
@@ -187,12 +190,12 @@ class ChildProcesses:
                 self._spool.invite(child.pid)
 
     def _read_private(self, moment: Moment) -> None:
-        self._turns = deque(
-            child for child in self._turns if self._children.get(child.pid) is child
+        self._awaiting_private_read = deque(
+            child for child in self._awaiting_private_read if self._children.get(child.pid) is child
         )
-        for _ in range(len(self._turns)):
+        for _ in range(len(self._awaiting_private_read)):
             if not self._private.is_open:
                 return
             with self._private.spending():
-                self._turns[0].read_private(moment)
-            self._turns.rotate(-1)
+                self._awaiting_private_read[0].read_private(moment)
+            self._awaiting_private_read.rotate(-1)

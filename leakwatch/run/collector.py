@@ -36,7 +36,7 @@ WORKERS = "the workers"
 
 
 class Collector:
-    """`members` are the watches that are active in the main process. All of it runs on their thread."""
+    """Runs on the watch's thread. `members` are the watches that are active in the main process."""
 
     def __init__(self, monitor: Monitor, subject: Subject, boundary: Boundary) -> None:
         self._monitor, self._subject, self._attempt = monitor, subject, boundary.attempt
@@ -54,8 +54,8 @@ class Collector:
         self._started, self._run = timestamp(), time.monotonic_ns()
 
     def open(self) -> None:
-        """A call begins. Workers that have ended since the last one did not die."""
-        self.limits.flight = None
+        """A watched call begins. Workers that ended between two calls do not count as deaths."""
+        self.limits.run_usage = None
         self.limits.deaths.vanished.clear()
         self._attempt(WORKERS, partial(self.children.open, self._instructions()))
 
@@ -81,7 +81,7 @@ class Collector:
         self._monitor.children = self.children.size
 
     def look_at_limits(self, members: Sequence[Member]) -> Node:
-        """Gives this machine, with the limit at which its kernel, or Ray, kills."""
+        """Measures the run against its limits. Returns this machine, with its tightest limit."""
         host, limits = socket.gethostname(), self.limits
         node = self._attempt(
             "the memory limit",
@@ -100,17 +100,17 @@ class Collector:
         )
         node = self.look_at_limits(members)
         self._monitor.read_peak()
-        far = self._attempt("the cluster's actors", partial(self._hear_actors, members)) or []
-        gather = partial(self.children.snapshots, self._monitor.progress, far)
+        actors = self._attempt("the cluster's actors", partial(self._hear_actors, members)) or []
+        gather = partial(self.children.snapshots, self._monitor.progress, actors)
         children = self._attempt(WORKERS, gather) if with_children else None
-        near = [*(children or ()), *self._departed.snapshots]
+        local = [*(children or ()), *self._departed.snapshots]
         if self._subject.watched_pid:
-            near = largest_first(near, self._subject.watched_pid)
+            local = largest_first(local, self._subject.watched_pid)
         else:
             self.rank = ranks.number_now(self.rank)
-            near.insert(0, self._monitor.report("main", command=self._subject.command))
-        main, *others = with_ranks(near, self.rank, node.name)
-        snapshots = [replace(main, nodes=(node,)), *others, *far]
+            local.insert(0, self._monitor.report("main", command=self._subject.command))
+        main, *others = with_ranks(local, self.rank, node.name)
+        snapshots = [replace(main, nodes=(node,)), *others, *actors]
         report = merge(snapshots, _ignored_by(members), self._pace(), self.last.findings)
         death = self.limits.deaths.out_of_memory or report.out_of_memory
         report = with_death(report, death, _ignored_by(members))
@@ -120,9 +120,11 @@ class Collector:
     def as_finished(self, members: Sequence[Member], raised: Raised | None) -> Report:
         """The last report, for a watch that ends here, perhaps with an error."""
         finished = replace(self.last, state="finished")
-        if not (raised and self.limits.flight):
+        if not (raised and self.limits.run_usage):
             return finished
-        examine = partial(self.limits.deaths.examine_error, raised, self.limits.flight, self.last)
+        examine = partial(
+            self.limits.deaths.examine_error, raised, self.limits.run_usage, self.last
+        )
         return with_death(finished, self._attempt("the post-mortem", examine), _ignored_by(members))
 
     def _hear_actors(self, members: Sequence[Member]) -> list[Report]:

@@ -17,9 +17,7 @@ class Descendants:
     def __init__(self, helper: int | None = None) -> None:
         self._parents: dict[int, int] = {}
         self._found: list[int] = []
-        self.independent: set[int] = (
-            set()
-        )  # those that the last search left to a watch of their own
+        self.independent: set[int] = set()  # these have a watch of their own, or are beneath one
         self.helper = helper  # a child of leakwatch's own
 
     def find(self) -> list[int]:

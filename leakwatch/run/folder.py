@@ -44,7 +44,7 @@ def _name_of_process(pid: int) -> str:
 
 
 def default_path(name: str | None = None) -> Path:
-    """All the watches of a process share one."""
+    """The default folder, which all the watches of a process share."""
     return Path(DEFAULT_FOLDER, name or _name_of_process(os.getpid())).absolute()
 
 
@@ -63,13 +63,13 @@ class Folder:
         self._lock_text, self._has_held = b"", False
 
     def claim(self) -> Path:
-        """Called before each report, since anything may have happened to the folder."""
+        """Makes and locks the folder, or a subfolder. Called before each report, as it may be gone."""
         with contextlib.suppress(OSError):  # it may be deleted at this very moment
             return self._claim()
         return self._claim()
 
     def claim_if_free(self, keeps_files: bool) -> bool:
-        """This very folder or none. With `keeps_files`, it carries on with those that are there."""
+        """Takes this folder, and never a subfolder. With `keeps_files`, its files are not moved aside."""
         self._name = self._name or _run_name()
         make_folder(self.path)
         if not ((self._lock_text and self._is_ours()) or self._take(keeps_files)):
@@ -157,7 +157,7 @@ def _is_planted(lock: Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[int | None]:
-    """None while another run claims the folder."""
+    """Yields the lock file's descriptor, or None while another run is claiming the folder."""
     descriptor = opener(path, os.O_RDWR | os.O_CREAT)
     try:
         is_taken = False
@@ -211,7 +211,7 @@ def is_another_jobs(folder: Path, job: str) -> bool:
 
 
 def state_of_run(folder: Path, last: Report) -> State:
-    """For a run whose last report says that it goes on."""
+    """Whether a run whose last report says `running` is running, silent or killed."""
     holder, updated = holder_of(folder), last.updated or 0
     if holder is None:
         exists = liveness.exists(last.processes[0].identity, folder / FLIGHT_FOLDER)
@@ -221,7 +221,7 @@ def state_of_run(folder: Path, last: Report) -> State:
 
 
 def latest_beside(folder: Path) -> Path | None:
-    """Where each run has a new default folder, that of the run before this one."""
+    """The folder of the previous run, if this is a default folder, which is new for each run."""
     with contextlib.suppress(OSError, ValueError):
         if folder.parent.name == DEFAULT_FOLDER:
             reports = set(folder.parent.glob(f"*/{report_file.REPORT}")) - {

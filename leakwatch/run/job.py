@@ -17,7 +17,7 @@ from leakwatch.outputs.console import Console
 from leakwatch.outputs.report_file import read_report
 from leakwatch.report import Report
 from leakwatch.run.folder import Folder, has_foreign_files, is_held
-from leakwatch.run.subfolders import ASIDE, Subfolders, is_any_rank_running
+from leakwatch.run.subfolders import ALL_RANKS, Subfolders, is_any_rank_running
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic
 
@@ -38,7 +38,10 @@ class Job:
             console.take_as_told(earlier)
 
     def whole(self, folder: Path, own: Report | None, is_last: bool) -> Report | None:
-        """`own` is that of a run in the folder itself. None if it is too soon for another."""
+        """The whole job's report, or None if it is too soon to merge again.
+
+        `own` is the report of the run that writes in the job's folder itself, if there is one.
+        """
         if self.has_parts and not (is_last or self._budget.is_open):
             return None
         parts = self._subfolders.read(folder, own, is_last)
@@ -73,14 +76,14 @@ class JobLock:
         self._path, self._name, self._since, self._console = path, name, since, console
 
     def take(self, is_last: bool) -> Job | None:
-        """The last rank to end writes the last report."""
+        """Takes the folder if it is free. A rank that is ending takes it only if it is the last."""
         if not self.job and (
             is_held(self.folder.path) or (is_last and is_any_rank_running(self._path))
         ):
             return None
         while has_foreign_files(self.folder.path):
             self.give_up()
-            self.folder = Folder(self.folder.path / ASIDE, self._name)
+            self.folder = Folder(self.folder.path / ALL_RANKS, self._name)
         earlier = None if self.job else self._last_report()
         if not self.folder.claim_if_free(keeps_files=bool(self.job or earlier)):
             self.job = None

@@ -20,13 +20,16 @@ from leakwatch.run.folder import state_of_run
 from leakwatch.support.clock import timestamp
 from leakwatch.transports.flight_files import read_recordings
 
-# Any later than this after the run's last look, the cgroup may have counted another's kill.
+# The cgroup's count of kills is trusted for this long. Later, it may include another process's.
 FRESH_SECONDS = 20.0
 DAMAGED = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 
 
 def with_true_state(folder: Path, last: Report, status: int | None = None) -> Report:
-    """`last` says that the run goes on. `status` is how it ended, if that was seen; a signal is negative."""
+    """Corrects a last report that says `running`, and adds the post-mortem if memory ran out.
+
+    `status` is the exit status if that was seen, and is negative for a signal.
+    """
     if status is None and (state := state_of_run(folder, last)) != "killed":
         return fallen_silent(last) if state == "silent" else last
     if status is not None and liveness.state_of(True, last.updated or 0) == "silent":
@@ -34,7 +37,7 @@ def with_true_state(folder: Path, last: Report, status: int | None = None) -> Re
     last = as_ended(last, status)
     try:
         if recordings := read_recordings(folder):
-            ending = _ending(folder, recordings.flight, last, status)
+            ending = _ending(folder, recordings.run_usage, last, status)
             last = replace(last, peaks=with_last_records(last, recordings))
             if found := explain_ending(recordings, ending, last):
                 updated = max(last.updated or 0, found.time or 0)
@@ -45,24 +48,24 @@ def with_true_state(folder: Path, last: Report, status: int | None = None) -> Re
 
 
 def as_ended(last: Report, status: int | None) -> Report:
-    """A kill may have been for lack of memory, unless it was by some other signal than the kernel's."""
+    """SIGKILL, or an unknown end, may have been for lack of memory, so the run is not called stable."""
     if status is None or -status == getattr(signal, "SIGKILL", None):
         last = without_all_clear(last)
     return replace(last, state="killed" if status is None or status < 0 else "finished")
 
 
-def _ending(folder: Path, flight: RunUsage, last: Report, status: int | None) -> Ending:
+def _ending(folder: Path, run_usage: RunUsage, last: Report, status: int | None) -> Ending:
     pid, is_here = (
-        flight.processes[0].pid,
+        run_usage.processes[0].pid,
         liveness.is_of_this_container(last.processes[0].identity),
     )
-    is_fresh = status is not None or (is_here and timestamp() - flight.time < FRESH_SECONDS)
-    ending = ending_now(pid, status, flight.kill_count_file) if is_fresh else Ending(pid)
+    is_fresh = status is not None or (is_here and timestamp() - run_usage.time < FRESH_SECONDS)
+    ending = ending_now(pid, status, run_usage.kill_count_file) if is_fresh else Ending(pid)
     return ending._replace(descriptors_per_second=_descriptors_per_second(folder))
 
 
 def _descriptors_per_second(folder: Path) -> float:
-    """Of the main process: the slower of its last two gains, since one may be a pool's start."""
+    """The slower of the main process's last two gains, since one may be a pool starting."""
     points = [
         (record.seconds, next(iter(record.processes.values()))["descriptors"] or 0)
         for record in deque(read_history(folder), maxlen=3)

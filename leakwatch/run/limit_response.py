@@ -1,4 +1,4 @@
-"""What is done about each look at the limits: a warning, a stop, and what a post-mortem would need."""
+"""Acts on each measurement of the limits: warns, stops training, and saves data for a post-mortem."""
 
 from __future__ import annotations
 
@@ -32,43 +32,40 @@ class LimitResponse:
             each.subject.watched_pid and each.publisher and each.publisher.is_covered
             for each in members
         )
-        for gauge, rise, is_near in (
-            (it.gauge, it.rise, it.is_near) for it in self._limits.pressures
-        ):
-            if is_near and not is_left_to_programs:
+        for pressure in self._limits.pressures:
+            usage, rise = pressure.usage, pressure.rise
+            if pressure.is_near and not is_left_to_programs:
                 rate = rise.per_second if rise else None
-                self._console.warn_of_nearness(gauge.limit, rate, gauge.kind == "shared_memory")
+                self._console.warn_of_nearness(usage.limit, rate, usage.kind == "shared_memory")
         rises = [each.rise for each in self._limits.pressures if each.rise]
-        for rise in (
-            *rises,
-            *self._monitor.devices.rises,
-        ):  # a device that is nearly full is no news
+        # A device that is nearly full is normal, so it can stop training but gets no warning.
+        for rise in (*rises, *self._monitor.devices.rises):
             if rise.is_about_to_cross:
                 for member in members:
                     member.hear_limit_is_imminent(rise.could_stop)
         if has_reported or (self._limits.is_changing and self._limits.is_in_sight):
-            self._keep_flight(members)
+            self._keep_flight_files(members)
         if self._attempt("the largest holders", self._look_for_holders):  # last, as it is slow
-            self._keep_flight(members)
+            self._keep_flight_files(members)
 
-    def _keep_flight(self, members: Sequence[Member]) -> None:
-        """In the spool at once, and in the run's folder as soon as its disk allows."""
-        limits, gauge = self._limits, self._limits.tightest
-        if limits.flight is None or gauge is None:
+    def _keep_flight_files(self, members: Sequence[Member]) -> None:
+        """Saves the run's usage in the spool at once, and in the run's folder when its disk allows."""
+        limits, usage = self._limits, self._limits.tightest
+        if limits.run_usage is None or usage is None:
             return
-        flight, is_in_sight = limits.deaths.fullest(limits.flight), limits.is_in_sight
-        if is_in_sight and flight.spool:
+        run_usage, is_in_sight = limits.deaths.fullest(limits.run_usage), limits.is_in_sight
+        if is_in_sight and run_usage.spool:
             with contextlib.suppress(OSError):
-                flight_files.save_flight(flight.spool, flight)
-        keep_from = flight.processes[0].own_bytes + int(KEEP_FROM_SHARE * gauge.room_bytes)
+                flight_files.save_run_usage(run_usage.spool, run_usage)
+        keep_from = run_usage.processes[0].own_bytes + int(KEEP_FROM_SHARE * usage.room_bytes)
         for publisher in publishers_of(members):
-            publisher.keep_flight(flight, is_in_sight, keep_from)
+            publisher.keep_flight_files(run_usage, is_in_sight, keep_from)
 
     def _look_for_holders(self) -> bool:
-        """In the main process. True if there are new ones."""
-        flight, usage = self._limits.flight, self._monitor.usage
-        size = flight.processes[0].anonymous_bytes if flight else 0
+        """Looks for the main process's largest holders, if that is due. Returns whether it did."""
+        run_usage, usage = self._limits.run_usage, self._monitor.usage
+        size = run_usage.processes[0].anonymous_bytes if run_usage else 0
         has_looked = usage.look_if_grown(size, self._limits.look_bytes)
-        if has_looked and usage.holdings and flight and flight.spool:
-            flight_files.save_holdings(flight.spool, usage.holdings)
+        if has_looked and usage.holdings and run_usage and run_usage.spool:
+            flight_files.save_holdings(run_usage.spool, usage.holdings)
         return has_looked

@@ -1,4 +1,4 @@
-"""Holds a run against its limits, more often the nearer they are."""
+"""Measures a run against its limits. Each measurement is a "look", and they quicken near a limit."""
 
 from __future__ import annotations
 
@@ -20,22 +20,22 @@ from leakwatch.run.deaths import Deaths, recordings_at
 from leakwatch.run.meter import Meter
 from leakwatch.support.clock import monotonic, timestamp
 
-# Between two looks, while memory reaches new heights and while it does not.
+# The least time between two looks, while memory reaches new heights and while it does not.
 HURRIED_SECONDS, CALM_SECONDS = 0.1, 0.25
-# With much room they are further apart: at this rate, more than a program writes, it would all be taken.
+# No program writes faster than this, so the next look can wait until the room could be gone.
 FASTEST_BYTES_PER_SECOND = 6000 * MIB
-# And with many processes, so that they take no more than these shares of a core.
+# With many processes, looks are spaced out to cost no more than these shares of a core.
 HURRIED_SHARE, CALM_SHARE = 0.03, 0.002
 # A rise by this share of the limit gets a report of its own, and so a point on the curve.
 NEWS_SHARE = 0.1
-# All processes' looks for their largest holders may take this share of the limit together, and none
-# begins with less time left than this.
+# The searches for the largest holders may together take this share of the limit. None begins if
+# the limit is fewer than this many seconds away.
 LOOK_SHARE, LOOK_SECONDS = 0.02, 1.5
 
 
 class LimitWatch:
     def __init__(self, children: ChildProcesses) -> None:
-        self.flight: RunUsage | None = None
+        self.run_usage: RunUsage | None = None
         self.pressures: Sequence[Pressure] = ()
         self.next_look = 0.0
         self._children, self._meter = children, Meter()
@@ -53,43 +53,50 @@ class LimitWatch:
 
     def has_news_since(self, last: Report) -> bool:
         """Whether a worker has run out, or memory has risen too far to wait for the next report."""
-        gauge, reported = self.tightest, last.nodes[0].limit if last.nodes else None
-        gain = gauge.used_bytes - reported.used_bytes if gauge and reported else 0
-        has_leapt = self.is_changing and gauge and gain > NEWS_SHARE * gauge.limit_bytes
+        usage, reported = self.tightest, last.nodes[0].limit if last.nodes else None
+        gain = usage.used_bytes - reported.used_bytes if usage and reported else 0
+        has_leapt = self.is_changing and usage and gain > NEWS_SHARE * usage.limit_bytes
         return bool(has_leapt) or self.deaths.out_of_memory not in (None, last.out_of_memory)
 
     @property
     def tightest(self) -> LimitUsage | None:
         return min(
-            (it.gauge for it in self._of_memory()), key=lambda it: it.room_bytes, default=None
+            (it.usage for it in self._of_memory()), key=lambda it: it.room_bytes, default=None
         )
 
     @property
     def room_for_each_bytes(self) -> int | None:
-        gauge = self.tightest
-        return gauge and self.flight and max(gauge.room_bytes, 0) // len(self.flight.processes)
+        usage = self.tightest
+        return (
+            usage and self.run_usage and max(usage.room_bytes, 0) // len(self.run_usage.processes)
+        )
 
     @property
     def look_bytes(self) -> int:
-        """What each process may take to look for its largest holders. 0 if none should."""
-        gauge, rises = self.tightest, (each.rise for each in self.pressures if each.rise)
-        if not (gauge and self.flight and self.is_in_sight):
+        """The memory that each process may use to search for its largest holders. 0 means no search."""
+        usage, rises = self.tightest, (each.rise for each in self.pressures if each.rise)
+        if not (usage and self.run_usage and self.is_in_sight):
             return 0
         if any(rise.seconds_left < LOOK_SECONDS for rise in rises):
             return 0
         large = sum(
-            each.own_bytes > LOOK_SHARE * gauge.used_bytes for each in self.flight.processes
+            each.own_bytes > LOOK_SHARE * usage.used_bytes for each in self.run_usage.processes
         )
-        return int(min(LOOK_SHARE * gauge.limit_bytes, gauge.room_bytes / 4)) // max(large, 1)
+        return int(min(LOOK_SHARE * usage.limit_bytes, usage.room_bytes / 4)) // max(large, 1)
 
     def _of_memory(self) -> list[Pressure]:
-        return [each for each in self.pressures if each.gauge.kind != "shared_memory"]
+        return [each for each in self.pressures if each.usage.kind != "shared_memory"]
 
     def look(
         self, clock: RunClock, machine: Limit | None, memory_limit: int | None, last: Report
     ) -> None:
         """`last` is the latest report, which names the processes."""
-        began, now, progress, before = time.thread_time(), timestamp(), clock.progress, self.flight
+        began, now, progress, before = (
+            time.thread_time(),
+            timestamp(),
+            clock.progress,
+            self.run_usage,
+        )
         step, steps_made = progress.step, clock.now().step
         here = [it for it in last.processes if it.alive and it.node == last.processes[0].node]
         earlier = [each.pid for each in before.processes] if before else []
@@ -102,13 +109,13 @@ class LimitWatch:
             self._children.inherited_bytes,
         )
         self.pressures = [
-            self._timelines[name].add(now, gauge, steps_made, steps_made + progress.stop_checks)
-            for name, gauge in _gauges(processes, machine, memory_limit)
+            self._timelines[name].add(now, usage, steps_made, steps_made + progress.stop_checks)
+            for name, usage in _usage_of_each_limit(processes, machine, memory_limit)
         ]
         count_file = limits.kill_count_file()
-        self.flight = RunUsage(
+        self.run_usage = RunUsage(
             now,
-            [each.gauge for each in self.pressures],
+            [each.usage for each in self.pressures],
             processes,
             step if progress.counts_steps else None,
             step - steps_made,
@@ -122,12 +129,12 @@ class LimitWatch:
         )
         self._children.set_room(self.room_for_each_bytes, self.look_bytes)
         if before:
-            self.deaths.examine_workers(before, self.flight, last)
+            self.deaths.examine_workers(before, self.run_usage, last)
         self._costs.append(time.thread_time() - began)
         self.next_look = monotonic() + self._wait(min(self._costs))
 
     def _look_at_main_thread(self) -> Site | None:
-        """Its line. Imports rise fast and far, but they end, so they are no rise to warn of."""
+        """Returns the main thread's line. If it is importing, the rise so far is forgotten, as imports end."""
         stack = recorder.main_threads_stack()
         if any(frame.file.startswith("<frozen importlib") for frame in stack):
             for timeline in self._timelines.values():
@@ -135,15 +142,17 @@ class LimitWatch:
         return recorder.site_of(stack[blamed(stack) :]) if stack and self.is_in_sight else None
 
     def uses(self, last: Report) -> Sequence[Use]:
-        gauge = self.tightest
-        if not (gauge and self.flight):
+        usage = self.tightest
+        if not (usage and self.run_usage):
             return ()
-        uses = uses_under(gauge, recordings_at(self.flight), (*last.findings, *last.ignored))
-        return with_others(uses, gauge) if gauge.used_bytes > 2 * gauge.own_bytes else uses
+        uses = uses_under(usage, recordings_at(self.run_usage), (*last.findings, *last.ignored))
+        return with_others(uses, usage) if usage.used_bytes > 2 * usage.own_bytes else uses
 
     def leakwatch_bytes(self) -> int | None:
-        gauge = self.tightest
-        return gauge and self.flight and leakwatch_bytes_under(gauge, recordings_at(self.flight))
+        usage = self.tightest
+        return (
+            usage and self.run_usage and leakwatch_bytes_under(usage, recordings_at(self.run_usage))
+        )
 
     def _wait(self, cost_seconds: float) -> float:
         if self.is_changing:
@@ -152,10 +161,10 @@ class LimitWatch:
         return max(CALM_SECONDS, room / FASTEST_BYTES_PER_SECOND, cost_seconds / CALM_SHARE)
 
 
-def _gauges(
+def _usage_of_each_limit(
     processes: Sequence[ProcessUsage], machine: Limit | None, memory_limit: int | None
 ) -> Iterator[tuple[str, LimitUsage]]:
-    """The one at which the kernel kills comes first. Its source may change, but not its name."""
+    """Each limit, under a name that stays the same. The one at which the kernel kills comes first."""
     own = sum(each.own_bytes for each in processes)
     if machine:
         used = machine.used_bytes

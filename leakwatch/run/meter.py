@@ -15,15 +15,14 @@ from leakwatch.probes import procfs
 
 class Meter:
     def __init__(self) -> None:
-        self._known: dict[
-            int, tuple[int, int]
-        ] = {}  # the first step, and the bytes inherited by then
+        # By pid: the step at which it was first seen, and the bytes that it had inherited by then.
+        self._known: dict[int, tuple[int, int]] = {}
         self._launches: dict[int, Mapping[str, Any]] = {}
 
     def measure(
         self, pids: Iterable[int], step: int, names: Mapping[int, str], inherited: Mapping[int, int]
     ) -> list[ProcessUsage]:
-        """This process first. `inherited` has what is known of the pages that each still shares."""
+        """This process comes first. `inherited` has the bytes that each still shares with its parent."""
         measured: list[ProcessUsage] = []
         known, self._known = self._known, {}
         for pid in dict.fromkeys([os.getpid(), *pids, *known]):
@@ -55,7 +54,7 @@ class Meter:
             self._known.pop(pid, None)
 
     def status_of(self, pid: int) -> int | None:
-        """How it ended, if that can be had without taking it from the program. Negative for a signal."""
+        """Its exit status, negative for a signal. We never reap a child, so that may be unknown."""
         status = procfs.read_exit_status(pid)
         return self._launches.get(pid, {}).get("returncode") if status is None else status
 

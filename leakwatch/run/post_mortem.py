@@ -16,7 +16,7 @@ from leakwatch.outputs.tensorboard.writer import TensorBoardWriter
 from leakwatch.probes import liveness, procfs
 from leakwatch.report import Report
 from leakwatch.run.killed_run import with_true_state
-from leakwatch.run.subfolders import ASIDE, Subfolders
+from leakwatch.run.subfolders import ALL_RANKS, Subfolders
 from leakwatch.support.messages import say, wait_for_messages
 from leakwatch.transports import spool
 
@@ -24,12 +24,14 @@ from leakwatch.transports import spool
 def as_it_stands(
     folder: Path, last: Report, status: int | None = None, moved_from: Path | None = None
 ) -> Report:
-    """With every rank read afresh. A later job that has moved this one's files aside leaves the
-    ranks' subfolders in `moved_from`, until its own ranks take them."""
+    """Brings a stored report up to date: the run's true state, and each rank's latest report.
+
+    If a later job has moved this one's files aside, the ranks' subfolders are still in `moved_from`.
+    """
     if last.has_ended:
         return last
     own = with_true_state(folder, last, status)
-    home = moved_from or (folder.parent if folder.name == ASIDE else folder)
+    home = moved_from or (folder.parent if folder.name == ALL_RANKS else folder)
     parts = Subfolders(last.started or 0).read(home, own, is_last=True)
     parts = [it for it in parts if not moved_from or (it.started or 0) <= (last.updated or 0)]
     return merge(in_job_order(parts, own)) if parts else own
@@ -38,7 +40,7 @@ def as_it_stands(
 def close_run(
     folder: Path, status: int | None = None, moved_from: Path | None = None
 ) -> tuple[Report | None, bool]:
-    """The run's last report, and whether that had to be made here."""
+    """Writes the last report of a run that has died. Returns it, and whether it was made just now."""
     try:
         stored = read_report(folder)
         last = as_it_stands(folder, stored, status, moved_from)
@@ -53,7 +55,7 @@ def close_run(
 
 
 def tell_of_earlier_run(folder: Path, moved_from: Path | None = None) -> None:
-    """If it was killed, and nothing has said so yet."""
+    """Says that the earlier run was killed, and why, unless that has been said already."""
     last, is_news = close_run(folder, moved_from=moved_from)
     if last and is_news and last.state == "killed":
         heading = (
@@ -66,7 +68,7 @@ def tell_of_earlier_run(folder: Path, moved_from: Path | None = None) -> None:
 
 
 def tell_of_main_process(spool_path: str) -> None:
-    """For the workers of a main process that has died. Only one of them speaks."""
+    """Prints the post-mortem of a main process that has died. Of its workers, only the first does."""
     pid, folder = liveness.local_pid(spool.owner_of(spool_path)), spool.claim_folder(spool_path)
     if pid and folder:
         last, is_news = close_run(folder, procfs.read_exit_status(pid))

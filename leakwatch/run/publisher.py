@@ -73,11 +73,10 @@ class Publisher:
         self._home = self._base / part if part else None
         self._folder = Folder(self._home or self._base)
         self._has_claimed = False
-        self._earlier_run: Path | None = None  # the folder of one that may turn out to be dead
+        self._earlier_run: Path | None = None  # the folder of a run that may yet prove dead
         self.on_new_folder: Callable[[Path], object] = lambda path: None
-        self.is_first = (
-            True  # only a process's first speaks for a job, and gets the recorder's files
-        )
+        # Only a process's first publisher speaks for a job, and gets the recorder's files.
+        self.is_first = True
         self.reached = (0, 0)  # the step and the cycle at which the last call here ended
         self._boundary, self._outputs = boundary, _new_outputs()
         self._keeper = FlightKeeper()
@@ -90,11 +89,11 @@ class Publisher:
         self._lock: JobLock | None = None
         self._job_outputs = _new_outputs()
         self._covered_at = self._began if part else -math.inf
-        # These outlive a report that a newer one replaces.
+        # Kept apart, so that they are still written if a newer report replaces a waiting one.
         self._count: ObjectCounts | None = None
         self._line_stats: Sequence[LineStat] = ()
         self._is_running = False
-        # The thread stays for as long as the run, or the count of threads would flicker.
+        # The thread stays for the whole run. Otherwise the count of threads would go up and down.
         self._background = BackgroundThread(lambda: 60.0 if self._is_running else None)
         self.wait = self._background.wait
 
@@ -131,16 +130,18 @@ class Publisher:
             step = progress.step if progress.counts_steps else int(seconds)
             self._background.submit(partial(self._write, report, step), key="report")
 
-    def keep_flight(self, flight: RunUsage, is_in_sight: bool, keep_from_bytes: int) -> None:
-        """Until a limit `is_in_sight`, the recorder saves here only at that size or more."""
+    def keep_flight_files(
+        self, run_usage: RunUsage, is_in_sight: bool, keep_from_bytes: int
+    ) -> None:
+        """Until a limit `is_in_sight`, the recorder saves here only from `keep_from_bytes` up."""
 
         def keep() -> None:
             with contextlib.suppress(OSError):  # the report's own write will tell of that
                 if self._is_running:
-                    kept = self._keeper.keep(self.path, flight, with_records=is_in_sight)
+                    kept = self._keeper.keep(self.path, run_usage, with_records=is_in_sight)
                     if self.is_first:
                         recorder.keep_records(kept, 0 if is_in_sight else keep_from_bytes)
-                        lead_workers_to(flight.spool, kept if is_in_sight else None)
+                        lead_workers_to(run_usage.spool, kept if is_in_sight else None)
 
         self._background.submit(keep, key="flight")
 
@@ -162,7 +163,7 @@ class Publisher:
             if not is_held(earlier):
                 self._earlier_run = None
                 tell_of_earlier_run(earlier)
-            elif holder and holder.exists:  # otherwise only its silence will tell
+            elif holder and holder.exists:  # if that is unknown, look again with the next report
                 self._earlier_run = None
 
     def _join_job(self, rank: Rank) -> None:

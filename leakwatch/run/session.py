@@ -40,10 +40,10 @@ SECOND_REPORT_SECONDS = 1.0
 # Until the first step, the program's imports are looked at as often for a library that counts them.
 INSTRUCT_SECONDS = 0.25
 # The end of training waits this long at most for an explanation under way, and the last report.
-LAST_WORDS_SECONDS = 10.0
-# After a second call there may well be a third, and what it keeps may be made before it begins. So
-# a trace and the workers' watches go on for this long. For the trace, only CPU time counts, so that
-# it lasts while a notebook waits for the next cell.
+LAST_REPORT_SECONDS = 10.0
+# From the second watched call on, the trace and the workers' watches go on for this long after
+# each call, since a search often allocates the next trial's data in between. For the trace only CPU
+# time counts, so that it lasts while a notebook waits for the next cell.
 LINGER_SECONDS = 60.0
 
 Stack = tuple[tuple[str, int], ...]  # files and lines, innermost first
@@ -60,9 +60,9 @@ class Session:
 
     @classmethod
     def for_call(cls, member: Member, stack: Stack | None, boundary: Boundary) -> Session:
-        """`stack` is where the program starts a new watch, and None for one that it uses again.
+        """The session for a watch that starts at `stack`, which is None if the watch is reused.
 
-        One from a new place may be other work altogether, which is not handed an earlier finding.
+        A watch at a new line may be for other work, so it does not inherit an earlier finding.
         """
         if cls.current:
             return cls.current
@@ -83,7 +83,7 @@ class Session:
         return session
 
     def _is_new_place(self, stack: Stack) -> bool:
-        """Telling whose a file is reads packages' metadata, so that is left until stacks differ."""
+        """Compares whole stacks first, since finding the user's line reads packages' metadata."""
         return stack not in self._stacks and _users_line(stack) not in map(
             _users_line, self._stacks
         )
@@ -205,7 +205,7 @@ class Session:
         self.collector.close()
 
     def _infer_steps(self) -> None:
-        """The stand-ins stay to the end, since `torch.compile` would compile again if they went."""
+        """The counting descriptors stay to the end: removing them makes `torch.compile` recompile."""
         if not self.members:
             self._imported_steps.restore()
         elif self._monitor.progress.is_inferred:
@@ -219,7 +219,7 @@ class Session:
             self._infer_steps()
             collector.instruct()
             if monotonic() >= self._next_tick:
-                self._next_tick = monotonic() + REPORT_SECONDS  # after a fault
+                self._next_tick = monotonic() + REPORT_SECONDS  # in case the tick raises
                 self._next_tick = self._tick() + monotonic()
             if monotonic() >= limits.next_look:
                 collector.look_at_limits(self.members)
@@ -249,7 +249,7 @@ class Session:
         is_brief: bool = False,
         raised: Raised | None = None,
     ) -> None:
-        """A brief report leaves the workers to the next, since training is waiting for it."""
+        """With `is_brief` the workers are left out, since training is waiting for this report."""
         monitor, collector = self._monitor, self.collector
         self._next_report = monotonic() + (SECOND_REPORT_SECONDS if is_brief else REPORT_SECONDS)
         self._published_signature = monitor.findings_signature
@@ -263,7 +263,7 @@ class Session:
             is_over = all(each is leaving for each in self.members if each.publisher is publisher)
             publisher.publish(finished if is_over else report, monitor.progress, counts, stats)
             if collector.children.size and not startup.is_supervised():
-                collector.children.name_folder(publisher.path)
+                collector.children.note_folder(publisher.path)
         whole = finished if self.members == (leaving,) else report
         if link := routes.far_link or (routes.upwards and SpoolLink(routes.upwards)):
             link.send(whole)
@@ -293,5 +293,5 @@ def _forget_in_child() -> None:
 
 
 # Watches start and end on this one thread, in order, so sessions need no lock.
-watch_thread = BackgroundThread(_when_idle, LAST_WORDS_SECONDS)
+watch_thread = BackgroundThread(_when_idle, LAST_REPORT_SECONDS)
 register_at_fork(after_in_child=_forget_in_child)

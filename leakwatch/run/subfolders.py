@@ -16,10 +16,10 @@ from leakwatch.run.killed_run import with_true_state
 from leakwatch.support.files import refuse_planted_links
 
 RANK, PROGRAM = "rank-", "program-"
-# A run that finds the folder taken. It is a part if it has ranks of the same job, from another host.
+# The subfolder of a run that found the folder taken. It may hold this job's ranks on another host.
 _SIBLING = "run-"
 # Where the whole job's report goes if the program has a file of its own with one of our names.
-ASIDE = "all-ranks"
+ALL_RANKS = "all-ranks"
 
 
 class _Known(NamedTuple):
@@ -32,7 +32,7 @@ class Subfolders:
         """A report that was last written before the time `since` is an earlier job's."""
         self._since = since
         self._known: dict[Path, _Known] = {}
-        self._replaced = Departed()  # with something to say, and a later program in their folder
+        self._replaced = Departed()  # parts with findings, whose subfolder a later one has taken
         self.untold_deaths: list[OutOfMemory] = []  # of parts that could not say so themselves
 
     def read(self, folder: Path, own: Report | None = None, is_last: bool = False) -> list[Report]:
@@ -85,7 +85,7 @@ def _subfolders(folder: Path, *prefixes: str) -> list[Path]:
 
 
 def is_any_rank_running(folder: Path) -> bool:
-    """Stops at the first, since every rank asks this as it ends."""
+    """Stops reading at the first running rank, since every rank asks this as it ends."""
     return any(
         (last := _load(path)) and not last.has_ended and state_of_run(path, last) != "killed"
         for path in _subfolders(folder, RANK)

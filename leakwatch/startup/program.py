@@ -24,10 +24,10 @@ from leakwatch.transports import routes
 class ProgramWatch(Attachment):
     stop_signal: StopSignal | None = None  # of a rank
 
-    def hear_limit_is_imminent(self, has_turns: bool) -> None:
+    def hear_limit_is_imminent(self, is_across_steps: bool) -> None:
         # A callback in the program stops it more gently.
         if self.session and self.session.members == (self,) and not self.should_stop:
-            super().hear_limit_is_imminent(has_turns=True)  # an interruption needs none
+            super().hear_limit_is_imminent(is_across_steps=True)  # Ctrl-C works within a step too
             if self.should_stop:
                 if self.stop_signal:
                     self.stop_signal.give()

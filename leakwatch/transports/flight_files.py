@@ -19,7 +19,7 @@ from leakwatch.support.files import read_plain, refuse_planted_links, write_byte
 
 FORMAT = 1
 FLIGHT_FOLDER = ".leakwatch.flight"
-_FLIGHT = "run.flight"
+_RUN_USAGE = "run.flight"
 
 _Stored = TypeVar("_Stored")
 
@@ -34,8 +34,8 @@ def _save(path: Path, value: RunUsage | Holdings) -> None:
     _replace(path, json.dumps({"format": FORMAT, **to_plain(value)}).encode())
 
 
-def save_flight(folder: str | Path, flight: RunUsage) -> None:
-    _save(Path(folder, _FLIGHT), flight)
+def save_run_usage(folder: str | Path, run_usage: RunUsage) -> None:
+    _save(Path(folder, _RUN_USAGE), run_usage)
 
 
 def save_holdings(spool: str, holdings: Holdings) -> None:
@@ -44,7 +44,7 @@ def save_holdings(spool: str, holdings: Holdings) -> None:
 
 
 def lead_workers_to(spool: str | None, kept: Path | None) -> None:
-    """Workers then save each new height there themselves, however busy the main process is."""
+    """Links the spool to the run's flight folder, where workers then save their records themselves."""
     if spool is None:
         return
     link = Path(spool, "kept")
@@ -61,7 +61,7 @@ class FlightKeeper:
     def __init__(self) -> None:
         self._copied: dict[str, int] = {}
 
-    def keep(self, folder: Path, flight: RunUsage, with_records: bool) -> Path:
+    def keep(self, folder: Path, run_usage: RunUsage, with_records: bool) -> Path:
         kept = folder / FLIGHT_FOLDER
         refuse_planted_links(folder)
         if kept.is_symlink():
@@ -69,20 +69,20 @@ class FlightKeeper:
         if not kept.is_dir():
             kept.mkdir()
             self._copied = {}
-        save_flight(kept, flight)
+        save_run_usage(kept, run_usage)
         liveness.note_lock(kept)
-        pids = {str(each.pid) for each in flight.processes}
-        for path in _files([flight.spool], "record", "holdings") if with_records else ():
+        pids = {str(each.pid) for each in run_usage.processes}
+        for path in _files([run_usage.spool], "record", "holdings") if with_records else ():
             with contextlib.suppress(FileNotFoundError):
                 version = path.stat().st_mtime_ns
                 if path.stem in pids and self._copied.get(path.name) != version:
                     _replace(kept / f"{path.stem}.copy{path.suffix}", read_plain(path))
                     self._copied[path.name] = version
         for path in _files([kept], "record", "holdings"):
-            # A later one is of a worker that the look did not yet know.
+            # A newer file is that of a worker that started after `run_usage` was measured.
             if (
                 path.name.partition(".")[0] not in pids
-                and timestamp(path.stat().st_mtime) < flight.time
+                and timestamp(path.stat().st_mtime) < run_usage.time
             ):
                 path.unlink()
                 self._copied.pop(path.name.replace(".copy", ""), None)
@@ -117,12 +117,12 @@ def _load(kind: type[_Stored], data: bytes) -> _Stored:
     return from_plain(kind, stored)
 
 
-def read_records(flight: RunUsage, *also: Path) -> Recordings:
-    """The newest of each process, from the spool and from these folders."""
-    folders = [*also, flight.spool]
+def read_records(run_usage: RunUsage, *also: Path) -> Recordings:
+    """Each process's newest record and holders, from the spool and from these folders."""
+    folders = [*also, run_usage.spool]
     records: dict[int, Record] = {}
     for record in sorted(
-        (parse_record(data, flight.script) for _, data in _contents(folders, "record")),
+        (parse_record(data, run_usage.script) for _, data in _contents(folders, "record")),
         key=lambda record: record.time,
     ):
         records[record.pid] = record
@@ -130,7 +130,7 @@ def read_records(flight: RunUsage, *also: Path) -> Recordings:
         int(path.name.partition(".")[0]): _load(Holdings, data)
         for path, data in _contents(folders, "holdings")
     }
-    return Recordings(flight, records, holdings)
+    return Recordings(run_usage, records, holdings)
 
 
 def read_peak_record(spool: str, pid: int) -> Record | None:
@@ -143,8 +143,8 @@ def read_peak_record(spool: str, pid: int) -> Record | None:
 def read_recordings(folder: Path) -> Recordings | None:
     """What a run that could not finish has left in its folder."""
     kept = folder / FLIGHT_FOLDER
-    flights = [_load(RunUsage, data) for _, data in _contents([kept], "flight")]
-    flights += [
-        _load(RunUsage, data) for _, data in _contents([it.spool for it in flights], "flight")
+    usages = [_load(RunUsage, data) for _, data in _contents([kept], "flight")]
+    usages += [
+        _load(RunUsage, data) for _, data in _contents([it.spool for it in usages], "flight")
     ]
-    return read_records(max(flights, key=lambda each: each.time), kept) if flights else None
+    return read_records(max(usages, key=lambda each: each.time), kept) if usages else None

@@ -21,7 +21,7 @@ class Instructions(NamedTuple):
     is_open: bool = True  # False tells the process to end its watch
     run: int = 0  # the same for each call of a callback that is used again
     room_bytes: int = -1  # each process's part of what is left under the limit, if that is known
-    look_bytes: int = 0  # what each may take to look for its largest holders, when it should
+    look_bytes: int = 0  # the memory that a search for the largest holders may use; 0 for none
 
 
 STOP = Instructions(is_open=False)

@@ -47,7 +47,7 @@ class Ticket:
 
 
 def offer(spool: str | None) -> None:
-    """Has every later child know of `spool`."""
+    """Tells every child that is started from now on to report to `spool`."""
     global offered
     offered = spool
     # Private, but copied into each Process and pickled with it on every supported Python.

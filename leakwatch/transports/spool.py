@@ -40,14 +40,14 @@ def _temporary_folder() -> str:
 
 
 def _is_this_users(path: str | Path) -> bool:
-    """The name itself, and not what it leads to: anyone may make a link in /tmp or /dev/shm."""
+    """Does not follow links, since anyone may make one in /tmp or /dev/shm."""
     with contextlib.suppress(OSError):
         return not hasattr(os, "geteuid") or os.lstat(path).st_uid == os.geteuid()
     return False
 
 
 def _spools() -> dict[str, str]:
-    """By their owners."""
+    """This user's spools, by their collectors' identities."""
     found = filter(_is_this_users, Path(_temporary_folder()).glob(f"{_PREFIX}*"))
     return {owner_of(path): str(path) for path in found}
 
@@ -68,7 +68,7 @@ def owner_of(spool: str | Path) -> str:
 
 
 def nearest_spool(pid: int) -> str | None:
-    """That of this process or, if it hosts no run, of its nearest ancestor that does."""
+    """The spool of this process or, if it hosts no run, of its nearest ancestor that does."""
     spools, owners = _spools(), map(liveness.identity_of, (pid, *procfs.ancestors(pid)))
     return next((spools[owner] for owner in owners if owner in spools), None)
 
@@ -100,7 +100,7 @@ class Spool:
         self._told: Instructions | None = None
 
     def tell(self, instructions: Instructions) -> None:
-        """In place, so that a worker never finds the file empty."""
+        """Overwrites the file in place, so that a worker never finds it empty."""
         if instructions != self._told:
             with contextlib.suppress(OSError):
                 descriptor = opener(f"{self.path}/instructions", os.O_WRONLY | os.O_CREAT)
@@ -109,7 +109,7 @@ class Spool:
                 self._told = instructions
 
     def keep_alive(self) -> None:
-        """Or a run on another host would take it for abandoned."""
+        """Touches the spool, so that a run on another host does not take it for abandoned."""
         with contextlib.suppress(OSError):
             touch(self.path)
 
@@ -132,7 +132,7 @@ class Spool:
             os.unlink(invitation_path(pid))
 
     def declare_independent(self) -> None:
-        """For as long as this spool lasts."""
+        """Makes `is_independent` true of this process, for as long as this spool lasts."""
         self._link_from(_independence_path(os.getpid()))
 
     def _link_from(self, path: str) -> None:
@@ -177,7 +177,7 @@ class SpoolLink:
                 os.replace(f"{path}.new", path)
 
 
-def name_folder(spool: str, folder: Path) -> None:
+def note_folder(spool: str, folder: Path) -> None:
     """Leaves the path of the run's folder, for a worker that outlives the main process."""
     with contextlib.suppress(OSError):
         write_bytes(f"{spool}/folder", os.fsencode(folder))

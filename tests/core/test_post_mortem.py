@@ -47,10 +47,12 @@ def recorded(used, seconds, steps=lambda time: int(time * 10), others=lambda _: 
     for tick in range(int(10 * seconds) + 1):
         time = tick / 10
         own = int(used(time) * MIB)
-        gauge = LimitUsage("memory", "cgroup", LIMIT, own + int(others(time) * MIB), own)
-        gauge = timeline.add(time, gauge, steps(time), steps(time)).gauge
-    flight = RunUsage(time, [gauge], [ProcessUsage(1, "main", own, own)], steps(time), kill_count=3)
-    return Recordings(flight, {1: Record(1, time, own, own, lines=lines)})
+        usage = LimitUsage("memory", "cgroup", LIMIT, own + int(others(time) * MIB), own)
+        usage = timeline.add(time, usage, steps(time), steps(time)).usage
+    run_usage = RunUsage(
+        time, [usage], [ProcessUsage(1, "main", own, own)], steps(time), kill_count=3
+    )
+    return Recordings(run_usage, {1: Record(1, time, own, own, lines=lines)})
 
 
 def until(end):
@@ -62,7 +64,7 @@ def evaluation(**more):
 
 
 def changed(recordings, **changes):
-    return replace(recordings, flight=recordings.flight._replace(**changes))
+    return replace(recordings, run_usage=recordings.run_usage._replace(**changes))
 
 
 RUNS = {
@@ -187,7 +189,7 @@ def test_a_failed_allocation_counts_only_if_the_run_did_not_get_over_it(ending, 
 @pytest.mark.parametrize(("used", "resource"), [(63, "shared_memory"), (5, None)])
 def test_a_bus_error_is_put_down_to_shared_memory_only_if_that_is_full(used, resource):
     level = recorded(lambda _: 300, 20)
-    gauges = [*level.flight.gauges, LimitUsage("shared_memory", "/dev/shm", 64 * MIB, 0, 0)]
+    gauges = [*level.run_usage.gauges, LimitUsage("shared_memory", "/dev/shm", 64 * MIB, 0, 0)]
     ending = Ending(1, status=-signal.SIGBUS, shared_memory=Limit("/dev/shm", 64 * MIB, used * MIB))
     found = explain_ending(changed(level, gauges=gauges), ending, REPORT)
     assert (found and found.resource) == resource
@@ -207,10 +209,10 @@ def test_one_line_in_several_workers_is_one_use():
     workers = [ProcessUsage(pid, f"worker {pid}", 450 * MIB, 450 * MIB) for pid in (2, 3, 4, 5)]
     records = {each.pid: Record(each.pid, 0, 0, 0, lines=[line(7, 400)]) for each in workers}
     holdings = {2: Holdings([Holding("table", 400 * MIB, places=[line(7, 400).place])])}
-    flight = loading.flight._replace(
+    run_usage = loading.run_usage._replace(
         processes=[ProcessUsage(1, "main", 180 * MIB, 180 * MIB), *workers]
     )
-    found = explain_ending(Recordings(flight, records, holdings), KILLED, REPORT)
+    found = explain_ending(Recordings(run_usage, records, holdings), KILLED, REPORT)
     table, rest = found.uses
     assert (table.bytes, table.holder, len(table.processes)) == (1600 * MIB, "table", 4)
     assert (rest.bytes, rest.holder, rest.sites) == (380 * MIB, None, ())

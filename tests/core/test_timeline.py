@@ -20,8 +20,8 @@ def looks(used, seconds, step=lambda time: int(50 * time)):
         time = tick / 10
         if (size := int(used(time) * MIB)) >= LIMIT * MIB:
             return
-        gauge = LimitUsage("memory", "cgroup", LIMIT * MIB, size, size)
-        yield time, timeline.add(time, gauge, step(time), step(time))
+        usage = LimitUsage("memory", "cgroup", LIMIT * MIB, size, size)
+        yield time, timeline.add(time, usage, step(time), step(time))
 
 
 def stops(pressure):
@@ -78,6 +78,6 @@ def test_slow_steps_that_each_keep_much_are_stopped_with_a_step_to_spare(seconds
 
 def test_the_floors_of_a_long_run_stay_few_and_span_it():
     *_, (time, last) = looks(lambda time: 200 + time, 300)
-    floors = last.gauge.floors
+    floors = last.usage.floors
     assert len(floors) <= MOST_FLOORS
     assert (floors[0][0], floors[-1][0]) == (0.1, time)

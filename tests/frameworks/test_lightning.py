@@ -64,7 +64,7 @@ def test_the_stop_waits_for_no_minimum_and_leaves_a_checkpoint(
     def on_batch(*now):
         batches.append(now[0])
         if now == moment:
-            watch._watch.hear_limit_is_imminent(has_turns=True)
+            watch._watch.hear_limit_is_imminent(is_across_steps=True)
 
     best = lightning.callbacks.ModelCheckpoint(monitor="score", save_last=True)
     limits = {"min_epochs": 3, "min_steps": 20, "max_epochs": 3, "num_sanity_val_steps": 0}

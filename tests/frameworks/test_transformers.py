@@ -92,7 +92,7 @@ def test_the_stop_leaves_a_checkpoint(moment, steps):
 
     def on_batch(*now):
         if now == moment:
-            callback._watch.hear_limit_is_imminent(has_turns=True)
+            callback._watch.hear_limit_is_imminent(is_across_steps=True)
 
     assert trainer_of([callback], on_batch).train().global_step == steps
     if moment:

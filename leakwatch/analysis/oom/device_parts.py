@@ -25,9 +25,8 @@ class Part(NamedTuple):
     holder: str | None
     caller: Caller | None = None  # None if it is older than the watch
     iteration: int | None = None
-    is_left_over: bool = (
-        False  # it is from an earlier iteration, by a line that leaves some in each
-    )
+    # It is from an earlier iteration, and its line leaves blocks behind in each iteration.
+    is_left_over: bool = False
 
 
 def total(parts: Iterable[Part]) -> int:

@@ -64,7 +64,7 @@ class HostMemory(MemorySource):
         self, usage: LimitUsage, recordings: Recordings, report: Report, requested_bytes: int | None
     ) -> None:
         """`report` is the last one before the end."""
-        run, findings = recordings.flight, (*report.findings, *report.ignored)
+        run, findings = recordings.run_usage, (*report.findings, *report.ignored)
         super().__init__("memory", usage.limit, requested_bytes, (run.step or 0) - run.first_step)
         self._usage, self._run = usage, run
         self._uses = uses_under(usage, recordings, findings)

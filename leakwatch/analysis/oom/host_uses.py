@@ -36,7 +36,7 @@ def uses_under(
     usage: LimitUsage, recordings: Recordings, findings: Sequence[Finding]
 ) -> tuple[Use, ...]:
     """What takes the room under one limit on memory or address space."""
-    run, uses = recordings.flight, []
+    run, uses = recordings.run_usage, []
     main_pid, counts_unwritten = run.processes[0].pid, usage.kind == "address_space"
     processes = [each for each in run.processes if usage.pid in (None, each.pid)]
     last_step_at = usage.floors[-2][0] if len(usage.floors) > 1 else math.inf
@@ -54,7 +54,7 @@ def leakwatch_bytes_under(usage: LimitUsage, recordings: Recordings) -> int | No
     if usage.kind == "shared_memory":
         return None
     amounts = []
-    for process in recordings.flight.processes:
+    for process in recordings.run_usage.processes:
         record = recordings.records.get(process.pid)
         if record and usage.pid in (None, process.pid):
             resident, mapped = record.leakwatch_resident_bytes, record.leakwatch_address_space_bytes

@@ -50,7 +50,7 @@ def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> Ou
     if found := out_of_descriptors(ending, report):
         return found
     recordings = brought_up_to_date(recordings)
-    run, findings = recordings.flight, (*report.findings, *report.ignored)
+    run, findings = recordings.run_usage, (*report.findings, *report.ignored)
     evidence = (
         _full_shared_memory(run, ending)
         or _failed_allocation(recordings, ending)
@@ -77,7 +77,7 @@ def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> Ou
 
 def brought_up_to_date(recordings: Recordings) -> Recordings:
     """Adds what the records show to have happened since the main process last looked."""
-    run = recordings.flight
+    run = recordings.run_usage
     later = {pid: each for pid, each in recordings.records.items() if each.time > run.time}
     processes = {each.pid: each for each in run.processes}
     for pid, record in later.items():
@@ -111,7 +111,7 @@ def brought_up_to_date(recordings: Recordings) -> Recordings:
         processes=list(processes.values()),
         step=None if run.step is None else max([run.step, *steps]),
     )
-    return replace(recordings, flight=run)
+    return replace(recordings, run_usage=run)
 
 
 def _full_shared_memory(run: RunUsage, ending: Ending) -> _Evidence | None:
@@ -130,7 +130,7 @@ def _full_shared_memory(run: RunUsage, ending: Ending) -> _Evidence | None:
 
 def _failed_allocation(recordings: Recordings, ending: Ending) -> _Evidence | None:
     raised, status = ending.raised, ending.status or 0
-    usages = [each for each in recordings.flight.gauges if each.kind != "shared_memory"]
+    usages = [each for each in recordings.run_usage.gauges if each.kind != "shared_memory"]
     if not usages or not (raised or status > 0 or -status in (_SIGABRT, _SIGSEGV)):
         return None
     usage = min(usages, key=lambda each: each.room_bytes)
@@ -147,7 +147,7 @@ def _failed_allocation(recordings: Recordings, ending: Ending) -> _Evidence | No
 
 def _last_refusal(recordings: Recordings, ending: Ending) -> tuple[int | None, Refusal | None]:
     """The failed allocation that ended the run. It may be a worker's, whose pool raises it again."""
-    raised, end = ending.raised, ending.time or recordings.flight.time
+    raised, end = ending.raised, ending.time or recordings.run_usage.time
     error_says_so = bool(raised and raised.resource)
     for pid, record in sorted(recordings.records.items(), key=lambda item: item[0] != ending.pid):
         if (refusal := record.refusal) is None:
@@ -199,7 +199,7 @@ def _with_busiest_line(evidence: _Evidence, recordings: Recordings) -> _Evidence
     usage, records = evidence.usage, recordings.records
     lines = [
         line
-        for process in recordings.flight.processes
+        for process in recordings.run_usage.processes
         for line in (records[process.pid].lines if process.pid in records else ())
         if line.resident_bytes >= LEAST_SHARE * process.own_bytes
     ]
@@ -211,6 +211,6 @@ def _with_busiest_line(evidence: _Evidence, recordings: Recordings) -> _Evidence
     busy = [line for line in lines if newest - line.time < BUSY_SECONDS or is_filling(line)]
     line = max(busy, key=lambda each: (is_filling(each), each.resident_bytes))
     is_one_block = is_filling(line) and line.largest_block_bytes > line.unwritten_bytes
-    at = line.site if line.site.file else recordings.flight.waiting_at or line.site
+    at = line.site if line.site.file else recordings.run_usage.waiting_at or line.site
     requested = line.largest_block_bytes if is_one_block else None
     return evidence._replace(at=at, requested_bytes=requested)

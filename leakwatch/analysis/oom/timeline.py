@@ -63,24 +63,24 @@ class Rise(NamedTuple):
 class Pressure(NamedTuple):
     """The use of one limit, and how it is moving."""
 
-    gauge: LimitUsage
+    usage: LimitUsage
     rise: Rise | None
     excess_bytes: int = 0  # over the highest of all earlier points
 
     @property
     def is_changing(self) -> bool:
         """Ups and downs below a height that the run has survived do not count."""
-        least = max(CHANGE_SHARE * self.gauge.room_bytes, LEAST_GAIN_BYTES)
+        least = max(CHANGE_SHARE * self.usage.room_bytes, LEAST_GAIN_BYTES)
         return self.rise is not None or self.excess_bytes > least
 
     @property
     def is_near(self) -> bool:
-        is_full = self.gauge.used_bytes >= NEAR_SHARE * self.gauge.limit_bytes
+        is_full = self.usage.used_bytes >= NEAR_SHARE * self.usage.limit_bytes
         return is_full or bool(self.rise and self.rise.is_threatening)
 
     @property
     def is_in_sight(self) -> bool:
-        return self.is_near or self.gauge.used_bytes >= IN_SIGHT_SHARE * self.gauge.limit_bytes
+        return self.is_near or self.usage.used_bytes >= IN_SIGHT_SHARE * self.usage.limit_bytes
 
 
 class Timeline:

@@ -112,9 +112,8 @@ def _children(route: _Route, kind: type, is_namespace: bool) -> Iterator[_Child]
     length = (_read(route, base.__len__) or 0) if base else 0
     if base is dict and (is_namespace or length <= MOST_ENTRIES):
         for key in _keys(route, MOST_NAMES):
-            get = (
-                dict.__getitem__ if kind is dict else dict.get
-            )  # a subclass may have `__missing__`
+            # A subclass may have `__missing__`.
+            get = dict.__getitem__ if kind is dict else dict.get
             yield _Child((*route, (get, key)), Link.KEY, key)
     elif base and length <= MOST_ENTRIES:
         for index in range(length):

@@ -34,11 +34,11 @@ from leakwatch.transports.spool import ABANDONED_SECONDS
 
 # Actors are told the step this often, since their rates per step are no more exact than that.
 TELL_SECONDS = 0.5
-# A request that Ray does not answer holds up the collector's own watch, so the next one waits.
+# After a request that Ray did not answer, the next waits this long, since each one delays the watch.
 RETRY_SECONDS = 15.0
 # Reading the table takes time in proportion to the job's actors.
 TABLE_SHARE = 0.002
-# An actor whose class brought a ticket has reported by then. Any other is called.
+# An actor that got a ticket with its class has reported by this time. Any other is sent one by a call.
 CALL_AFTER_SECONDS = 5.0
 # A round of calls costs a second or two of CPU, so the gap between rounds doubles up to this.
 LONGEST_GAP_SECONDS = 120.0
@@ -57,12 +57,12 @@ class _Actor:
     name: str | None  # that the program gave it
     can_restart: bool
     group: NamedActors | None = None  # if an adapter has named it
-    wish: _Label | None = None  # a better name than its class and number
-    label: _Label | None = None  # that name, if it got it
+    wanted_label: _Label | None = None  # its role or rank, if it has one
+    label: _Label | None = None  # `wanted_label`, unless another actor had it first
     data: bytes = b""
     snapshot: Report | None = None
     heard_at: float = field(default_factory=timestamp)  # or first seen
-    is_called: bool = False  # since then
+    is_called: bool = False  # since `heard_at`
 
 
 class Actors:
@@ -77,8 +77,8 @@ class Actors:
         self._table = Budget(TABLE_SHARE, 0.1)
         self._caller: subprocess.Popen[bytes] | None = None
         self._next_round, self._gap = 0.0, CALL_AFTER_SECONDS
-        self._answers, self._next_telling = False, 0.0  # whether Ray did, the last time
-        self._gatherings = 0
+        self._answers, self._next_telling = False, 0.0  # whether Ray answered the last request
+        self._collections = 0
 
     def tell(self, instructions: Instructions) -> None:
         if monotonic() < self._next_telling:
@@ -92,9 +92,9 @@ class Actors:
         self._next_telling = monotonic() + (TELL_SECONDS if self._answers else RETRY_SECONDS)
 
     def snapshots(self, groups: Sequence[NamedActors]) -> list[Report]:
-        self._gatherings += 1
-        if self._answers and self._gatherings > 1:  # training may be waiting for the first
-            if self._gatherings == 2:
+        self._collections += 1
+        if self._answers and self._collections > 1:  # training may be waiting for the first
+            if self._collections == 2:
                 _remove_old_jobs()
             self._hear()
             if self._table.is_open:
@@ -129,13 +129,15 @@ class Actors:
                 actor.data, actor.heard_at, actor.is_called = data, timestamp(), False
 
     def _named(self, snapshot: Report, actor: _Actor) -> Report:
-        """By its role under an adapter, or its rank, unless another actor has that name already."""
+        """Names the actor by its role or rank or, if another has that name, by its class and number."""
         own = snapshot.processes[0]
         has_role = own.role != ACTOR
-        wish = (own.role, own.index, own.rank) if has_role else (actor.kind, None, own.rank)
-        if wish != actor.wish and (has_role or own.rank is not None):
-            is_taken = not actor.group and any(it.label == wish for it in self._actors.values())
-            actor.wish, actor.label = wish, None if is_taken else wish
+        wanted_label = (own.role, own.index, own.rank) if has_role else (actor.kind, None, own.rank)
+        if wanted_label != actor.wanted_label and (has_role or own.rank is not None):
+            is_taken = not actor.group and any(
+                it.label == wanted_label for it in self._actors.values()
+            )
+            actor.wanted_label, actor.label = wanted_label, None if is_taken else wanted_label
         role, index, rank = actor.label or (actor.kind, actor.number, own.rank)
         return relabel(snapshot, role=role, index=index, rank=rank, command=actor.name)
 
@@ -182,7 +184,7 @@ class Actors:
             store("del", key, False)
 
     def _call_the_silent(self) -> None:
-        """Each once, so that calls do not pile up in one that is busy or has no leakwatch."""
+        """Sends each a ticket only once, so that calls do not pile up in one that cannot answer."""
         now, lost_after = timestamp(), MOST_MISSED * quiet_period(len(self._actors))
         silent = [
             actor

@@ -53,7 +53,7 @@ class Cluster:
         return own_node(self._node_id)
 
     def tell(self, instructions: Instructions) -> None:
-        """Call it often: one call has to come between the import of Ray and the first actor."""
+        """Must be called often, since it has to run between the import of Ray and the first actor."""
         if not connection.is_worker():
             ticket.add_to_new_classes()
         if self._actors and self._actors.connection == self._connection():
@@ -73,7 +73,7 @@ class Cluster:
         self._counts.clear()
 
     def _connection(self) -> Connection | None:
-        """A watch in an actor leaves the job to its driver, but for the actors that it names."""
+        """A watch in an actor hears only from the actors that it names. The driver hears the rest."""
         if connection.is_worker():
             return self._groups[0].connection if self._groups else None
         return connection.of_driver()

@@ -13,9 +13,8 @@ class Connection(NamedTuple):
     job_id: Any
     node_id: str
     collector: str  # its name in Ray's store
-    drivers_node: Any = (
-        None  # Ray's record of it, which each `ray.init` makes anew; None in an actor
-    )
+    # Ray's record of the driver's node, which each `ray.init` makes anew. None in an actor.
+    drivers_node: Any = None
 
 
 class NamedActors(Protocol):
@@ -42,7 +41,7 @@ def is_client() -> bool:
 
 
 def is_worker() -> bool:
-    """In an actor or a task."""
+    """Whether this process runs an actor or a task."""
     worker = _of("ray._private.worker", "global_worker")
     return bool(worker and worker.mode)  # a driver's is 0
 
