@@ -15,7 +15,7 @@ INTERVALS_BYTES = (2**12, 2**15, 2**18)
 class Guest:
     def __init__(self):
         self._watch, self._is_running = None, False
-        for name in ("HURRIED_SECONDS", "STEADY_SECONDS", "CALM_SECONDS"):
+        for name in ("FAST_SECONDS", "STEADY_SECONDS", "CALM_SECONDS"):
             setattr(states, name, getattr(states, name) / SPEED_UP)
 
     def start_or_end_watch(self):

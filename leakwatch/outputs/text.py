@@ -241,7 +241,8 @@ def circumstances(report: Report, status: int | None = None) -> str:
         "finished": "ended after" if report.out_of_memory else "finished after",
         "killed": "killed after",
     }[report.state]
-    if report.has_ended and report.processes[0].silent:  # the time is that of its last report
+    # Of a run that had fallen silent, only the time of its last report is known.
+    if report.has_ended and any(main.silent for main in report.processes[:1]):
         how = how.replace("after", "some time after")
     text = f"{how} {units.duration((report.updated or 0) - (report.started or 0))}"
     if status is not None and status < 0:

@@ -98,8 +98,9 @@ def _snapshot(monitor: Monitor) -> Report:
 
 def _role() -> tuple[str, int | None, str | None]:
     """With its index and command, as the process shows them from inside. An adapter may know better."""
-    processes = sys.modules.get("multiprocessing.process")
-    name = processes.current_process().name if processes else "MainProcess"
+    # The program may be half way through importing that module.
+    process = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+    name = process.name if process else "MainProcess"
     if (index := env_worker_index(name)) is not None:
         return "env worker", index, None
     return torch_loaders.own_role() or ("other", None, None if name == "MainProcess" else name)

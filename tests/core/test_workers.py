@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from benchmarks.catalog import CASES
+from leakwatch.process import agent
 from tests.programs import run, start
 
 
@@ -155,3 +156,8 @@ def test_a_worker_that_patches_with_gevent_as_it_is_being_entered():
         print("entered", entry.routes.reports_upwards(), "leakwatch.process.monitor" in sys.modules)
     """)
     assert program.output == "entered True True\n"
+
+
+def test_a_worker_names_itself_while_the_program_is_half_way_through_an_import(monkeypatch):
+    monkeypatch.delattr("multiprocessing.process._current_process")
+    assert agent._role() == ("other", None, None)

@@ -17,7 +17,7 @@ STOPPING = """
         def note(self, phase):
             self.batches[phase] += 1
             if phase == self.phase and self.batches[phase] == 3:
-                watch._watch.hear_limit_is_imminent(has_turns=True)
+                watch._watch.hear_limit_is_imminent(is_across_steps=True)
         def on_train_batch_begin(self, batch, logs=None): self.note("train")
         def on_test_batch_begin(self, batch, logs=None): self.note("test")
         def on_predict_batch_begin(self, batch, logs=None): self.note("predict")

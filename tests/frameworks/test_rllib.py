@@ -115,7 +115,7 @@ def test_each_way_to_pass_it_a_checkpoint_and_the_stop():
         class NearLimit(LeakWatchCallback):
             def on_train_result(self, *, algorithm, **more):
                 if algorithm.iteration == 2:
-                    self._watch.hear_limit_is_imminent(has_turns=True)
+                    self._watch.hear_limit_is_imminent(is_across_steps=True)
                 super().on_train_result(algorithm=algorithm, **more)
 
         config.callbacks(NearLimit(stop_before_limit=True, log_dir=os.path.abspath("stopped")))

@@ -15,7 +15,7 @@ PROGRAM = """
         def count(*_):
             calls.append(None)
             if len(calls) == 3 and os.environ["RANK"] == "1":
-                watch._watch.hear_limit_is_imminent(has_turns=True)
+                watch._watch.hear_limit_is_imminent(is_across_steps=True)
         next(model.children()).register_forward_hook(count)
         return model
 
