@@ -40,7 +40,7 @@ def variables_for(script, *arguments, **given):
     optional = {each for name in named for each in OPTIONAL_IMPORTS.get(name, "").split()}
     if not (hidden := optional - named):
         return {"PYTHONPATH": IMPORT_PATH, **given}
-    path = f"{IMPORT_PATH}:{ROOT}/tests/hiding"
+    path = f"{IMPORT_PATH}:{ROOT}/tests/quick_imports"
     return {"PYTHONPATH": path, "HIDDEN_PACKAGES": " ".join(hidden), **given}
 
 
