@@ -24,7 +24,7 @@ tests_of = $(1:%=tests/frameworks/test_%.py)
 on_device = $(if $(filter simulated,$(GPU)),LD_LIBRARY_PATH=$(CURDIR)/$1/simulated-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 export LEAKWATCH_STRICT_BUILD ?= $(if $(filter Linux,$(shell uname)),1,0)
 
-.PHONY: demo setup lint test test-slow test-gpu test-real-kernel bench pythons setup-gpu
+.PHONY: demo setup lint test test-quick test-slow test-gpu test-real-kernel bench pythons setup-gpu
 .PHONY: floors floors-torch floors-rllib floors-keras
 
 demo: .venv/demo-ready
@@ -36,6 +36,14 @@ demo: .venv/demo-ready
 test: setup
 	$(call compile,.venv)
 	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist loadgroup -m 'not slow' $(ARGS)
+
+# A part of `make test` for use while editing: the analysis, and real leaks in programs with no framework.
+QUICK := account attribution blame causes console forecast heap_analysis holders job layout leaks \
+	library_names limits liveness merge page_contents post_mortem recordings states timeline verdicts \
+	watch workers
+test-quick: setup
+	$(call compile,.venv)
+	$(BIN)/python -m pytest -n 7 --dist worksteal -m 'not slow' $(QUICK:%=tests/core/test_%.py) $(ARGS)
 
 test-slow: setup
 	$(call compile,.venv)

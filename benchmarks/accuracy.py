@@ -149,10 +149,9 @@ def old_frameworks():
         yield from _leaks_and_healthy("old-frameworks", row, cases)
 
 
-def _on_fast_clock(scenario, speed, variables, record, folder):
+def _on_fast_clock(scenario, speed, variables, folder):
     clock.set_speed(speed)
-    if record:
-        variables = {**variables, "_LEAKWATCH_RECORD": str(folder / "recording")}
+    variables = {**variables, "_LEAKWATCH_RECORD": str(folder / "recording")}
     limit = QUICK_PATIENCE * deadline(scenario)
     return _result(trial.run(scenario, folder, limit, deadline(scenario), **variables))
 
@@ -166,19 +165,17 @@ def _pace(scenario, group):
     return BUSY_SCRIPTS.get(script) or BUSY_GROUPS[group]
 
 
-def quick(record=False):
+def quick():
     """Every scenario and its twin, on a faster clock. A leak's run ends once its answer is right.
 
-    With `record` and --keep, each run leaves the recordings of its processes.
+    With --keep, each run leaves the recordings of its processes.
     """
-    from tests.programs import variables_for  # hides the packages that only slow an import down
+    from tests.programs import variables_for  # shortens the imports
 
     def case(scenario, group):
-        pace, variables = (
-            _pace(scenario, group),
-            variables_for(scenario.script, *scenario.arguments),
-        )
-        run = partial(_on_fast_clock, scenario, pace.speed, variables, record)
+        pace = _pace(scenario, group)
+        variables = variables_for(scenario.script, *scenario.arguments)
+        run = partial(_on_fast_clock, scenario, pace.speed, variables)
         return Case(name_of(scenario), run, (group, _health(scenario)), pace.at_once)
 
     for row, (groups, _) in ROWS.items():

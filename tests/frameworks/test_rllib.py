@@ -146,12 +146,15 @@ def test_a_new_checkpoint_names_only_the_public_class():
     assert "names [b'leakwatch.rllib'] /runs/mine ('visits',)" in program.output
 
 
-def test_the_callback_as_a_release_pickled_it_into_checkpoints():
+def test_the_callback_as_each_release_pickled_it_into_checkpoints():
+    folder = Path(__file__).parent / "released"
     program = run("""
         import pickle, sys
-        kind, callback = pickle.loads(open(sys.argv[1], "rb").read())
-        settings = callback()._watch.settings
-        print("has", type(callback) is kind, settings.log_dir, settings.ignore, settings.memory_limit)
-        print("and", settings.on_finding is print, callback.report.verdict)
-    """, Path(__file__).parent / "released" / "callback-0.1.0.pickle")  # fmt: skip
-    assert f"has True /runs/mine ('Maze.visits',) {2**34}\nand True undecided" in program.output
+        for path in sys.argv[1:]:
+            kind, callback = pickle.loads(open(path, "rb").read())
+            settings = callback()._watch.settings
+            print("has", type(callback) is kind, settings.log_dir, settings.ignore, settings.memory_limit)
+            print("and", settings.on_finding is print, callback.report.verdict)
+    """, folder / "callback-0.1.0.pickle", folder / "callback-0.2.0.pickle")  # fmt: skip
+    expected = f"has True /runs/mine ('Maze.visits',) {2**34}\nand True undecided"
+    assert program.output.count(expected) == 2
