@@ -45,7 +45,7 @@ def first_site(finding):
 
 def place(site):
     """As in `Example.lines`."""
-    return site and (Path(site.get("file") or "").name, site.get("line"))
+    return (Path(site.get("file") or "").name, site.get("line")) if site else None
 
 
 def is_near(value, expected, tolerance=RATE_TOLERANCE):

@@ -4,8 +4,10 @@ With `--callback` it starts a watch and counts its own steps. Without, it knows 
 and steps an env, which `leakwatch run` counts.
 """
 
+import os
 import sys
 import time
+from pathlib import Path
 
 FRAME_BYTES = 512 * 1024
 IS_FIXED = "--fixed" in sys.argv
@@ -20,6 +22,16 @@ def train(step):
             del frames[:-8]
         step()
         time.sleep(STEP_SECONDS)
+    # The guest is so slow that the first report can take longer than the end of a run waits for it.
+    while not has_own_report():
+        time.sleep(0.1)
+
+
+def has_own_report():
+    try:
+        return f'"pid": {os.getpid()},' in Path("logs/report.json").read_text()
+    except FileNotFoundError:
+        return False
 
 
 if "--callback" in sys.argv:
