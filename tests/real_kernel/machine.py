@@ -63,7 +63,10 @@ def run_commands(folder, commands, cgroup, limit_mib):
             -virtfs local,mount_tag=work,path=.,security_model=none
         """
         command = [QEMU, *shlex.split(arguments)]
-        subprocess.run(command, cwd=folder, check=True, timeout=PATIENCE_SECONDS)
+        # Linux shares the CPU among sessions, so with one of its own other tests cannot starve it.
+        subprocess.run(
+            command, cwd=folder, check=True, timeout=PATIENCE_SECONDS, start_new_session=True
+        )
     return {name: _result(folder, name) for name in commands}
 
 
