@@ -44,7 +44,7 @@ def test_by_those_a_scenario_leaks_and_its_twin_does_not():
     }
     for group in (each for each in FOLDER.iterdir() if each.name in GROUPS):
         for name, lines in stored_conclusions(group).items():
-            if name in leaks:  # and is no ".other" process of a run, or a run that ".starved"
+            if name in leaks:  # and is no ".other" process of a run
                 assert (verdicts(lines)[-1] == "leak") == leaks[name], name
 
 
