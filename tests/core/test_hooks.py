@@ -128,13 +128,15 @@ def test_no_release_is_lost_while_another_thread_has_the_tables(count, least_sha
         recorder.start(None), sampler.arm(), library.start()
         def allocate(): library.allocate({count})
         def keep(): library.release_and_keep_while_stopped({count})
+        sampled = 0  # over all turns, since one turn's few samples vary too much
         for turn in range(1, 11):
             allocate()
-            assert live("allocate") > 0.7 * 16384 * {count}
+            sampled += live("allocate")
             keep()
             assert live("allocate") == recorded("allocate") == 0
             for kept in (live("keep"), recorded("keep")):
                 assert {least_share} * 2 * turn <= round(kept / MIB) <= 2 * turn
+        assert sampled > 0.7 * 16384 * {count} * 10
     """)
 
 

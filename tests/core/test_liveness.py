@@ -87,7 +87,7 @@ def test_the_rule(is_there, age, state):
 def test_a_container_that_is_killed_whole_is_explained_at_once(launcher, teller, caplog):
     command = [*CONTAINER, sys.executable, *launcher, write(TRAINS, "train.py"), 150]
     with start(executing(*command), LEAKWATCH_MEMORY_LIMIT="170MiB") as program:
-        program.until(lambda it: it["step"] > 150 and any(program.folder.rglob("*.locked")))
+        program.until(lambda it: (it["step"] or 0) > 150 and any(program.folder.rglob("*.locked")))
         assert report_of("logs")["state"] == "running"
         (first,) = psutil.Process(program.process.pid).children()
         first.kill()  # the kernel then kills all others in its namespace

@@ -84,6 +84,8 @@ def test_a_workers_rise_is_on_disk_although_the_main_process_stands_still(more, 
     """
     with start(source, more) as program:
         program.until(lambda _: any(program.folder.glob(".leakwatch.flight/*.copy.record")))
+        spool = json.loads((program.folder / ".leakwatch.flight/run.flight").read_text())["spool"]
+        program.until(lambda _: Path(spool, "kept").exists())  # the link that leads workers there
         program.process.send_signal(signal.SIGSTOP)
         Path("go on").touch()
         program.until(lambda _: "full" in program.output)
