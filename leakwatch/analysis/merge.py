@@ -47,10 +47,8 @@ def merge(
     last report.
     """
     snapshots = _each_process_once(snapshots)
-    runs, everyone = (
-        [it for it in snapshots if it.started],
-        [p for it in snapshots for p in it.processes],
-    )
+    runs = [it for it in snapshots if it.started]
+    everyone = [process for it in snapshots for process in it.processes]
     fresh = [each for snapshot in snapshots if not snapshot.started for each in snapshot.findings]
     found = merge_child_findings(fresh, everyone, earlier) + [f for it in runs for f in it.findings]
     findings: list[Finding] = []
@@ -155,12 +153,9 @@ def _verdict_without_findings(processes: Sequence[Process]) -> Verdict:
 
 def _state(snapshots: Sequence[Report]) -> State:
     """A job is killed if a rank is, but not if one of a script's lesser programs is."""
-    ranks = [
-        it for it in snapshots if it.processes and it.processes[0].rank is not None
-    ] or snapshots[:1]
-    states = {snapshot.state for snapshot in ranks} | {snapshot.state for snapshot in snapshots} - {
-        "killed"
-    }
+    ranks = [it for it in snapshots if it.processes and it.processes[0].rank is not None]
+    states = {it.state for it in snapshots} - {"killed"}
+    states |= {it.state for it in ranks or snapshots[:1]}
     return min(states, key=_LIVELIEST_FIRST.index)
 
 

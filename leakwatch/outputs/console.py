@@ -32,9 +32,8 @@ class Console:
         self._told: dict[object, list[Finding]] = {}
         self._warned_of: object = None
         self._last_verdict: object = None
-        self._silent: set[str | None] = (
-            set()
-        )  # the identities of the silent processes reported so far
+        # The identities of the silent processes reported so far.
+        self._silent: set[str | None] = set()
 
     def take_as_told(self, report: Report) -> None:
         """Notes what another process has already said of the run, so that it is not said again."""

@@ -91,12 +91,8 @@ class LimitWatch:
         self, clock: RunClock, machine: Limit | None, memory_limit: int | None, last: Report
     ) -> None:
         """`last` is the latest report, which names the processes."""
-        began, now, progress, before = (
-            time.thread_time(),
-            timestamp(),
-            clock.progress,
-            self.run_usage,
-        )
+        began, now = time.thread_time(), timestamp()
+        progress, before = clock.progress, self.run_usage
         step, steps_made = progress.step, clock.now().step
         here = [it for it in last.processes if it.alive and it.node == last.processes[0].node]
         earlier = [each.pid for each in before.processes] if before else []
