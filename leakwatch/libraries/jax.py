@@ -1,6 +1,8 @@
 from leakwatch.libraries.common_causes import RECOMPILING
 from leakwatch.libraries.library import Library
 
+UNTRACED_CHECK = ("jax._src.core", "trace_state_clean")
+
 LIBRARY = Library(
     "jax",
     compiler_files=(

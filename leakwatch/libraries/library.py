@@ -21,6 +21,17 @@ class StepMethod(NamedTuple):
     ends_cycle: bool = False
 
 
+class StateMethod(NamedTuple):
+    """A method that runs when an optimizer's state comes back from a compiled step, which itself
+    runs no Python. It counts only for that very class, and not while a function is being traced."""
+
+    module: str
+    owner: str
+    method: str  # it may be inherited, a class method or a static method
+    ignored_callers: tuple[str, ...] = ()  # functions that call it for another reason than a step
+    rank: int = 0  # those of one rank add up, and the lowest rank that is called silences the rest
+
+
 class Cap(NamedTuple):
     """A capped container type, with the attributes that hold its count and its limit."""
 
@@ -118,6 +129,9 @@ def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:
 class Library(NamedTuple):
     package: str
     step_methods: tuple[StepMethod, ...] = ()
+    state_methods: tuple[StateMethod, ...] = ()
+    # For `state_methods`: a module, and its function that is false while code is being traced.
+    untraced_check: tuple[str, str] | None = None
     compiler_files: tuple[str, ...] = ()
     compiler_binaries: tuple[str, ...] = ()  # parts of its compiler's native libraries' names
     compile_seconds: float | None = None  # the longest first compilation, if over a minute
