@@ -9,7 +9,8 @@ from leakwatch.libraries.library import Library
 _MODULES = (
     "ipython", "stable_baselines3", "gymnasium", "matplotlib", "keras", "transformers", "torch",
     "tensorflow", "jax", "numba", "ray", "torchmetrics", "cachetools", "pyarrow", "pybullet",
-    "spacy", "numpy", "cloudpickle", "tqdm", "rich", "huggingface_hub",
+    "spacy", "numpy", "cloudpickle", "tqdm", "rich", "huggingface_hub", "flax", "optax", "lightgbm",
+    "xgboost", "catboost",
 )  # fmt: skip
 LIBRARIES: tuple[Library, ...] = tuple(import_module(f"{__name__}.{it}").LIBRARY for it in _MODULES)
 OBJECT_BINARIES = tuple(name for library in LIBRARIES for name in library.object_binaries)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from leakwatch.libraries import LIBRARIES
-from leakwatch.libraries.library import StepMethod
+from leakwatch.libraries.library import Library, StateMethod, StepMethod
 from leakwatch.process.progress import Progress
 from leakwatch.support.clock import monotonic
 
@@ -37,6 +37,42 @@ class _CountingDescriptor:
         return self.original.__get__(instance, owner)
 
 
+class _StateDescriptor(_CountingDescriptor):
+    """The same for a `StateMethod`, which is also looked up at times when no step is made."""
+
+    def __init__(
+        self,
+        owner: type,
+        counted: StateMethod,
+        is_untraced: Callable[[], bool],
+        on_lookup: Callable[[Any], None],
+    ) -> None:
+        super().__init__(_find_method(owner, counted.method), on_lookup)
+        self._owner, self._is_untraced = owner, is_untraced
+        self._ignored_callers = counted.ignored_callers
+        self._needs_instance = not isinstance(self.original, (classmethod, staticmethod))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if owner is self._owner and not (instance is None and self._needs_instance):
+            caller = sys._getframe().f_back  # a native thread has none
+            if (
+                caller
+                and caller.f_code.co_name not in self._ignored_callers
+                and self._is_untraced()
+            ):
+                self._on_lookup(instance)
+        return self.original.__get__(instance, owner)
+
+
+def _find_method(owner: type, name: str) -> Any:
+    return next((vars(each)[name] for each in owner.__mro__ if name in vars(each)), None)
+
+
+def _find_global(module: str, name: str) -> Any:
+    """Reads the module's dict directly, since asking a lazy module for a name would import it."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
 def _is_being_compiled() -> bool:
     """Steps are not counted while compiling: `torch.compile` would recompile for each new count."""
     for module, function in _COMPILE_CHECKS:
@@ -45,17 +81,27 @@ def _is_being_compiled() -> bool:
     return False
 
 
+class _Replaced(NamedTuple):
+    owner: type
+    descriptor: _CountingDescriptor
+    was_inherited: bool
+
+
 class ImportedSteps:
     def __init__(self) -> None:
         self._progress: Progress | None = None
-        self._replaced: dict[StepMethod, tuple[type, _CountingDescriptor]] = {}
+        self._replaced: dict[StepMethod | StateMethod, _Replaced] = {}
         self._leading, self._last_counted_at = _Priority(len(LIBRARIES), 0), 0.0
 
     def restore(self) -> None:
         self._progress = None
         while self._replaced:
-            counted, (owner, descriptor) = self._replaced.popitem()
-            if vars(owner).get(counted.method) is descriptor:
+            counted, (owner, descriptor, was_inherited) = self._replaced.popitem()
+            if vars(owner).get(counted.method) is not descriptor:
+                continue
+            if was_inherited:
+                delattr(owner, counted.method)
+            else:
                 setattr(owner, counted.method, descriptor.original)
 
     def count_into(self, progress: Progress) -> None:
@@ -64,15 +110,32 @@ class ImportedSteps:
         for number, library in enumerate(LIBRARIES):
             for method, counted in enumerate(library.step_methods):
                 if counted.module in sys.modules and counted not in self._replaced:
-                    self._replace(counted, _Priority(number, method))
+                    self._replace_step_method(counted, _Priority(number, method))
+            for state in library.state_methods:
+                if state.module in sys.modules and state not in self._replaced:
+                    self._replace_state_method(state, library, _Priority(number, state.rank))
 
-    def _replace(self, counted: StepMethod, priority: _Priority) -> None:
-        # Read the dicts directly, since asking a lazy module for a name would import it.
-        owner = getattr(sys.modules.get(counted.module), "__dict__", {}).get(counted.owner)
+    def _replace_step_method(self, counted: StepMethod, priority: _Priority) -> None:
+        owner = _find_global(counted.module, counted.owner)
         if isinstance(owner, type) and (original := vars(owner).get(counted.method)):
-            descriptor = _CountingDescriptor(original, partial(self._count, counted, priority))
-            setattr(owner, counted.method, descriptor)
-            self._replaced[counted] = owner, descriptor
+            on_lookup = partial(self._count, counted, priority)
+            self._replace(counted, owner, _CountingDescriptor(original, on_lookup))
+
+    def _replace_state_method(
+        self, state: StateMethod, library: Library, priority: _Priority
+    ) -> None:
+        owner = _find_global(state.module, state.owner)
+        is_untraced = library.untraced_check and _find_global(*library.untraced_check)
+        if isinstance(owner, type) and is_untraced and _find_method(owner, state.method):
+            counted = StepMethod(state.module, state.owner, state.method)
+            on_lookup = partial(self._count, counted, priority)
+            self._replace(state, owner, _StateDescriptor(owner, state, is_untraced, on_lookup))
+
+    def _replace(
+        self, counted: StepMethod | StateMethod, owner: type, descriptor: _CountingDescriptor
+    ) -> None:
+        self._replaced[counted] = _Replaced(owner, descriptor, counted.method not in vars(owner))
+        setattr(owner, counted.method, descriptor)
 
     def _count(self, counted: StepMethod, priority: _Priority, instance: object) -> None:
         progress, now = self._progress, monotonic()

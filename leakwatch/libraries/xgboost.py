@@ -1,0 +1,10 @@
+from leakwatch.libraries.library import Library, StepMethod
+
+LIBRARY = Library(
+    "xgboost",
+    step_methods=(
+        StepMethod("xgboost.core", "Booster", "update"),
+        # For a loop that works out its own gradients.
+        StepMethod("xgboost.core", "Booster", "boost"),
+    ),
+)
