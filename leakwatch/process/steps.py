@@ -95,14 +95,8 @@ class ImportedSteps:
 
     def restore(self) -> None:
         self._progress = None
-        while self._replaced:
-            counted, (owner, descriptor, was_inherited) = self._replaced.popitem()
-            if vars(owner).get(counted.method) is not descriptor:
-                continue
-            if was_inherited:
-                delattr(owner, counted.method)
-            else:
-                setattr(owner, counted.method, descriptor.original)
+        for counted in list(self._replaced):
+            self._put_back(counted)
 
     def count_into(self, progress: Progress) -> None:
         """Starts counting. Call it again now and then, to cover libraries imported since."""
@@ -112,8 +106,14 @@ class ImportedSteps:
                 if counted.module in sys.modules and counted not in self._replaced:
                     self._replace_step_method(counted, _Priority(number, method))
             for state in library.state_methods:
-                if state.module in sys.modules and state not in self._replaced:
-                    self._replace_state_method(state, library, _Priority(number, state.rank))
+                if state.module not in sys.modules:
+                    continue
+                priority = _Priority(number, state.rank)
+                # A step rebuilds several states, and need pay only for the one that counts.
+                if self._is_silenced(priority, monotonic()):
+                    self._put_back(state)
+                elif state not in self._replaced:
+                    self._replace_state_method(state, library, priority)
 
     def _replace_step_method(self, counted: StepMethod, priority: _Priority) -> None:
         owner = _find_global(counted.module, counted.owner)
@@ -137,13 +137,24 @@ class ImportedSteps:
         self._replaced[counted] = _Replaced(owner, descriptor, counted.method not in vars(owner))
         setattr(owner, counted.method, descriptor)
 
+    def _put_back(self, counted: StepMethod | StateMethod) -> None:
+        replaced = self._replaced.pop(counted, None)
+        if replaced and vars(replaced.owner).get(counted.method) is replaced.descriptor:
+            if replaced.was_inherited:
+                delattr(replaced.owner, counted.method)
+            else:
+                setattr(replaced.owner, counted.method, replaced.descriptor.original)
+
+    def _is_silenced(self, priority: _Priority, now: float) -> bool:
+        return priority > self._leading and now - self._last_counted_at <= SILENCE_SECONDS
+
     def _count(self, counted: StepMethod, priority: _Priority, instance: object) -> None:
         progress, now = self._progress, monotonic()
         if progress is None or not progress.is_inferred:
             return
         if counted.ends_cycle:
             progress.cycle += priority.library == self._leading.library
-        elif priority <= self._leading or now - self._last_counted_at > SILENCE_SECONDS:
+        elif not self._is_silenced(priority, now):
             self._leading, self._last_counted_at, progress.counts_steps = priority, now, True
             steps = getattr(instance, counted.steps_attribute, 1) if counted.steps_attribute else 1
             progress.advance(steps if type(steps) is int else 1)

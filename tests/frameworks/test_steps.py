@@ -195,6 +195,12 @@ def test_optax_makes_one_step_for_each_update_whether_or_not_it_is_jitted():
     train(), count(train)
     assert results[0] == results[1]
     assert vars(optax.ScaleByAdamState)["__new__"] is before
+
+    # Once Adam's state leads, the others cost nothing.
+    progress, steps, before = Progress(), ImportedSteps(), vars(optax.EmptyState)["__new__"]
+    progress.is_inferred = True
+    steps.count_into(progress), train(), steps.count_into(progress)
+    assert vars(optax.EmptyState)["__new__"] is before
     """)  # fmt: skip
 
 
