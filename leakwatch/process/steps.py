@@ -138,12 +138,15 @@ class ImportedSteps:
         setattr(owner, counted.method, descriptor)
 
     def _put_back(self, counted: StepMethod | StateMethod) -> None:
-        replaced = self._replaced.pop(counted, None)
-        if replaced and vars(replaced.owner).get(counted.method) is replaced.descriptor:
-            if replaced.was_inherited:
-                delattr(replaced.owner, counted.method)
-            else:
-                setattr(replaced.owner, counted.method, replaced.descriptor.original)
+        if counted not in self._replaced:
+            return
+        owner, descriptor, was_inherited = self._replaced.pop(counted)
+        if vars(owner).get(counted.method) is not descriptor:
+            return
+        if was_inherited:
+            delattr(owner, counted.method)
+        else:
+            setattr(owner, counted.method, descriptor.original)
 
     def _is_silenced(self, priority: _Priority, now: float) -> bool:
         return priority > self._leading and now - self._last_counted_at <= SILENCE_SECONDS
