@@ -1,6 +1,7 @@
 """The leaks that leakwatch was designed on, and the sets to choose from."""
 
 from benchmarks.wild.catalog_held_out import HELD_OUT
+from benchmarks.wild.catalog_unseen import UNSEEN
 from benchmarks.wild.leak import RealLeak
 
 OLD_NUMPY = "numpy==1.26.4"
@@ -113,4 +114,5 @@ DESIGN = [
     ),
 ]
 
-SETS = {"design": DESIGN, "held-out": HELD_OUT, "all": [*DESIGN, *HELD_OUT]}
+SETS = {"design": DESIGN, "held-out": HELD_OUT, "unseen": UNSEEN}
+ALL = [leak for leaks in SETS.values() for leak in leaks]

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 
 from benchmarks import trial
 from benchmarks.field import truth
-from benchmarks.marking import output_in
+from benchmarks.marking import MIB, output_in
 from benchmarks.suite import CannotRun
 from benchmarks.wild.releases import Release
 
 NO_KNOWN_LEAKS_VARIABLE = "_LEAKWATCH_NO_KNOWN_LEAKS"
 POLL_SECONDS = 0.5
+# Far under the slowest of these leaks, and over what a mended program drifts by.
+RISING_BYTES_PER_SECOND = 2 * MIB / 60
 _PROGRESS = re.compile(r"pace: step (\d+) at ([\d.]+)")
 
 
@@ -45,12 +47,26 @@ class Run:
         curve = [(at - began, size) for at, size in self.curve]
         return truth.floor_bytes_per_second(curve, ended - began) or 0.0
 
+    @property
+    def kept_rising(self):
+        """Whether the kernel's figure rose, and had not stopped or fallen back by the end."""
+        began, ended = self.progress[0][0], self.progress[-1][0]
+        width = (ended - began) / 6
+        earlier, last = (
+            min((size for at, size in self.curve if end - width < at <= end), default=0)
+            for end in (ended - width, ended)
+        )
+        return min(self.bytes_per_second, (last - earlier) / width) > RISING_BYTES_PER_SECOND
+
+    def measure(self, process):
+        size = sum(truth.anonymous_bytes(each.pid) for each in truth.tree(process.pid))
+        self.curve.append((time.time(), size))
+
 
 def bare(case, folder, is_fixed=False):
     with _started(case, folder, is_fixed) as (process, run, deadline):
         while process.poll() is None and time.time() < deadline:
-            size = sum(truth.anonymous_bytes(each.pid) for each in truth.tree(process.pid))
-            run.curve.append((time.time(), size))
+            run.measure(process)
             time.sleep(POLL_SECONDS)
     return run
 
@@ -65,6 +81,8 @@ def watched(case, folder, is_fixed, leakwatch=None, known_leaks=False):
         for report in trial.reports(process, folder):
             if run.reports[-1:] != [report]:
                 run.reports.append(report)
+            if not run.curve or time.time() - run.curve[-1][0] >= POLL_SECONDS:
+                run.measure(process)
             if time.time() > deadline:
                 break
     if not run.reports:

@@ -8,6 +8,7 @@ from benchmarks.marking import alarms, first_site, is_near, leaks, place
 
 # The rates of these kinds are counts.
 _COUNTED = ("processes", "threads", "descriptors")
+_ALL_CLEAR = ("stable", "bounded")
 
 
 def is_same_release(name, version, other_name, other_version):
@@ -28,12 +29,29 @@ def mark_faulty(case, report, true_bytes_per_second):
     site = first_site(leak)
     package = leak.get("package") or {}
     name, version = package.get("name") or "", package.get("version") or ""
-    return {
+    is_named = is_same_release(name, version, case.package, case.faulty)
+    marks = {
         "found": bool(leak),
         "line": Path(site.get("file") or "") == case.script and place(site) in case.lines,
-        "package": is_same_release(name, version, case.package, case.faulty),
+        "package": bool(leak) and not package if case.is_users_fault else is_named,
         "rate": true_bytes_per_second > 0 and is_near(memory_rate(leak), true_bytes_per_second),
     }
+    if case.holders:
+        marks["holder"] = any(part in (leak.get("holder") or "") for part in case.holders)
+    return marks
+
+
+def is_false_all_clear(report, kept_rising):
+    """`undecided` is a miss, but it claims nothing."""
+    return kept_rising and report["verdict"] in _ALL_CLEAR
+
+
+def blames_a_package(report):
+    """In any finding, whatever its verdict."""
+    return any(
+        each.get("package") or "upgrad" in (each.get("fix") or "").lower()
+        for each in report["findings"]
+    )
 
 
 def false_alarms(reports, output):

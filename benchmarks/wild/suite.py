@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.marking import answer
 from benchmarks.suite import Case, Figures, Result, as_said, count_right, failed, misses
 from benchmarks.wild import peers, runs, scoring
-from benchmarks.wild.catalog import SETS
+from benchmarks.wild.catalog import ALL, SETS
 from benchmarks.wild.labels import LABELS
 from benchmarks.wild.releases import Release
 
@@ -33,6 +33,9 @@ def _faulty(leak, folder, **settings):
     expected = outside.bytes_per_second / outside.steps_per_second * run.steps_per_second
     report = run.reports[-1]
     marks, finding = scoring.mark_faulty(leak, report, expected), (report["findings"] or [{}])[0]
+    marks["all-clear"] = not scoring.is_false_all_clear(report, run.kept_rising)
+    if leak.is_users_fault:
+        marks["blame"] = not scoring.blames_a_package(report)
     label = scoring.label_of(finding.get("fix"), LABELS.get(leak.command, ()))
     for key in filter(finding.get, ("holder", "cause", "fix")):
         print(f"{leak.command}, {key}: {finding[key]}")
@@ -66,7 +69,9 @@ def _program_cells(tool, results):
 
 
 def _total_cells(tool, aspect, results):
-    return {tool: f"{sum(each.values[aspect] for each in results)} of {len(results)}"}
+    """Of the cases to which the aspect applies."""
+    marks = [each.values[aspect] for each in results if aspect in each.values]
+    return {tool: f"{sum(marks)} of {len(marks)}"}
 
 
 def advice_cells(results):
@@ -84,44 +89,69 @@ def _install(leak):
         Release.of(leak, is_fixed).install()
 
 
+def _set_of(leak):
+    return next(name for name, leaks in SETS.items() if leak in leaks)
+
+
 def _row(leak):
-    name = f"*`{leak.command}`*" if leak in SETS["held-out"] else f"`{leak.command}`"
-    return f"{name}: {leak.package} {leak.faulty}, mended by {leak.fixed or 'a workaround'}"
+    mark = {"design": "", "held-out": "*", "unseen": "**"}[_set_of(leak)]
+    mended = f"mended by {leak.fixed or 'a workaround'}"
+    return f"{mark}`{leak.command}`{mark}: {leak.package} {leak.faulty}, {mended}"
+
+
+def _figures(leaks, cases, settings, peer_tools, prefix=""):
+    """A row for each of these leaks, and their totals, whose names begin with the prefix."""
+
+    def total(row, found, cells):
+        return Figures("wild", prefix + row, found, cells)
+
+    faulty = cases(leaks, "faulty", partial(_faulty, **settings))
+    by_tool = {tool: cases(leaks, tool, partial(_under_peer, tool)) for tool in peer_tools}
+    for tool, found in {"leakwatch": faulty, **by_tool}.items():
+        for leak, case in zip(leaks, found, strict=True):
+            yield Figures("wild", _row(leak), [case], partial(_program_cells, tool))
+        for aspect in ASPECTS:
+            yield total(f"**the {aspect}**", found, partial(_total_cells, tool, aspect))
+    rows = {
+        "rate": "**the rate**, within 25% of the kernel's for a bare run",
+        "all-clear": "**no all-clear** while the kernel's figure keeps rising",
+    }
+    if any(leak.holders for leak in leaks):
+        rows["holder"] = "**the holder**, where there is one to name"
+    if any(leak.is_users_fault for leak in leaks):
+        rows["blame"] = "**no package blamed**, and no upgrade advised, for what the program keeps"
+    for aspect, row in rows.items():
+        yield total(row, faulty, partial(_total_cells, "leakwatch", aspect))
+    yield total("**advice** that leads to the upstream fix", faulty, advice_cells)
+    fixed = cases(leaks, "fixed", partial(_fixed, **settings))
+    yield total("**no alarm** once it is mended", fixed, _quiet_cells)
 
 
 def wild(seconds=0, bare=False, known_leaks=False, checkout=""):
     """Real leaks in released libraries, and the releases that mend them.
 
+    The words `design`, `held-out` and `unseen` each choose a set. The last has totals of its own.
     `seconds` replaces each program's own time. `bare` measures both releases with no tool.
     `known_leaks` lets leakwatch use its table of releases, and `checkout` takes it from another folder.
     """
     settings = {"leakwatch": checkout and Path(checkout).resolve(), "known_leaks": known_leaks}
 
-    def cases(part, run):
+    def cases(leaks, part, run):
         return [
             Case(
                 f"{leak.command} {part}",
                 partial(run, replace(leak, seconds=seconds or leak.seconds)),
-                ("held-out" if leak in SETS["held-out"] else "design",),
+                (_set_of(leak),),
                 AT_ONCE,
                 install=partial(_install, leak),
             )
-            for leak in SETS["all"]
+            for leak in leaks
         ]
 
     if bare:
-        for leak, case in zip(SETS["all"], cases("bare", _bare), strict=True):
+        for leak, case in zip(ALL, cases(ALL, "bare", _bare), strict=True):
             yield Figures("wild", _row(leak), [case], as_said)
         return
-    faulty = cases("faulty", partial(_faulty, **settings))
-    by_tool = {tool: cases(tool, partial(_under_peer, tool)) for tool in peers.READERS}
-    for tool, found in {"leakwatch": faulty, **by_tool}.items():
-        for leak, case in zip(SETS["all"], found, strict=True):
-            yield Figures("wild", _row(leak), [case], partial(_program_cells, tool))
-        for aspect in ASPECTS:
-            yield Figures("wild", f"**the {aspect}**", found, partial(_total_cells, tool, aspect))
-    rates = partial(_total_cells, "leakwatch", "rate")
-    yield Figures("wild", "**the rate**, within 25% of the kernel's for a bare run", faulty, rates)
-    yield Figures("wild", "**advice** that leads to the upstream fix", faulty, advice_cells)
-    fixed = cases("fixed", partial(_fixed, **settings))
-    yield Figures("wild", "**no alarm** once it is mended", fixed, _quiet_cells)
+    yield from _figures([*SETS["design"], *SETS["held-out"]], cases, settings, peers.READERS)
+    # The peers never say whose fault a leak is, which is a part of the answer in this set.
+    yield from _figures(SETS["unseen"], cases, settings, (), prefix="unseen: ")

@@ -1,18 +1,25 @@
 """The scoring of `make bench ARGS=wild`, on made-up reports."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.suite import Result
 from benchmarks.wild import peers
-from benchmarks.wild.catalog import SETS
+from benchmarks.wild.catalog import ALL, SETS
 from benchmarks.wild.labels import LABELS, Label
 from benchmarks.wild.runs import Run
-from benchmarks.wild.scoring import false_alarms, label_of, mark_faulty
-from benchmarks.wild.suite import advice_cells
+from benchmarks.wild.scoring import (
+    blames_a_package,
+    false_alarms,
+    is_false_all_clear,
+    label_of,
+    mark_faulty,
+)
+from benchmarks.wild.suite import advice_cells, wild
 
-CASES = {case.command: case for case in SETS["all"]}
+CASES = {case.command: case for case in ALL}
 CASE = CASES["pydantic_recursive"]
 SCRIPT, LINE = str(CASE.script), min(CASE.lines)[1]
 GUILTY, INNOCENT = "/site-packages/guilty/core.py", "/site-packages/innocent/core.py"
@@ -30,8 +37,8 @@ def finding(**changes):
     }
 
 
-def wrong(*findings, truth=1000):
-    marks = mark_faulty(CASE, {"findings": list(findings)}, truth)
+def wrong(*findings, truth=1000, case=CASE):
+    marks = mark_faulty(case, {"findings": list(findings)}, truth)
     return {aspect for aspect, is_right in marks.items() if not is_right}
 
 
@@ -65,6 +72,58 @@ def test_a_right_second_finding_does_not_make_up_for_the_first():
 
 def test_no_rate_is_right_if_nothing_grew():
     assert wrong(finding(per_second=0), truth=0) == {"rate"}
+
+
+def test_what_the_program_keeps_has_its_holder_and_no_package():
+    case = replace(CASE, is_users_fault=True, holders=("results", "scores"))
+    assert wrong(finding(package=None, holder="main.results"), case=case) == set()
+    assert wrong(finding(holder="main.scores"), case=case) == {"package"}
+    assert wrong(finding(package=None, holder=None), case=case) == {"holder"}
+    assert wrong(case=case) == {"found", "line", "package", "rate", "holder"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_blamed"),
+    [
+        ({}, True),
+        ({"verdict": "bounded"}, True),
+        ({"package": None, "fix": "Upgrade each of those."}, True),
+        ({"package": None, "fix": "Collect; or upgrade it."}, True),
+        ({"package": None, "fix": "Keep less."}, False),
+        ({"package": None, "fix": None}, False),
+    ],
+)
+def test_any_finding_can_blame_a_package(changes, is_blamed):
+    assert blames_a_package({"findings": [finding(package=None), finding(**changes)]}) == is_blamed
+
+
+@pytest.mark.parametrize(
+    ("mib_at", "is_rising"),
+    [
+        (lambda at: at / 2, True),
+        (lambda at: at / 2 + at % 4 * 20, True),
+        (lambda at: at % 4 * 20, False),
+        (lambda at: min(at, 38), False),
+        (lambda at: at if at < 55 else 0, False),
+    ],
+    ids=["steady", "rising saw-tooth", "level saw-tooth", "levels off", "falls back"],
+)
+def test_an_all_clear_is_false_only_while_the_kernels_figure_rises(mib_at, is_rising):
+    output = "".join(f"pace: step {at} at {100 + at}.0\n" for at in range(61))
+    run = Run(output, [(100 + at, 2**20 * mib_at(at)) for at in range(61)])
+    verdicts = ("leak", "undecided", "bounded", "stable")
+    false = [it for it in verdicts if is_false_all_clear({"verdict": it}, run.kept_rising)]
+    assert false == (["bounded", "stable"] if is_rising else [])
+
+
+def test_the_unseen_set_is_chosen_and_counted_apart():
+    chosen = set()
+    for figures in wild():
+        assert len({"unseen" in case.tags for case in figures.cases}) == 1
+        chosen |= {case.name for case in figures.cases if "unseen" in case.tags}
+    assert chosen == {
+        f"{it.command} {part}" for it in SETS["unseen"] for part in ("faulty", "fixed")
+    }
 
 
 def test_a_withdrawn_alarm_still_counts():
@@ -116,6 +175,6 @@ def test_unlabelled_advice_is_counted_apart():
 
 
 def test_each_case_has_its_own_name_and_a_right_line():
-    assert len(CASES) == len(SETS["all"])
+    assert len(CASES) == len(ALL)
     assert [name for name, case in CASES.items() if not case.lines] == []
     assert LABELS.keys() <= CASES.keys()

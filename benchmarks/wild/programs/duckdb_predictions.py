@@ -1,0 +1,22 @@
+"""Adds each batch's mean score by class to a database, all in one transaction."""
+
+import duckdb
+import numpy as np
+import pandas as pd
+from pace import FIXED, steps
+
+ROWS = 8000
+
+rng = np.random.default_rng(0)
+database = duckdb.connect(config={"threads": 1})
+database.execute("CREATE TABLE means (label BIGINT, score DOUBLE)")
+database.begin()
+for _step in steps(pause=0.2):
+    labels, scores = rng.integers(3, size=ROWS), rng.random(ROWS)  # leaks
+    batch = pd.DataFrame({"label": labels, "score": scores})  # leaks
+    if not FIXED:  # without this, the query finds the variable by its name
+        database.register("batch", batch)  # leaks
+    database.execute("INSERT INTO means SELECT label, avg(score) FROM batch GROUP BY label")
+    if not FIXED:
+        database.unregister("batch")
+database.commit()
