@@ -33,6 +33,7 @@ SUITES = {
     "field": "field.suite:field",
     "soak": "field.suite:soak",
     "wild": "wild.suite:wild",
+    "unseen-healthy": "healthy.suite:unseen_healthy",
     "simulate": "simulate:simulate",
     "cost": "cost:cost",
     "footprint": "footprint:footprint",

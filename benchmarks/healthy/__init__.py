@@ -1,0 +1,1 @@
+"""Healthy programs on libraries that the analysis was never tried on, scored for false alarms."""
