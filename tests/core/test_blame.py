@@ -195,6 +195,43 @@ def test_each_known_leak_matches_its_first_release_and_not_its_fixed_one(known):
     assert links == [known.link, None]
 
 
+# By the end of each link, as measured with no tool on Python 3.11: the last release before the leak
+# (None if the oldest with a wheel has it), the oldest and the newest that leak, and the first
+# after those that has not been withdrawn.
+MEASURED = {
+    "numpy/issues/30508": ("2.3.5", "2.4.0", "2.4.0", "2.4.1"),
+    "arrow/issues/37989": (None, "10.0.1", "15.0.2", "16.0.0"),
+    "Gymnasium/issues/1377": (None, "0.26.1", "1.1.1", "1.2.0"),
+    "transformers/issues/28469": ("4.35.2", "4.36.0", "4.54.1", "4.55.0"),
+    "PettingZoo/pull/1218": (None, "1.22.3", "1.24.3", "1.24.4"),
+    "pydantic/issues/8397": ("2.10.1", "2.11.0", "2.14.5", "2.14.6"),
+    "msgspec/issues/379": ("0.14.0", "0.14.1", "0.14.1", "0.14.2"),
+    "multidict/issues/1131": ("6.2.0", "6.3.0", "6.3.2", "6.4.2"),
+    "protobuf/issues/14571": ("3.20.3", "4.21.0", "4.24.4", "4.25.0"),
+    "scipy/pull/23563": ("1.15.3", "1.16.0", "1.16.1", "1.16.2"),
+    "scikit-learn/pull/34256": (None, "1.1.3", "1.9.0", "1.9.1"),
+    "tokenizers/issues/1539": (None, "0.13.2", "0.20.3", "0.21.0"),
+    "ultrajson/issues/631": (None, "5.5.0", "5.12.0", "5.12.1"),
+    "pandas/pull/62210": (None, "1.5.0", "2.3.2", "2.3.3"),
+    "pandas/pull/58733": (None, "1.5.0", "2.3.3", "3.0.0"),
+}
+
+
+@pytest.mark.parametrize("known", KNOWN_LEAKS, ids=lambda known: known.link)
+def test_each_known_leak_spans_the_releases_that_were_measured_to_leak(known):
+    before, oldest, newest, mended = MEASURED[known.link.split("/", 4)[-1]]
+    site = Site("a.py", 1, "f", native_stack=known.signs[:1])
+    finding = Finding("leak", known.kinds[0], sites=(site,))
+
+    def told(version):
+        return with_known_leak(finding, [Package(known.package, version)], [known])
+
+    for version in (oldest, newest) if before else ("0.1", oldest, newest):
+        assert f"to {mended} or later" in told(version).fix
+    for version in filter(None, (before, mended, "0.0.0", "unknown")):
+        assert told(version).link is None
+
+
 def piling(children, earlier=()):
     """A new worker every two seconds, with four pipes, a thread and a few objects."""
     at = {"sites": (Site(LINE.file, LINE.line, LINE.function),), "per_step": None, "holder": None}
