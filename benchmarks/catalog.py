@@ -19,6 +19,8 @@ class Scenario(Example):
     native: str | None = None
     package: str | None = None  # that is at fault, if the program is not
     cycle: str | None = None
+    native_holder: str | None = None  # a part of its name
+    lost: bool | None = None  # checked only if it is given
     process: str = "main"  # the start of the name of each process that is blamed
     verdict: str = "leak"
     ceiling: float | None = None
@@ -83,6 +85,8 @@ PYTHON = [
     Scenario("thread_local", "retained", "context.requests", 16 * KIB),
     Scenario("hook_outputs", "retained", "activations", 64 * KIB),
     Scenario("full_ring", "retained", "log", 8 * KIB),
+    Scenario("two_lists", "retained", "Recorder.observations", 16 * KIB),
+    Scenario("pinned_holes", "allocator", "values", cause="small blocks", paced=False),
 ]
 GRAPHS = [
     Scenario("tf1_ops", "retained", cause="graph grows", launcher=RUN, has_steps=False),
@@ -99,11 +103,13 @@ GRAPHS = [
     Scenario("recompiling", "retained", cause="compiled again"),
 ]
 NATIVE = [
-    Scenario("native malloc", "native", None, 16 * KIB, native="libsimulator.so: integrate"),
-    Scenario("native mmap", "native", None, 16 * KIB, native="libsimulator.so: render"),
+    Scenario("native malloc", "native", None, 16 * KIB, native="libsimulator.so: integrate", lost=True),
+    Scenario("native mmap", "native", None, 16 * KIB, native="libsimulator.so: render", lost=True),
     Scenario("native new", "native", None, 16 * KIB, native="physics::solve_contacts"),
-    Scenario("native world", "native", None, 16 * KIB, native="physics::World::World"),
-    Scenario("native thread", "native", native="physics::solve_contacts", has_line=False),
+    Scenario("native world", "native", None, 16 * KIB, "nothing can free it", "physics::World::World", lost=True),
+    Scenario("native cache", "native", None, 16 * KIB, "not lost", native_holder="physics::MeshCache", lost=False),
+    Scenario("kept_handles", "retained", "worlds", 64 * KIB),
+    Scenario("native thread", "native", native="physics::solve_contacts", has_line=False, lost=True),
     Scenario("native decref", "unowned", None, 16 * KIB, "never released", "libsimulator.so: observe"),
     Scenario("native incref", "unowned", None, 16 * KIB, "never released"),
     Scenario("native pool", "native", None, 64 * KIB, "pool of its own"),
@@ -233,7 +239,8 @@ LIBRARIES = [
     Scenario(
         "arrow_reader", "native", None, 128 * KIB, "pre-buffers", package="pyarrow", paced=False
     ),
-    Scenario("sqlite_log", "native", None, 32 * KIB, native="sqlite"),
+    Scenario("sqlite_log", "native", "database", 32 * KIB, native="sqlite", lost=False),
+    Scenario("kept_boosters", "retained", "trials", paced=False),
     Scenario("pillow_frames", "retained", "Recorder.frames", 64 * KIB),
     Scenario("numba_list", "retained", "visited", 16 * KIB),
     Scenario("numba_errors", "native", None, 64 * KIB, "raises an exception", package="numba"),

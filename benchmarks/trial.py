@@ -19,6 +19,7 @@ from leakwatch.support.boundary import RAISE_VARIABLE
 from leakwatch.support.clock import real_seconds, timestamp
 
 CEILING_TOLERANCE = 0.10
+UNHELD_KINDS = ("native", "unowned", "garbage")  # unless a scenario names a holder
 LONGEST_START_SECONDS = 420
 
 # Left to itself Ray asks cloud metadata addresses for its provider, finds its own address by
@@ -227,7 +228,11 @@ def _mark_finding(case, finding):
         "kind": finding["kind"] == case.kind,
         "line": not case.has_line or place(site) in case.lines,
         "holder": has(case.holder, finding["holder"])
-        and (case.kind not in ("native", "unowned", "garbage") or finding["holder"] is None),
+        and (bool(case.holder) or case.kind not in UNHELD_KINDS or finding["holder"] is None),
+        "native holder": has(case.native_holder, finding["native_holder"]),
+        "lost": case.lost is None or finding["lost"] == case.lost,
+        "upgrade": "upgrade" not in (finding["fix"] or "").lower()
+        or bool(finding["lost"] or finding["link"] or finding["kind"] == "unowned"),
         "rate": not case.per_step or is_near(finding["per_step"], case.per_step),
         "ceiling": not case.ceiling or is_near(finding["ceiling"], case.ceiling, CEILING_TOLERANCE),
         "cause": has(case.cause, finding["cause"]),

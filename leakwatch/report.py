@@ -22,7 +22,8 @@ Kind = Literal[
 COUNTED_KINDS = ("threads", "descriptors", "processes")
 
 State = Literal["running", "silent", "finished", "killed"]
-Resource = Literal["memory", "gpu", "shared_memory", "descriptors"]
+Resource = Literal["memory", "gpu", "shared_memory", "descriptors", "mappings"]
+UseKind = Literal["allocator", "garbage", "leakwatch", "mapped", "imports", "older"]
 Role = Literal["parameters", "gradients", "optimizer", "activations"]
 Why = Literal["leak", "peak", "size", "fragmentation", "neighbours"]
 Action = Literal["allocates", "keeps", "stores", "touches"]
@@ -109,6 +110,10 @@ class Finding:
     bytes_per_second: float | None = None
     descriptors_per_second: float | None = None
     types: tuple[TypeGrowth, ...] = ()  # the most bytes first
+    other_holders: tuple[str, ...] = ()  # containers that grow along with the holder
+    native_holder: str | None = None  # the C++ object or the library's variable that keeps it
+    lost: bool | None = None  # whether no pointer leads to it; None if that is not known
+    holes: float | None = None  # the share of the rate that is free memory between its blocks
 
     @property
     def key(self) -> tuple[str | None, int, int]:
@@ -140,6 +145,7 @@ class Vitals:
     gpu_allocated_bytes: int | None = None
     gpu_reserved_bytes: int | None = None
     high_water_bytes: int | None = None  # the highest RSS so far, as the kernel has it
+    imported_bytes: int | None = None  # about what the imports since the watch began have taken
 
     @property
     def own_bytes(self) -> int:
@@ -179,6 +185,8 @@ class Process:
     devices: tuple[Device, ...] = ()
     identity: str | None = None  # unlike its pid, no other process has had it
     silent: bool = False  # its watch has stopped reporting
+    rising: bool = False  # its memory still grows, and no finding says where that ends
+    gained_bytes: int | None = None  # how far its floor has risen since its first step
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -233,6 +241,7 @@ class Use:
     sites: tuple[Site, ...] = ()
     processes: tuple[str, ...] = ()
     ceiling: int | None = None  # of a buffer that has yet to fill
+    kind: UseKind | None = None  # for memory that is none of the program's own data
     # These three are for a GPU.
     modules: tuple[tuple[str, int], ...] = ()  # the largest makers of activations, with their bytes
     leaked: int | None = None  # the part that earlier steps left
@@ -252,6 +261,7 @@ class Peak:
     step: int | None = None
     time: float | None = None  # Unix time; None if it came before the watch
     uses: tuple[Use, ...] = ()
+    with_leakwatch: int | None = None  # the kernel's higher mark, if a look at the heap set that
 
 
 @dataclass(frozen=True)

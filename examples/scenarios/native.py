@@ -23,6 +23,8 @@ for _ in watched(16 * KIB):
         library.take_from_pool(64 * KIB, FIXED)  # leaks: pool
     elif how == "arena":
         library.take_from_arena(16 * KIB, FIXED)  # leaks: arena
+    elif how == "cache":
+        library.load_mesh(16 * KIB, FIXED)  # leaks: cache
     elif how == "world":
         world = library.world_open(16 * KIB)  # leaks: world
         if FIXED:

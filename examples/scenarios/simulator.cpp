@@ -21,11 +21,22 @@ __attribute__((noinline)) static void solve_contacts(size_t size, bool release) 
     last = std::memset(contacts, 1, size);
     if (release) delete[] contacts;
 }
+
+struct MeshCache {
+    std::vector<std::vector<char>> meshes;
+    virtual ~MeshCache() {}
+};
+static MeshCache *mesh_cache = new MeshCache;
 }  // namespace physics
 
 extern "C" {
 void *world_open(size_t size) { return new physics::World(size); }
 void world_close(void *world) { delete static_cast<physics::World *>(world); }
+
+void load_mesh(size_t size, bool release) {
+    physics::mesh_cache->meshes.emplace_back(size, 1);
+    if (release) physics::mesh_cache->meshes.clear();
+}
 
 void integrate(size_t size, bool release) {
     void *state = std::malloc(size);

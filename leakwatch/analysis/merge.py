@@ -10,7 +10,8 @@ from typing import TypeVar
 from leakwatch.analysis.forecast import Pace, forecast
 from leakwatch.analysis.ignoring import is_ignored
 from leakwatch.analysis.leaks.child_processes import merge_child_findings
-from leakwatch.analysis.leaks.verdict import leak_that_filled
+from leakwatch.analysis.leaks.together import join_parts
+from leakwatch.analysis.leaks.verdict import leak_that_filled, unless_rising
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,
@@ -59,9 +60,10 @@ def merge(
     for finding in findings:
         verdicts.setdefault((finding.node, finding.pid), []).append(finding.verdict)
     processes = [_judged(process, verdicts) for process in everyone]
+    found_worst = worst([_verdict_without_findings(processes), *(it.verdict for it in findings)])
     merged = Report(
-        verdict=worst([_verdict_without_findings(processes), *(it.verdict for it in findings)]),
-        findings=tuple(sorted(findings, key=_worst_first)),
+        verdict=unless_rising(found_worst, any(it.alive and it.rising for it in processes)),
+        findings=tuple(sorted(join_parts(findings), key=_worst_first)),
         processes=tuple(processes),
         ignored=tuple(ignored),
         nodes=_each_node_once(node for snapshot in snapshots for node in snapshot.nodes),
@@ -139,9 +141,14 @@ def _without(snapshot: Report, places: set[_Place]) -> Report:
 
 def _judged(process: Process, verdicts: dict[_Place, list[Verdict]]) -> Process:
     found = verdicts.get((process.node, process.pid))
-    if not found or worst(found) == process.verdict:
+    if not found:
         return process
-    return replace(process, verdict=worst(found))
+    # Ignored growth comes and goes in the rate, and what is left of that says nothing.
+    is_rising = "undecided" in found or (process.rising and "stable" not in found)
+    judged = unless_rising(worst(found), is_rising)
+    if (judged, is_rising) == (process.verdict, process.rising):
+        return process
+    return replace(process, verdict=judged, rising=is_rising)
 
 
 def _verdict_without_findings(processes: Sequence[Process]) -> Verdict:

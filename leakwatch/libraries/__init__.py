@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from leakwatch.libraries import cloudpickle, ipython, torch
+from leakwatch.libraries import cloudpickle, ipython, numpy, torch
 from leakwatch.libraries.library import Library
 
 # The modules of this package. Where two count steps, or have a cause that fits, the earlier wins.
@@ -14,6 +14,7 @@ _MODULES = (
 )  # fmt: skip
 LIBRARIES: tuple[Library, ...] = tuple(import_module(f"{__name__}.{it}").LIBRARY for it in _MODULES)
 OBJECT_BINARIES = tuple(name for library in LIBRARIES for name in library.object_binaries)
+ARRAY_TYPES = {numpy.ARRAY_TYPE, *(name for library in LIBRARIES for name in library.array_types)}
 BY_VALUE_FILE = cloudpickle.BY_VALUE_FILE
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)
 LOADER_FILES = tuple(name for library in LIBRARIES for name in library.loader_files)

@@ -21,3 +21,7 @@ NEVER_RESET = Cause(
     "A metric or accumulator keeps every update and is never reset.",
     "Call its `reset()` after each epoch or episode, or keep a running total instead.",
 )
+PRELOAD = (
+    "Start Python with another allocator, as with `LD_PRELOAD=libtcmalloc_minimal.so.4` from the "
+    "system's tcmalloc package."
+)

@@ -54,9 +54,13 @@ class Cause(NamedTuple):
     owner: str = ""  # like `holder`, but it may also match the object that has the attribute
     facts: tuple[str, ...] = ()  # keys of `facts` in analysis/leaks/causes.py
     native: tuple[str, ...] = ()  # namespaces of the native function that allocates
+    native_holders: tuple[str, ...] = ()  # parts of the names of the C++ objects that keep it
     descriptors: tuple[str, ...] = ()  # prefixes of the commonest open descriptor's path
     kind: Kind | None = None  # the kind to report, where the heap copy cannot reach a cache
     ceiling_bytes: int | None = None
+    has_an_end: bool = False  # it is meant to grow, up to a size that cannot be read
+    # A pattern for the call that the fix changes. If set, the user's code must have it.
+    users_code: str = ""
     # If set, the cause applies only when this package is at fault. "" means any package.
     package: str | None = None
 

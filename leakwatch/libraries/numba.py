@@ -11,7 +11,7 @@ LIBRARY = Library(
             ("native",),
             "Code that {package} compiled makes arrays and does not free them, as happens "
             "whenever it raises an exception.",
-            "If this function can raise, have it return a status instead; otherwise, upgrade numba.",
+            "Have this function return a status in place of raising.",
             native=("NRT_",),
             package="numba",
         ),

@@ -1,5 +1,7 @@
 from leakwatch.libraries.library import Library
 
+ARRAY_TYPE = "numpy.ndarray"
+
 LIBRARY = Library(
     "numpy",
     wrapper_functions=(

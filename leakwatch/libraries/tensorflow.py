@@ -3,6 +3,16 @@ from leakwatch.libraries.library import ALLOCATED, Cause, ErrorText, Library
 _TRACING = "tensorflow/python/eager/polymorphic_function/tracing_compilation.py"
 _OPS = "tensorflow/python/framework/ops.py"
 
+_SHUFFLE = Cause(
+    "shuffle buffer",
+    ("native",),
+    "A tf.data shuffle buffer is filling up to its size.",
+    "Lower the size of the shuffle buffer where the dataset is made.",
+    native_holders=("ShuffleDataset",),
+    kind="filling",
+    has_an_end=True,
+)
+
 LIBRARY = Library(
     "tensorflow",
     compiler_files=(_TRACING, "tensorflow/python/framework/func_graph.py"),
@@ -12,11 +22,36 @@ LIBRARY = Library(
     array_binaries=("tensorflow",),
     errors=(ErrorText(r"OOM when allocating tensor .*device:CPU"),),
     causes=(
+        _SHUFFLE._replace(
+            fix="Lower the buffer size that `shuffle` is given, or shuffle names or indexes before "
+            "the examples are loaded.",
+            users_code=r"(?<!random)(?<!rng)\.shuffle\(",
+        ),
+        _SHUFFLE,
+        Cause(
+            "cached dataset",
+            ("native",),
+            "A tf.data cache keeps every example in memory, until the first epoch has ended.",
+            "Give `cache` the name of a file, or leave it out.",
+            native_holders=("CacheDatasetOp::MemoryDataset", "data::MemoryCache"),
+            kind="filling",
+            has_an_end=True,
+            users_code=r"\.cache\(\)",
+        ),
         Cause(
             "retracing",
             ALLOCATED,
             "A `tf.function` is traced again and again, and every trace is kept.",
             "Define it once, outside the loop, and pass tensors of one shape, not Python values.",
+            calls=(f"{_TRACING}:_create_concrete_function",),
+            kind="retained",
+            users_code=r"\b(tf|tensorflow)\.function\b|@function\b",
+        ),
+        Cause(
+            "retracing in a library",
+            ALLOCATED,
+            "What this line calls is traced again and again by TensorFlow, which keeps every trace.",
+            "Make the object that it uses once, outside the loop, and give it inputs of one shape.",
             calls=(f"{_TRACING}:_create_concrete_function",),
             kind="retained",
         ),

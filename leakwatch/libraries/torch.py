@@ -125,7 +125,11 @@ LIBRARY = Library(
     remedies=_REMEDIES,
     causes=(
         KEPT_MODELS._replace(entries=("torch.nn.modules.module.Module",)),
-        RECOMPILING._replace(calls=("torch/_dynamo/convert_frame.py:_compile",)),
+        RECOMPILING._replace(
+            cause="A function is compiled again and again by torch, and every version is cached.",
+            fix="Have the model compiled once, outside the loop, and keep its inputs' shapes fixed.",
+            calls=("torch/_dynamo/convert_frame.py:_compile",),
+        ),
         Cause(
             "kernel cache",
             ("native",),

@@ -54,6 +54,8 @@ class Record:
     inherited_bytes: int = 0  # the anonymous memory that it was forked with
     lines: Sequence[RecordedLine] = ()  # the largest first
     recorded_bytes: int = 0  # resident, of these lines and of those too small to list
+    imported_bytes: int = 0  # the part of those that imports allocated
+    older_bytes: int = 0  # the least anonymous memory that it has had since the watch began
     refusal: Refusal | None = None
     generation: int = 0  # changes when the sites get new numbers
     # What leakwatch's tables, copies and stacks take, if the record says so.
@@ -148,6 +150,7 @@ class Raised(NamedTuple):
     resource: Resource | None = None  # if it says that something ran out
     requested_bytes: int | None = None
     device: int | None = None
+    mappings: Limit | None = None  # their count and its limit, if those are what ran out
 
 
 class Ending(NamedTuple):

@@ -8,6 +8,7 @@ from enum import IntEnum, IntFlag
 from typing import Literal, NamedTuple
 
 from leakwatch.libraries.library import ShellCache
+from leakwatch.model.readings import Keeper
 
 # Past this many nodes an autograd graph is not counted any further.
 MOST_GRAPH_NODES = 30_000
@@ -112,6 +113,10 @@ class HeapCopy:
     hits: Sequence[Hit] = ()
     is_whole: bool = True  # False if it was cut short for time or memory
     device_tensors: Sequence[DeviceTensor] = ()
+    handles: Sequence[
+        int
+    ] = ()  # ints that may be addresses: each inverted, and then its owner's node
+    instance_sizes: Sequence[int] = ()  # the fixed part, for each of `object_types`
 
 
 class Step(NamedTuple):
@@ -185,6 +190,7 @@ class Contents:
     bytes: float = 0
     own_bytes: float = 0  # those that nothing else keeps alive
     hits: int = 0  # how many samples
+    native_hits: int = 0  # how many of those only native pointers lead to
     samples: list[int] = field(default_factory=list)  # those that lie beneath no further step
     entry_types: tuple[str, ...] = ()
     unsized_arrays: int = 0  # which `bytes` leaves out
@@ -205,4 +211,9 @@ class Survey:
     in_garbage: frozenset[int] = frozenset()  # those that only cycles hold
     garbage_types: tuple[str, ...] = ()
     garbage_extensions: frozenset[str] = frozenset()
+    garbage_share: float = 0  # as in `Inspection`
+    garbage_bytes: float = 0
+    keepers: Mapping[int, Keeper] = field(
+        default_factory=dict
+    )  # of the samples that were scanned for
     cycles: Sequence[Paths] = ()  # a few alike, since the collector may take one at any time

@@ -41,6 +41,7 @@ class Moment(NamedTuple):
     seconds: float
     step: int = 0
     cycle: int = 0  # rollouts, epochs or iterations completed
+    work: int = 0  # the same for all steps that are made from one call stack; 0 if unknown
 
 
 class Line(NamedTuple):
@@ -92,6 +93,9 @@ class Reading:
     sample_bytes: int = 0  # how many bytes one sample represents
     is_fresh_start: bool = False  # discard the earlier readings, which were start-up
     is_between_steps: bool = False
+    room_bytes: int | None = None  # what is left for this process under its limit
+    modules: int = 0  # how many have been imported
+    has_other_allocator: bool = False  # malloc is not glibc's
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,7 @@ class Holder:
     is_buffer: bool = False
     is_chain: bool = False  # the head of a linked list
     is_opaque: bool = False  # only native code can see its entries
+    is_native_container: bool = False  # one object, whose native pointers lead to the memory
     is_library_local: bool = False  # a local variable of a function in a package
     has_graph: bool = False
     on_device: bool = False
@@ -142,10 +147,47 @@ class Blocks:
     object_bytes: float = 0  # Python objects, and the data of arrays
     native_bytes: float = 0
     garbage_bytes: float = 0  # the part that only reference cycles hold
+    lost_bytes: float = 0  # the part that a scan found no pointer to
+    variables_bytes: float = 0  # the part that a library's variables lead to
 
     @property
     def bytes(self) -> float:
         return self.object_bytes + self.native_bytes
+
+    @property
+    def is_lost(self) -> bool:
+        return self.lost_bytes > self.bytes / 2
+
+    @property
+    def is_kept_by_a_variable(self) -> bool:
+        return self.variables_bytes > self.bytes / 2
+
+
+class KeeperKind(IntEnum):
+    """The order is that of `KeeperKind` in scan.c."""
+
+    NOTHING = 0
+    PYTHON_OBJECT = 1
+    VARIABLE = 2  # of a native library
+    OTHER_MEMORY = 3  # such as a stack or a private pool, where the pointer may be stale
+
+
+class Keeper(NamedTuple):
+    """Where the shortest chain of pointers to a block begins."""
+
+    kind: KeeperKind
+    node: int = 0  # of the Python object
+    variable: int = 0  # its address
+    package: Package | None = None  # that has the variable
+    objects: tuple[tuple[int, str], ...] = ()  # the C++ objects on the way: a number and a class
+
+
+class NativeHolder(NamedTuple):
+    """The native part of the path to a line's memory."""
+
+    classes: tuple[str, ...] = ()  # of C++ objects, the nearest first
+    variable: str = ""  # "library: name", if the path begins at one
+    package: Package | None = None
 
 
 class CalledPackages(NamedTuple):
@@ -185,12 +227,15 @@ class Inspection:
     keepers: tuple[Call, ...] = ()  # calls that add references to lost objects, commonest first
     handed_to: tuple[Call, ...] = ()  # calls that are given the lost objects
     touching: Call | None = None  # the call that first writes a private pool's pages
+    native_holders: Mapping[Line, NativeHolder] = field(default_factory=dict)
+    users_lines: Mapping[str, Site] = field(default_factory=dict)  # by a cause's `users_code`
     cycle: Cycle | None = None
     has_samples: bool = False  # false under tracemalloc, which gives no addresses
     complete: bool = False  # the whole heap was copied, so "no holder" means there is none
     collector_enabled: bool = True
     exit_handlers_grew: bool = False
     garbage_types: tuple[str, ...] = ()
+    garbage_share: float = 0  # the count of objects in garbage, over that of all the others
     garbage_extensions: frozenset[str] = frozenset()  # modules whose objects pile up in garbage
     commonest_thread: str | None = None
     commonest_descriptor: str | None = None

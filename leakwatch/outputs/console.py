@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from leakwatch.outputs import text, usage_text
 from leakwatch.outputs.ranks_text import peers_of
@@ -15,6 +16,16 @@ FOLD_SECONDS = 3.0
 PEERS_SECONDS = 12.0
 # A forecast of no more than this was the warning that the limit is near.
 SOON_SECONDS = 300.0
+
+
+@dataclass
+class _Told:
+    """A leak that has had its message."""
+
+    key: object  # of `text.fold`, as it was told
+    group: list[Finding]
+    is_confirmed: bool
+    is_withdrawn: bool = False
 
 
 class Console:
@@ -29,7 +40,7 @@ class Console:
         self._near: set[str] = set()  # the resources that were said to be near their limits
         self._out_of_memory: OutOfMemory | None = None
         self._first_seen: dict[object, float] = {}
-        self._told: dict[object, list[Finding]] = {}
+        self._told: list[_Told] = []
         self._warned_of: object = None
         self._last_verdict: object = None
         # The identities of the silent processes reported so far.
@@ -50,26 +61,8 @@ class Console:
             self._tell_of_death(report)
 
     def update(self, report: Report, now: float, may_wait: bool = True) -> None:
-        leaks = [each for each in report.findings if each.verdict == "leak"]
-        groups, is_over = text.fold(leaks), report.has_ended
-        standing = {finding.key for finding in (*leaks, *report.ignored)}
-        for key in self._told.keys() - groups.keys():
-            told = self._told.pop(key)
-            if not any(each.key in standing for each in told):
-                news = f"leakwatch: withdrawn: {text.what(told)}; it proved temporary or bounded"
-                self._say(logging.INFO, news)
-        self._first_seen = {key: self._first_seen.get(key, now) for key in groups}
-        for key, group in groups.items():
-            if key in self._told:
-                self._tell_change(self._told[key], group, is_over)
-            elif _is_told_by(report.out_of_memory, group[0]):
-                pass
-            elif is_over or not may_wait or now - self._first_seen[key] >= _wait(group, report):
-                self._say(logging.WARNING, text.message(group, report.forecast, report.processes))
-                self._note_warning(report.forecast)
-            else:
-                continue
-            self._told[key] = group
+        is_over = report.has_ended
+        self._tell_of_leaks(report, now, may_wait and not is_over)
         self._tell_of_silence(report)
         if report.out_of_memory not in (None, self._out_of_memory):
             self._tell_of_death(report)
@@ -112,13 +105,48 @@ class Console:
         if report.has_ended:  # it needs no closing line after that
             self._last_verdict = _standing(report)
 
-    def _tell_change(self, old: list[Finding], new: list[Finding], is_over: bool) -> None:
-        def state(group: list[Finding]) -> tuple[bool, bool]:
-            return any(f.active for f in group), any(f.confidence == "confirmed" for f in group)
+    def _tell_of_leaks(self, report: Report, now: float, may_wait: bool) -> None:
+        """A leak gets one message, and one more when it is confirmed. It may be withdrawn once."""
+        groups = text.fold(each for each in report.findings if each.verdict == "leak")
+        self._first_seen = {key: self._first_seen.get(key, now) for key in groups}
+        standing = {each.key for each in report.ignored}
+        for key, group in groups.items():
+            standing.update(each.key for each in group)
+            if told := self._told_as(key, group):
+                self._tell_if_confirmed(told, key, group, report)
+            elif not may_wait or now - self._first_seen[key] >= _wait(group, report):
+                self._told.append(_Told(key, group, not text.is_suspicion(group)))
+                if not _is_told_by(report.out_of_memory, group[0]):
+                    self._tell_in_full(group, report)
+        for told in self._told:
+            if not told.is_withdrawn and standing.isdisjoint(each.key for each in told.group):
+                told.is_withdrawn, told.is_confirmed = True, False
+                news = f"withdrawn: {text.what(told.group)}; it proved temporary or bounded"
+                self._say(logging.INFO, f"leakwatch: {news}")
 
-        if state(old) != state(new) and not is_over:
-            news = "confirmed: " if state(new)[1] > state(old)[1] else ""
-            self._say(logging.WARNING, f"leakwatch: {news}{text.what(new)}: {text.rate(new)}")
+    def _told_as(self, key: object, group: list[Finding]) -> _Told | None:
+        """The same leak may since have been explained better, or have been found anew."""
+        keys = {each.key for each in group}
+        same = (it for it in self._told if it.key == key or keys & {each.key for each in it.group})
+        return next(same, None)
+
+    def _tell_if_confirmed(
+        self, told: _Told, key: object, group: list[Finding], report: Report
+    ) -> None:
+        """The whole message is given again only if it has changed, and then at the latest at the end."""
+        told.group = group
+        is_news = not (told.is_confirmed or text.is_suspicion(group))
+        if (told.key != key or told.is_withdrawn) and (is_news or report.has_ended):
+            told.key, told.is_withdrawn = key, False
+            self._tell_in_full(group, report)
+        elif is_news and not report.has_ended:
+            news = f"confirmed: {text.what(group)}: {text.rate(group)}"
+            self._say(logging.WARNING, f"leakwatch: {news}")
+        told.is_confirmed |= is_news
+
+    def _tell_in_full(self, group: list[Finding], report: Report) -> None:
+        self._say(logging.WARNING, text.message(group, report.forecast, report.processes))
+        self._note_warning(report.forecast)
 
     def _warn_of_limit(self, report: Report) -> None:
         """For growth that is no leak, or is ignored, but will not fit all the same."""

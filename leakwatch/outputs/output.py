@@ -14,7 +14,7 @@ from leakwatch.report import Report
 @dataclass(frozen=True)
 class Update:
     report: Report
-    step: int = 0  # for the horizontal axis; in seconds if no steps are counted
+    step: int | None = None  # None if no steps are counted
     count: ObjectCounts | None = None  # a census, if one was taken since the last update
     line_stats: Sequence[LineStat] = ()  # a tracemalloc snapshot, likewise
 

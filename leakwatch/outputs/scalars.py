@@ -87,7 +87,11 @@ class Scalars:
         if main.growth_per_second is not None:
             yield "rss_growth_mib_per_min", main.growth_per_second * 60 / MIB
         for name, value in vars(main.vitals).items() if main.vitals else ():
-            if value is not None and name not in ("rss_bytes", "high_water_bytes"):
+            if value is not None and name not in (
+                "rss_bytes",
+                "high_water_bytes",
+                "imported_bytes",
+            ):
                 tag = f"vitals/{name.removesuffix('_bytes')}"
                 value = value / MIB if name.endswith("_bytes") else value
                 yield from self._with_diff(tag, value) if name == "heap_bytes" else [(tag, value)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 
+from leakwatch.model.readings import MIB
 from leakwatch.outputs.phrases import first_few, indented, node_name, place, plain
 from leakwatch.outputs.ranks_text import rank_rows
 from leakwatch.outputs.usage_text import peaks_in_brief, post_mortem, ran_out, use_rows
@@ -21,6 +22,7 @@ from leakwatch.report import (
 from leakwatch.support import units
 
 MOST_SITES, MOST_TYPES = 3, 3
+DAY_SECONDS = 24 * 3600
 
 
 def fold(findings: Iterable[Finding]) -> dict[object, list[Finding]]:
@@ -38,7 +40,7 @@ def what(group: Sequence[Finding]) -> str:
     """Names a finding, as in "suspected leak in env worker 1 (pid 4242)"."""
     first = group[0]
     if first.verdict != "leak":
-        noun = "bounded growth"
+        noun = "bounded growth" if first.verdict == "bounded" else "growth"
     else:
         noun = "leak" if any(each.confidence == "confirmed" for each in group) else "suspected leak"
     if first.call:
@@ -139,7 +141,7 @@ def outlook(forecast: Forecast) -> str:
 
 def _label(site: Site, finding: Finding) -> str:
     first = finding.sites[0]
-    if site.action in ("keeps", "stores"):
+    if site.action == "keeps" or (site.action == "stores" and site is not first):
         return "stored" if site.action == "stores" else "kept at" if site is first else "given to"
     return "at" if site is first else "made at" if first.action == "keeps" else "and at"
 
@@ -149,7 +151,11 @@ def message(
 ) -> str:
     finding = group[0]
     rows = []
-    for number, site in enumerate(finding.sites[:MOST_SITES]):
+    # The line that stores is the one to edit, so it comes first.
+    numbered = sorted(
+        enumerate(finding.sites[:MOST_SITES]), key=lambda it: it[1].action != "stores"
+    )
+    for number, site in numbered:
         is_large = (site.bytes or 0) * 10 >= (finding.sites[0].bytes or 1)
         if number == 0 or is_large or site.action != "allocates":
             rows.append((_label(site, finding), f"{place(site)}    {site.source or ''}"))
@@ -161,12 +167,18 @@ def message(
                 rows.append(("in", site.native))
     if finding.holder:
         rows.append(("held by", holder(finding)))
+    if finding.other_holders:
+        rows.append(("and by", first_few(finding.other_holders)))
+    if finding.native_holder:
+        rows.append(("kept by", finding.native_holder))
     for number, line in enumerate(by_type(finding, MOST_TYPES)):
         rows.append(("" if number else "by type", line))
     if finding.package:
         rows.append(("package", f"{finding.package.name} {finding.package.version}"))
     if finding.ceiling:
         rows.append(("stops at", units.size(finding.ceiling)))
+    if finding.holes:
+        rows.append(("holes", f"{finding.holes:.0%} of this is freed memory between its blocks"))
     if finding.explains:
         rows.append(("explains", f"{finding.explains:.0%} of this process's growth"))
     rows += rank_rows(group, processes, rate)
@@ -210,20 +222,39 @@ def leak_summary(report: Report) -> str:
             f" at {place(first.sites[0])}" if first.sites else f" ({first.holder or first.kind})"
         )
         more = f", and {len(groups) - 1} more" if len(groups) > 1 else ""
-        no_leak = "no leak; " if report.verdict == "bounded" else ""
-        return f"{no_leak}{what(groups[0])}: {rate(groups[0])}{plain(where)}{more}"
+        lead = {"bounded": "no leak; ", "undecided": "undecided: "}.get(report.verdict, "")
+        return f"{lead}{what(groups[0])}: {rate(groups[0])}{plain(where)}{more}"
     if silent := [each for each in report.processes if each.silent and each.alive]:
         return f"undecided: {silence(silent)}"
     if report.state == "killed":
         return "undecided: no leak had been found by its last report"
     if report.verdict == "undecided":
-        return "undecided: too early to tell a leak from warm-up"
+        rising = [each for each in report.processes if each.alive and each.rising]
+        process = max(rising or report.processes[:1], key=_gained, default=None)
+        if rising and process:
+            return plain(
+                f"undecided: {process.name} is still rising{_so_far(process, ', by ')}, "
+                "and it cannot be told yet whether that is a leak"
+            )
+        return f"undecided: too early to tell a leak from warm-up{_so_far(process, '; gained ')}"
     bounds = [
         each.rules_out_per_second for each in report.processes[:1] if each.rules_out_per_second
     ]
     faster = f" faster than {units.size(bounds[0] * 60)}/min" if bounds else ""
     ignored = f", apart from {len(report.ignored)} ignored" if report.ignored else ""
-    return f"stable: no leak{faster}{ignored}"
+    limit = report.nodes[0].limit if report.nodes else None
+    could_fill = bounds and limit and bounds[0] * DAY_SECONDS > limit.bytes - limit.used_bytes
+    doubt = ", and the run was too short or too noisy to tell more" if could_fill else ""
+    return f"stable: no leak{faster}{ignored}{doubt}"
+
+
+def _gained(process: Process) -> int:
+    return process.gained_bytes or 0
+
+
+def _so_far(process: Process | None, lead: str) -> str:
+    gained = _gained(process) if process else 0
+    return f"{lead}{units.size(gained)} so far" if gained >= MIB else ""
 
 
 def silence(processes: Sequence[Process]) -> str:
@@ -265,9 +296,9 @@ def diagnosis(report: Report) -> str:
     blocks = [message(it, forecast if it is first else None, report.processes) for it in groups]
     if report.out_of_memory:
         blocks.insert(0, post_mortem(report.out_of_memory))
-    elif not groups:
+    elif not any(group[0].verdict == report.verdict for group in groups):
         blocks.append(summary(report))
-        if forecast and forecast.seconds is not None:
+        if forecast and forecast.seconds is not None and not first:
             blocks.append(f"  {outlook(forecast)}")
     elif peaks := peaks_in_brief(report):
         blocks.append(f"leakwatch: {'; '.join(peaks)}")

@@ -62,7 +62,8 @@ def use_rows(uses: Sequence[Use]) -> list[tuple[str, str]]:
     rows, is_alone = [], all(len(use.processes) < 2 for use in uses[-1:])
     least = LEAST_SHOWN * sum(use.bytes + (use.pins or 0) for use in uses)
     shown = [use for use in uses[:-1] if use.bytes + (use.pins or 0) >= least]
-    shown = [use for at, use in enumerate(shown) if at < MOST_USES or use.role or use.pins]
+    first = [use for use in shown if not use.kind][:MOST_USES]
+    shown = [use for use in shown if use in first or use.kind or use.role or use.pins]
     for use in shown:
         text = use_name(use)
         if use.ceiling:
@@ -94,7 +95,7 @@ def _our_part(size: int | None) -> str:
 
 
 def post_mortem(found: OutOfMemory) -> str:
-    amount = "{:,}".format if found.resource == "descriptors" else units.size
+    amount = "{:,}".format if found.resource in ("descriptors", "mappings") else units.size
     rows = []
     if found.used is not None and found.limit is not None:
         limit = f"{amount(found.limit)} ({found.limit_source})"
@@ -141,7 +142,8 @@ def _peak_in_brief(report: Report, peak: Peak) -> str:
         text += f" in {plain(peak.process)}"
     if peak.step is not None and report.step is not None:
         text += f" at step {peak.step:,}"
-    if len(peak.uses) > 1:
-        largest = peak.uses[0]
+    if peak.with_leakwatch:
+        text += f" ({units.size(peak.with_leakwatch)} while leakwatch looked at the heap)"
+    for largest in [it for it in peak.uses[:-1] if it.kind in (None, "allocator", "garbage")][:1]:
         text += f", {units.size(largest.bytes)} of it {'in' if largest.holder else 'from'} {use_name(largest)}"
     return text

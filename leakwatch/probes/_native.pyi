@@ -1,3 +1,4 @@
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from types import CodeType
@@ -45,6 +46,12 @@ def keep_records(folder: bytes, from_bytes: int, /) -> None:
 
 def follow_steps(steps: Steps | None, /) -> None:
     """Set where the recorder reads the step. With None, it reads the spool's clock file."""
+
+def set_borrowing(is_borrowing: bool, /) -> None:
+    """From True to False, the recorder takes no new height for the program's peak. Calls may nest."""
+
+def hash_stack() -> int:
+    """A number that is the same whenever the calling thread is within the same calls."""
 
 def record_now() -> bytes:
     """A record of this moment. Empty if the coarse table is not open."""
@@ -151,12 +158,13 @@ def copy_heap(
     most_bytes: int,
     of_coarse_table: bool,
     /,
-) -> tuple[bytes, bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
-    """Buffers of `Node`, `Edge`, `Block`, `Hit` and `DeviceTensor`; types and roots; and whether it is whole.
+) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
+    """Buffers of `Node`, `Edge`, `Block`, `Hit`, `DeviceTensor` and `Handle`; types and roots; and
+    whether it is whole.
 
-    A type is its address, module, name and bases, and whether it is a heap type, is made by native
-    code and has `__del__`. A root is its node, kind and name and, for a frame, its thread, depth,
-    code's address, file and module's file.
+    A type is its address, module, name and bases; whether it is a heap type, is made by native code
+    and has `__del__`; and its instances' size. A root is its node, kind and name and, for a frame,
+    its thread, depth, code's address, file and module's file.
     """
 
 def follow(
@@ -169,5 +177,24 @@ def follow(
 ) -> Any:
     """For each step of the paths, a `LiveObject`'s fields or None. With `question`, which must be
     native code that returns plain data, return its answer about the last step's object instead."""
+
+def scan_pointers(
+    maps: bytes,
+    sought: array[int],
+    handles: array[int],
+    addresses: memoryview,
+    sizes: array[int],
+    seconds: float,
+    most_bytes: int,
+    /,
+) -> bytes:
+    """An `Answer` of scan.c for each sought block. `maps` is the text of /proc/self/maps.
+
+    `sought`, in order of address, and `handles` are arrays of `Given`. `addresses` are those of a
+    heap copy, and `sizes` (uint32) those of the instances of each of its types.
+    """
+
+def read_own_memory(address: int, size: int, /) -> bytes:
+    """Up to 1 KiB. It is cut short where nothing is mapped."""
 
 def count_graph_nodes(grad_fn_of: Callable[[Any], Any], most: int, tensor: Any, /) -> int: ...

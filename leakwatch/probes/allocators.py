@@ -102,9 +102,13 @@ def read_malloc() -> Heap | None:
     return heap if heap and heap.used_bytes else None  # 0 if glibc's malloc is replaced
 
 
-def is_malloc_slow_to_read() -> bool:
+def is_malloc_glibcs() -> bool:
     reader = _malloc_reader()
-    return reader is not None and reader[0] == "mallinfo" and free_blocks.are_many()
+    return reader is not None and reader[0] == "mallinfo"
+
+
+def is_malloc_slow_to_read() -> bool:
+    return is_malloc_glibcs() and free_blocks.are_many()
 
 
 _SMALL_OBJECTS = re.compile(rb"bytes/arena += *([\d,]+)\s+# bytes in allocated blocks += *([\d,]+)")

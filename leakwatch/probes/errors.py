@@ -11,6 +11,7 @@ from leakwatch.libraries import LIBRARIES
 from leakwatch.libraries.library import ErrorText
 from leakwatch.model.flight import Raised
 from leakwatch.model.readings import KIB, MIB
+from leakwatch.probes.limits import exhausted_mappings
 from leakwatch.probes.recorder import site_of
 from leakwatch.report import Frame, Resource, Site
 
@@ -31,7 +32,9 @@ def describe_error(error: BaseException) -> Raised:
             )
             requested, device = round(amount) if amount else None, said.get("device")
             name = type(each).__name__.lstrip("_")
-            return Raised(name, _site(each), resource, requested, int(device) if device else None)
+            mappings = exhausted_mappings() if resource in ("memory", "shared_memory") else None
+            number = int(device) if device else None
+            return Raised(name, _site(each), resource, requested, number, mappings)
     return Raised(type(error).__name__, _site(error))
 
 

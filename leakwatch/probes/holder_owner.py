@@ -1,4 +1,4 @@
-"""Finds the user's lines that store into a holder, and the packages that the holder belongs to."""
+"""Finds the user's lines that store into a holder or that advice names, and a holder's packages."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
+from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import Holder
 from leakwatch.probes import code, packages, statements
 from leakwatch.probes.tracer import origin_at
-from leakwatch.report import Frame
+from leakwatch.report import Frame, Site
 from leakwatch.support.extension import AVAILABLE, native
 
 MOST_FILES, MOST_STORES = 300, 2
@@ -18,10 +19,7 @@ MOST_FILES, MOST_STORES = 300, 2
 def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
     """`frames` come from the stacks that allocate its memory. Stores nearest to those come first."""
     near = [frame for frame in frames if code.is_users(frame.file)]
-    loaded = (file for _, file in native.list_modules(sys.modules)) if AVAILABLE else ()
-    users = (file for file in loaded if file.endswith(".py") and code.is_users(file))
-    files = list(dict.fromkeys([*(frame.file for frame in near), *users]))[:MOST_FILES]
-    name, owner, keys = _variable(holder)
+    files, (name, owner, keys) = _users_files(near), _variable(holder)
 
     def remoteness(store: Frame) -> tuple[bool, float]:
         text = code.text_near(store.file, store.line).replace('"', "'")
@@ -35,6 +33,24 @@ def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
         stored_at=tuple(origin_at(each.file, each.line, "stores").site for each in alike),
         packages=tuple(filter(None, map(packages.of_module, holder.owner_modules))),
     )
+
+
+def _users_files(frames: Iterable[Frame]) -> list[str]:
+    """Those of the frames come first."""
+    loaded = (file for _, file in native.list_modules(sys.modules)) if AVAILABLE else ()
+    files = [*(frame.file for frame in frames), *(it for it in loaded if it.endswith(".py"))]
+    return list(dict.fromkeys(filter(code.is_users, files)))[:MOST_FILES]
+
+
+def find_users_lines(frames: Iterable[Frame]) -> dict[str, Site]:
+    """The user's first line for each pattern that an imported library's advice would have them edit."""
+    imported = (library for library in LIBRARIES if library.package in sys.modules)
+    patterns = {cause.users_code for library in imported for cause in library.causes} - {""}
+    found: dict[str, Site] = {}
+    for file in _users_files(frames) if patterns else ():
+        for pattern, line in statements.lines_matching(patterns - found.keys(), file):
+            found[pattern] = origin_at(file, line, "stores").site
+    return found
 
 
 def _variable(holder: Holder) -> tuple[str, str | None, list[str]]:

@@ -15,7 +15,7 @@ import psutil
 from leakwatch.model.readings import KIB
 from leakwatch.probes.procfs import HAS_PROC, read_small
 from leakwatch.report import Limit
-from leakwatch.support.files import read_bytes
+from leakwatch.support.files import opener, read_bytes
 
 if sys.platform == "linux":
     import resource
@@ -102,6 +102,18 @@ def read_shared_memory_limit() -> Limit | None:
         return None
     size, free = found.f_blocks * found.f_frsize, found.f_bfree * found.f_frsize
     return Limit(_SHARED_MEMORY, size, size - free) if size else None
+
+
+def exhausted_mappings() -> Limit | None:
+    """This process's count of mappings and its limit, if it has reached that. Slow."""
+    try:
+        most = int(read_small("/proc/sys/vm/max_map_count"))
+        with open("/proc/self/maps", "rb", opener=opener) as file:
+            count = sum(1 for _ in file)
+    except (OSError, ValueError):
+        return None
+    # A few may have been freed since the failure.
+    return Limit("vm.max_map_count", most, count) if count > 0.99 * most else None
 
 
 def address_space_limits() -> dict[str, int]:

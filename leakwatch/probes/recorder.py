@@ -93,6 +93,8 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
         inherited_bytes=stored["inherited"],
         lines=_lines(stored["sites"]),
         recorded_bytes=_total(stored["sites"], "resident"),
+        imported_bytes=_total(filter(_is_importing, stored["sites"]), "resident"),
+        older_bytes=stored.get("older", 0),
         refusal=refusal,
         generation=stored["generation"],
         leakwatch_resident_bytes=stored.get("own_resident"),
@@ -104,11 +106,19 @@ def _total(sites: Iterable[Any], key: str) -> int:
     return sum(site[key] for site in sites)
 
 
+def _source_of(site: Any) -> Source:
+    return code.source_of(Pool.MALLOC, site["stack"], site["binary"])
+
+
+def _is_importing(site: Any) -> bool:
+    return _source_of(site).warm_up == IMPORTING
+
+
 def _lines(sites: list[Any]) -> list[RecordedLine]:
     """A line such as `trainer.train()` makes many things, so its large sources stay apart."""
     by_source: dict[Source, list[Any]] = defaultdict(list)
     for site in sites:
-        by_source[code.source_of(Pool.MALLOC, site["stack"], site["binary"])].append(site)
+        by_source[_source_of(site)].append(site)
     least = LARGE_SHARE * _total(sites, "resident")
     groups: dict[object, list[Any]] = defaultdict(list)
     for source, own in by_source.items():

@@ -3,12 +3,43 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from leakwatch.probes.limits import address_space_limits, read_limit
 from leakwatch.probes.procfs import Status, read_status
+from leakwatch.support.extension import native
 
 # The program keeps allocating meanwhile, so a probe takes only this share of the free room.
 ROOM_SHARE = 0.25
+
+_borrowed_heights: dict[
+    int, tuple[int, int]
+] = {}  # by pid, since a forked child has a mark of its own
+
+
+@contextmanager
+def borrowing() -> Iterator[None]:
+    """Around a probe that takes much memory for a moment, so that this is not taken for the program's peak."""
+    before = _high_water_bytes()
+    native.set_borrowing(True)
+    try:
+        yield
+    finally:
+        native.set_borrowing(False)
+        if (after := _high_water_bytes()) > before:
+            _borrowed_heights[os.getpid()] = programs_high_water(before), after
+
+
+def programs_high_water(kernels_bytes: int) -> int:
+    """The kernel's high-water mark of this process or, if a probe set that, the mark before the probe."""
+    before, borrowed = _borrowed_heights.get(os.getpid(), (0, 0))
+    return before if 0 < kernels_bytes <= borrowed else kernels_bytes
+
+
+def _high_water_bytes() -> int:
+    status = read_status(os.getpid())
+    return (status and status.high_water_bytes) or 0
 
 
 def spare_bytes() -> int:

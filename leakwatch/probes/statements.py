@@ -195,6 +195,16 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
     return list(dict.fromkeys(frames))
 
 
+def lines_matching(patterns: Iterable[str], file: str) -> list[tuple[str, int]]:
+    """Each pattern that a file has outside its comments and imports, with the first such line."""
+    was_cached = file in linecache.cache
+    text = re.sub(r"(?m)#.*|^[ \t]*(import|from) .*", "", "".join(linecache.getlines(file)))
+    if not was_cached:
+        linecache.cache.pop(file, None)
+    found = ((pattern, re.search(pattern, text)) for pattern in patterns)
+    return [(pattern, text.count("\n", 0, it.start()) + 1) for pattern, it in found if it]
+
+
 @lru_cache(maxsize=4096)
 def extends_itself(file: str, line: int) -> bool:
     """Whether the statement replaces a value with a longer one, as `rows = concat([rows, more])` does."""

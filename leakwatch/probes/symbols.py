@@ -45,7 +45,7 @@ _WRAPPER = re.compile(
 )
 # Allocator entry points. What they call within their own library is skipped.
 _ALLOCATOR = re.compile(r"^_?(mi|je)_|([mMcC]|[rR]e)alloc(x|_aligned)?$")
-_SYMBOL_TABLE, _FUNCTION, _FIXED_ADDRESS = 2, 2, 2
+_SYMBOL_TABLE, _VARIABLE, _FUNCTION, _FIXED_ADDRESS = 2, 1, 2, 2
 _SYMBOL = struct.Struct("IB3xQQ")
 
 
@@ -115,6 +115,15 @@ def library_at(address: int) -> str:
 def is_interpreter(library: str) -> bool:
     # The loader names the main program by its first argument, which Ray rewrites.
     return bool(_INTERPRETER.match(library)) or library == _interpreter()
+
+
+def is_runtime(library: str) -> bool:
+    return is_interpreter(library) or bool(_RUNTIME.match(library))
+
+
+def variable_at(address: int) -> str:
+    """As "library: name", or the library alone if it is stripped."""
+    return "".join(frame.name for frame in _frames([address + 1]))
 
 
 @lru_cache(maxsize=1)
@@ -216,7 +225,7 @@ def _functions_around(
     for chunk in range(start, end, step):
         entries = os.pread(elf, min(step, end - chunk), chunk)
         for name, info, value, extent in _SYMBOL.iter_unpack(entries):
-            if info & 15 == _FUNCTION:
+            if info & 15 in (_FUNCTION, _VARIABLE):
                 at = bisect_left(wanted, value)
                 while at < len(wanted) and wanted[at] < value + extent:
                     yield wanted.pop(at), name

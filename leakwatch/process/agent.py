@@ -75,7 +75,7 @@ def _follow_steps(told: Instructions, progress: Progress, own_steps: ImportedSte
     if progress.is_inferred:
         own_steps.count_into(progress)
     else:
-        progress.step, progress.cycle = told.step, told.cycle
+        progress.step, progress.cycle, progress.work = told.step, told.cycle, told.work
         progress.counts_steps = told.counts_steps
 
 

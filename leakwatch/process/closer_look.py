@@ -14,6 +14,7 @@ from leakwatch.model.readings import MIB, Inspection
 from leakwatch.probes.call_stepping import CallStepper, calls_handed
 from leakwatch.probes.heap.copy import copy_heap
 from leakwatch.probes.sampler import Sampler
+from leakwatch.probes.spare_memory import borrowing
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.inspector import Inspector
 from leakwatch.support.extension import native
@@ -42,10 +43,13 @@ class LostObjects:
         """Another copy of the heap tells which of the objects that were followed are lost."""
         self.stepping.stop()
         if self.stepping.still_alive(native.live_blocks()):
-            copy, blocks = copy_heap(self._most_bytes)
-            samples = self._sampler.samples(self._lines, blocks)
-            lost = lost_like(copy, self.stepping.still_alive(blocks), samples)
-            keepers, last = self.stepping.keepers(lost if copy.is_whole else ())
+            with borrowing():
+                copy, blocks = copy_heap(self._most_bytes)
+                samples = self._sampler.samples(self._lines, blocks)
+                lost = lost_like(copy, self.stepping.still_alive(blocks), samples)
+                lost = lost if copy.is_whole else set()
+                del copy
+            keepers, last = self.stepping.keepers(lost)
             found = replace(found, keepers=keepers, handed_to=last)
         handed = (call for site in self._sites[:3] for call in calls_handed(site))
         return replace(found, handed_to=(*found.handed_to, *handed))

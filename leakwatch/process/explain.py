@@ -14,7 +14,7 @@ from leakwatch.model.readings import Attempt, Inspection, Line, Moment
 from leakwatch.probes import handles
 from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.probes.heap.paths import total_length
-from leakwatch.probes.holder_owner import with_owner
+from leakwatch.probes.holder_owner import find_users_lines, with_owner
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.inspector import Inspector, inspect
 from leakwatch.process.survivors import SurvivorTracker
@@ -29,6 +29,8 @@ if AVAILABLE:
 LOOK_AFTER_SECONDS = 1.0
 # If the lines have not allocated by then, the first answer waits this much longer at most.
 PATIENCE_SECONDS = 2.0
+# To see whether a container grows, the look waits this many times the gap between two jumps.
+PAUSES_PER_LOOK = 1.25
 # A better answer is still waited for until this long after the copy.
 LINGER_SECONDS = 30.0
 # The first answer waits this long for a closer look, beyond the wait for the next jump.
@@ -84,7 +86,10 @@ class Explainer:
         while not (self._budget.is_open or self.hurry):
             yield
         with self._budget.spending():
-            search = partial(inspect, self._tracer, lines, untraced, self.room_bytes)
+            # A job of many quick steps is looked at again if it lasts, so its scan can wait.
+            can_wait = all(each.is_early and each.measured.recurrences for each in suspects)
+            may_scan = self.hurry or not can_wait
+            search = partial(inspect, self._tracer, lines, untraced, self.room_bytes, may_scan)
             inspector = self._attempt(HOLDERS, search) or Inspector()
         inspector.old_samples = self.survivors.old_samples(self._judge.history.trace)
         copied = self._now()
@@ -99,16 +104,20 @@ class Explainer:
         answer_by = LOOK_AFTER_SECONDS + PATIENCE_SECONDS * (
             pause < LOOK_AFTER_SECONDS + PATIENCE_SECONDS
         )
+        # A container may gain its entry at any point between two jumps.
+        is_patient = inspector.is_in_doubt or any(it.metric.kind == "allocator" for it in suspects)
+        least_wait = max(LOOK_AFTER_SECONDS, PAUSES_PER_LOOK * pause * is_patient)
+        answer_by = max(answer_by, least_wait) if least_wait < LINGER_SECONDS else answer_by
         while (waited := self._now().seconds - copied.seconds) < LINGER_SECONDS + answer_by:
             if self._traced(lines) < began_with / 2:  # given back meanwhile
                 return
-            grown = waited >= LOOK_AFTER_SECONDS and self._have_grown(suspects, start)
+            grown = waited >= least_wait and self._have_grown(suspects, start)
             if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
                 found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
                 self._paths_to |= inspector.paths_to
                 found = self._completed(suspects, found or Inspection(), described)
                 has_looked_closer = yield from self._answer(suspects, found, inspector)
-                if grown or has_looked_closer:
+                if grown or has_looked_closer or all(each.is_early for each in suspects):
                     return
             yield
 
@@ -180,7 +189,7 @@ class Explainer:
 
 
 def _needs_copy(suspect: Suspect) -> bool:
-    return bool(suspect.lines) or suspect.metric.kind in ("filling", "gpu")
+    return bool(suspect.lines) or suspect.metric.kind in ("filling", "gpu", "allocator")
 
 
 def _lacks_lines(suspects: list[Suspect], described: Inspection) -> bool:
@@ -224,6 +233,7 @@ def with_lines(found: Inspection, described: Inspection) -> Inspection:
         found,
         holders=(*owned, *found.holders[MOST_OWNED:]),
         beneath=described.beneath,
+        users_lines=find_users_lines(frames),
         sites=described.sites,
         frames=described.frames,
         context=described.context,

@@ -8,18 +8,20 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from leakwatch.analysis.heap import choice, holders
+from leakwatch.analysis.heap.keepers import native_holders
 from leakwatch.analysis.heap.path_nodes import all_nodes, build_nodes
 from leakwatch.model.heap import Contents, Paths, Survey
 from leakwatch.model.readings import Cycle, Inspection, Line, Moment, Sample
-from leakwatch.probes import packages
+from leakwatch.probes import packages, pointers, symbols
 from leakwatch.probes.devices.framework import DeviceTracer
 from leakwatch.probes.heap import paths
 from leakwatch.probes.heap.atomic_reads import HAS_GIL
 from leakwatch.probes.heap.copy import copy_heap
-from leakwatch.probes.spare_memory import ROOM_SHARE
+from leakwatch.probes.sampler import Sampler
+from leakwatch.probes.spare_memory import ROOM_SHARE, borrowing
 from leakwatch.probes.tracer import Tracer
 from leakwatch.process.holder_search import HolderSearch, ModuleSearch
 from leakwatch.support.extension import AVAILABLE
@@ -36,18 +38,27 @@ def inspect(
     lines: Collection[Line],
     also_others: bool = False,
     room_bytes: int | None = None,
+    may_scan: bool = True,
 ) -> Inspector:
-    """Searches for the samples of `lines`. With `also_others`, it notes any other it meets."""
+    """Searches for the samples of `lines`. With `also_others`, it notes any other it meets.
+    With `may_scan`, it follows native pointers where Python's references do not lead to them."""
     if not AVAILABLE:  # on a free-threaded build, no object can be read safely
         return Inspector(ModuleSearch() if HAS_GIL else None)
     most_bytes = sys.maxsize if room_bytes is None else int(ROOM_SHARE * room_bytes)
     read_samples = partial(tracer.samples, None if also_others else lines)
-    copy, blocks = copy_heap(most_bytes)
-    samples = read_samples(blocks)
-    hits = tracer.hits(copy) if isinstance(tracer, DeviceTracer) else copy.hits
-    found = survey(replace(copy, hits=[hit for hit in hits if hit.address in samples]))
-    types = [kind.address for kind in copy.object_types if kind.address]
-    del copy
+    with borrowing():
+        copy, blocks = copy_heap(most_bytes)
+        samples = read_samples(blocks)
+        del blocks  # which points to every sample
+        hits = tracer.hits(copy) if isinstance(tracer, DeviceTracer) else copy.hits
+        copy = replace(copy, hits=[hit for hit in hits if hit.address in samples])
+        sought = {address: sample for address, sample in samples.items() if sample.line in lines}
+        can_scan = may_scan and isinstance(tracer, Sampler)
+        found = survey(
+            copy, sought, partial(pointers.find_keepers, copy, most_bytes) if can_scan else None
+        )
+        types = [kind.address for kind in copy.object_types if kind.address]
+        del copy
     search = HolderSearch(found, paths.follow_and_ask_arrays)
     inspector = Inspector(search, samples, read_samples, lines)
     inspector.type_addresses, inspector.most_bytes = types, most_bytes
@@ -71,10 +82,12 @@ class Inspector:
         self.paths_to: dict[str, list[Paths]] = {}  # the holders that grew at the last look
         self.old_samples: Mapping[int, Sample] = {}  # from before the last call but one
         self._samples, self._read_samples, self._lines = samples or {}, read_samples, lines
+        self._name_variable = cache(symbols.variable_at)
         self._exit_handlers = atexit._ncallbacks()  # their list is in C, where no copy reaches
         self._cycle = _named_cycle(search.survey.cycles)
         nodes = all_nodes(search.roots)
         self._graphs = [node for node in nodes if node.seen.has_graph and not node.is_one_of_many]
+        self.is_in_doubt = any(map(choice.is_in_doubt, nodes))  # until a whole cycle has passed
         self._count_graphs()
         self._graphs = [node for node in self._graphs if node.is_graph]
         search.measure_buffers()
@@ -96,7 +109,9 @@ class Inspector:
         sought = [(it, at in found.reached) for at, it in samples.items() if it.line in self._lines]
         # Any program has some garbage. It matters only where names do not explain the samples.
         complete = found.is_whole and not holders.are_accounted_for(sought)
-        in_garbage = found.in_garbage & samples.keys() if complete else ()
+        in_garbage = found.in_garbage & samples.keys()
+        complete |= found.is_whole and not in_garbage.isdisjoint(found.keepers)
+        in_garbage = in_garbage if complete else frozenset()
         elapsed = Moment(now.seconds - first.seconds, now.step - first.step)
         holding = holders.find_holders(roots, samples, elapsed, conclusive)
         if old := {at: it for at, it in samples.items() if self.old_samples.get(at) == it}:
@@ -108,7 +123,9 @@ class Inspector:
             if each.grew and AVAILABLE
         }
         return Inspection(
-            blocks=holders.blocks_by_line(samples, in_garbage),
+            blocks=holders.blocks_by_line(samples, in_garbage, found.keepers),
+            native_holders=native_holders(samples, found.keepers, self._name_variable),
+            garbage_share=found.garbage_share,
             holders=holding,
             reserves=holders.find_reserves(roots),
             cycle=self._cycle if complete else None,

@@ -9,6 +9,9 @@ from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.process.explain import Explainer
 from leakwatch.process.states import State, TraceSchedule
 
+# At first each reading is judged, since a short run needs its trace at once.
+FIRST_REVIEWS_SECONDS = 3.0
+
 
 class LeakDetector:
     def __init__(self, judge: Judge, explainer: Explainer) -> None:
@@ -25,7 +28,8 @@ class LeakDetector:
         return self.schedule.trace_began is not None
 
     def review(self, now: float, is_ready: Callable[[Suspect], bool] = bool) -> None:
-        if now < self._next_review:
+        is_young = self.judge.history.seconds < FIRST_REVIEWS_SECONDS
+        if now < self._next_review and not is_young:
             return
         self._next_review = now + self.schedule.review_seconds(now)
         suspects = list(filter(is_ready, self.judge.review()))
@@ -38,11 +42,18 @@ class LeakDetector:
         self.schedule.advance(now, self.judge.need or need, self._explaining is not None)
 
     def finish(self) -> None:
-        """Makes a running explanation answer now, with the evidence that it has."""
+        """Makes a running explanation answer now, and has a short run judged on what is known."""
         self.explainer.hurry = True
+        self._finish_explaining()
+        if early := [each for each in self.judge.review() if each.is_early]:
+            self._explaining, self.explainer.has_answered = self.explainer.explain(early), False
+            self._finish_explaining()
+        self.explainer.hurry = False
+        self.judge.close()
+
+    def _finish_explaining(self) -> None:
         while self._explaining and not self.explainer.has_answered:
             self._explain()
-        self.explainer.hurry = False
 
     def end_trace(self) -> None:
         self._explaining = self.judge.history.trace = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.model.readings import MIB, LineStat, Moment, Reading
 from leakwatch.probes import procfs, recorder, vitals
+from leakwatch.probes.allocators import is_malloc_glibcs
 from leakwatch.probes.limitations import LIMITATION_NOTES
 from leakwatch.probes.liveness import own_identity
 from leakwatch.probes.sampler import Sampler
@@ -24,7 +26,7 @@ from leakwatch.process.explain import COPY_BURST_SECONDS, COPY_SHARE, Explainer
 from leakwatch.process.leak_detector import LeakDetector
 from leakwatch.process.progress import Progress, RunClock
 from leakwatch.process.recording import new_judge
-from leakwatch.process.states import CALM_SECONDS, State
+from leakwatch.process.states import CALM_SECONDS, State, first_readings_seconds
 from leakwatch.process.usage import Usage
 from leakwatch.report import Finding, Process, Report, Verdict, Vitals
 from leakwatch.support.background import Sleeper
@@ -110,8 +112,9 @@ class Monitor:
 
     @property
     def _verdict(self) -> Verdict:
-        return verdict.with_devices(
-            self._judge.verdict, [each.judge.verdict for each in self.devices.detectors]
+        devices = [each.judge.verdict for each in self.devices.detectors]
+        return verdict.unless_rising(
+            verdict.with_devices(self._judge.verdict, devices), self._is_rising
         )
 
     @property
@@ -130,7 +133,15 @@ class Monitor:
     def findings_signature(self) -> object:
         """A value that changes when the verdict or a finding does, which calls for a report at once."""
         findings = [(f.id, f.verdict, f.kind, f.holder, f.active) for f in self.findings]
-        return self._verdict, findings
+        return self._verdict, self._is_rising, findings
+
+    @property
+    def _is_rising(self) -> bool:
+        return any(each.judge.is_rising for each in self._detectors)
+
+    @property
+    def has_unread_first_step(self) -> bool:
+        return self._between_steps is not None and not self._judge.history.now.step
 
     def set_room(self, room_bytes: int | None) -> None:
         """Sets this process's share of the memory that is left under the run's limit."""
@@ -143,7 +154,7 @@ class Monitor:
 
     def tick(self) -> float:
         """Does the work that is due, and returns the seconds until more is due."""
-        if monotonic() >= self._next_reading:
+        if monotonic() >= self._next_reading or self.has_unread_first_step:
             began = time.thread_time() - self._between_steps_seconds
             self._between_steps_seconds = 0.0
             self.read()
@@ -165,6 +176,8 @@ class Monitor:
     def pause(self, keep_trace: bool) -> None:
         """Called when a watched call, such as `fit`, ends. Finishes any running explanation."""
         self.progress.request_reading = None
+        if self._between_steps:
+            self.read()
         for detector in self._detectors:
             detector.finish()
         self._tracemalloc.disarm()
@@ -211,6 +224,8 @@ class Monitor:
             own_faults=self._own_faults,
             devices=self.devices.figures,
             identity=own_identity(),
+            rising=self._is_rising,
+            gained_bytes=max(round(judge.history.floor_gain), 0) if judge.history.series else None,
         )
         current = (*map(self._host.explainer.up_to_date, judge.findings), *self.devices.findings)
         findings = (replace(each, pid=process.pid, process=process.name) for each in current)
@@ -233,8 +248,8 @@ class Monitor:
         self._boundary.attempt("the GPU's peaks", lambda: self.devices.read_peaks(self._step))
         now = self._boundary.attempt(KERNEL, lambda: vitals.read_other(os.getpid()))
         if self.vitals and now:
-            self.vitals = vitals.refreshed(self.vitals, now)
-            self._boundary.attempt(PEAK, lambda: self.usage.add(self._step, now))
+            self.vitals = figures = vitals.refreshed(self.vitals, now)
+            self._boundary.attempt(PEAK, lambda: self.usage.add(self._step, figures))
 
     @property
     def _step(self) -> int | None:
@@ -253,7 +268,9 @@ class Monitor:
         was_set_back = self.clock.mark() and self._is_first_call
         self._read_at = self.clock.now().seconds
         self.vitals = with_devices(taken.vitals, [each.reading.device for each in taken.devices])
-        attempt, traced = self._boundary.attempt, None
+        attempt, traced, modules = self._boundary.attempt, None, len(sys.modules)
+        imported = attempt(PEAK, partial(self.usage.imported_bytes, modules, taken.vitals))
+        self.vitals = replace(self.vitals, imported_bytes=imported)
         if self._is_tracing and self._tracer.armed:
             traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))
         if self._tracemalloc.armed:
@@ -261,7 +278,14 @@ class Monitor:
                 attempt(SNAPSHOTS, lambda: self._tracemalloc.by_source(None))
             self.line_stats = self._tracemalloc.top_lines()
         reading = Reading(taken.moment, taken.vitals, traced, self._tracer.sample_bytes)
-        reading = replace(reading, is_fresh_start=was_set_back, is_between_steps=is_between_steps)
+        reading = replace(
+            reading,
+            is_fresh_start=was_set_back,
+            is_between_steps=is_between_steps,
+            room_bytes=self._host.explainer.room_bytes,
+            modules=modules,
+            has_other_allocator=not is_malloc_glibcs(),
+        )
         self._judge.add(reading)
         self.devices.add(
             taken.devices, reading, self._step, reading.moment.step + self.progress.stop_checks
@@ -288,6 +312,7 @@ class Monitor:
 
     def _wait_for_reading(self) -> None:
         """Runs on the training thread. If the watch's thread is busy, a later step asks again."""
+        self.progress.work = native.hash_stack() if AVAILABLE else 0
         self.sleeper.call_if_asleep(self._measure_between_steps, READING_PATIENCE_SECONDS)
 
     def _measure_between_steps(self) -> None:
@@ -338,6 +363,8 @@ class Monitor:
             self.calm_share if all(each.state is State.CALM for each in states) else TRACING_SHARE
         )
         least = min(each.reading_seconds(self._read_at) for each in states)
+        if self._is_main and self.progress.counts_steps:
+            least = min(least, first_readings_seconds(self._judge.history.seconds))
         longest = min(3 * least, CALM_SECONDS) * (1 + self._is_one_of_many_workers)
         wait = min(max(least, self._cost_seconds / share), longest)
         # Random gaps keep the readings from falling into step with a cycle of the training.

@@ -28,11 +28,13 @@ class Progress(_Steps):
         "planned_steps",
         "request_reading",
         "stop_checks",
+        "work",
     )
 
     def __init__(self, counts_steps: bool = True) -> None:
         self.step = 0
         self.cycle = 0
+        self.work = 0  # as in `Moment`
         self.stop_checks = 0  # reads of `should_stop`, which a loop may make without a step
         self.planned_steps: int | None = None
         self.counts_steps = counts_steps
@@ -65,6 +67,7 @@ class RunClock:
             then.seconds + min(monotonic() - when, self._longest_gap),
             then.step + max(progress.step - step, 0),
             then.cycle + max(progress.cycle - cycle, 0),
+            progress.work,
         )
 
     def mark(self, progress: Progress | None = None) -> bool:

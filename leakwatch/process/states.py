@@ -24,6 +24,11 @@ FIRST_COOLDOWN_SECONDS = {"growth": 4.0, "doubt": 120.0}
 COOLDOWN_FACTOR, LONGEST_COOLDOWN_SECONDS = 4.0, 3600.0
 
 
+def first_readings_seconds(age: float) -> float:
+    """The gap between readings just after the first step. A test job may be over in a second or two."""
+    return max(age, FAST_SECONDS) / 8
+
+
 class State(Enum):
     CALM = "reads the vitals"
     TRACING = "samples live bytes by line too"

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 
-from leakwatch.analysis.heap.largest import largest_holders
-from leakwatch.analysis.oom.peaks import HighWater
+from leakwatch.analysis.heap.largest import garbage_of, largest_holders
+from leakwatch.analysis.oom.peaks import CLOSE, HighWater
 from leakwatch.model.flight import Holdings, Record
 from leakwatch.model.readings import MIB
 from leakwatch.probes import recorder
 from leakwatch.probes.heap.copy import copy_heap
+from leakwatch.probes.spare_memory import borrowing, programs_high_water
 from leakwatch.process.holder_search import HolderSearch
 from leakwatch.report import Finding, Peak, Vitals
 from leakwatch.support.budget import Budget
@@ -34,8 +36,10 @@ LOOK_SHARE, LOOK_BURST_SECONDS = 0.002, 1.0
 class LargestHolders:
     def __init__(self, record: Record, most_bytes: int) -> None:
         """`record` was taken just now."""
-        copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_coarse_table=True)
-        self._search = HolderSearch(survey_by_size(copy))
+        with borrowing():
+            copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_coarse_table=True)
+            self._search = HolderSearch(survey_by_size(copy))
+            del copy
         places = {number: line.place for line in record.lines for number in line.numbers}
         self._samples = {
             address: (places[site], size * weight)
@@ -46,7 +50,8 @@ class LargestHolders:
     def holdings(self, record: Record) -> Holdings:
         self._search.look_again()
         unrecorded = record.anonymous_bytes - record.recorded_bytes
-        return Holdings(largest_holders(self._search.roots, self._samples), unrecorded)
+        found = largest_holders(self._search.roots, self._samples)
+        return Holdings([*found, garbage_of(self._search.survey, self._samples)], unrecorded)
 
 
 class Usage:
@@ -55,19 +60,44 @@ class Usage:
         self._high_water = HighWater()
         self._budget = Budget(LOOK_SHARE, LOOK_BURST_SECONDS)
         self._search: LargestHolders | None = None
-        self._copied_at_bytes = self._looked_at_bytes = 0
+        self._copied_at_bytes = self._looked_at_bytes = self._kernels_mark = self._modules = 0
+        self._measured_at_modules: int | None = None
+        self._imported_bytes: int | None = None
 
     @property
     def recorded_peak_bytes(self) -> int:
         return self._high_water.record.rss_bytes if self._high_water.record else 0
 
+    def imported_bytes(self, modules: int, vitals: Vitals) -> int | None:
+        """Measured once many new modules have stopped coming. What no line accounts for by then
+        counts too, since a library's initialisers run before its calls to malloc can be hooked."""
+        was_importing, self._modules = modules != self._modules, modules
+        if self._measured_at_modules is None:
+            self._measured_at_modules = modules
+        elif not was_importing and modules >= COPY_FACTOR * self._measured_at_modules:
+            self._measured_at_modules = modules
+            if record := recorder.record_now():
+                others = record.recorded_bytes - record.imported_bytes + record.older_bytes
+                others += (vitals.allocator_free_bytes or 0) + (
+                    record.leakwatch_resident_bytes or 0
+                )
+                self._imported_bytes = max(record.anonymous_bytes - others, record.imported_bytes)
+        return self._imported_bytes
+
     def add(self, step: int | None, vitals: Vitals) -> None:
         water = self._high_water
         water.record = recorder.record_of_peak(self.recorded_peak_bytes) or water.record
-        water.add(timestamp(), step, vitals)
+        self._kernels_mark = vitals.high_water_bytes or 0
+        own_mark = programs_high_water(self._kernels_mark)
+        water.add(timestamp(), step, replace(vitals, high_water_bytes=own_mark))
 
     def peaks(self, pid: int, name: str, findings: Sequence[Finding]) -> tuple[Peak, ...]:
-        return self._high_water.peak(pid, name, self.holdings, findings)
+        return tuple(
+            replace(it, with_leakwatch=self._kernels_mark)
+            if it.bytes < CLOSE * self._kernels_mark
+            else it
+            for it in self._high_water.peak(pid, name, self.holdings, findings)
+        )
 
     def look_if_grown(self, anonymous_bytes: int, most_bytes: int) -> bool:
         """True if there are new holdings. The look may take `most_bytes` while it lasts."""

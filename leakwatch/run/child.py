@@ -137,6 +137,8 @@ class Child:
         """Prefers the peak that its own watch reported, which has more detail, unless we saw a higher."""
         own = next((each for each in told if each.pid == self.pid), Peak())
         for seen in self._high_water.peak(self.pid, ""):
+            if own.with_leakwatch and CLOSE * seen.bytes <= own.with_leakwatch:
+                return told
             is_told = own.bytes >= CLOSE * seen.bytes
             peak = replace(own, bytes=max(own.bytes, seen.bytes)) if is_told else seen
             return peak, *(each for each in told if each is not own)
@@ -174,6 +176,7 @@ class Child:
             verdict=self._judge.verdict,
             growth_per_second=growth_per_second,
             growing_seconds=growing_seconds,
+            rising=self._judge.is_rising,
         )
         return Report(findings=tuple(self._judge.findings), processes=(process,))
 

@@ -73,7 +73,11 @@ class Collector:
     def _instructions(self) -> Instructions:
         progress = self._monitor.progress
         return Instructions(
-            progress.step, progress.cycle, counts_steps=progress.counts_steps, run=self._run
+            progress.step,
+            progress.cycle,
+            counts_steps=progress.counts_steps,
+            run=self._run,
+            work=progress.work,
         )
 
     def read_children(self) -> None:

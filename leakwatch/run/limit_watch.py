@@ -141,7 +141,7 @@ class LimitWatch:
         usage = self.tightest
         if not (usage and self.run_usage):
             return ()
-        uses = uses_under(usage, recordings_at(self.run_usage), (*last.findings, *last.ignored))
+        uses = uses_under(usage, recordings_at(self.run_usage), last)
         return with_others(uses, usage) if usage.used_bytes > 2 * usage.own_bytes else uses
 
     def leakwatch_bytes(self) -> int | None:

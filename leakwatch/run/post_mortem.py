@@ -50,7 +50,7 @@ def close_run(
         return last, False
     with contextlib.suppress(OSError):
         if write_report(folder, last) and last.out_of_memory:
-            TensorBoardWriter().write(folder, Update(last, last.step or 0))
+            TensorBoardWriter().write(folder, Update(last, last.step))
     return last, True
 
 

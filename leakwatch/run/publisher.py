@@ -127,7 +127,7 @@ class Publisher:
         seconds = monotonic() - self._began
         is_brief = self._home and not self._rank and seconds < BRIEF_SECONDS
         if not is_brief or report.findings or report.out_of_memory:
-            step = progress.step if progress.counts_steps else int(seconds)
+            step = progress.step if progress.counts_steps else None
             self._background.submit(partial(self._write, report, step), key="report")
 
     def keep_flight_files(
@@ -182,7 +182,7 @@ class Publisher:
         if moved:
             tell_of_earlier_run(moved, moved_from=folder.path)
 
-    def _write(self, report: Report, step: int) -> None:
+    def _write(self, report: Report, step: int | None) -> None:
         update = Update(report, step, self._count, self._line_stats)
         self._count, self._line_stats, self._is_running = None, (), report.state == "running"
         with self._boundary:
@@ -217,9 +217,7 @@ class Publisher:
             if whole and whole.processes[0].pid == update.report.processes[0].pid:
                 self._write_outputs(folder, outputs, replace(update, report=whole))
             elif whole:  # the counts of objects are not its main process's
-                seconds = int(monotonic() - self._began)
-                step = seconds if whole.step is None else whole.step
-                self._write_outputs(folder, outputs, Update(whole, step))
+                self._write_outputs(folder, outputs, Update(whole, whole.step))
         if own and job.has_parts:
             self._covered_at = monotonic()
 

@@ -218,7 +218,7 @@ class Session:
         with self._boundary:
             self._infer_steps()
             collector.instruct()
-            if monotonic() >= self._next_tick:
+            if monotonic() >= self._next_tick or self._monitor.has_unread_first_step:
                 self._next_tick = monotonic() + REPORT_SECONDS  # in case the tick raises
                 self._next_tick = self._tick() + monotonic()
             if monotonic() >= limits.next_look:

@@ -22,6 +22,7 @@ class Instructions(NamedTuple):
     run: int = 0  # the same for each call of a callback that is used again
     room_bytes: int = -1  # each process's part of what is left under the limit, if that is known
     look_bytes: int = 0  # the memory that a search for the largest holders may use; 0 for none
+    work: int = 0  # as in `Moment`
 
 
 STOP = Instructions(is_open=False)

@@ -27,7 +27,7 @@ from leakwatch.transports.routes import invitation_path
 
 # What a killed run has left is kept this long, for its post-mortem.
 ABANDONED_SECONDS = 3600
-_INSTRUCTIONS = struct.Struct("qqi??qqq")
+_INSTRUCTIONS = struct.Struct("qqi??qqqq")
 _PREFIX = "leakwatch-spool-"
 
 _first_users: dict[str, int] = {}  # who owned each spool when this process first saw it

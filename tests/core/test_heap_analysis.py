@@ -165,4 +165,6 @@ def test_in_any_graph_an_objects_own_bytes_are_those_that_would_go_with_it(edges
 @pytest.mark.parametrize(("compiled", "counts"), [(0, True), (2, False), (8, True)])
 def test_a_compilers_garbage_counts_only_where_a_line_mostly_compiles(compiled, counts):
     samples = {at: Sample(LINE, 16, 100, True, is_from_compiler=at < compiled) for at in range(10)}
-    assert blocks_by_line(samples, in_garbage={0, 1})[LINE].garbage_bytes == 200 * counts
+    assert (
+        blocks_by_line(samples, in_garbage={0, 1}, keepers={})[LINE].garbage_bytes == 200 * counts
+    )

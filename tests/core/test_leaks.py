@@ -16,7 +16,7 @@ CHOSEN = with_twins(
     "episode_dict", "info_list", "text_log string", "at_evaluation", "full_ring", "endless_episode", "two_at_once",
     "wrapped_reward", "exit_handlers", "asyncio_tasks",
     "native thread", "native mmap", "native incref", "native pool", "handles threads", "handles sockets",
-    "piling_workers fork", "pickler_memo", "native decref",
+    "piling_workers fork", "pickler_memo", "native decref", "native cache", "kept_handles", "two_lists",
     "filling array", "filling list", "filling file", "filling shared", "fragmentation",
     "plain_workers forkserver", "plain_workers spawn", "plain_workers fork early", "simulator_binary",
 )  # fmt: skip

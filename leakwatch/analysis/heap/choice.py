@@ -20,6 +20,8 @@ _FIXED_KEY = re.compile(r"\['[^\d]*'\]|\..*|<.*")
 LEAST_LINKS = 8
 # A path through a library that has more names than this is given from its last object on.
 LONGEST_PATH = 5
+# Such an object only has an address, so its owner is named in its place.
+_BARE_POINTERS = ("ctypes", "_ctypes", "_cffi_backend")
 
 
 def grew(node: PathNode) -> bool:
@@ -29,11 +31,28 @@ def grew(node: PathNode) -> bool:
 def holders(node: PathNode, conclusive: bool) -> Iterator[PathNode]:
     """The outermost nodes that grew or, if none did, those whose samples spread over many entries."""
     is_whole = grew(node) or node.type.is_opaque or starts_chain(node)
-    if is_whole or (node.hits and _holds_its_samples(node, conclusive)):
+    if (
+        is_whole
+        or is_native_container(node)
+        or (node.hits and _holds_its_samples(node, conclusive))
+    ):
         yield node
     else:
         for child in node.children:
             yield from holders(child, conclusive)
+
+
+def is_in_doubt(node: PathNode) -> bool:
+    """Whether it is a container of native objects, which may pile up or may each grow inside."""
+    is_numbered = any(NUMBERED_KEY.fullmatch(it.label) for it in node.children if it.hits)
+    return is_numbered and node.contents.native_hits > node.hits / 2
+
+
+def is_native_container(node: PathNode) -> bool:
+    """Whether most of its samples hang from its own native pointers."""
+    parts = (child for child in node.children if not child.type.module.startswith(_BARE_POINTERS))
+    own = node.contents.native_hits - sum(child.contents.native_hits for child in parts)
+    return node.root is None and node.length is None and own > node.hits / 2
 
 
 def _holds_its_samples(node: PathNode, conclusive: bool) -> bool:
@@ -49,6 +68,9 @@ def _holds_its_samples(node: PathNode, conclusive: bool) -> bool:
         return False
     if node.cap:
         return True
+    # The newest entry may have all of a list's samples. Only time tells that from an entry that grows.
+    if is_in_doubt(node):
+        return not conclusive
     fixed = all(_FIXED_KEY.fullmatch(child.label) for child in node.children if child.hits)
     if fixed and node.length <= MOST_SIBLINGS and any(child.hits for child in node.children):
         return False

@@ -8,7 +8,16 @@ from dataclasses import replace
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes
-from leakwatch.model.readings import Blocks, Holder, Line, Moment, PreallocatedBuffer, Sample
+from leakwatch.model.readings import (
+    Blocks,
+    Holder,
+    Keeper,
+    KeeperKind,
+    Line,
+    Moment,
+    PreallocatedBuffer,
+    Sample,
+)
 
 MOST_HOLDERS = 16
 # A buffer with more of its pages than this has nothing left to fill.
@@ -18,8 +27,8 @@ FILLED = 0.98
 def lasting_samples(
     roots: list[PathNode], then: Mapping[int, Sample], now: Mapping[int, Sample]
 ) -> dict[int, Sample]:
-    """Those that are still alive, and those of a buffer that a longer one has replaced."""
-    grown = (node for node in all_nodes(roots) if node.grew and node.seen.buffer_bytes)
+    """Those that are still alive, and those beneath what has grown, which may have been replaced."""
+    grown = (node for node in all_nodes(roots) if node.grew)
     replaced = {address for node in grown for address in node.samples()}
     return {
         address: sample
@@ -42,9 +51,9 @@ def are_accounted_for(samples: Collection[tuple[Sample, bool]]) -> bool:
 
 
 def blocks_by_line(
-    samples: Mapping[int, Sample], in_garbage: Collection[int]
+    samples: Mapping[int, Sample], in_garbage: Collection[int], keepers: Mapping[int, Keeper]
 ) -> dict[Line, Blocks]:
-    sums: dict[Line, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    sums: dict[Line, list[float]] = defaultdict(lambda: [0.0] * 5)
     compiled: dict[Line, float] = defaultdict(float)  # above zero if that is most of a line's bytes
     for sample in samples.values():
         compiled[sample.line] += sample.bytes if sample.is_from_compiler else -sample.bytes
@@ -53,6 +62,9 @@ def blocks_by_line(
         # The cycles that a first call's compilation left say nothing about later calls.
         if address in in_garbage and (not sample.is_from_compiler or compiled[sample.line] > 0):
             sums[sample.line][2] += sample.bytes
+        if keeper := keepers.get(address):
+            sums[sample.line][3] += sample.bytes * (keeper.kind is KeeperKind.NOTHING)
+            sums[sample.line][4] += sample.bytes * (keeper.kind is KeeperKind.VARIABLE)
     return {line: Blocks(*amounts) for line, amounts in sums.items()}
 
 
@@ -124,6 +136,7 @@ def holder_of(
         owns_native=main.contents.owns_native,
         is_buffer=is_buffer,
         is_opaque=main.type.is_opaque,
+        is_native_container=choice.is_native_container(main),
         steps=tuple(node.step for node in nodes),
         owner_modules=choice.modules_owning(main),
         is_chain=main.length is None and choice.starts_chain(main),

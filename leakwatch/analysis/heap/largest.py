@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.holders import FILLED, MOST_HOLDERS
 from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes
+from leakwatch.analysis.oom.account import NAMES
 from leakwatch.model.flight import Holding
+from leakwatch.model.heap import Survey
 
 # If most of an object's bytes are in this many of its fields, those are named in its place.
 FEW = 4
@@ -56,14 +58,26 @@ def _has_fields(node: PathNode) -> bool:
     return any(child.label.startswith(".") for child in node.children)
 
 
-def _holding(name: str, nodes: list[PathNode], samples: Mapping[int, tuple[str, float]]) -> Holding:
-    inside = {address for node in nodes for address in node.samples()}
+def _shares_and_places(
+    inside: Collection[int], samples: Mapping[int, tuple[str, float]]
+) -> tuple[dict[str, float], list[str]]:
     shares: dict[str, float] = defaultdict(float)
     recorded: dict[str, float] = defaultdict(float)
     for address, (place, amount) in samples.items():
         recorded[place] += amount
         if address in inside:
             shares[place] += amount
+    places = [place for place, found in shares.items() if found >= LEAST_FOUND * recorded[place]]
+    return dict(shares), places
+
+
+def garbage_of(survey: Survey, samples: Mapping[int, tuple[str, float]]) -> Holding:
+    size = round(survey.garbage_bytes)
+    return Holding(NAMES["garbage"], size, None, *_shares_and_places(survey.in_garbage, samples))
+
+
+def _holding(name: str, nodes: list[PathNode], samples: Mapping[int, tuple[str, float]]) -> Holding:
+    inside = {address for node in nodes for address in node.samples()}
     size = sum(node.contents.bytes for node in nodes)
     unwritten = sum(
         (each.seen.buffer_bytes or 0) - (each.later_resident or 0)
@@ -77,6 +91,5 @@ def _holding(name: str, nodes: list[PathNode], samples: Mapping[int, tuple[str, 
         name,
         round(resident),
         round(ceiling) if resident < FILLED * ceiling else None,
-        dict(shares),
-        [place for place, found in shares.items() if found >= LEAST_FOUND * recorded[place]],
+        *_shares_and_places(inside, samples),
     )

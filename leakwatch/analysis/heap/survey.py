@@ -8,8 +8,10 @@ from dataclasses import replace
 from itertools import islice
 
 from leakwatch.analysis.heap.cycles import describe_garbage, find_cycles
+from leakwatch.analysis.heap.keepers import Scan, find_keepers
 from leakwatch.analysis.heap.tree import NO_PARENT, HeapTree
 from leakwatch.model.heap import Contents, Flag, HeapCopy, ObjectType, Paths, Step, Survey
+from leakwatch.model.readings import KeeperKind, Sample
 
 # How many paths are followed for their samples, for the native owners beneath them, for their
 # length and for their buffers.
@@ -45,23 +47,50 @@ def survey_by_size(copy: HeapCopy) -> Survey:
         *tree.largest(tree.beneath(_sizes(tree)), MOST_OF_EACH, 0, tree.named_end),
         *tree.longest(MOST_EXAMPLES, tree.users_end),  # their entries may have been left out
     }
-    return survey_of(tree, wanted, _owners_of_samples(tree))
-
-
-def survey(copy: HeapCopy) -> Survey:
-    """The paths to the samples and to whatever else may grow, and the garbage."""
-    tree = HeapTree(copy)
     owners = _owners_of_samples(tree)
-    found = survey_of(tree, set(_worth_following(tree, owners.values())), owners)
-    own = tree.kept_alive(_sizes(tree))
-    for contents, rank in zip(found.contents, found.ranks, strict=True):
-        contents.own_bytes = own[rank]
-    # In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage.
-    garbage = range(tree.garbage_start, len(copy.types) if copy.is_whole else 0)
-    types, extensions = describe_garbage(tree, garbage)
+    return _with_garbage(survey_of(tree, wanted, owners), tree, owners)
+
+
+def _garbage(tree: HeapTree) -> range:
+    """In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage."""
+    return range(tree.garbage_start, len(tree.nodes) if tree.copy.is_whole else 0)
+
+
+def _with_garbage(found: Survey, tree: HeapTree, owners: Mapping[int, int]) -> Survey:
+    garbage = _garbage(tree)
     return replace(
         found,
         in_garbage=frozenset(address for address, rank in owners.items() if rank in garbage),
+        garbage_share=len(garbage) / max(tree.garbage_start, 1),
+        garbage_bytes=sum(_sizes(tree)[garbage.start : garbage.stop]),
+    )
+
+
+def survey(
+    copy: HeapCopy, samples: Mapping[int, Sample] | None = None, scan: Scan | None = None
+) -> Survey:
+    """The paths to the samples and to whatever else may grow, and the garbage. A `scan` is asked
+    about those of `samples` that no name leads to."""
+    tree = HeapTree(copy)
+    owners = _owners_of_samples(tree)
+    keepers = find_keepers(tree, owners, samples or {}, scan) if scan else {}
+    natively = {
+        address: tree.ranks[keeper.node]
+        for address, keeper in keepers.items()
+        if keeper.kind is KeeperKind.PYTHON_OBJECT
+    }
+    owners |= natively
+    found = survey_of(tree, set(_worth_following(tree, owners.values())), owners)
+    own, native_hits = tree.kept_alive(_sizes(tree)), tree.count_beneath(natively.values())
+    for contents, rank in zip(found.contents, found.ranks, strict=True):
+        contents.own_bytes, contents.native_hits = own[rank], round(native_hits[rank])
+        contents.owns_native |= 2 * contents.native_hits > contents.hits
+    del own, native_hits
+    garbage = _garbage(tree)
+    types, extensions = describe_garbage(tree, garbage)
+    return replace(
+        _with_garbage(found, tree, owners),
+        keepers=keepers,
         garbage_types=types,
         garbage_extensions=extensions,
         cycles=find_cycles(tree, garbage, owners.values()),
@@ -76,7 +105,7 @@ def lost_like(copy: HeapCopy, followed: Collection[int], samples: Collection[int
     """The followed blocks that nothing in Python holds, and whose type is that of the samples' lost
     owners. An object is in the copy only if the collector tracks it, or something leads to it."""
     tree = HeapTree(copy)
-    owners, lost = _owners_of_samples(tree), range(tree.named_end, tree.garbage_start)
+    owners, lost = _owners_of_samples(tree), tree.unowned
     kinds = {
         tree.type_at(above)
         for rank in map(owners.get, samples)

@@ -73,13 +73,15 @@ class HeapTree:
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
             entries.extend([node, _level_of_root(root, is_final), together])
-        _, self.users_end, _, self.named_end, self.garbage_start = _graph.trace(
+        _, self.users_end, libraries_end, self.named_end, self.garbage_start = _graph.trace(
             *(copy.first_edges, copy.targets, copy.references, copy.types, copy.flags),
             memoryview(array("I", map(_level_of_type, copy.object_types))),
             memoryview(array("I", map(_level_of_flags, _FLAGS))),
             memoryview(entries),
             *(self.nodes, self.parents, self.ranks),
         )
+        self.our_own = range(libraries_end, self.named_end)  # with the classes and modules
+        self.unowned = range(self.named_end, self.garbage_start)  # alive, but under no name
 
     def type_at(self, rank: int) -> ObjectType:
         return self.copy.object_types[int(self.copy.types[self.nodes[rank]])]

@@ -11,7 +11,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from leakwatch.analysis.leaks.evidence import Evidence
-from leakwatch.analysis.leaks.ownership import binary_of, holders_of, is_garbage, sites_around
+from leakwatch.analysis.leaks.ownership import (
+    binary_of,
+    holders_of,
+    is_garbage,
+    may_pin_holes,
+    sites_around,
+)
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.model.readings import Blocks, CalledPackages, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
@@ -41,12 +47,12 @@ class _Group:
 
 
 def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
-    if not suspect.lines:
-        return [_without_lines(suspect, inspection)]
-    if suspect.metric.kind == "garbage" and not all(
+    if suspect.metric.kind == "garbage" and not any(
         is_garbage(inspection.blocks.get(line, Blocks())) for line in suspect.lines
     ):
-        return []
+        return [] if suspect.is_height else [_of_peaks(suspect, inspection)]
+    if not suspect.lines:
+        return [_without_lines(suspect, inspection)]
     measured = suspect.measured
     groups = _without_turnover(_groups(suspect, inspection), measured.per_second)
     groups = _merged(groups, inspection)
@@ -76,12 +82,20 @@ def _groups(suspect: Suspect, inspection: Inspection) -> list[_Group]:
     for line, rate in suspect.lines.items():
         holders = holders_of(line, suspect, inspection)
         for holder, share in holders:
-            group = groups.setdefault(holder.name, _Group(own_kind or "retained", holder))
+            kind = own_kind or _kind_with_holder(line, holder, inspection)
+            group = groups.setdefault(holder.name, _Group(kind, holder))
             group.rates[line] = rate * share
         if not holders:
             kind = own_kind or _kind_without_holder(line, inspection)
             groups[line] = _Group(kind, None, {line: rate})
     return list(groups.values())
+
+
+def _kind_with_holder(line: Line, holder: Holder, inspection: Inspection) -> Kind:
+    """What grows inside one native object is native memory. Python's containers retain."""
+    blocks = inspection.blocks.get(line, Blocks())
+    is_inside = holder.is_native_container and not holder.is_opaque
+    return "native" if is_inside and blocks.native_bytes > blocks.object_bytes else "retained"
 
 
 def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
@@ -133,6 +147,9 @@ def _merged(groups: list[_Group], inspection: Inspection) -> list[_Group]:
 
 def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspection) -> Evidence:
     growth, holder = suspect.measured.part(share), group.holder
+    # Entries that are made anew in each epoch are sampled anew, so their line never looks even.
+    if suspect.is_total_clear and holder and holder.grew:
+        growth = replace(growth, is_clear=True)
     ranked = sorted(group.rates, key=lambda line: -group.rates[line])
     shares = {line: group.rates[line] / group.per_second for line in ranked[:MOST_SITES]}
     in_bytes = group.kind not in COUNTED_KINDS
@@ -152,7 +169,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
-        is_sawtooth=suspect.is_sawtooth,
+        is_height=suspect.is_height,
         is_compiler_thread=suspect.compiler_threads.issuperset(ranked),
         share=share,
         inspection=inspection,
@@ -173,6 +190,12 @@ def _with_a_python_line(
     )
 
 
+def _of_peaks(suspect: Suspect, inspection: Inspection) -> Evidence:
+    """Peaks that rise, and are no garbage. The line is the one that holds most at a peak."""
+    sites = tuple(inspection.sites[line] for line in suspect.lines if line in inspection.sites)
+    return Evidence("unexplained", suspect.measured, sites=sites, is_of_peaks=True)
+
+
 def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
     kind, growth = suspect.metric.kind, suspect.measured
     explains = 0.0 if kind == "unexplained" else None
@@ -186,6 +209,9 @@ def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
     if kind == "gpu":
         on_device = (each for each in growing if each.on_device)
         holder = max(on_device, key=lambda each: each.deep_bytes or 0, default=None)
+    elif kind == "allocator":
+        pinning = (each for each in growing if may_pin_holes(each, inspection))
+        holder = max(pinning, key=lambda each: each.entries_per_second or 0, default=None)
     elif kind == "filling":
         owners = (each for each in growing if each.owns_native and each.entries_per_second)
         holder = max(owners, key=lambda each: each.entries_per_second or 0, default=None)
@@ -194,6 +220,7 @@ def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
         site = replace(touching.site, bytes=int(growth.amount))
         evidence = replace(evidence, sites=(site,), frames=frozenset(site.stack), explains=None)
     if holder:
-        sites = evidence.sites or tuple(sites_around(holder, inspection)[:3])
+        stores = holder.stored_at * (kind == "allocator")
+        sites = evidence.sites or stores or tuple(sites_around(holder, inspection)[:3])
         return replace(evidence, holder=holder, sites=sites)
     return replace(evidence, room_bytes=suspect.room_bytes)

@@ -14,6 +14,7 @@ from leakwatch.report import Frame, Package, Site
 _ASKS_TO_KEEP = re.compile(
     r"(add|append|extend|insert|put|push|update|register|store|record|log|write|dump)(_|$)|__(setitem|iadd)__"
 )
+_FOREIGN_CALL = re.compile(r"libffi|_ctypes|_cffi_backend")
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,23 @@ class Blame:
     through: Package | None = None  # the package that the user's line calls, if that is another
     keeping_call: Call | None = None  # the call that was seen to keep the lost objects
     suspects: tuple[Call, ...] = ()  # the calls that may have kept them, if none was seen
+    was_asked_to_keep: bool = False
+    is_users_handle: bool = (
+        False  # the user's own line calls C directly, so may have to free it too
+    )
 
 
 def blame(evidence: Evidence) -> Blame:
     inspection, holder = evidence.inspection, evidence.holder
     beneath = evidence.beneath
+    if evidence.is_kept_by_a_variable and evidence.kind in ("native", "unowned"):
+        return _for_native_memory(evidence.native_holder.package, evidence)
     if evidence.kind == "unowned":
         return _for_lost_objects(evidence)
     if inspection.touching and not (evidence.lines or holder):
         return _blame_call(inspection.touching)
     if evidence.kind == "native":
-        return _blame_package(next(iter(beneath.native), None), beneath)
+        return _for_native_memory(next(iter(beneath.native), None), evidence)
     if evidence.kind == "garbage":
         package = inspection.cycle.package if inspection.cycle else None
         return _blame_package(package, beneath if package in beneath.python else CalledPackages())
@@ -59,6 +66,20 @@ def blame(evidence: Evidence) -> Blame:
 def _blame_package(package: Package | None, beneath: CalledPackages) -> Blame:
     called = next(reversed(beneath.python), None)
     return Blame(package, called if package and called != package else None)
+
+
+def _for_native_memory(package: Package | None, evidence: Evidence) -> Blame:
+    """This names whose code it is. Whether that is a fault depends on what points to the memory."""
+    inside, site = _frames_beneath(evidence.sites), next(iter(evidence.sites), None)
+    called = (
+        [inside[-1].function] if inside else re.findall(r"\.(\w+)\(", (site and site.source) or "")
+    )
+    is_foreign_call = site and any(map(_FOREIGN_CALL.match, site.native_stack))
+    return replace(
+        _blame_package(package, evidence.beneath),
+        was_asked_to_keep=any(map(_ASKS_TO_KEEP.match, called)),
+        is_users_handle=bool(is_foreign_call and not inside),
+    )
 
 
 def _blame_call(call: Call) -> Blame:
@@ -106,7 +127,7 @@ def sites_of(evidence: Evidence) -> tuple[Site, ...]:
     """Orders a finding's sites. A call that keeps lost objects comes before the lines that make
     them. A line that stores into the holder comes second."""
     sites, holder = evidence.sites, evidence.holder
-    found = blame(evidence) if evidence.kind == "unowned" else Blame()
+    found = _for_lost_objects(evidence) if evidence.kind == "unowned" else Blame()
     keeping = [found.keeping_call] if found.keeping_call else found.suspects
     is_known = len(keeping) == 1
     other_sites = [*(call.site for call in keeping), *(holder.stored_at if holder else ())]

@@ -10,11 +10,11 @@ from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.known_leaks import normalised, with_known_leak
 from leakwatch.libraries import LIBRARIES
-from leakwatch.libraries.common_causes import NEVER_RESET
+from leakwatch.libraries.common_causes import NEVER_RESET, PRELOAD
 from leakwatch.libraries.known_leaks import KNOWN_LEAKS
 from leakwatch.libraries.library import HELD, Cause
 from leakwatch.model.readings import Blocks, Call, Holder, Inspection, Line, Moment
-from leakwatch.report import Finding, Package
+from leakwatch.report import Finding, Package, Site
 
 _NOT_YOURS = "Nothing in your code was found to keep this: "
 _REPORT = "report it upstream with the stacks in leakwatch's report"
@@ -33,7 +33,7 @@ CAUSES = (
         "a package's container",
         ("retained",),
         _NOT_YOURS + "{package} adds to this {type} of its own, and nothing trims it.",
-        "{upgrade}; until a release mends it, {empty} now and then.",
+        "Now and then, {empty}; or look for a setting of {package} that limits it.",
         package="",
     ),
     Cause(
@@ -94,7 +94,7 @@ CAUSES = (
         _NOT_YOURS
         + "{package} leaves reference cycles{types}, which the collector is not reaching.",
         "Call `gc.collect()` after each is dropped, since it runs by the count of objects and not by "
-        "their size; {upgrade_too}, for a release that mends it.",
+        "their size.",
         package="",
     ),
     Cause(
@@ -140,6 +140,21 @@ CAUSES = (
         facts=("is garbage",),
     ),
     Cause(
+        "inside a package's object",
+        ("native",),
+        "This {type} of {package} grows inside, in native code, as it is used.",
+        "Now and then, {remake}; or look for a setting or a method that limits what it keeps.",
+        facts=("grows inside unasked",),
+        package="",
+    ),
+    Cause(
+        "inside an object",
+        ("native", "retained"),
+        "This {type} keeps all that is added to it, in native code.",
+        "Remove entries once they are used; or now and then, {remake}.",
+        facts=("grows inside",),
+    ),
+    Cause(
         "container",
         ("retained",),
         "This {type} keeps growing and nothing trims it.",
@@ -151,6 +166,22 @@ CAUSES = (
         ("retained",),
         "Python objects made here stay alive; their holder was not found.",
         "Look at where this line's result is stored.",
+    ),
+    Cause(
+        "a package's variable",
+        ("native", "unowned"),
+        "{package} keeps this itself, in {keeper}; it is not lost.",
+        "Release what this line makes with the library's own call, or make it once and reuse it; "
+        "if it is a cache, look for the setting or the function that limits it.",
+        facts=("is kept unasked",),
+        package="",
+    ),
+    Cause(
+        "a library's variable",
+        ("native", "unowned"),
+        "Native code keeps this, in {keeper}; it is not lost.",
+        "Release what this line makes or adds with the library's own call, or make it once.",
+        facts=("is kept by a variable",),
     ),
     Cause(
         "a package's lost reference",
@@ -173,18 +204,27 @@ CAUSES = (
         "Look for a missing `Py_DECREF` in {extension}.",
     ),
     Cause(
-        "a package's native memory",
+        "a package's lost memory",
         ("native",),
-        _NOT_YOURS + "native code in {package} {takes} and has not freed it.",
-        "{upgrade}; if its newest release does this too, close or remake the object that this line "
-        "uses, look for a setting that limits what it keeps, and " + _REPORT + ".",
+        "No pointer leads to this memory any more: native code in {package} has lost it.",
+        "{upgrade}; if its newest release does this too, " + _REPORT + ".",
+        facts=("is lost by the library",),
         package="",
+    ),
+    Cause(
+        "lost memory",
+        ("native",),
+        "No pointer leads to this memory any more, so nothing can free it.",
+        "Call the library's close or free function before you drop what this line makes; "
+        "if it makes nothing, the library lacks a `free`.",
+        facts=("is lost",),
     ),
     Cause(
         "native",
         ("native",),
-        "Native code {takes} and keeps it; no Python object was found to own it.",
-        "Call the library's close or free function for what this makes, or make it once.",
+        "Native code {takes}; it cannot be told what keeps it, or whether it is lost.",
+        "Close or remake the object that this line uses now and then, to see if the memory goes "
+        "with it; if not, run this part in a process that is replaced from time to time.",
     ),
     Cause(
         "threads",
@@ -202,7 +242,7 @@ CAUSES = (
         "a package's processes",
         ("processes",),
         _NOT_YOURS + "{package} starts new worker processes while the old ones live on.",
-        "{upgrade}; until a release mends it, turn off its persistent workers, or use none.",
+        "Turn off its persistent workers, or use none.",
         package="",
     ),
     Cause(
@@ -218,10 +258,27 @@ CAUSES = (
         "Nothing, if it fits; otherwise make the buffer smaller.",
     ),
     Cause(
+        "pinned holes",
+        ("allocator",),
+        "The small blocks that this {type} keeps land among large ones that are freed, so the "
+        "allocator can neither reuse that memory nor return it.",
+        "Keep plain Python numbers, as `.item()` or `.tolist()` give, or write into one array that "
+        "is made in advance.",
+        facts=("has a holder",),
+    ),
+    Cause(
+        "another allocator's holes",
+        ("allocator",),
+        "The program has freed this memory, but the allocator has not returned it.",
+        "Have it return memory sooner: `MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0` for "
+        "jemalloc, or `TCMALLOC_AGGRESSIVE_DECOMMIT=t` for tcmalloc.",
+        facts=("has another allocator",),
+    ),
+    Cause(
         "allocator arenas",
         ("allocator",),
         "The program has freed this memory, but the allocator's arenas have not returned it.",
-        "Set `MALLOC_ARENA_MAX=2`, call `malloc_trim` now and then, or preload jemalloc.",
+        PRELOAD,
     ),
     Cause(
         "copy on write",
@@ -255,6 +312,13 @@ CAUSES = (
         "Look for tensors kept by a cache, a hook or a compiled function.",
     ),
     Cause(
+        "rising peaks",
+        ("unexplained",),
+        "Memory comes back after each cycle, but each cycle needs more than the one before.",
+        "Cap whatever gets longer from cycle to cycle, such as an episode, a sequence or a batch.",
+        facts=("is of the peaks",),
+    ),
+    Cause(
         "unexplained",
         ("unexplained",),
         "Memory in use keeps rising, and no traced line accounts for it.",
@@ -273,7 +337,20 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     at_fault = found.package and normalised(found.package.name)
     if cause.package is not None and not (at_fault and cause.package in ("", at_fault)):
         return False
+    if cause.has_an_end and (evidence.is_lost or evidence.is_kept_by_a_variable):
+        return False
+    if cause.users_code and cause.users_code not in seen.users_lines:
+        return False
+    grows_inside = holder and holder.is_native_container
     facts = {
+        "is lost": evidence.is_lost,
+        "is lost by the library": evidence.is_lost and not found.is_users_handle,
+        "is kept by a variable": evidence.is_kept_by_a_variable,
+        "is kept unasked": evidence.is_kept_by_a_variable and not found.was_asked_to_keep,
+        "grows inside": grows_inside,
+        "grows inside unasked": grows_inside and not found.was_asked_to_keep,
+        "is of the peaks": evidence.is_of_peaks,
+        "has another allocator": evidence.has_other_allocator,
         "has several suspects": len(found.suspects) > 1,
         "has lines": evidence.lines,
         "has a holder": holder,
@@ -303,6 +380,10 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
         *(any(f"/{call}" in each for each in calls) for call in cause.calls),
         *(holder and name in holder.entry_types for name in cause.entries),
         *(any(function.startswith(name) for function in functions) for name in cause.native),
+        *(
+            any(name in each for each in evidence.native_holder.classes)
+            for name in cause.native_holders
+        ),
         *((seen.commonest_descriptor or "").startswith(name) for name in cause.descriptors),
         *(
             any(re.search(pattern, step) for step in path[first:])
@@ -330,16 +411,42 @@ def cause_of_holding(holder: Holder | None, is_garbage: bool, amount: int) -> tu
 
 def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
     found, seen = blame(evidence), evidence.inspection
-    placeholders = _placeholders(evidence, found)
+    placeholders, sites = _placeholders(evidence, found), finding.sites
+    is_kept = evidence.is_kept_by_a_variable or evidence.holder
+    to_edit = seen.users_lines.get(known.users_code)
+    if (
+        to_edit and known.has_an_end
+    ):  # the line that sets its size says more than the one that fills it
+        sites = (to_edit, *sites)
+    to_edit = to_edit or next((site for site in sites if site.action == "stores"), None)
     finding = replace(
         finding,
         cause=known.cause.format(**placeholders),
-        fix=known.fix.format(**placeholders),
+        fix=_from_its_line(known.fix.format(**placeholders), to_edit, sites),
+        sites=sites,
+        native_holder=_native_holder(evidence) or None,
+        lost=True if evidence.is_lost else False if is_kept and evidence.kind == "native" else None,
         package=None if known.package is None else found.package,
         cycle=seen.cycle.name if seen.cycle and evidence.kind == "garbage" else None,
     )
-    involved = [finding.package, *evidence.beneath.python] if finding.package else []
+    involved = [found.package, *evidence.beneath.python] if found.package else []
     return with_known_leak(finding, involved, KNOWN_LEAKS)
+
+
+def _from_its_line(fix: str, to_edit: Site | None, sites: tuple[Site, ...]) -> str:
+    """Begins with the line to edit, if that is not the finding's first."""
+    if not (to_edit and to_edit.file) or any(site.line == to_edit.line for site in sites[:1]):
+        return fix
+    file = re.split(r"[/\\]", to_edit.file)[-1]
+    return f"At {file}:{to_edit.line}, {fix[0].lower()}{fix[1:]}"
+
+
+def _native_holder(evidence: Evidence) -> str:
+    """The nearest C++ object that has the memory, and the library's variable that leads to it."""
+    classes, variable, _ = evidence.native_holder
+    if not (evidence.is_kept_by_a_variable or evidence.kind == "native"):
+        return ""
+    return ", under ".join(filter(None, [*classes[:1], variable * (not evidence.holder)]))
 
 
 def _placeholders(evidence: Evidence, found: Blame) -> dict[str, object]:
@@ -358,8 +465,9 @@ def _placeholders(evidence: Evidence, found: Blame) -> dict[str, object]:
         or "",
         "package": found.package and _named(found.package),
         "upgrade": f"Upgrade {upgrade}",
-        "upgrade_too": f"or upgrade {upgrade}",
+        "keeper": _native_holder(evidence),
         "empty": holder and _how_emptied(holder),
+        "remake": holder and f"make a new `{_known_name(holder)}`, or a new owner for it",
         "takes": "allocates this memory"
         if evidence.lines
         else "takes this memory for a pool of its own",
@@ -374,13 +482,18 @@ def _named(package: Package) -> str:
     return f"{package.name} {package.version}"
 
 
+def _known_name(holder: Holder) -> str:
+    """Its path, as far as that has Python names."""
+    return holder.name.partition(" (local")[0].partition(".<")[0]
+
+
 def _how_emptied(holder: Holder) -> str:
-    name = holder.name.partition(" (local")[0]
-    if ".<" in name:  # it has no Python name, and native code may point into it
-        return f"remake `{name.partition('.<')[0]}`, or its owner,"
+    name = _known_name(holder)
+    if ".<" in holder.name:  # native code may point into it
+        return f"remake `{name}`, or its owner"
     if holder.type == "_lru_cache_wrapper":
         return f"call `{name}.cache_clear()`"
-    return f"empty `{name}`, or remake its owner,"
+    return f"empty `{name}`, or remake its owner"
 
 
 def _how_lost(found: Blame) -> str:

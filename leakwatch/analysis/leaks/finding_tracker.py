@@ -111,7 +111,7 @@ class FindingTracker:
                 self._withdraw(tracked, now)
             elif not tracked.stopped:
                 _extrapolate_size(tracked, now)
-            elif tracked.finding.verdict == "leak" and not tracked.returned:
+            elif tracked.finding.verdict != "bounded" and not tracked.returned:
                 self._update_stopped(tracked, series)
         if active := self.active:
             return _unaccounted(active, series, least)
@@ -137,12 +137,21 @@ class FindingTracker:
             return
         lasted = tracked.stopped.seconds - tracked.start.seconds
         needed = max(verdict.SUSPECT_SECONDS, 2 * tracked.window_seconds, LEVEL_SHARE * lasted)
-        # If the leak came with the steps, a level stretch with no steps may be a final evaluation.
+        # If the leak came with the steps, a level stretch of other work may be a final evaluation.
+        again = _of_the_same_work(tracked, series, seconds)
+        has_gone_on = again and again[-1].seconds - again[0].seconds >= needed / 2
         if seconds >= needed and (
-            has_steps_throughout(series.moments[series.index_at(seconds) :])
+            (has_gone_on and has_steps_throughout(again))
             or (not tracked.evidence.growth.recurrences and seconds >= ORDINARY.seconds)
         ):
             tracked.finding = verdict.levelled(tracked.finding)
+
+
+def _of_the_same_work(tracked: TrackedFinding, series: Series, seconds: float) -> list[Moment]:
+    """The recent moments whose steps came from a call stack that the growth came with."""
+    works, moments = tracked.evidence.growth.works, series.moments[series.index_at(seconds) :]
+    is_any = not (works and tracked.evidence.growth.recurrences)
+    return [moment for moment in moments if is_any or moment.work in works]
 
 
 def _is_same(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> bool:
@@ -158,11 +167,22 @@ def _is_same(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> b
 
 def _renew(tracked: TrackedFinding, finding: Finding, evidence: Evidence) -> None:
     old = tracked.finding
+    if _strength(evidence) < _strength(tracked.evidence) and old.size != old.ceiling:
+        finding = replace(old, per_second=finding.per_second, per_step=finding.per_step)
+        evidence = replace(tracked.evidence, growth=evidence.growth, share=evidence.share)
     if old.verdict != finding.verdict:  # confirmation starts again for the new verdict
         tracked.start = evidence.growth.start
     size = finding.size if finding.ceiling else max(finding.size or 0, old.size or 0)
     tracked.finding, tracked.evidence = replace(finding, id=old.id, size=size), evidence
     _resume(tracked, evidence.growth.start)
+
+
+def _strength(evidence: Evidence) -> int:
+    """A look that finds less refutes nothing, so an explanation gives way only to one as strong."""
+    if evidence.holder and evidence.holder.grew:
+        return 3
+    is_scanned = evidence.is_lost or evidence.is_kept_by_a_variable
+    return 2 if evidence.holder or is_scanned or evidence.kind == "garbage" else 1
 
 
 def _resume(tracked: TrackedFinding, when: Moment) -> None:
@@ -224,7 +244,10 @@ def _unaccounted(
     ratios = measured.per_second / expected, (measured.per_step or 0) / per_step if per_step else 0
     explained = min(sum(tracked.evidence.share for tracked in active), 1.0)
     has_outgrown = any(
-        it.finding.size == it.finding.ceiling or it.evidence.is_sawtooth for it in active
+        it.finding.size == it.finding.ceiling
+        or it.finding.verdict == "undecided"
+        or it.evidence.is_height
+        for it in active
     )
     if not any(1 / COVERED_WITHIN < ratio * explained < COVERED_WITHIN for ratio in ratios):
         return measured
@@ -248,7 +271,7 @@ def _is_given_back(tracked: TrackedFinding, series: Series) -> bool:
         return False
     tracked.returned = tracked.returned or now
     seconds = now.seconds - tracked.returned.seconds
-    steps = {moment.step for moment in series.moments[series.index_at(seconds) :]}
+    steps = {moment.step for moment in _of_the_same_work(tracked, series, seconds)}
     return seconds >= GOES_ON_SECONDS and (
         len(steps) > 2 or not tracked.evidence.growth.recurrences
     )

@@ -45,6 +45,8 @@ class Growth:
     # At how many different steps the floor rose. It is 0 unless steps passed throughout the window.
     recurrences: int = 0
     is_clear: bool = True  # too large and too even to be a random walk
+    works: frozenset[int] = frozenset()  # the kinds of step that it came with
+    is_final: bool = False  # the run ended meanwhile, so no more will be known
 
     @property
     def seconds(self) -> float:
@@ -139,6 +141,7 @@ def steady_growth(
         pause_seconds=max(times[later] - times[mark] for mark, later in pairwise(marks)),
         recurrences=len({moments[mark].step for mark in marks}) * has_steps_throughout(moments),
         is_clear=amount >= chance,
+        works=frozenset(moment.work for moment in moments[first:last]),
     )
 
 

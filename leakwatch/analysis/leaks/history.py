@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 from leakwatch.analysis.leaks.growth import Growth, find_growth
-from leakwatch.analysis.leaks.metrics import ANONYMOUS, HEAP, MAPPINGS, TOUCHED, Metric
+from leakwatch.analysis.leaks.metrics import ANONYMOUS, HEAP, HEAP_PEAKS, MAPPINGS, TOUCHED, Metric
 from leakwatch.analysis.leaks.series import Series, floor_of
 from leakwatch.analysis.leaks.trace import Trace
 from leakwatch.model.readings import ORDINARY, Line, Moment, Reading
@@ -33,7 +33,8 @@ class History:
         self.now = Moment(0.0)
         self._metrics = metrics
         self._held_back: list[Reading] = []
-        self._stepped_at = self._call_began = -math.inf
+        self._stepped_at = self._call_began = self.imported_at = -math.inf
+        self._modules, self.has_other_allocator, self.room_bytes = 0, False, math.inf
 
     def note_call(self, outliving: Collection[Line]) -> None:
         """Notes that a new watched call, such as `fit`, began at the last reading. `outliving` are
@@ -46,14 +47,17 @@ class History:
         # What came before the first step was start-up.
         if reading.is_fresh_start or (reading.moment.step and not self.now.step):
             self.series, self.trace, self._held_back, self._stepped_at = {}, None, [], -math.inf
-        self.now = reading.moment
+        self.now, self.has_other_allocator = reading.moment, reading.has_other_allocator
+        self.room_bytes = math.inf if reading.room_bytes is None else reading.room_bytes
+        if reading.modules > self._modules:
+            self._modules, self.imported_at = reading.modules, self.now.seconds
         if reading.is_between_steps:
             self._held_back, self._stepped_at = [], self.now.seconds
         self._held_back.append(reading)
         is_used = not 0 < self.now.seconds - self._stepped_at < HOLD_BACK_SECONDS
         self._extend([ANONYMOUS], reading)
         while is_used and self._held_back:
-            self._extend(self._metrics, self._held_back.pop(0))
+            self._extend([*self._metrics, HEAP_PEAKS], self._held_back.pop(0))
         if reading.traced is None:
             self.trace = None
         elif is_used or not self.trace:
@@ -88,6 +92,19 @@ class History:
     @property
     def process_gain(self) -> float:
         return self.process_bytes - min(self.series[ANONYMOUS].values)
+
+    @property
+    def floor_gain(self) -> float:
+        values = self.series[ANONYMOUS].values
+        return min(values[-2:]) - min(values[: len(values) // 4 + 1])
+
+    def gain_of(self, metric: Metric, seconds: float) -> float:
+        """Over the most recent `seconds`, for a metric that never falls."""
+        series = self.series[metric]
+        return series.values[-1] - series.values[series.index_at(seconds)]
+
+    def goes_on(self, growth: Growth) -> bool:
+        return self.now.seconds - growth.end.seconds <= 2 * growth.pause_seconds
 
     @property
     def unwritten_bytes(self) -> float:

@@ -8,20 +8,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-from leakwatch.analysis.leaks import verdict
+from leakwatch.analysis.leaks import peaks, rising, short_run, verdict
 from leakwatch.analysis.leaks.attribution import attribute
+from leakwatch.analysis.leaks.causes import recognise
 from leakwatch.analysis.leaks.child_processes import is_for_children
-from leakwatch.analysis.leaks.finding_tracker import (
-    PAUSES_PER_WINDOW,
-    FindingTracker,
-    TrackedFinding,
-)
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.finding_tracker import PAUSES_PER_WINDOW
+from leakwatch.analysis.leaks.findings import Findings
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import (
     CHILDREN,
     DESCRIPTORS,
     FALLBACK_METRICS,
+    FREE,
     GPU,
     HEAP,
     JUDGED,
@@ -32,9 +32,7 @@ from leakwatch.analysis.leaks.metrics import (
     TOUCHED,
     Metric,
 )
-from leakwatch.analysis.leaks.resident_growth import as_resident, resident_share
-from leakwatch.analysis.leaks.sawtooth import tall_sawtooth
-from leakwatch.analysis.leaks.trace import LEAST_EXPLAINED, Suspect
+from leakwatch.analysis.leaks.trace import LEAST_EXPLAINED, SHORTEST_TRACE_SECONDS, Suspect
 from leakwatch.model.readings import MIB, ORDINARY, Inspection, Line, Reading
 from leakwatch.report import Finding, Verdict
 
@@ -63,19 +61,22 @@ class _RetryKey(NamedTuple):
     metric: Metric
     is_clear: bool = True
     has_lines: bool = False
+    is_early: bool = False
 
 
 class Judge:
     def __init__(self, can_trace: bool = True, metrics: Sequence[Metric] = JUDGED) -> None:
         self.history = History(metrics)
         self.need: TraceRequest | None = None
+        self.is_rising = False  # memory grows beyond what the findings account for
         self._can_trace = can_trace
-        self._trackers = {metric: FindingTracker(metric) for metric in metrics}
+        self._found = Findings(metrics, self.history)
         self._open: dict[Metric, Growth] = {}  # steady growth that no finding accounts for
+        self._early: dict[Metric, list[Evidence]] = {}  # which counts only if the run ends soon
+        self._filling: set[Metric] = set()  # those that were last seen to fill fixed buffers
         # When the next is due, and the last wait.
         self._retries: dict[_RetryKey, tuple[float, float]] = {}
         self._reviews = 0
-        self._resident_share = 1.0  # how much of the allocators' growth is written to
 
     def add(self, reading: Reading) -> None:
         self.history.add(reading)
@@ -86,7 +87,7 @@ class Judge:
         self._reviews += 1
         # Long windows change slowly, so a window that is twice as long is checked half as often.
         longest = ORDINARY.seconds * (self._reviews & -self._reviews)
-        for metric, tracker in self._trackers.items():
+        for metric, tracker in self._found.trackers.items():
             if not (series := history.series.get(metric)):
                 continue
             least = partial(self._least, metric)
@@ -95,84 +96,92 @@ class Judge:
             )
             if growth and self._belongs_to(metric, growth):
                 self._open[metric] = growth
-            suspect = self._suspect(metric)
+            suspect = self._suspect(metric) or self._early_suspect(metric)
             if suspect and history.now.seconds >= self._retries.get(_retry_key(suspect), (0, 0))[0]:
                 suspects.append(suspect)
-        self._update_resident_share()
+        self._follow_the_kernel()
         self.need = self._need() if self._can_trace else None
         return suspects
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
         metric, now = suspect.metric, self.history.now.seconds
-        size, gain = self.history.process_bytes, self.history.process_gain
-        measured = (
-            replace(each, process_bytes=size, process_gain=gain)
-            for each in attribute(suspect, inspection)
-        )
-        decided = [(verdict.decide(each), each) for each in measured]
-        # A holder that already has a heap finding gets no second finding for its pages.
-        heap = self._active(HEAP) if metric is TOUCHED else ()
-        named = {tracked.finding.holder for tracked in heap} - {None}
-        found = [(it, evidence) for it, evidence in decided if it and it.holder not in named]
-        replaced: list[TrackedFinding] = []
-        if found and metric in (HEAP, MAPPINGS):
-            for tracker in filter(None, map(self._trackers.get, FALLBACK_METRICS)):
-                replaced, tracker.all = replaced + tracker.all, []
-        self._trackers[metric].record(found, self.history.series[metric].moments[-1], replaced)
-        if trace := self.history.trace:
-            undecided = (evidence.lines for finding, evidence in decided if finding is None)
-            trace.explained[metric] |= set(suspect.lines).difference(*undecided)
-        self._open.pop(metric, None)
-        self._update_resident_share()
+        found = [self._completed(each) for each in attribute(suspect, inspection)]
+        self._filling = self._filling - {metric} | {metric for each in found if each.reserves}
+        if suspect.is_early:
+            self._early[metric] = found
+            self._record(metric, [each for each in found if recognise(each).has_an_end])
+        else:
+            undecided = self._record(metric, found)
+            if trace := self.history.trace:
+                trace.explained[metric] |= set(suspect.lines).difference(*undecided)
         due, wait = self._retries.get(_retry_key(suspect), (0.0, FIRST_RETRY_SECONDS / 2))
         if now >= due:
             wait = min(2 * wait, LONGEST_RETRY_SECONDS)
             self._retries[_retry_key(suspect)] = now + wait, wait
 
-    @property
-    def findings(self) -> list[Finding]:
-        # Hide pipes and threads while children grow unexplained: they may belong to that finding.
-        hidden: set[Metric] = set()
-        if CHILDREN in self._open and not self._trackers[CHILDREN].all:
-            hidden |= {THREADS, DESCRIPTORS}
-        if self._active(RESIDENT):
-            hidden.add(TOUCHED)
-        found = (
-            as_resident(tracked.finding, self._resident_share if metric in (HEAP, MAPPINGS) else 1)
-            for metric, tracker in self._trackers.items()
-            for tracked in tracker.all
-            if metric not in hidden and not self._is_compiled_code(metric, tracked)
-        )
-        return list(filter(verdict.is_worth_reporting, found))
+    def close(self) -> None:
+        """The run has ended, or its watched call has. What was too young for a verdict gets one now."""
+        for metric, early in self._early.items():
+            if (series := self.history.series.get(metric)) and not self._found.of(metric):
+                self._record(metric, short_run.until_the_end(early, series, metric.least_amount))
+        self._early = {}
 
-    def _is_compiled_code(self, metric: Metric, tracked: TrackedFinding) -> bool:
-        """Whether this mapping is a compiler's output, which a heap finding already covers."""
-        is_from_compiler = metric is MAPPINGS and tracked.evidence.is_compiler_thread
-        return is_from_compiler and any(each.evidence.lines for each in self._trackers[HEAP].all)
+    def _completed(self, evidence: Evidence) -> Evidence:
+        """With what the readings say of the whole process."""
+        history = self.history
+        return replace(
+            peaks.with_whose_peaks(evidence, history) if evidence.is_of_peaks else evidence,
+            process_bytes=history.process_bytes,
+            process_gain=history.process_gain,
+            has_other_allocator=history.has_other_allocator,
+        )
+
+    def _record(self, metric: Metric, evidences: list[Evidence]) -> list[frozenset[Line]]:
+        """Turns evidence into findings. Returns the lines of which only more time can tell."""
+        decided = [(verdict.decide(each), each) for each in evidences]
+        if found := [(finding, evidence) for finding, evidence in decided if finding]:
+            self._found.record(metric, found)
+            self._open.pop(metric, None)
+        self._follow_the_kernel()
+        return [evidence.lines for finding, evidence in decided if finding is None]
+
+    def _follow_the_kernel(self) -> None:
+        self._found.follow_the_kernel()
+        self.is_rising = rising.has_unexplained_growth(self._open)
+        if (
+            not self.is_rising
+            and self.history.series
+            and (rise := rising.kernels_rise(self.history))
+        ):
+            explained = self._filling | self._found.growing_since(rise.start)
+            self.is_rising = not rising.is_accounted_for(rise, explained, self.history)
 
     def _belongs_to(self, metric: Metric, growth: Growth) -> bool:
         """Whether the growth is real memory, and is not already covered by another metric."""
         if metric is RESIDENT:
             return not self._has_growth(HEAP, MAPPINGS) and self.history.came_in_jumps(growth)
         if metric is PEAKS:
-            return bool(self._trackers[PEAKS].all) or bool(tall_sawtooth(self.history, growth))
+            is_known = self._found.of(PEAKS) or peaks.tall_sawtooth(self.history, growth)
+            return bool(is_known) or self._is_of_peaks_alone(growth)
+        if metric is FREE and self._found.includes_holes:
+            return False
         return not metric.must_be_resident or self.history.is_resident(growth)
 
+    def _is_of_peaks_alone(self, growth: Growth) -> bool:
+        is_counted = self._has_growth(HEAP, MAPPINGS, TOUCHED, RESIDENT, FREE)
+        return not is_counted and peaks.rise_over_a_level_floor(self.history, growth)
+
     def _has_growth(self, *metrics: Metric) -> bool:
-        return any(each in self._open or self._active(each) for each in metrics)
+        return any(each in self._open or self._found.active(each) for each in metrics)
 
-    def _active(self, *metrics: Metric) -> list[TrackedFinding]:
-        trackers = filter(None, map(self._trackers.get, metrics))
-        return [tracked for tracker in trackers for tracked in tracker.active]
-
-    def _update_resident_share(self) -> None:
-        if RESIDENT in self._trackers:
-            share = resident_share(self._active(HEAP, MAPPINGS), self.history)
-            self._resident_share = share or self._resident_share
+    @property
+    def findings(self) -> list[Finding]:
+        return self._found.reported(self._open)
 
     @property
     def verdict(self) -> Verdict:
-        return verdict.of_process(self.findings, self._open, self.history.start, self.history.now)
+        history = self.history
+        return verdict.of_process(self.findings, self.is_rising, history.start, history.now)
 
     @property
     def rules_out_per_second(self) -> float | None:
@@ -187,27 +196,50 @@ class Judge:
     def _suspect(self, metric: Metric) -> Suspect | None:
         history, growth, trace = self.history, self._open.get(metric), self.history.trace
         if metric is PEAKS:
-            is_counted = self._active(HEAP, MAPPINGS, TOUCHED, RESIDENT)
-            return None if is_counted else tall_sawtooth(history, growth)
+            return self._suspect_in_peaks(growth)
         if trace and metric.pools:
             shortest, least = history.series[metric].shortest_window, partial(self._least, metric)
             suspect = trace.suspect(metric, growth, shortest, least)
-            is_outdated = growth and any(it.evidence.lines for it in self._trackers[metric].all)
+            is_outdated = growth and any(it.evidence.lines for it in self._found.of(metric))
             if suspect and (is_outdated or trace.is_new(suspect)):
                 return suspect
         if growth is None or not growth.is_clear:
             return None
         if metric is CHILDREN and (lines := self._lines_asking_for_children()):
             return Suspect(metric, growth, dict.fromkeys(lines, growth.per_second / len(lines)))
+        if metric is FREE:
+            is_ready = verdict.has_lasted(growth) and HEAP not in self._open
+            return Suspect(metric, growth) if is_ready else None
         if metric.is_pages:  # a filling buffer is explained at once, without waiting
             return Suspect(metric, growth, room_bytes=history.unwritten_bytes * (metric is TOUCHED))
         is_real = metric.kind != "unexplained" or history.is_resident(growth)
-        is_ready = is_real and verdict.has_lasted(growth) and self._has_no_line(metric, growth)
-        return Suspect(metric, growth) if is_ready else None
+        is_ready = is_real and verdict.has_lasted(growth) and history.goes_on(growth)
+        return Suspect(metric, growth) if is_ready and self._has_no_line(metric, growth) else None
+
+    def _suspect_in_peaks(self, growth: Growth | None) -> Suspect | None:
+        if self._found.active(HEAP, MAPPINGS, TOUCHED, RESIDENT):
+            return None
+        is_ready = growth and verdict.has_lasted(growth) and self._is_of_peaks_alone(growth)
+        with_no_line = Suspect(PEAKS, growth) if growth and is_ready else None
+        return peaks.tall_sawtooth(self.history, growth) or with_no_line
+
+    def _early_suspect(self, metric: Metric) -> Suspect | None:
+        """Growth that is too young for a verdict, but whose run may not live to get one: a short
+        job, whose variables may be gone when it ends, or one that is about to reach its limit."""
+        history, trace, growth = self.history, self.history.trace, self._open.get(metric)
+        if not (trace and metric.pools) or metric in self._early or self._found.of(metric):
+            return None
+        is_urgent = growth and history.room_bytes < growth.per_second * SHORT_TRACE_SECONDS
+        if not (is_urgent and trace.seconds >= SHORTEST_TRACE_SECONDS):
+            growth = short_run.growth_at_each_step(history.series[metric], metric.least_amount)
+        if growth is None or verdict.has_lasted(growth):
+            return None
+        suspect = trace.suspect_so_far(metric, growth)
+        return suspect and replace(suspect, is_early=True)
 
     def _lines_asking_for_children(self) -> list[Line]:
         """Under a fork server no line starts the children, so use the lines that open their pipes."""
-        trace, pipes = self.history.trace, self._active(DESCRIPTORS)
+        trace, pipes = self.history.trace, self._found.active(DESCRIPTORS)
         if not trace or trace.has_sources(CHILDREN):
             return []
         return [line for it in pipes if is_for_children(it.finding) for line in it.evidence.lines]
@@ -218,7 +250,7 @@ class Judge:
         return not (self._can_trace and metric.pools) or (
             trace is not None
             and trace.seconds >= max(SHORT_TRACE_SECONDS, PAUSES_PER_WINDOW * growth.pause_seconds)
-            and not any(it.evidence.lines for it in self._active(metric))
+            and not any(it.evidence.lines for it in self._found.active(metric))
             and trace.untraced_share(metric, growth) > LEAST_EXPLAINED
         )
 
@@ -240,7 +272,9 @@ class Judge:
             if growth.recurrences or growth.seconds >= STEPLESS_WAIT_SECONDS
         ]
         history, trace = self.history, self.history.trace
-        if lengths or (trace and trace.has_new_growth(GPU if GPU in self._trackers else HEAP)):
+        if lengths or (
+            trace and trace.has_new_growth(GPU if GPU in self._found.trackers else HEAP)
+        ):
             return TraceRequest("growth", max(LONG_TRACE_SECONDS, 2 * max(lengths, default=0)))
         if not any(history.is_fluctuating(metric) for metric in history.series if metric.pools):
             return None
@@ -254,4 +288,6 @@ class Judge:
 
 
 def _retry_key(suspect: Suspect) -> _RetryKey:
-    return _RetryKey(suspect.metric, suspect.measured.is_clear, bool(suspect.lines))
+    return _RetryKey(
+        suspect.metric, suspect.measured.is_clear, bool(suspect.lines), suspect.is_early
+    )

@@ -17,6 +17,8 @@ LEAST_BYTES_PER_SECOND = MIB / 120
 LEAST_COUNT_PER_SECOND = 1 / 300
 # Caches grow slowly, so windows longer than this must show up to twice the least amount.
 QUICK_SECONDS = 30.0
+# Holes or garbage that take this share of a process matter, even if they have an end.
+LARGE_SHARE = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ MAPPINGS = Metric(
 )
 SHARED = Metric("shared", attrgetter("shared_bytes"), (Pool.SHARED,))
 TOUCHED = Metric("filling", _touched_bytes, must_be_resident=True)
-# FREE and FILES are never a leak, so they are investigated only when they are large.
+# FREE and FILES rise for a while in most runs, so they are investigated only when they are large.
 FREE = Metric(
     "allocator", attrgetter("allocator_free_bytes"), least_amount=32 * MIB, must_be_resident=True
 )
@@ -81,11 +83,12 @@ CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
 # it fills grows evenly here, while the allocator's figure shows only ever rarer jumps.
 RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
 
-# Cycles that are collected ever later raise the peaks but not the floor. Many healthy programs do
-# that too, so this metric gives a finding only if garbage is found.
+# Cycles that are collected ever later, or episodes that get ever longer, raise the peaks but not the floor.
 PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=64 * MIB, never_falls=True)
 # These are judged only when no other metric shows the growth.
 FALLBACK_METRICS = (RESIDENT, PEAKS)
+# Growth in any of these is growth in the kernel's figure.
+MEMORY_METRICS = (HEAP, MAPPINGS, TOUCHED, FREE, *FALLBACK_METRICS)
 
 JUDGED = (
     HEAP, MAPPINGS, SHARED, THREADS, DESCRIPTORS, CHILDREN, TOUCHED, FREE, FILES, *FALLBACK_METRICS,
@@ -95,3 +98,5 @@ GPU = Metric("gpu", attrgetter("gpu_allocated_bytes"), (Pool.DEVICE,))
 UNTRACED_GPU = Metric("gpu", GPU.read)
 # The kernel's own figure: the sum of HEAP, MAPPINGS, FREE and TOUCHED.
 ANONYMOUS = Metric("unexplained", attrgetter("anonymous_bytes"))
+# The most that the program has needed, which tells its own rising peaks from the allocator's.
+HEAP_PEAKS = Metric("unexplained", HEAP.read, never_falls=True)

@@ -6,7 +6,7 @@ import re
 
 from leakwatch.analysis.leaks.metrics import LEAST_BYTES
 from leakwatch.analysis.leaks.trace import Suspect
-from leakwatch.libraries import GRAPH_BINARIES, LIBRARIES
+from leakwatch.libraries import ARRAY_TYPES, GRAPH_BINARIES, LIBRARIES
 from leakwatch.model.readings import MIB, ORDINARY, Blocks, Holder, Inspection, Line
 from leakwatch.report import Site
 
@@ -28,6 +28,9 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     blocks = inspection.blocks.get(line, Blocks())
     if is_garbage(blocks):
         return []
+    is_scanned_for = blocks.is_lost or blocks.is_kept_by_a_variable
+    if is_scanned_for and not suspect.metric.is_count:
+        return []
     # Compiling fills dozens of capped caches. Only one that the user's code names may bound the line.
     compiles = any(it.line == line and it.warm_up != ORDINARY for it in suspect.sources)
     holders = [
@@ -37,12 +40,19 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     ]
     indirect = [each for each in holders if _owns_indirectly(each, line, suspect, inspection)]
     found = [each for each in holders if each.shares.get(line)]
+    # A variable may name the newest entry of the container that has the others.
+    in_containers = sum(each.shares[line] for each in found if not each.is_native_container)
+    if in_containers > LEAST_FOUND * blocks.bytes:
+        found = [each for each in found if not each.is_native_container]
     growing = [holder for holder in found if holder.grew is not False and holder.filled != 1]
     weight = sum(holder.shares[line] for holder in found)
     cut_short = not inspection.complete and blocks.object_bytes > blocks.native_bytes
     if weight < LEAST_FOUND * blocks.bytes and not cut_short:
         found = growing = [
-            each for each in growing if each.owns_native and _has_objects_of(each, line, inspection)
+            each
+            for each in growing
+            if each.owns_native and not each.is_native_container
+            if _has_objects_of(each, line, inspection)
         ]
     if suspect.metric.is_count:
         # Handles take few bytes, so which of their containers got a sample is a matter of chance.
@@ -107,6 +117,14 @@ def _holds_arrays_of(holder: Holder, site: Site | None, blocks: Blocks) -> bool:
         for library in LIBRARIES
     )
     return is_its_maker and (holder.deep_bytes or 0) > blocks.native_bytes / 2
+
+
+def may_pin_holes(holder: Holder, inspection: Inspection) -> bool:
+    """Whether it gains entries that take small blocks from malloc, as a float or a short string does not."""
+    has_blocks = any(inspection.blocks.get(line, Blocks()).native_bytes for line in holder.shares)
+    has_arrays = not ARRAY_TYPES.isdisjoint(holder.entry_types)
+    is_gaining = bool(holder.entries_per_second) and not holder.filled
+    return is_gaining and (has_arrays or has_blocks or holder.owns_native)
 
 
 def binary_of(site: Site | None) -> str:

@@ -43,7 +43,9 @@ class Suspect:
     lines: Mapping[Line, float] = field(default_factory=dict)  # each line's gain per second
     sources: frozenset[Source] = frozenset()  # the sources within those lines that grow
     room_bytes: float = 0  # allocated by malloc, and not yet written
-    is_sawtooth: bool = False  # `measured` is the height of a sawtooth, not growth
+    is_height: bool = False  # `measured` is the height of a sawtooth, not growth
+    is_early: bool = False  # too young for a verdict, unless the run ends
+    is_total_clear: bool = False  # the total clearly grows, whether or not the lines do
     noise: float = 0  # the relative sampling error of the lines' sum
 
     @property
@@ -111,8 +113,7 @@ class Trace:
         shortest = max(shortest, SHORTEST_TRACE_SECONDS, coarsest)
         for length in windows(self.seconds, shortest, WINDOW_RATIO**2):
             first = self._row_at(length)
-            groups = self._growing(metric, first, _parts(total, length))
-            groups = {group: it for group, it in groups.items() if it.is_clear} or groups
+            groups = _of_clear_lines(self._growing(metric, first, _parts(total, length)))
             if not groups:
                 continue
             measured = (
@@ -124,6 +125,11 @@ class Trace:
                 if found := self._suspect_from(metric, groups, first, measured, lasting):
                     return found
         return None
+
+    def suspect_so_far(self, metric: Metric, total: Growth) -> Suspect | None:
+        """The lines that have grown with a young total, however short the trace."""
+        groups = self._growing(metric, 0, 3)
+        return self._suspect_from(metric, groups, 0, total, total) if groups else None
 
     def largest(self, metric: Metric) -> tuple[Line, float] | None:
         """The line with the most live bytes just now."""
@@ -188,6 +194,8 @@ class Trace:
                 gains = {source: self._gain(source, first) for source in group}
                 per_gain = growth.per_second / sum(gains.values())
                 rates |= {source: gain * per_gain for source, gain in gains.items()}
+        if measured.per_second < LEAST_EXPLAINED**2 * lasting.per_second:
+            measured = lasting  # the trace has seen only the slope between two stairs
         needed = LEAST_EXPLAINED * measured.per_second
         if sum(rates.values()) < max(needed, LEAST_EXPLAINED**2 * lasting.per_second):
             return None
@@ -200,7 +208,14 @@ class Trace:
         )
         samples = sum(self._gain(source, first) for source in rates) / (self._sample_bytes or 1)
         noise = 0 if metric.is_count else 2 / math.sqrt(samples)
-        return Suspect(metric, growth, dict(lines), frozenset(rates), noise=noise)
+        return Suspect(
+            metric,
+            growth,
+            dict(lines),
+            frozenset(rates),
+            noise=noise,
+            is_total_clear=lasting.is_clear,
+        )
 
     def _growing(self, metric: Metric, first: int, parts: int) -> dict[tuple[Source, ...], Growth]:
         """The sources that grow steadily from a row on, each alone or in a pool of small ones."""
@@ -240,6 +255,14 @@ class Trace:
     def _row_at(self, seconds_ago: float) -> int:
         start = self._moments[-1].seconds - seconds_ago
         return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
+
+
+def _of_clear_lines(groups: dict[tuple[Source, ...], Growth]) -> dict[tuple[Source, ...], Growth]:
+    """If some lines clearly grow, drops the others. A line such as `fit` has many sources, of which
+    the largest may be the least even."""
+    lines = {group[0].line for group, growth in groups.items() if growth.is_clear}
+    own = ((group, it) for group, it in groups.items() if group[0].line in lines)
+    return {group: replace(it, is_clear=True) for group, it in own} or groups
 
 
 def _is_conclusive(growth: Growth, least: Callable[[float], float], traced_seconds: float) -> bool:

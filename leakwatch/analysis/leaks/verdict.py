@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from leakwatch.analysis.leaks.blame import sites_of
 from leakwatch.analysis.leaks.causes import describe, recognise
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
-from leakwatch.analysis.leaks.metrics import LEAST_BYTES, Metric
+from leakwatch.analysis.leaks.metrics import LARGE_SHARE, LEAST_BYTES
 from leakwatch.libraries import LIBRARIES
-from leakwatch.model.readings import MIB, ORDINARY, Holder, Moment
+from leakwatch.model.readings import COMPILING, MIB, ORDINARY, Holder, Moment
 from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, OutOfMemory, Verdict, worst
 
 # By this time, a leak of 1 MiB/s has shown as growth, so a process without any is stable.
@@ -29,6 +29,8 @@ LOADING_WEIGHTS_SECONDS = 1800.0
 LEAST_BOUNDED_BYTES = 24 * MIB
 # Unexplained resident pages are a leak from this amount on. Libraries' pools warm up by less.
 LEAST_UNACCOUNTED_BYTES = 64 * MIB
+# CPython makes a full collection once the old generation has gained this share of its objects.
+FULL_COLLECTION_SHARE = 0.25
 
 MAY_BE_LOADING = " No step passed while it grew, so this may only be loading."
 LEVELLED = "This grew, and has since stayed level while the work went on."
@@ -39,8 +41,19 @@ _ROLLOUT_NAMES = {name.rpartition(".")[2] for name in _ROLLOUT_TYPES}
 def has_lasted(growth: Growth) -> bool:
     """Whether growth has outlasted warm-up. Without steps it must last longer, as it is often loading."""
     if growth.recurrences >= ORDINARY.recurrences:
-        return growth.seconds >= SUSPECT_SECONDS
+        return growth.is_final or growth.seconds >= SUSPECT_SECONDS
     return growth.seconds >= ORDINARY.seconds
+
+
+def _is_past_settling(evidence: Evidence) -> bool:
+    """Holes and peaks rise for minutes in healthy runs, as ever rarer batches set a record. With no
+    container to blame, they are a leak once they have outlasted that, or have taken much."""
+    growth = evidence.growth
+    is_large = growth.amount >= LARGE_SHARE * evidence.process_bytes
+    has_recurred = growth.recurrences >= COMPILING.recurrences
+    return growth.seconds >= (
+        CONFIRM_SECONDS if is_large and has_recurred else CONFIRM_WITHOUT_CYCLES_SECONDS
+    )
 
 
 def is_loading_weights(growth: Growth, model_ran_at: float) -> bool:
@@ -51,9 +64,9 @@ def is_loading_weights(growth: Growth, model_ran_at: float) -> bool:
 
 def decide(evidence: Evidence) -> Finding | None:
     """The finding that the evidence supports, or None if only more time can tell."""
-    if _may_be_rollout(evidence):
-        return None
     growth, holder, known = evidence.growth, evidence.holder, recognise(evidence)
+    if _may_be_rollout(evidence) and not known.has_an_end:
+        return None
     finding = Finding(
         verdict="leak",
         kind=known.kind or evidence.kind,
@@ -71,7 +84,7 @@ def decide(evidence: Evidence) -> Finding | None:
         return describe(
             replace(bounded, verdict="bounded", confidence="confirmed"), known, evidence
         )
-    if not (has_lasted(growth) and _could_be_leak(evidence)):
+    if not ((has_lasted(growth) or known.has_an_end) and _could_be_leak(evidence)):
         return None
     if evidence.kind == "filling":  # pages fill, and no ceiling is known
         evidence = replace(evidence, kind="retained" if holder else "unexplained")
@@ -80,6 +93,9 @@ def decide(evidence: Evidence) -> Finding | None:
     known = recognise(evidence)
     finding = replace(finding, kind=known.kind or evidence.kind)
     finding = describe(finding, known, evidence)
+    may_settle = evidence.is_of_peaks or (evidence.kind == "allocator" and not holder)
+    if known.has_an_end or (may_settle and not _is_past_settling(evidence)):
+        return undecided(finding)
     return replace(finding, cause=f"{finding.cause}{'' if growth.recurrences else MAY_BE_LOADING}")
 
 
@@ -90,8 +106,10 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
         size = max(holder.deep_bytes or 0, int(_estimated_native_bytes(holder, evidence) or 0))
         finding = _filling(finding)
         return replace(finding, size=size, ceiling=int(size / holder.filled))
-    if evidence.is_sawtooth:
+    if evidence.is_height:
         return replace(finding, per_second=None, explains=None)
+    if finding.kind == "garbage" and (ceiling := _garbage_at_next_collection(evidence)):
+        return replace(finding, ceiling=ceiling)
     if reserves:
         largest = max(reserves, key=lambda reserve: reserve.bytes)
         return replace(
@@ -105,7 +123,16 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
         return replace(_filling(finding), ceiling=known_ceiling)
     if evidence.room_bytes or finding.kind == "copy_on_write":
         return replace(finding, ceiling=int(growth.amount + evidence.room_bytes))
-    return finding if finding.kind == "allocator" else None
+    return None
+
+
+def _garbage_at_next_collection(evidence: Evidence) -> int | None:
+    """How much there will be when the collector takes it, or None if that is late enough to matter."""
+    seen = evidence.inspection
+    if not (seen.collector_enabled and 0 < seen.garbage_share < FULL_COLLECTION_SHARE):
+        return None
+    ceiling = evidence.growth.amount * FULL_COLLECTION_SHARE / seen.garbage_share
+    return round(ceiling) if ceiling < LARGE_SHARE * evidence.process_bytes else None
 
 
 def _filling(finding: Finding) -> Finding:
@@ -155,6 +182,9 @@ def _size(holder: Holder, evidence: Evidence) -> int | None:
     if holder.deep_bytes is None or holder.is_opaque or evidence.kind in COUNTED_KINDS:
         return None
     own = holder.deep_bytes - holder.shared_bytes
+    if evidence.kind == "allocator":
+        return own
+    own = max(own, min(holder.deep_bytes, round(evidence.growth.amount)))  # shared with its like
     # If no entry was added during the inspection, use the growth that was traced to the holder.
     estimated = (
         _estimated_native_bytes(holder, evidence) or evidence.growth.amount * holder.owns_native
@@ -178,22 +208,32 @@ def confirmed_if_old(finding: Finding, start: Moment, end: Moment) -> Finding:
     """Confirms a finding that grew long enough from `start` to `end`. A partial first cycle is ignored."""
     seconds, cycles = end.seconds - start.seconds, end.cycle - start.cycle
     needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
-    return confirmed(finding) if seconds >= needed else finding
+    return confirmed(finding) if seconds >= needed and finding.verdict != "undecided" else finding
 
 
 def confirmed(finding: Finding) -> Finding:
     return replace(finding, confidence="confirmed")
 
 
+def undecided(finding: Finding) -> Finding:
+    """For growth whose cause is known, but not whether it ends in time."""
+    return replace(finding, verdict="undecided", confidence="suspected")
+
+
 def levelled(finding: Finding) -> Finding:
-    """Turns a leak that levelled off while the work went on into bounded growth."""
-    if finding.verdict != "leak":
+    """Turns growth that levelled off while the same work went on into bounded growth."""
+    if finding.verdict == "bounded":
         return finding
     finding = replace(finding, verdict="bounded", confidence="confirmed", ceiling=finding.size)
-    if finding.kind == "garbage":  # garbage still takes the room, and has the same fix
+    if finding.kind in ("garbage", "allocator"):  # these still take the room, and have the same fix
         return finding
     return replace(
-        _filling(finding), cause=LEVELLED, fix="Nothing, if it fits.", package=None, link=None
+        _filling(finding),
+        cause=LEVELLED,
+        fix="Nothing, if it fits.",
+        package=None,
+        link=None,
+        lost=None,
     )
 
 
@@ -229,17 +269,16 @@ def with_devices(host: Verdict, devices: Collection[Verdict]) -> Verdict:
     return "undecided" if found == "stable" and "undecided" in (host, *devices) else found
 
 
-def of_process(
-    findings: Iterable[Finding], unexplained: Mapping[Metric, Growth], start: Moment, now: Moment
-) -> Verdict:
-    """A process is stable once it has been seen to work, and nothing grows that could be a leak."""
+def unless_rising(found: Verdict, is_rising: bool) -> Verdict:
+    """There is no all-clear while memory rises with no end in sight."""
+    return "undecided" if is_rising and found != "leak" else found
+
+
+def of_process(findings: Iterable[Finding], is_rising: bool, start: Moment, now: Moment) -> Verdict:
+    """A process is stable once it has been seen to work, and nothing grows."""
     seconds, steps = now.seconds - start.seconds, now.step - start.step
     has_few_steps = now.step and steps <= ORDINARY.recurrences
     is_early = seconds < (CONFIRM_WITHOUT_CYCLES_SECONDS if has_few_steps else STABLE_SECONDS)
-    is_growing = any(
-        not metric.is_pages or (metric.kind == "filling" and it.amount >= LEAST_UNACCOUNTED_BYTES)
-        for metric, it in unexplained.items()
-        if it.is_clear and metric.kind != "garbage"  # peaks rise in healthy runs too
-    )
-    otherwise: Verdict = "undecided" if is_early or is_growing else "stable"
-    return worst([otherwise, *(each.verdict for each in findings)])
+    verdicts = [each.verdict for each in findings]
+    found = worst(["undecided" if is_early else "stable", *verdicts])
+    return unless_rising(found, is_rising or "undecided" in verdicts)

@@ -6,13 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from leakwatch.report import Role, Site, Use
+from leakwatch.report import Role, Site, Use, UseKind
 
 MOST_USES = 8
 MOST_SITES = 3
 # Anything smaller than this share of the whole is part of the rest.
 LEAST_SHARE = 0.02
 OTHERS = "processes outside the run"
+NAMES: dict[UseKind, str] = {
+    "allocator": "the allocator's holes",
+    "garbage": "garbage that waits for a collection",
+    "leakwatch": "leakwatch itself",
+    "mapped": "libraries' code and mapped files",
+    "imports": "imported modules",
+    "older": "what was there before the watch",
+}
 
 
 def account(
@@ -20,8 +28,18 @@ def account(
     used_bytes: int,
     processes: Sequence[str] = (),
     most_sites: int = MOST_SITES,
+    background: Iterable[Use] = (),
 ) -> tuple[Use, ...]:
-    """Joins the rows of each holder or line, ranks them, and adds the rest, which is in `processes`."""
+    """Joins the rows of each holder or line, ranks them, and adds the rest, which is in `processes`.
+
+    The `background` rows are rougher, so each in turn gets only what the others have left.
+    """
+    rows = list(rows)
+    left = used_bytes - sum(row.bytes for row in rows)
+    for row in background:
+        if (size := min(row.bytes, left)) > 0:
+            rows.append(replace(row, bytes=size))
+            left -= size
     alike: dict[object, list[Use]] = defaultdict(list)
     for row in rows:
         line = None if row.role or row.holder or not row.sites else line_of(row.sites[0])
@@ -72,9 +90,11 @@ def _joined(rows: list[Use], most_sites: int) -> Use:
 def _worth_listing(ranked: list[Use], used_bytes: int) -> list[Use]:
     """The large rows and those that pin much free memory. The small rows of a role become one."""
     pinned = sum(use.pins or 0 for use in ranked)
-    listed, small = [], Counter[Role | None]()
-    for rank, use in enumerate(ranked):
-        is_large = rank < MOST_USES and use.bytes >= LEAST_SHARE * used_bytes
+    listed: list[Use] = []
+    small = Counter[Role | None]()
+    for use in ranked:
+        rank = sum(not each.kind for each in listed)
+        is_large = (rank < MOST_USES or use.kind) and use.bytes >= LEAST_SHARE * used_bytes
         if is_large or (use.pins or 0) > LEAST_SHARE * pinned:
             listed.append(use)
         else:

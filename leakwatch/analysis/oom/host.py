@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from leakwatch.analysis.oom.host_uses import NOT_MEMORY, uses_under, with_others
-from leakwatch.analysis.oom.why import PEAK, Growth, MemorySource, Reason, gained_with_steps
+from leakwatch.analysis.oom.why import BUFFER, PEAK, Growth, MemorySource, Reason, gained_with_steps
 from leakwatch.model.flight import LimitUsage, Recordings
 from leakwatch.report import Report, Use
 
@@ -67,8 +67,11 @@ class HostMemory(MemorySource):
         run, findings = recordings.run_usage, (*report.findings, *report.ignored)
         super().__init__("memory", usage.limit, requested_bytes, (run.step or 0) - run.first_step)
         self._usage, self._run = usage, run
-        self._uses = uses_under(usage, recordings, findings)
-        self._leaks = [it for it in findings if it.verdict == "leak" and it.kind not in NOT_MEMORY]
+        self._uses = uses_under(usage, recordings, report)
+        self._data = [use for use in self._uses[:-1] if not use.kind]
+        growing = [it for it in findings if it.verdict != "bounded" and it.kind not in NOT_MEMORY]
+        self._leaks = [it for it in growing if it.per_second or it.verdict == "leak"]
+        self._worst = max(self._leaks, key=lambda each: each.size or 0, default=None)
         self._leaked = leaked = sum(each.size or 0 for each in self._leaks)
         surge = usage.own_bytes - usage.survived_bytes
         self._gained = gained = gained_with_steps(usage.floors, surge)
@@ -78,7 +81,8 @@ class HostMemory(MemorySource):
             max(gained, leaked),
             0 if self._has_kept_its_pace(surge) else surge,
             is_known_leak=bool(self._leaks),
-            fills_a_buffer=self._filled_bytes(report) > max(gained / 2, leaked),
+            fills_a_buffer=self._filled_bytes(report) > max(gained / 2, leaked)
+            or bool(self._worst and self._worst.kind == "filling"),
         )
         last_floor = usage.floors[-1][1] if usage.floors else 0
         self.peak_bytes = usage.own_bytes + self.requested_bytes - last_floor
@@ -97,7 +101,7 @@ class HostMemory(MemorySource):
     def _filled_bytes(self, report: Report) -> int:
         """What went into buffers. If no new block took the growth, an old one's unwritten pages did."""
         filled = sum(use.bytes for use in self._uses if use.ceiling)
-        if sum(use.bytes for use in self._uses[:-1]) >= self._gained / 2:
+        if sum(use.bytes for use in self._data) >= self._gained / 2:
             return filled
         inside = (it.vitals for it in report.processes if it.alive and it.watched == "inside")
         unwritten = sum(max((it.heap_bytes or 0) - it.anonymous_bytes, 0) for it in inside if it)
@@ -113,20 +117,26 @@ class HostMemory(MemorySource):
         return with_others(self._uses, self._usage) if reason.why == "neighbours" else self._uses
 
     def leak(self) -> Reason:
-        worst = max(self._leaks, key=lambda each: each.size or 0, default=None)
+        worst = self._worst
         if worst and worst.cause and self._leaked > self._gained / 4:
             return Reason("leak", worst.cause, worst.fix or "")
         return LEAK
 
+    def buffer(self) -> Reason:
+        if self._worst and self._worst.kind == "filling":
+            return Reason("size", f"{self._worst.cause} That does not fit.", self._worst.fix or "")
+        return BUFFER
+
     def known_cause(self) -> Reason | None:
         if self.requested_bytes <= self.limit.bytes:
-            return None
+            is_filling = self._worst and self._worst.kind == "filling"
+            return self.buffer() if is_filling and self._leaked > self.least_bytes else None
         return ONE_ALLOCATION._replace(why="peak" if self.has_stepped else "size")
 
     def too_much(self, is_peak: bool) -> Reason:
         run = self._run
         if not self.has_stepped:
-            if len(self._uses) > 1 and len(self._uses[0].processes) > 1:
+            if self._data and len(self._data[0].processes) > 1:
                 return WORKERS
             return NO_STEPS if run.step is None else BEFORE_THE_STEPS
         new_workers = sum(it.own_bytes for it in run.processes[1:] if it.first_step == run.step)

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.leaks.ownership import is_named_in
-from leakwatch.analysis.oom.account import MOST_SITES, OTHERS, account, line_of, scaled_to_fit
+from leakwatch.analysis.oom.account import (
+    MOST_SITES,
+    NAMES,
+    OTHERS,
+    account,
+    line_of,
+    scaled_to_fit,
+)
 from leakwatch.model.flight import (
     Holding,
     Holdings,
@@ -18,7 +25,7 @@ from leakwatch.model.flight import (
     Recordings,
 )
 from leakwatch.model.readings import MIB
-from leakwatch.report import COUNTED_KINDS, Finding, Site, Use
+from leakwatch.report import COUNTED_KINDS, Finding, Report, Site, Use, UseKind, Vitals
 
 # A line that has allocated within this time before a record is still at it.
 BUSY_SECONDS = 1.0
@@ -29,14 +36,14 @@ UNWRITTEN_SHARE = 0.1
 MODULES_BYTES, STATIC_BYTES = 10 * MIB, 4 * MIB
 NOT_MEMORY = (*COUNTED_KINDS, "gpu", "mapped")
 SHARED_MEMORY = "shared memory"
+GARBAGE = NAMES["garbage"]
 INHERITED_PAGES = "copies of the parent's pages"
 
 
-def uses_under(
-    usage: LimitUsage, recordings: Recordings, findings: Sequence[Finding]
-) -> tuple[Use, ...]:
-    """What takes the room under one limit on memory or address space."""
-    run, uses = recordings.run_usage, []
+def uses_under(usage: LimitUsage, recordings: Recordings, last: Report) -> tuple[Use, ...]:
+    """What takes the room under one limit on memory or address space. `last` is the latest report."""
+    run, uses, background = recordings.run_usage, [], []
+    findings, vitals = (*last.findings, *last.ignored), {it.pid: it.vitals for it in last.processes}
     main_pid, counts_unwritten = run.processes[0].pid, usage.kind == "address_space"
     processes = [each for each in run.processes if usage.pid in (None, each.pid)]
     last_step_at = usage.floors[-2][0] if len(usage.floors) > 1 else math.inf
@@ -45,8 +52,55 @@ def uses_under(
         if record and run.waiting_at and process.pid == main_pid:
             record = _with_waiting_line(record, run.waiting_at)
         own = [each for each in findings if each.pid == process.pid]
-        uses += uses_of_process(process, record, holdings, own, counts_unwritten, last_step_at)
-    return account(_with_shared_holders(uses), usage.used_bytes, [each.name for each in processes])
+        own_uses = uses_of_process(process, record, holdings, own, counts_unwritten, last_step_at)
+        uses += own_uses
+        if not counts_unwritten:
+            background += background_of(process, record, vitals.get(process.pid), own_uses, own)
+    background.sort(key=lambda use: use.kind == "mapped")  # which most limits do not count
+    names = [each.name for each in processes]
+    return account(_with_shared_holders(uses), usage.used_bytes, names, background=background)
+
+
+def background_of(
+    process: ProcessUsage,
+    record: Record | None,
+    vitals: Vitals | None,
+    uses: Sequence[Use],
+    findings: Sequence[Finding],
+) -> list[Use]:
+    """The rows of a process that are none of its own data, the surest first. `uses` are the others."""
+    record = record or Record(process.pid, 0, 0, 0)
+    ours = _leakwatch_bytes(record) or 0
+    named_older = sum(use.bytes for use in uses if not use.sites and use.holder != SHARED_MEMORY)
+    amounts: dict[UseKind, int] = {
+        "leakwatch": ours,
+        "imports": max(record.imported_bytes, (vitals and vitals.imported_bytes) or 0),
+        "older": record.older_bytes - record.inherited_bytes - named_older - MODULES_BYTES,
+        "allocator": (vitals and vitals.allocator_free_bytes) or 0,
+    }
+    left = min(process.own_bytes, process.anonymous_bytes)
+    left -= sum(use.bytes for use in uses if use.holder != SHARED_MEMORY)
+    for kind, amount in amounts.items():
+        amounts[kind] = max(min(amount, left), 0)
+        left -= amounts[kind]
+    amounts["mapped"] = process.own_bytes - process.anonymous_bytes - process.shared_bytes
+    pinning = tuple(
+        replace(site, bytes=None)
+        for it in findings
+        if it.kind == "allocator"
+        for site in it.sites[:1]
+    )
+    return [
+        Use(size, None, NAMES[kind], pinning * (kind == "allocator"), (process.name,), kind=kind)
+        for kind, size in amounts.items()
+        if size > 0
+    ]
+
+
+def _leakwatch_bytes(record: Record) -> int | None:
+    """A forked worker shares the pages of its parent's modules."""
+    resident = record.leakwatch_resident_bytes
+    return None if resident is None else resident + MODULES_BYTES * (not record.inherited_bytes)
 
 
 def leakwatch_bytes_under(usage: LimitUsage, recordings: Recordings) -> int | None:
@@ -57,12 +111,11 @@ def leakwatch_bytes_under(usage: LimitUsage, recordings: Recordings) -> int | No
     for process in recordings.run_usage.processes:
         record = recordings.records.get(process.pid)
         if record and usage.pid in (None, process.pid):
-            resident, mapped = record.leakwatch_resident_bytes, record.leakwatch_address_space_bytes
-            # A forked worker shares the pages of its parent's modules, but not its address space.
+            mapped = record.leakwatch_address_space_bytes
             if usage.kind == "address_space" and mapped is not None:
                 amounts.append(mapped + MODULES_BYTES + STATIC_BYTES)
-            elif resident is not None:
-                amounts.append(resident + MODULES_BYTES * (not record.inherited_bytes))
+            else:
+                amounts.append(_leakwatch_bytes(record) or 0)
     return sum(amounts) or None
 
 
@@ -92,7 +145,7 @@ def uses_of_process(
     last_step_at: float = math.inf,
 ) -> list[Use]:
     holdings, record = holdings or Holdings(), record or Record(process.pid, 0, 0, 0)
-    findings = [each for each in findings if each.kind not in NOT_MEMORY]
+    findings = [_without_holes(it) for it in findings if it.kind not in (*NOT_MEMORY, "allocator")]
     whole = min(process.own_bytes, process.anonymous_bytes)
     uses = []
     for line in record.lines:
@@ -110,7 +163,22 @@ def uses_of_process(
     uses += scaled_to_fit(older, unrecorded)
     if not counts_unwritten and process.own_bytes > process.anonymous_bytes:
         uses.append(Use(process.shared_bytes, holder=SHARED_MEMORY))
-    return [replace(use, processes=(process.name,)) for use in uses if use.bytes > 0]
+    return [
+        replace(use, processes=(process.name,), kind="garbage" if use.holder == GARBAGE else None)
+        for use in uses
+        if use.bytes > 0
+    ]
+
+
+def _without_holes(finding: Finding) -> Finding:
+    """Those have a row of their own, and so has garbage."""
+    share = 1 - (finding.holes or 0)
+    return replace(
+        finding,
+        holder=GARBAGE if finding.kind == "garbage" else finding.holder,
+        size=finding.size and round(finding.size * share),
+        ceiling=finding.ceiling and round(finding.ceiling * (share if finding.holder else 1)),
+    )
 
 
 def _with_holder(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from leakwatch.analysis.oom.account import LEAST_SHARE
-from leakwatch.analysis.oom.descriptors import out_of_descriptors
+from leakwatch.analysis.oom.counted import out_of_descriptors, out_of_mappings
 from leakwatch.analysis.oom.host import HostMemory, SharedMemory
 from leakwatch.analysis.oom.host_uses import BUSY_SECONDS, leakwatch_bytes_under
 from leakwatch.analysis.oom.why import MemorySource, explain
@@ -47,7 +47,7 @@ class _Evidence(NamedTuple):
 
 def explain_ending(recordings: Recordings, ending: Ending, report: Report) -> OutOfMemory | None:
     """None unless it was for lack of memory. `report` is the last one before the end."""
-    if found := out_of_descriptors(ending, report):
+    if found := out_of_descriptors(ending, report) or out_of_mappings(ending, report):
         return found
     recordings = brought_up_to_date(recordings)
     run, findings = recordings.run_usage, (*report.findings, *report.ignored)

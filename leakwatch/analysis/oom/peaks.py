@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.oom.account import account
-from leakwatch.analysis.oom.host_uses import uses_of_process
+from leakwatch.analysis.oom.host_uses import background_of, uses_of_process
 from leakwatch.model.flight import Holdings, ProcessUsage, Record, Recordings
 from leakwatch.model.readings import MIB
 from leakwatch.report import Finding, Peak, Report, Use, Vitals
@@ -24,6 +24,7 @@ class HighWater:
     def __init__(self) -> None:
         self.record: Record | None = None  # the highest that there is
         self._peak: Peak | None = None
+        self._vitals: Vitals | None = None  # the first that were read since the peak
         self._floor_bytes = 0
         self._first_step: int | None = None
         self._has_stepped = self._counts_steps = False
@@ -37,9 +38,10 @@ class HighWater:
             self._peak = (
                 Peak(bytes=highest, step=step, time=time) if is_now else Peak(bytes=highest)
             )
-            self._floor_bytes, self._first_step = vitals.rss_bytes, step or 0
+            self._floor_bytes, self._first_step, self._vitals = vitals.rss_bytes, step or 0, vitals
         elif highest > self._peak.bytes:
             self._peak, self._rose_after = Peak(bytes=highest, step=step, time=time), self._read_at
+            self._vitals = vitals
         # Until its first step the process was starting up, and had no floor.
         if not self._has_stepped and (step or 0) != self._first_step:
             self._has_stepped, self._floor_bytes = True, vitals.rss_bytes
@@ -67,7 +69,7 @@ class HighWater:
         floor = min(self._floor_bytes, unrecorded)
         if peak.bytes - floor < max(LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE * floor):
             return (peak,)
-        return (_with_uses(peak, record, holdings, findings),)
+        return (_with_uses(peak, record, self._vitals, holdings, findings),)
 
 
 def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...]:
@@ -81,18 +83,26 @@ def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...
             peak = replace(peak, bytes=record.rss_bytes, time=record.time, step=step)
             if peak.uses or has_leapt:
                 own = [each for each in report.findings if each.pid == peak.pid]
-                peak = _with_uses(peak, record, recordings.holdings.get(peak.pid), own)
+                vitals = next((it.vitals for it in report.processes if it.pid == peak.pid), None)
+                peak = _with_uses(peak, record, vitals, recordings.holdings.get(peak.pid), own)
         peaks.append(peak)
     return tuple(peaks)
 
 
 def _with_uses(
-    peak: Peak, record: Record, holdings: Holdings | None, findings: Sequence[Finding]
+    peak: Peak,
+    record: Record,
+    vitals: Vitals | None,
+    holdings: Holdings | None,
+    findings: Sequence[Finding],
 ) -> Peak:
     missed = peak.bytes - record.rss_bytes
-    process = ProcessUsage(peak.pid, peak.process, peak.bytes, record.anonymous_bytes + missed)
+    anonymous, shared = record.anonymous_bytes + missed, (vitals and vitals.shared_bytes) or 0
+    shared = min(shared, max(peak.bytes - anonymous, 0))
+    process = ProcessUsage(peak.pid, peak.process, peak.bytes, anonymous, shared)
     uses = uses_of_process(process, _completed(record, missed), holdings, findings)
-    *named, rest = account(uses, peak.bytes, [peak.process])
+    background = background_of(process, replace(record, inherited_bytes=0), vitals, uses, findings)
+    *named, rest = account(uses, peak.bytes, [peak.process], background=background)
     return replace(peak, uses=(*map(_briefly, named), rest) if named else ())
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from leakwatch.analysis.leaks.series import floor_of
 from leakwatch.libraries import SHELL_CACHES
+from leakwatch.libraries.common_causes import PRELOAD
 from leakwatch.report import Limit, OutOfMemory, Resource, Site, Use, Why
 from leakwatch.support.units import size
 
@@ -37,6 +38,15 @@ BUFFER = Reason(
     "A buffer was filling up to a size that does not fit.",
     "Lower its capacity, or store its entries in a smaller type.",
 )
+
+
+_FREE_ROWS = {
+    "allocator": ("The allocator's holes, which were freed but not returned, take {}.", PRELOAD),
+    "garbage": (
+        "Reference cycles that wait for a collection take {}.",
+        "Call `gc.collect()` now and then, or break the cycles.",
+    ),
+}
 
 
 class Growth(NamedTuple):
@@ -73,6 +83,9 @@ class MemorySource(ABC):
     def too_much(self, is_peak: bool) -> Reason:
         """Which need to cut: one of the last step alone or, if it is no peak, any."""
 
+    def buffer(self) -> Reason:
+        return BUFFER
+
     def known_cause(self) -> Reason | None:
         """One that is plain from the last request, whoever else has memory."""
         return None
@@ -90,7 +103,7 @@ def decide(source: MemorySource) -> Reason:
     least_gradual = 1 if growth.is_known_leak else max(least, 1)
     is_gradual = growth.gradual_bytes >= max(growth.sudden_bytes, least_gradual)
     if is_gradual and growth.fills_a_buffer:
-        reason = BUFFER
+        reason = source.buffer()
     elif is_gradual and source.requested_bytes <= source.limit.bytes:
         reason = source.leak()
     elif known := source.known_cause():
@@ -112,6 +125,7 @@ def explain(
     reason = decide(source)
     uses = source.account(reason)
     used = sum(use.bytes for use in uses)
+    reason = _with_what_is_free(reason, uses, used)
     if blames_shell:
         reason = _with_what_a_shell_keeps(reason, uses, used)
     return OutOfMemory(
@@ -129,6 +143,17 @@ def explain(
         fix=reason.fix,
         frees=None if reason.freed_bytes is None else round(reason.freed_bytes),
     )
+
+
+def _with_what_is_free(reason: Reason, uses: Sequence[Use], used_bytes: int) -> Reason:
+    """Large holes or garbage are part of the cause. Their fix comes first, unless a leak made them."""
+    for use in uses:
+        if use.kind in _FREE_ROWS and use.bytes > 2 * LEAST_SHARE * used_bytes:
+            cause, fix = _FREE_ROWS[use.kind]
+            reason = reason._replace(cause=f"{reason.cause} {cause.format(size(use.bytes))}")
+            if fix not in reason.fix and (reason.why != "leak" or use.bytes > used_bytes / 2):
+                reason = reason._replace(fix=f"{fix} If that is not enough: {reason.fix}")
+    return reason
 
 
 def _with_what_a_shell_keeps(reason: Reason, uses: Sequence[Use], used_bytes: int) -> Reason:

@@ -38,6 +38,7 @@ _DEATHS = {
     "gpu": "Out of GPU memory",
     "shared_memory": "Out of shared memory",
     "descriptors": "Out of descriptors",
+    "mappings": "Out of mappings",
 }
 
 

@@ -7,16 +7,17 @@ TensorBoard's `compat/proto`, and the tests read the result with its reader.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from leakwatch.outputs.tensorboard import layout
 from leakwatch.outputs.tensorboard.wire_format import float_32, float_64, integer, message, string
-from leakwatch.support.files import append
+from leakwatch.support.files import append, read_plain
 
 EVENTS_SUFFIX = ".leakwatch"
 _CASTAGNOLI = 0x82F63B78
@@ -48,8 +49,8 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _event_record(*fields: bytes) -> bytes:
-    data = float_64(_WALL_TIME, time.time()) + b"".join(fields)
+def _event_record(*fields: bytes, written: float | None = None) -> bytes:
+    data = float_64(_WALL_TIME, written or time.time()) + b"".join(fields)
     length = struct.pack("<Q", len(data))
     return length + _checksum(length) + data + _checksum(data)
 
@@ -85,3 +86,29 @@ class EventFile:
             values.append(_for_plugin("text", tag, text.encode(errors="backslashreplace")))
         record = _event_record(integer(_STEP, step), message(_SUMMARY, *values))
         append(folder / (self._name + EVENTS_SUFFIX), record, self._header)
+
+    def move_to_step_zero(self, folder: Path) -> None:
+        """Writes what it has so far again, all at step 0.
+
+        A TensorBoard that is open follows a file by its name and offset, so the new one gets a later name.
+        """
+        old = folder / (self._name + EVENTS_SUFFIX)
+        self._name += ".steps"
+        with contextlib.suppress(FileNotFoundError):
+            records = map(_at_step_zero, _events(read_plain(old)[len(self._header) :]))
+            append(folder / (self._name + EVENTS_SUFFIX), b"".join(records), self._header)
+            old.unlink()
+
+
+def _events(records: bytes) -> Iterator[bytes]:
+    at = 0
+    while at + 12 <= len(records):
+        start, (length,) = at + 12, struct.unpack_from("<Q", records, at)
+        if (at := start + length + 4) <= len(records):
+            yield records[start : start + length]
+
+
+def _at_step_zero(event: bytes) -> bytes:
+    """As `write` made it: nine bytes of time, the step, and the summary. No step means 0."""
+    end_of_step = next(at for at in range(10, len(event)) if event[at] < 0x80) + 1
+    return _event_record(event[end_of_step:], written=struct.unpack_from("<d", event, 1)[0])

@@ -18,6 +18,7 @@ class TensorBoardWriter:
         self._file, self._scalars = EventFile(), Scalars()
         self._news: object = None
         self._next_seconds = 0.0
+        self._axis, self._is_in_steps = 0, False
 
     def write(self, folder: Path, update: Update) -> None:
         report = update.report
@@ -34,5 +35,14 @@ class TensorBoardWriter:
         is_due = age >= self._next_seconds or report.state != "running"
         if texts or is_due or update.count or update.line_stats:
             self._next_seconds = age + min(age * GAP_SHARE, LONGEST_GAP_SECONDS)
-            self._file.write(folder, update.step, self._scalars.of(update), texts)
+            self._advance_axis(folder, update.step, age)
+            self._file.write(folder, self._axis, self._scalars.of(update), texts)
             self._news = news
+
+    def _advance_axis(self, folder: Path, step: int | None, age: float) -> None:
+        """It counts seconds until there are steps, and never goes back."""
+        if step is not None and not self._is_in_steps:
+            if self._axis:
+                self._file.move_to_step_zero(folder)
+            self._axis, self._is_in_steps = 0, True
+        self._axis = max(self._axis, (step or 0) if self._is_in_steps else int(age))

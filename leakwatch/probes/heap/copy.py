@@ -46,7 +46,7 @@ def copy_heap(
     if (spare := spare_bytes()) < LEAST_BYTES:
         return _EMPTY, b""
     users = users_modules(dict(native.list_modules(sys.modules)))
-    nodes, edges, blocks, hits, tensors, (types, roots), is_whole = native.copy_heap(
+    nodes, edges, blocks, hits, tensors, handles, (types, roots), is_whole = native.copy_heap(
         sys.modules,
         users,
         layouts(with_gradients),
@@ -75,13 +75,15 @@ def copy_heap(
         ],
         is_whole=is_whole,
         device_tensors=list(map(DeviceTensor._make, struct.iter_unpack("QQQQIB?2x", tensors))),
+        handles=memoryview(handles).cast("Q"),
+        instance_sizes=(0, 0, *(row[-1] for row in types)),
     )
-    return copy, bytes(blocks)
+    return copy, blocks
 
 
 def _object_types(rows: Sequence[Any], users: Collection[str]) -> list[ObjectType]:
     bases = [Base("", "")] * 2
-    for address, module, name, _, is_heap, is_native, has_finalizer in rows:
+    for address, module, name, _, is_heap, is_native, has_finalizer, _ in rows:
         # An extension's type may give no module of its own, as Pillow's do not.
         is_unplaced = module == "builtins" and not is_heap
         is_extensions = is_unplaced and not symbols.is_interpreter(symbols.library_at(address + 1))

@@ -46,11 +46,14 @@ static void destroy(PyObject *self) {
     PyObject_Free(self);
 }
 
+static Py_ssize_t length_of(PyObject *self) { return (Py_ssize_t)((Exported *)self)->column.size; }
+
 static PyTypeObject exported_type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "leakwatch.probes._native.Column",
     .tp_basicsize = sizeof(Exported),
     .tp_dealloc = destroy,
+    .tp_as_sequence = &(PySequenceMethods){.sq_length = length_of},
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = get_buffer},
     .tp_flags = Py_TPFLAGS_DEFAULT,
 };

@@ -17,6 +17,8 @@ PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
 #define MOST_POINTERS_TO_BLOCK 16
 /* Frames of one function beyond this many, in a deep stack or across threads, count as repeats. */
 #define MOST_FRAMES_OF_CODE 64
+/* So many ints that look like addresses are a data set, and no handles. */
+#define MOST_HANDLES (1 << 17)
 
 static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
 
@@ -173,9 +175,19 @@ static inline Py_ssize_t bytes_to_share(Copy *copy, PyObject *object) {
     return bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)object) ? -1 : bytes + type->type->tp_basicsize;
 }
 
+/* malloc's blocks are aligned, and lie in the main heap or among the mappings, which are far higher. */
+static void note_handle(Copy *copy, const Reference *reference) {
+    int overflow;
+    uintptr_t value = (uintptr_t)PyLong_AsLongLongAndOverflow(reference->child, &overflow);
+    bool is_plausible = value % 16 == 0 && value >> 22 && (value < copy->heap_end || value >> 38) && !(value >> 48);
+    Handle *handle = is_plausible && COUNT(copy->handles, Handle) < MOST_HANDLES ? column_add(&copy->handles, sizeof *handle) : NULL;
+    if (handle) *handle = (Handle){~value, reference->parent};
+}
+
 /* If the child needs no node, charges its parent an equal share of its bytes and returns true. */
 static inline bool absorb(Copy *copy, const Reference *reference) {
     Py_ssize_t bytes = bytes_to_share(copy, reference->child);
+    if (PyLong_CheckExact(reference->child)) note_handle(copy, reference);
     if (bytes > 0) ITEMS(copy->nodes, Node)[reference->parent].bytes += (float)bytes / (float)Py_REFCNT(reference->child);
     return bytes >= 0;
 }
@@ -358,11 +370,24 @@ static int add_unreached(PyObject *object, void *context) {
     return is_over(copy);
 }
 
+/* A Shell sort. `qsort` would leave the addresses behind in malloc's heap, and so mislead a scan for pointers. */
+static void sort_by_address(Block *blocks, size_t count) {
+    for (size_t gap = count; gap > 1;) {
+        gap = gap < 5 ? 1 : (5 * gap - 1) / 11;
+        for (size_t next = gap, at; next < count; next++) {
+            Block block = blocks[next];
+            for (at = next; at >= gap && blocks[at - gap].address > block.address; at -= gap) blocks[at] = blocks[at - gap];
+            blocks[at] = block;
+        }
+    }
+}
+
 void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
+    copy->heap_end = (uintptr_t)sbrk(0);
     size_t count = table_copy_blocks(copy->samples, ITEMS(copy->blocks, Block), 2 * MAX_BLOCKS);
     copy->blocks.size = count * sizeof(Block);
     column_reserve(&copy->blocks, copy->blocks.size); /* unmaps the unused part */
-    qsort(copy->blocks.data, count, sizeof(Block), by_address);
+    sort_by_address(ITEMS(copy->blocks, Block), count);
     for (size_t at = 0; at < count; at++) {
         size_t cell = sample_cell(ITEMS(copy->blocks, Block)[at].address);
         copy->table->sampled[cell / 8] |= (uint8_t)(1 << cell % 8);

@@ -53,6 +53,11 @@ typedef struct {
     uint32_t block, node, is_the_object;
 } Hit;
 
+/* An int that may be the address of native memory, as ctypes gives it. `Given` in scan.c says why it is inverted. */
+typedef struct {
+    uint64_t inverted_address, node;
+} Handle;
+
 typedef struct {
     uint32_t node;
     RootKind kind;
@@ -69,7 +74,7 @@ typedef struct {
     Layouts layouts;
     Reference batch[BATCH + AHEAD];
     size_t batched;
-    Column nodes, edges, types, leaves, roots, hits, blocks, device_tensors, postponed, tables;
+    Column nodes, edges, types, leaves, roots, hits, blocks, device_tensors, handles, postponed, tables;
     struct Tables {
         uint32_t types[1 << TYPE_BITS]; /* position + 1 */
         struct {
@@ -85,6 +90,7 @@ typedef struct {
     size_t with_edges; /* how many nodes have had their first edge set */
     size_t visits, rows, most_bytes;
     const Table *samples;
+    uintptr_t heap_end;
     double deadline;
     bool is_cut_short, follows_lists, has_repeats, has_own_frames;
     PyObject *self_name;

@@ -16,9 +16,9 @@ static PyObject *type_row(Copy *copy, PyTypeObject *type) {
         if (number && !append_new(bases, PyLong_FromLong(number))) Py_CLEAR(bases);
     }
     PyObject *constructor = members ? PyDict_GetItemString(members, "__new__") : NULL;
-    return Py_BuildValue("KNNNiii", (unsigned long long)(uintptr_t)type, module, type_name(type), bases,
+    return Py_BuildValue("KNNNiiin", (unsigned long long)(uintptr_t)type, module, type_name(type), bases,
                          is_heap, !is_heap || (constructor && PyCFunction_Check(constructor)),
-                         members && PyDict_GetItemString(members, "__del__"));
+                         members && PyDict_GetItemString(members, "__del__"), type->tp_basicsize);
 }
 
 static PyObject *root_row(const Root *root) {
@@ -110,9 +110,9 @@ static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users,
     resolved = resolve(copy);
     Py_END_ALLOW_THREADS
     if (!resolved) return Py_DECREF(named), PyErr_NoMemory();
-    return Py_BuildValue("NNNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
-                         column_export(&copy->blocks), column_export(&copy->hits), column_export(&copy->device_tensors), named,
-                         copy->is_cut_short ? Py_False : Py_True);
+    return Py_BuildValue("NNNNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
+                         column_export(&copy->blocks), column_export(&copy->hits), column_export(&copy->device_tensors),
+                         column_export(&copy->handles), named, copy->is_cut_short ? Py_False : Py_True);
 }
 
 PyObject *copy_heap(PyObject *self, PyObject *arguments) {
@@ -132,7 +132,8 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
     PyObject *result = take_and_export(&copy, modules, users, seconds);
     this_thread.skips_sampling = was_skipping;
     Column *columns[] = {&copy.nodes, &copy.edges,  &copy.types,          &copy.leaves,    &copy.roots,
-                         &copy.hits,  &copy.blocks, &copy.device_tensors, &copy.postponed, &copy.tables};
+                         &copy.hits,  &copy.blocks, &copy.device_tensors, &copy.postponed, &copy.tables,
+                         &copy.handles};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);
     Py_DECREF(copy.self_name);
     return result;

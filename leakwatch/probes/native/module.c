@@ -61,6 +61,8 @@ PyObject *counters(PyObject *self, PyObject *unused) {
 
 PyObject *can_unwind(PyObject *self, PyObject *unused) { return PyBool_FromLong(!LOAD(is_unwinding_refused)); }
 
+PyObject *hash_stack(PyObject *self, PyObject *unused) { return PyLong_FromLong((int32_t)(spread(stack_fingerprint()) >> 32)); }
+
 PyObject *symbol(PyObject *self, PyObject *argument) {
     void *address = PyLong_AsVoidPtr(argument);
     if (PyErr_Occurred()) return NULL;
@@ -111,13 +113,12 @@ PyObject *live_sites(PyObject *self, PyObject *arguments) {
 PyObject *live_blocks(PyObject *self, PyObject *arguments) {
     int of_devices = false;
     if (!PyArg_ParseTuple(arguments, "|p", &of_devices)) return NULL;
-    Block *blocks = malloc(2 * MAX_BLOCKS * sizeof *blocks);
-    if (!blocks) return PyErr_NoMemory();
-    size_t count = table_copy_blocks(chosen(of_devices), blocks, 2 * MAX_BLOCKS);
-    PyObject *packed =
-        PyBytes_FromStringAndSize((char *)blocks, (Py_ssize_t)(count * sizeof *blocks));
-    free(blocks);
-    return packed;
+    Column blocks = {0}; /* in malloc's heap, these addresses would stay behind and mislead a scan for pointers */
+    if (!column_reserve(&blocks, 2 * MAX_BLOCKS * sizeof(Block))) return PyErr_NoMemory();
+    blocks.size = table_copy_blocks(chosen(of_devices), ITEMS(blocks, Block), 2 * MAX_BLOCKS) * sizeof(Block);
+    PyObject *exported = column_export(&blocks);
+    column_free(&blocks);
+    return exported;
 }
 
 PyObject *site(PyObject *self, PyObject *arguments) {
@@ -204,6 +205,8 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
     X(stop_recording, METH_NOARGS) \
     X(keep_records, METH_VARARGS) \
     X(follow_steps, METH_O) \
+    X(set_borrowing, METH_O) \
+    X(hash_stack, METH_NOARGS) \
     X(record_now, METH_NOARGS) \
     X(record_of_peak, METH_O) \
     X(open_high, METH_VARARGS) \
@@ -232,6 +235,8 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
     X(list_frames, METH_NOARGS) \
     X(copy_heap, METH_VARARGS) \
     X(follow, METH_VARARGS) \
+    X(scan_pointers, METH_VARARGS) \
+    X(read_own_memory, METH_VARARGS) \
     X(count_graph_nodes, METH_VARARGS)
 
 #define DECLARE(name, flags) PyObject *name(PyObject *self, PyObject *arguments);

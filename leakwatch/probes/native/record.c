@@ -137,6 +137,7 @@ bool record_compose(Draft *draft, const Sites *sites, const Situation *situation
         milliseconds(seconds_on(CLOCK_REALTIME)), situation->step, sites_generation(sites));
     put(draft, "\"address_space\":%zu,\"rss\":%zu,\"anonymous\":%zu,\"inherited\":%zu,", situation->sizes.address_space,
         situation->sizes.resident, situation->sizes.anonymous, situation->inherited);
+    put(draft, "\"older\":%zu,", situation->older);
     put(draft, "\"own_address_space\":%zu,\"own_resident\":%zu,", own_address_space(), own_resident_bytes());
     if (refused.size) {
         put(draft, "\"refusal\":{\"bytes\":%zu,\"time\":%lld,", refused.size, milliseconds(refused.time));

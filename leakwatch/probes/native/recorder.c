@@ -64,7 +64,8 @@ static Steps *steps;
 
 static pthread_t thread;
 static bool has_thread, was_forked;
-static size_t inherited, waking_level;
+static uint32_t borrowers; /* while a look at the heap has memory of its own, a new height is not the program's peak */
+static size_t inherited, older, waking_level;
 static long long last_step; /* of the last record */
 static uint32_t recording, alarms, refusals; /* counts: a thread serves one recording */
 
@@ -105,11 +106,11 @@ static bool compose_into(Column *text, Situation situation) {
     return is_whole;
 }
 
-static void take_record(Column *text, Sizes sizes, uint32_t refusals_heard) {
-    Situation situation = {.sizes = sizes, .inherited = inherited, .step = read_step()};
+static void take_record(Column *text, Sizes sizes, bool is_borrowed, uint32_t refusals_heard) {
+    Situation situation = {.sizes = sizes, .inherited = inherited, .older = LOAD(older), .step = read_step()};
     pthread_mutex_lock(&mutex);
     bool is_whole = compose_into(text, situation);
-    bool is_peak = is_whole && sizes.resident > peak_bytes && column_reserve(&peak, text->size);
+    bool is_peak = is_whole && !is_borrowed && sizes.resident > peak_bytes && column_reserve(&peak, text->size);
     if (is_peak) {
         memcpy(peak.data, text->data, peak.size = text->size);
         STORE(peak_bytes, sizes.resident);
@@ -179,15 +180,18 @@ static void *watch(void *number) {
     uint32_t heard = 0, refusals_saved = 0;
     for (int hurry = 0; LOAD(recording) == (uintptr_t)number; hurry -= hurry > 0) {
         uint32_t alarm = LOAD(alarms), refused = LOAD(refusals);
+        bool is_borrowed = LOAD(borrowers);
         Sizes sizes = read_sizes();
+        is_borrowed |= LOAD(borrowers);
         if (alarm != heard || sizes.resident > highest + MIB) hurry = HURRIED_LOOKS;
         heard = alarm;
         highest = Py_MAX(highest, sizes.resident);
-        bool is_peak = sizes.resident > LOAD(peak_bytes);
+        if (sizes.anonymous) STORE(older, Py_MIN(LOAD(older), sizes.anonymous));
+        bool is_peak = !is_borrowed && sizes.resident > LOAD(peak_bytes);
         bool has_changed = differs(sizes.resident, is_peak ? LOAD(peak_bytes) : recorded.resident);
         double rest = cost * (is_peak ? REST_AT_A_PEAK : REST_BELOW), began = seconds_on(CLOCK_THREAD_CPUTIME_ID);
         if (refused != refusals_saved || (has_changed && seconds_on(CLOCK_MONOTONIC) >= recorded_at + rest)) {
-            take_record(&text, recorded = sizes, refused);
+            take_record(&text, recorded = sizes, is_borrowed, refused);
             cost = seconds_on(CLOCK_THREAD_CPUTIME_ID) - began;
             recorded_at = seconds_on(CLOCK_MONOTONIC);
             refusals_saved = refused;
@@ -222,7 +226,7 @@ static void save_from_hook(const Sites *sites, Refusal refused) {
     hooks_draft.block_count = 0;
     for (const Block *block = slots; count--; block++)
         if (block->address) hooks_draft.blocks[hooks_draft.block_count++] = *block;
-    Situation situation = {read_sizes(), inherited, LOAD(last_step), refused};
+    Situation situation = {read_sizes(), inherited, LOAD(older), LOAD(last_step), refused};
     if (table_try_lock()) {
         situation.step = Py_MAX(situation.step, followed_step());
         table_unlock();
@@ -247,7 +251,8 @@ void recorder_notice_refusal(const Sites *sites, Refusal refused) {
 static void start(const char *spool, bool at_once) {
     pthread_mutex_lock(&mutex);
     if (!coarse_table.slots) {
-        inherited = was_forked ? read_sizes().anonymous : 0;
+        older = read_sizes().anonymous;
+        inherited = was_forked ? older : 0;
         coarse_table.counters.interval = COARSE_INTERVAL;
         refusal.size = 0;
         last_step = -1;
@@ -316,6 +321,11 @@ PyObject *follow_steps(PyObject *self, PyObject *given) {
     Py_RETURN_NONE;
 }
 
+PyObject *set_borrowing(PyObject *self, PyObject *is_borrowing) {
+    FETCH_ADD(borrowers, is_borrowing == Py_True ? 1 : -1);
+    Py_RETURN_NONE;
+}
+
 static PyObject *bytes_of(Column *text) {
     PyObject *result = PyBytes_FromStringAndSize(text->data, (Py_ssize_t)text->size);
     column_free(text);
@@ -323,7 +333,7 @@ static PyObject *bytes_of(Column *text) {
 }
 
 static void compose_now(Column *text) {
-    Situation situation = {.sizes = read_sizes(), .inherited = inherited, .step = read_step()};
+    Situation situation = {.sizes = read_sizes(), .inherited = inherited, .older = LOAD(older), .step = read_step()};
     pthread_mutex_lock(&mutex);
     if (!compose_into(text, situation)) text->size = 0;
     pthread_mutex_unlock(&mutex);
@@ -354,7 +364,7 @@ static void in_child(void) {
     pthread_mutex_init(&mutex, NULL);
     peak = (Column){0};
     if (is_hook_saving) hooks_draft.text = (Column){0};
-    peak_bytes = refusals = 0;
+    peak_bytes = refusals = borrowers = 0;
     has_thread = is_hook_saving = false;
     was_forked = true;
     reserve_give_up();

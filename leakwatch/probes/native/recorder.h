@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     Sizes sizes;
     size_t inherited; /* the anonymous bytes that it was forked with */
+    size_t older;     /* the fewest that it has had since the recording began */
     long long step;   /* negative if it is not known */
     Refusal refusal;
 } Situation;

@@ -96,6 +96,7 @@ static inline uint64_t spread(uint64_t value) { return value * 0x9E3779B97F4A7C1
 
 bool table_open(Table *table);
 void table_close(Table *table);
+size_t table_mapped_bytes(const Table *table);
 void table_free_retired_sites(Table *table);
 size_t table_copy_blocks(const Table *table, Block *out, size_t most);
 void tables_forget_in_child(void);

@@ -192,18 +192,18 @@ void table_unmap(Table *table, uintptr_t start, uintptr_t end) {
     }
 }
 
-static size_t mapped_bytes(const Table *table) {
+size_t table_mapped_bytes(const Table *table) {
     return ((1u << table->most_slot_bits) + table->most_ranges) * sizeof(Block);
 }
 
 /* The table must be closed. A hook may call this, since it takes no lock: other threads read only a closed table's two
  * pointers. */
 bool table_open(Table *table) {
-    Block *slots = map_pages(mapped_bytes(table));
+    Block *slots = map_pages(table_mapped_bytes(table));
     if (slots == MAP_FAILED) return false;
     Sites *sites = sites_open(table, table->generation);
     if (!sites) {
-        unmap_pages(slots, mapped_bytes(table));
+        unmap_pages(slots, table_mapped_bytes(table));
         return false;
     }
     table->counters.samples = table->counters.thinnings = table->counters.dropped = 0;
@@ -231,7 +231,7 @@ void table_close(Table *table) {
     if (sites) mark_closed(table);
     table_unlock();
     if (!sites || !wait_for_accesses()) return; /* left mapped if a thread is stuck in a hook */
-    unmap_pages(slots, mapped_bytes(table));
+    unmap_pages(slots, table_mapped_bytes(table));
     sites_close(sites);
 }
 
@@ -285,7 +285,7 @@ void tables_forget_in_child(void) {
     if (trace.slots || coarse_table.slots) filter_clear();
     for (Table **each = (Table *[]){&trace, &coarse_table, &device_table, NULL}; *each; each++) {
         Table *table = *each;
-        if (table->slots) unmap_pages(table->slots, mapped_bytes(table));
+        if (table->slots) unmap_pages(table->slots, table_mapped_bytes(table));
         if (table->retired != table->sites) sites_close(table->retired);
         sites_close(table->sites);
         table->retired = NULL;

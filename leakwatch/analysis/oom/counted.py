@@ -1,4 +1,4 @@
-"""Whether a run ended for lack of descriptors."""
+"""Whether a run ended for lack of descriptors or of mappings, which are counted one by one."""
 
 from __future__ import annotations
 
@@ -40,4 +40,26 @@ def out_of_descriptors(ending: Ending, report: Report) -> OutOfMemory | None:
         evidence=evidence,
         cause=leak.cause if leak else "More files and sockets were open than the limit allows.",
         fix=leak.fix if leak else "Close each one once it is used, or raise `ulimit -n`.",
+    )
+
+
+def out_of_mappings(ending: Ending, report: Report) -> OutOfMemory | None:
+    """The kernel then refuses memory however much of it is free."""
+    raised = ending.raised
+    if not (raised and raised.mappings):
+        return None
+    return OutOfMemory(
+        "mappings",
+        "leak" if report.step else "size",
+        pid=ending.pid,
+        process=next((each.name for each in report.processes if each.pid == ending.pid), ""),
+        step=report.step,
+        time=ending.time,
+        used=raised.mappings.used_bytes,
+        limit=raised.mappings.bytes,
+        limit_source=raised.mappings.source,
+        at=raised.at,
+        evidence=f"The run ended with {raised.type}, and had as many mappings as the kernel allows.",
+        cause="Each mapped file, shared segment and thread counts as a mapping, however small it is.",
+        fix="Close each one once it is used or keep a copy of its data, or raise `vm.max_map_count`.",
     )

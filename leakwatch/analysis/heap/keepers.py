@@ -1,0 +1,111 @@
+"""Lost, or kept? Which samples to ask a scan for pointers about, and what its answers mean."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from leakwatch.model.readings import Keeper, KeeperKind, Line, NativeHolder, Sample
+
+if TYPE_CHECKING:  # it needs the extension
+    from leakwatch.analysis.heap.tree import HeapTree
+
+# Takes the blocks' sizes by address, and the ints that may be handles.
+Scan = Callable[[Mapping[int, int], Iterable[tuple[int, int]]], Mapping[int, Keeper]]
+
+# There is a scan if this share of the sampled bytes is in lines that Python's own references do not explain.
+LEAST_UNEXPLAINED = 0.1
+# Enough of an object to tell a pointer to it from the collector's links, which point just before it.
+_OBJECT_HEAD_BYTES = 16
+_MOST_DEPTH = 1000
+_UNKNOWN = Keeper(KeeperKind.OTHER_MEMORY)
+
+
+def find_keepers(
+    tree: HeapTree, owners: Mapping[int, int], samples: Mapping[int, Sample], scan: Scan
+) -> dict[int, Keeper]:
+    """What keeps each sample that no Python reference leads to. `owners` has ranks by address.
+
+    The program runs on during a scan, and may move the one pointer that leads to a whole structure.
+    So a block is lost only if a second scan agrees.
+    """
+    unheld = {
+        at: it for at, it in samples.items() if at not in owners or owners[at] in tree.unowned
+    }
+    if not _is_worth_a_scan(samples, unheld):
+        return {}
+    pairs = zip(tree.copy.handles[::2], tree.copy.handles[1::2], strict=True)
+    handles = [(value, node) for value, node in pairs if tree.ranks[node] not in tree.our_own]
+
+    def ask(questions: Mapping[int, tuple[int, int]]) -> dict[int, Keeper]:
+        answers = scan(dict(questions.values()), handles) if questions else {}
+        return {sample: answers[block] for sample, (block, _) in questions.items()}
+
+    def question(address: int, rank: int | None) -> tuple[int, int]:
+        """An object that has no name is kept by whatever keeps the topmost object above it."""
+        if rank is None:
+            return address, samples[address].size
+        *_, top = islice(tree.upwards(rank), _MOST_DEPTH)
+        return tree.address_at(top), _OBJECT_HEAD_BYTES
+
+    def rank_of(keeper: Keeper) -> int | None:
+        return tree.ranks[keeper.node] if keeper.kind is KeeperKind.PYTHON_OBJECT else None
+
+    def meaning(keeper: Keeper) -> Keeper:
+        if (rank := rank_of(keeper)) is None:
+            return keeper
+        if rank in tree.unowned:
+            return Keeper(KeeperKind.NOTHING)
+        return _UNKNOWN if rank in tree.our_own else keeper
+
+    first = ask({address: question(address, owners.get(address)) for address in unheld})
+    doubted = {
+        address: question(address, rank_of(keeper))
+        for address, keeper in first.items()
+        if meaning(keeper).kind is KeeperKind.NOTHING and address not in owners
+    }
+    is_few = _bytes(samples[each] for each in doubted) < LEAST_UNEXPLAINED * _bytes(unheld.values())
+    second = dict.fromkeys(doubted, _UNKNOWN) if is_few else ask(doubted)
+    return {address: meaning(keeper) for address, keeper in (first | second).items()}
+
+
+def _bytes(samples: Iterable[Sample]) -> float:
+    return sum(sample.bytes for sample in samples)
+
+
+def _is_worth_a_scan(samples: Mapping[int, Sample], unheld: Mapping[int, Sample]) -> bool:
+    """References explain a line if they lead to a third of it. The rest are its objects' inner parts."""
+    balance: dict[Line, float] = defaultdict(float)
+    for address, sample in samples.items():
+        balance[sample.line] += sample.bytes * (1 if address in unheld else -2)
+    unexplained = (sample for sample in unheld.values() if balance[sample.line] > 0)
+    return _bytes(unexplained) > LEAST_UNEXPLAINED * _bytes(samples.values())
+
+
+def native_holders(
+    samples: Mapping[int, Sample], keepers: Mapping[int, Keeper], name_of: Callable[[int], str]
+) -> dict[Line, NativeHolder]:
+    """For each line, the native path that most of its kept bytes have. `name_of` names a variable."""
+    by_line: dict[Line, list[tuple[Keeper, float]]] = defaultdict(list)
+    for address, sample in samples.items():
+        if (keeper := keepers.get(address)) and keeper.kind is not KeeperKind.NOTHING:
+            by_line[sample.line].append((keeper, sample.bytes))
+    return {line: _commonest_path(kept, name_of) for line, kept in by_line.items()}
+
+
+def _commonest_path(
+    kept: list[tuple[Keeper, float]], name_of: Callable[[int], str]
+) -> NativeHolder:
+    """A C++ object is on the path if it leads to half of the bytes, so entries are left out."""
+    roots: Counter[Keeper] = Counter()
+    objects: Counter[tuple[int, str]] = Counter()
+    for keeper, size in kept:
+        roots[keeper._replace(node=0, objects=())] += round(size)
+        objects.update(dict.fromkeys(keeper.objects, round(size)))
+    root, half = max(roots, key=roots.__getitem__), roots.total() / 2
+    # An object is numbered after the one that leads to it.
+    shared = sorted((each for each, size in objects.items() if size > half), reverse=True)
+    classes = tuple(dict.fromkeys(name for _, name in shared))
+    return NativeHolder(classes, name_of(root.variable) if root.variable else "", root.package)

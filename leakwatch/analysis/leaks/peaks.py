@@ -1,0 +1,40 @@
+"""Memory that rises and drops repeatedly: peaks that are tall enough to be garbage, or that rise."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.history import History
+from leakwatch.analysis.leaks.metrics import HEAP, HEAP_PEAKS, LARGE_SHARE, PEAKS
+from leakwatch.analysis.leaks.trace import Suspect
+from leakwatch.analysis.leaks.verdict import has_lasted
+
+
+def tall_sawtooth(history: History, rising: Growth | None) -> Suspect | None:
+    """`rising` is the growth of the peaks, if any. Without it, each line is inspected only once."""
+    trace, heap = history.trace, history.series[HEAP]
+    line, size = (trace and trace.largest(HEAP)) or (None, 0.0)
+    is_tall = size >= max(PEAKS.least_amount, LARGE_SHARE * history.process_bytes)
+    if not (trace and line and is_tall and heap.sawtooth_period_seconds):
+        return None
+    if rising and has_lasted(rising):
+        return Suspect(PEAKS, rising, {line: rising.per_second})
+    if line in trace.explained[PEAKS]:
+        return None
+    growth = Growth(history.start, history.now, 0, size, size / history.seconds, is_clear=False)
+    return Suspect(PEAKS, growth, {line: growth.per_second}, is_height=True)
+
+
+def rise_over_a_level_floor(history: History, growth: Growth) -> bool:
+    """`growth` is that of the peaks."""
+    floor = history.series[HEAP].gain_per_second(history.now.seconds - growth.start.seconds)
+    return growth.is_clear and history.goes_on(growth) and floor < growth.per_second / 2
+
+
+def with_whose_peaks(evidence: Evidence, history: History) -> Evidence:
+    """Rising peaks are the allocator's doing if the program has lately needed no more than before."""
+    seconds = (history.now.seconds - evidence.growth.start.seconds) * 2 / 3
+    is_needed = history.gain_of(HEAP_PEAKS, seconds) > history.gain_of(PEAKS, seconds) / 2
+    return evidence if is_needed else replace(evidence, kind="allocator", sites=())

@@ -1,0 +1,45 @@
+"""Whether memory still rises beyond what the findings account for. If so, there is no all-clear."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from leakwatch.analysis.leaks.finding_tracker import COVERED_WITHIN
+from leakwatch.analysis.leaks.growth import Growth, find_growth
+from leakwatch.analysis.leaks.history import History
+from leakwatch.analysis.leaks.metrics import ANONYMOUS, FREE, HEAP, MEMORY_METRICS, Metric
+from leakwatch.analysis.leaks.short_run import growth_of_short_run
+from leakwatch.analysis.leaks.verdict import STABLE_SECONDS
+
+
+def has_unexplained_growth(unexplained: Mapping[Metric, Growth]) -> bool:
+    """Pages are left to the kernel's figure, and so are bytes with no steps, which may be imports."""
+    return any(
+        growth.is_clear and (growth.recurrences or metric.is_count or metric.kind == "gpu")
+        for metric, growth in unexplained.items()
+        if not metric.is_pages
+    )
+
+
+def kernels_rise(history: History) -> Growth | None:
+    """The growth of the kernel's floor, if that has not stopped. Without steps, imports do not count."""
+    series = history.series[ANONYMOUS]
+    longest = math.inf if history.now.step else history.now.seconds - history.imported_at
+    growth = find_growth(series, ANONYMOUS.least, longest)
+    if growth and history.goes_on(growth):
+        return growth
+    is_short = history.seconds < STABLE_SECONDS
+    return growth_of_short_run(series, ANONYMOUS.least_amount) if is_short else None
+
+
+def is_accounted_for(rise: Growth, explained: set[Metric], history: History) -> bool:
+    """Whether the kernel's rise lies in the metrics that are explained. The heap brings its holes."""
+    parts = (explained | {FREE} if HEAP in explained else explained) & history.series.keys()
+    known = sum(
+        history.series[metric].gain_per_second(rise.seconds)
+        for metric in parts
+        if metric in MEMORY_METRICS or metric.kind == "gpu"
+    )
+    is_little_left = (rise.per_second - known) * rise.seconds < ANONYMOUS.least_amount
+    return is_little_left or rise.per_second <= COVERED_WITHIN * known

@@ -1,0 +1,290 @@
+/* Finds what leads to each sought block: a Python object, a library's variable, other memory, or nothing.
+ *
+ * Any word that points into a block counts, as in LeakSanitizer. The search goes breadth first from all objects and
+ * variables at once, so a block goes to the nearest. Stacks and other memory may hold stale pointers, so they only get
+ * what is left after that. */
+#include "scan.h"
+
+/* A block this large is not searched if its first, middle and last window have no pointer: it is an array's data. */
+#define LARGE_BLOCK_BYTES (16 << 20)
+/* Smaller blocks are read many at a time. */
+#define SMALL_BLOCK_BYTES 8192
+#define MOST_PIECES 512
+#define MOST_CLASSES 8
+
+/* The order is that of `KeeperKind` in readings.py. */
+typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
+
+/* A word outside all blocks that points into one. */
+typedef struct {
+    uintptr_t address;
+    uint32_t chunk, node;
+} Pointer;
+
+/* A block that starts with the address of a table of virtual functions. */
+typedef struct {
+    uintptr_t table;
+    uint32_t outer;
+} NativeObject;
+
+/* The caller inverts each address, so that its own arrays do not point to the blocks. */
+typedef struct {
+    uint64_t inverted_address, number; /* a sought block's size, or the node that has a handle */
+} Given;
+
+/* `_ANSWER` in pointers.py reads this. */
+typedef struct {
+    uint64_t kind, root; /* a node, or the pointer's address */
+    struct {
+        uint64_t number, table;
+    } objects[MOST_CLASSES]; /* the nearest first */
+} Answer;
+
+extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
+
+static uint32_t chunk_at(const Scan *scan, uintptr_t address) {
+    const Chunk *chunks = ITEMS(scan->chunks, Chunk);
+    size_t low = 0, high = COUNT(scan->chunks, Chunk);
+    if (!high || address < chunks[0].start || address >= chunks[high - 1].start + chunks[high - 1].size) return NONE;
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        if (chunks[middle].start <= address) low = middle;
+        else high = middle;
+    }
+    return address - chunks[low].start < chunks[low].size && !chunks[low].is_free ? (uint32_t)low : NONE;
+}
+
+/* Adds those that are none of glibc's, such as mappings and small objects. Both lists are in order of address. */
+static void add_sought(Scan *scan, const Given *sought, size_t count) {
+    size_t known = COUNT(scan->chunks, Chunk), added = known;
+    for (size_t at = 0; at < count; at++) added += chunk_at(scan, ~sought[at].inverted_address) == NONE;
+    if (!column_reserve(&scan->chunks, added * sizeof(Chunk))) {
+        scan->has_given_up = true;
+        return;
+    }
+    Chunk *chunks = ITEMS(scan->chunks, Chunk);
+    for (size_t at = count, last = added; at-- > 0;) {
+        uintptr_t address = ~sought[at].inverted_address;
+        while (known && chunks[known - 1].start > address) chunks[--last] = chunks[--known];
+        Chunk *before = known ? &chunks[known - 1] : NULL;
+        if (before && !before->is_free && address - before->start < before->size) before->is_sought = true;
+        else chunks[--last] = (Chunk){.start = address, .size = sought[at].number, .is_sought = true, .root = NONE, .object = NONE};
+    }
+    scan->chunks.size = added * sizeof(Chunk);
+}
+
+static void add_pointer(Scan *scan, Pointer pointer) {
+    Pointer *added = column_add(&scan->roots, sizeof pointer);
+    if (added) *added = pointer;
+    else scan->has_given_up = true;
+}
+
+static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object) {
+    Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
+    if (chunk->root != NONE) return;
+    chunk->root = root;
+    chunk->object = object;
+    *(uint32_t *)column_add(&scan->queue, sizeof index) = index; /* there is room for every chunk */
+}
+
+/* Follows the words at `address`, which belong to `from` or to no block. Returns how many point into a block. */
+static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t address, const Chunk *from) {
+    size_t found = 0;
+    for (size_t at = 0; at < count; at++) {
+        /* An int's digits can equal a low address. The heap's copy lists the ints that may be handles. */
+        if (at >= 2 && words[at - 2] == (uintptr_t)&PyLong_Type) continue;
+        uint32_t index = chunk_at(scan, words[at]);
+        if (index == NONE) continue;
+        found++;
+        if (from) reach(scan, index, from->root, from->object);
+        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE});
+    }
+    return found;
+}
+
+static size_t follow_range(Scan *scan, uintptr_t start, uintptr_t end, const Chunk *from) {
+    size_t found = 0;
+    start = (start + 7) / 8 * 8;
+    for (uintptr_t next; start < end && !scan->has_given_up; start = next) {
+        const uintptr_t *words = scan_window(scan, start);
+        next = Py_MIN(end, words ? scan->loaded.end : (start / WINDOW_BYTES + 1) * WINDOW_BYTES);
+        if (words) found += follow(scan, words + start % WINDOW_BYTES / 8, (next - start) / 8, start, from);
+    }
+    return found;
+}
+
+static void find_roots(Scan *scan) {
+    const Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk);
+    uintptr_t from = 0;
+    for (size_t at = 0; at < COUNT(scan->regions, Region); at++) {
+        const Region *region = &ITEMS(scan->regions, Region)[at];
+        if (region->kind == CONSTANTS) continue;
+        for (from = Py_MAX(from, region->start); chunk < last && chunk->start < region->end; chunk++) {
+            follow_range(scan, from, chunk->start, NULL);
+            from = Py_MAX(from, chunk->start + chunk->size + 16 * chunk->has_tail);
+        }
+        follow_range(scan, from, region->end, NULL);
+    }
+}
+
+/* Gives each pointer that lies within a Python object that object's node. A large object is a block, and a root too. */
+static void find_nodes(Scan *scan, const Py_buffer *nodes, const uint32_t *sizes) {
+    size_t count = COUNT(scan->roots, Pointer);
+    for (Py_ssize_t node = 0; node < nodes->len / nodes->itemsize; node++) {
+        uint64_t word = *(uint64_t *)((char *)nodes->buf + node * nodes->strides[0]);
+        uintptr_t start = word << 16 >> 16, end = start + sizes[word >> 48];
+        Pointer *pointers = ITEMS(scan->roots, Pointer);
+        size_t low = 0, high = count;
+        while (low < high) {
+            size_t middle = (low + high) / 2;
+            if (pointers[middle].address < start) low = middle + 1;
+            else high = middle;
+        }
+        for (; low < count && pointers[low].address < end; low++) pointers[low].node = (uint32_t)node;
+        uint32_t own = end > start ? chunk_at(scan, start) : NONE;
+        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node});
+        if (node % ITERATIONS_PER_CLOCK_READ == 0 && scan_is_over(scan)) return;
+    }
+}
+
+static KeeperKind kind_of(const Scan *scan, const Pointer *pointer) {
+    if (pointer->node != NONE) return PYTHON_OBJECT;
+    return pointer->address < scan_region_at(scan, pointer->address)->library_end ? VARIABLE : OTHER_MEMORY;
+}
+
+/* A list's links all have one class, which is noted once. */
+static void note_class(Scan *scan, Chunk *chunk, uintptr_t first_word) {
+    const Region *region = scan_region_at(scan, first_word);
+    if (!region || region->kind != CONSTANTS) return;
+    if (chunk->object != NONE && ITEMS(scan->objects, NativeObject)[chunk->object].table == first_word) return;
+    NativeObject *added = column_add(&scan->objects, sizeof *added);
+    if (!added) return;
+    *added = (NativeObject){first_word, chunk->object};
+    chunk->object = (uint32_t)COUNT(scan->objects, NativeObject) - 1;
+}
+
+static size_t bytes_of(const Chunk *chunk) { return chunk->size / 8 * 8 + 8 * chunk->has_tail; }
+
+static void follow_large(Scan *scan, Chunk *chunk) {
+    uintptr_t start = chunk->start, end = start + bytes_of(chunk), middle = start + chunk->size / 2;
+    const uintptr_t *words = scan_window(scan, start);
+    if (words) note_class(scan, chunk, words[start % WINDOW_BYTES / 8]);
+    if (chunk->size < LARGE_BLOCK_BYTES || follow_range(scan, start, start + WINDOW_BYTES, chunk) ||
+        follow_range(scan, middle, middle + WINDOW_BYTES, chunk) || follow_range(scan, end - WINDOW_BYTES, end, chunk))
+        follow_range(scan, start, end, chunk);
+}
+
+static Chunk *queued(const Scan *scan, size_t place) { return &ITEMS(scan->chunks, Chunk)[ITEMS(scan->queue, uint32_t)[place]]; }
+
+/* Reads the small blocks from this place in the queue on, and returns how many it is done with. */
+static size_t follow_small(Scan *scan, size_t first) {
+    struct iovec *pieces = (struct iovec *)(scan->window.data + WINDOW_BYTES);
+    size_t count = 0, total = 0, done = 0;
+    for (; count < MOST_PIECES && first + count < COUNT(scan->queue, uint32_t); count++) {
+        const Chunk *chunk = queued(scan, first + count);
+        if (chunk->size > SMALL_BLOCK_BYTES || (total += bytes_of(chunk)) > WINDOW_BYTES) break;
+        pieces[count] = (struct iovec){(void *)chunk->start, bytes_of(chunk)};
+    }
+    scan->loaded = (Range){0};
+    const uintptr_t *words = ITEMS(scan->window, uintptr_t);
+    for (size_t left = scan_read(scan, pieces, count, scan->window.data); done < count; done++) {
+        size_t size = pieces[done].iov_len;
+        if (size > left) return done + 1; /* it has been unmapped */
+        if (size) note_class(scan, queued(scan, first + done), *words);
+        follow(scan, words, size / 8, 0, queued(scan, first + done));
+        words += size / 8;
+        left -= size;
+    }
+    return done;
+}
+
+static void follow_from_roots(Scan *scan, bool of_other_memory) {
+    size_t next = COUNT(scan->queue, uint32_t);
+    for (uint32_t root = (uint32_t)COUNT(scan->roots, Pointer); root-- > 0;) { /* objects that are blocks come first */
+        const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
+        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) reach(scan, pointer->chunk, root, NONE);
+    }
+    while (next < COUNT(scan->queue, uint32_t) && !scan_is_over(scan)) {
+        if (queued(scan, next)->size > SMALL_BLOCK_BYTES) follow_large(scan, queued(scan, next++));
+        else next += follow_small(scan, next);
+    }
+}
+
+static Answer answer_for(const Scan *scan, uintptr_t address) {
+    uint32_t index = chunk_at(scan, address);
+    const Chunk *chunk = index == NONE ? NULL : &ITEMS(scan->chunks, Chunk)[index];
+    if (!chunk || chunk->root == NONE) return (Answer){.kind = chunk && !scan->has_given_up ? NOTHING : OTHER_MEMORY};
+    const Pointer *root = &ITEMS(scan->roots, Pointer)[chunk->root];
+    Answer answer = {.kind = kind_of(scan, root), .root = root->node == NONE ? root->address : root->node};
+    for (uint32_t at = 0, object = chunk->object; at < MOST_CLASSES && object != NONE; at++) {
+        answer.objects[at].number = object;
+        answer.objects[at].table = ITEMS(scan->objects, NativeObject)[object].table;
+        object = ITEMS(scan->objects, NativeObject)[object].outer;
+    }
+    return answer;
+}
+
+/* The scan's own arrays may have been given addresses that the program has unmapped since the list was read. */
+static void exclude_our_own(Scan *scan) {
+    scan_exclude(scan, __ehdr_start, (size_t)(_end - __ehdr_start));
+    for (Table **table = (Table *[]){&trace, &coarse_table, NULL}; *table; table++)
+        scan_exclude(scan, LOAD((*table)->slots), table_mapped_bytes(*table));
+    for (Column **column = (Column *[]){&scan->regions, &scan->chunks, &scan->window, NULL}; *column; column++)
+        scan_exclude(scan, (*column)->data, (*column)->capacity);
+    scan->loaded = (Range){0};
+}
+
+static void run(Scan *scan, const char *maps, const Py_buffer *sought, const Py_buffer *handles, const Py_buffer *nodes,
+                const uint32_t *sizes) {
+    scan->has_given_up = !column_reserve(&scan->window, WINDOW_BYTES + MOST_PIECES * sizeof(struct iovec));
+    scan_list_regions(scan, maps);
+    scan_list_chunks(scan);
+    if (!scan->has_given_up) add_sought(scan, sought->buf, (size_t)sought->len / sizeof(Given));
+    if (scan->has_given_up |= !column_reserve(&scan->queue, COUNT(scan->chunks, Chunk) * sizeof(uint32_t))) return;
+    exclude_our_own(scan);
+    find_roots(scan);
+    find_nodes(scan, nodes, sizes);
+    for (const Given *each = handles->buf; (char *)each < (char *)handles->buf + handles->len; each++) {
+        uint32_t index = chunk_at(scan, ~each->inverted_address);
+        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number});
+    }
+    follow_from_roots(scan, false);
+    follow_from_roots(scan, true);
+}
+
+PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
+    Scan scan = {.pid = getpid()};
+    const char *maps;
+    Py_buffer sought, handles, sizes, nodes;
+    PyObject *addresses, *result = NULL;
+    Py_ssize_t most_bytes;
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn", &maps, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes))
+        return NULL;
+    size_t count = (size_t)sought.len / sizeof(Given);
+    if (!PyObject_GetBuffer(addresses, &nodes, PyBUF_STRIDES)) {
+        scan.most_bytes = (size_t)Py_MAX(most_bytes, 0);
+        scan.deadline += thread_seconds();
+        WITHOUT_GIL(run(&scan, maps, &sought, &handles, &nodes, sizes.buf));
+        PyBuffer_Release(&nodes);
+        result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(Answer)));
+    }
+    for (size_t at = 0; result && at < count; at++) {
+        Answer answer = answer_for(&scan, ~((Given *)sought.buf)[at].inverted_address);
+        memcpy(PyBytes_AS_STRING(result) + at * sizeof answer, &answer, sizeof answer);
+    }
+    Column *columns[] = {&scan.regions, &scan.chunks, &scan.roots, &scan.objects, &scan.queue, &scan.window};
+    for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);
+    PyBuffer_Release(&sought);
+    PyBuffer_Release(&handles);
+    PyBuffer_Release(&sizes);
+    return result;
+}
+
+PyObject *read_own_memory(PyObject *self, PyObject *arguments) {
+    unsigned long long address;
+    Py_ssize_t size;
+    char copy[1024];
+    if (!PyArg_ParseTuple(arguments, "Kn", &address, &size)) return NULL;
+    struct iovec piece = {(void *)(uintptr_t)address, Py_MIN((size_t)size, sizeof copy)};
+    return PyBytes_FromStringAndSize(copy, (Py_ssize_t)scan_read(&(Scan){.pid = getpid()}, &piece, 1, copy));
+}

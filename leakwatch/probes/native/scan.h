@@ -1,0 +1,59 @@
+/* A search of the whole process for the pointers that lead to some blocks. It runs without the GIL and takes no lock,
+ * so the program goes on meanwhile. The kernel makes every read, so memory that goes away cannot fault. */
+#ifndef LEAKWATCH_SCAN_H
+#define LEAKWATCH_SCAN_H
+
+#include "heap.h"
+
+#include <sys/uio.h>
+
+#pragma GCC visibility push(hidden)
+
+#define WINDOW_BYTES ((size_t)64 * 1024)
+#define WINDOW_WORDS (WINDOW_BYTES / sizeof(uintptr_t))
+#define MOST_EXCLUDED 16
+#define NONE UINT32_MAX
+
+typedef struct {
+    uintptr_t start, end;
+} Range;
+
+typedef struct {
+    uintptr_t start, end;
+    uintptr_t library_end; /* up to here it holds a library's variables */
+    enum { MAIN_HEAP, WRITABLE, CONSTANTS } kind;
+} Region;
+
+/* One of malloc's blocks, or a block that is sought. */
+typedef struct {
+    uintptr_t start;
+    size_t size : 61, is_free : 1, is_sought : 1;
+    size_t has_tail : 1; /* it also owns the word after its end, which a free neighbour's header would point to */
+    uint32_t root, object; /* the root that first led to it, and the nearest C++ object on that path */
+} Chunk;
+
+typedef struct {
+    Column regions, chunks, roots, objects, queue;
+    Column window; /* a copy of the memory in `loaded` */
+    Range loaded;
+    Range excluded[MOST_EXCLUDED]; /* our own tables, which point to every sampled block */
+    size_t excluded_count, most_bytes;
+    double deadline;
+    pid_t pid;
+    bool is_window_empty, has_given_up;
+} Scan;
+
+/* scan_memory.c */
+
+void scan_exclude(Scan *scan, const void *start, size_t size);
+bool scan_is_over(Scan *scan);
+/* Copies as many of the pieces as it can, and returns the bytes copied. */
+size_t scan_read(Scan *scan, const struct iovec *pieces, size_t count, void *into);
+/* The words of the window that has this address. Pages that are not resident read as zeros. NULL if none is. */
+const uintptr_t *scan_window(Scan *scan, uintptr_t address);
+const Region *scan_region_at(const Scan *scan, uintptr_t address);
+void scan_list_regions(Scan *scan, const char *maps);
+void scan_list_chunks(Scan *scan);
+
+#pragma GCC visibility pop
+#endif

@@ -1,0 +1,84 @@
+"""Finds what points to native blocks, and names it. `native/scan.c` does the search."""
+
+from __future__ import annotations
+
+import os
+import struct
+from array import array
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import chain
+
+from leakwatch.model.heap import HeapCopy, ObjectType
+from leakwatch.model.readings import Keeper, KeeperKind
+from leakwatch.probes import packages, symbols
+from leakwatch.probes.demangling import readable
+from leakwatch.probes.spare_memory import spare_bytes
+from leakwatch.support.extension import native
+from leakwatch.support.files import read_bytes
+
+# The program is not paused for a scan. One that takes more CPU time than this gives no block up for lost.
+SCAN_SECONDS = 3.0
+
+_ANSWER = struct.Struct("QQ16Q")
+_ALL_BITS = 2**64 - 1
+
+
+def find_keepers(
+    copy: HeapCopy, most_bytes: int, sizes: Mapping[int, int], handles: Iterable[tuple[int, int]]
+) -> dict[int, Keeper]:
+    """`sizes` has the blocks that are sought, by address. `handles` are those of the copy that count."""
+    addresses = sorted(sizes)
+    answers = native.scan_pointers(
+        read_bytes("/proc/self/maps"),
+        array("Q", chain.from_iterable((it ^ _ALL_BITS, sizes[it]) for it in addresses)),
+        array("Q", chain.from_iterable(handles)),
+        copy.addresses,
+        array("I", map(_size_as_owner, copy.object_types, copy.instance_sizes)),
+        SCAN_SECONDS,
+        min(most_bytes, spare_bytes()),
+    )
+    named: dict[tuple[int, ...], Keeper] = {}
+    keepers = {}
+    for address, answer in zip(addresses, _ANSWER.iter_unpack(answers), strict=True):
+        keepers[address] = named[answer] = named.get(answer) or _keeper(*answer)
+    return keepers
+
+
+def _size_as_owner(kind: ObjectType, size: int) -> int:
+    """Python's own containers and classes own no library's memory, but their spare room has stale pointers."""
+    return size * (kind.is_instance or kind.owns_native or kind.role == "buffer")
+
+
+def _keeper(kind: int, root: int, *objects: int) -> Keeper:
+    named = zip(objects[::2], map(_class_of, objects[1::2]), strict=True)
+    keeper = Keeper(KeeperKind(kind), objects=tuple(each for each in named if each[1]))
+    if keeper.kind is KeeperKind.PYTHON_OBJECT:
+        return keeper._replace(node=root)
+    if keeper.kind is not KeeperKind.VARIABLE:
+        return keeper
+    path = symbols.path_at(root + 1)
+    # The interpreter and the C runtime point to much that is not theirs, such as each thread's storage.
+    if not path or symbols.is_runtime(os.path.basename(path)):
+        return keeper._replace(kind=KeeperKind.OTHER_MEMORY)
+    return keeper._replace(variable=root, package=packages.of_file(path))
+
+
+@lru_cache(maxsize=1024)
+def _class_of(table: int) -> str:
+    """The C++ class that has this table of virtual functions, which even a stripped library tells.
+
+    By the Itanium ABI, the word before the table points to a `type_info`, whose second word points
+    to the mangled name. The standard library's classes say nothing of whose memory it is.
+    """
+    text = table and native.read_own_memory(_word_at(_word_at(table - 8) + 8), 1024)
+    mangled, is_ended, _ = (text or b"").partition(b"\0")
+    if not (is_ended and mangled.isascii()):
+        return ""
+    symbol = f"_ZTS{mangled.decode().lstrip('*')}"
+    name = readable(symbol)
+    return "" if name == symbol or name.startswith(("std::", "__")) else name
+
+
+def _word_at(address: int) -> int:
+    return int.from_bytes(native.read_own_memory(address & _ALL_BITS, 8), "little")
