@@ -21,6 +21,14 @@ NEVER_RESET = Cause(
     "A metric or accumulator keeps every update and is never reset.",
     "Call its `reset()` after each epoch or episode, or keep a running total instead.",
 )
+GROWING_MODEL = Cause(
+    "growing model",
+    ("native",),
+    "A boosted model gains trees in each round, as it is meant to, and stops with the last round.",
+    "Nothing, if it fits; otherwise use fewer rounds or smaller trees.",
+    kind="filling",
+    has_an_end=True,
+)
 PRELOAD = (
     "Start Python with another allocator, as with `LD_PRELOAD=libtcmalloc_minimal.so.4` from the "
     "system's tcmalloc package."

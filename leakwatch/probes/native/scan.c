@@ -1,8 +1,8 @@
 /* Finds what leads to each sought block: a Python object, a library's variable, other memory, or nothing.
  *
  * Any word that points into a block counts, as in LeakSanitizer. The search goes breadth first from all objects and
- * variables at once, so a block goes to the nearest. Stacks and other memory may hold stale pointers, so they only get
- * what is left after that. */
+ * variables at once, so a block goes to the nearest. A pointer into the middle of a block is often a stale one, and so
+ * is one on a stack or in other memory, so those only get what is left after that. */
 #include "scan.h"
 
 /* A block this large is not searched if its first, middle and last window have no pointer: it is an array's data. */
@@ -11,6 +11,8 @@
 #define SMALL_BLOCK_BYTES 8192
 #define MOST_PIECES 512
 #define MOST_CLASSES 8
+/* A block's owner points this near to its start, after any header or alignment. */
+#define NEAR_START_BYTES 64
 
 /* The order is that of `KeeperKind` in readings.py. */
 typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
@@ -19,6 +21,7 @@ typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
 typedef struct {
     uintptr_t address;
     uint32_t chunk, node;
+    bool is_inner;
 } Pointer;
 
 /* A block that starts with the address of a table of virtual functions. */
@@ -79,12 +82,28 @@ static void add_pointer(Scan *scan, Pointer pointer) {
     else scan->has_given_up = true;
 }
 
-static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object) {
+/* Both queues have room for every chunk. */
+static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner) {
     Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
-    if (chunk->root != NONE) return;
+    if (chunk->is_queued || (is_inner && chunk->root != NONE)) return;
     chunk->root = root;
     chunk->object = object;
-    *(uint32_t *)column_add(&scan->queue, sizeof index) = index; /* there is room for every chunk */
+    chunk->is_queued = !is_inner;
+    *(uint32_t *)column_add(is_inner ? &scan->put_off : &scan->queue, sizeof index) = index;
+}
+
+/* An int is its own hash, which a dict or a set stores beside it. Ours have the address of every sample. */
+static bool is_int_of(Scan *scan, uintptr_t address, uintptr_t value) {
+    struct {
+        PyVarObject head;
+        digit digits[2];
+    } copy;
+    return scan_read(scan, &(struct iovec){(void *)address, sizeof copy}, 1, &copy) == sizeof copy &&
+           copy.head.ob_base.ob_type == &PyLong_Type && copy.digits[0] == (value & PyLong_MASK);
+}
+
+static bool is_hash(Scan *scan, const uintptr_t *words, size_t count, size_t at) {
+    return (at + 1 < count && is_int_of(scan, words[at + 1], words[at])) || (at && is_int_of(scan, words[at - 1], words[at]));
 }
 
 /* Follows the words at `address`, which belong to `from` or to no block. Returns how many point into a block. */
@@ -95,9 +114,12 @@ static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t
         if (at >= 2 && words[at - 2] == (uintptr_t)&PyLong_Type) continue;
         uint32_t index = chunk_at(scan, words[at]);
         if (index == NONE) continue;
+        const Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
+        bool is_inner = words[at] - chunk->start > NEAR_START_BYTES;
+        if (chunk->is_sought && !chunk->is_queued && !is_inner && is_hash(scan, words, count, at)) continue;
         found++;
-        if (from) reach(scan, index, from->root, from->object);
-        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE});
+        if (from) reach(scan, index, from->root, from->object, is_inner);
+        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner});
     }
     return found;
 }
@@ -142,7 +164,7 @@ static void find_nodes(Scan *scan, const Py_buffer *nodes, const uint32_t *sizes
         }
         for (; low < count && pointers[low].address < end; low++) pointers[low].node = (uint32_t)node;
         uint32_t own = end > start ? chunk_at(scan, start) : NONE;
-        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node});
+        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false});
         if (node % ITERATIONS_PER_CLOCK_READ == 0 && scan_is_over(scan)) return;
     }
 }
@@ -198,14 +220,23 @@ static size_t follow_small(Scan *scan, size_t first) {
     return done;
 }
 
+static void take_up_inner_pointers(Scan *scan) {
+    for (size_t at = 0; at < COUNT(scan->put_off, uint32_t); at++) {
+        uint32_t index = ITEMS(scan->put_off, uint32_t)[at];
+        reach(scan, index, ITEMS(scan->chunks, Chunk)[index].root, ITEMS(scan->chunks, Chunk)[index].object, false);
+    }
+    scan->put_off.size = 0;
+}
+
 static void follow_from_roots(Scan *scan, bool of_other_memory) {
     size_t next = COUNT(scan->queue, uint32_t);
     for (uint32_t root = (uint32_t)COUNT(scan->roots, Pointer); root-- > 0;) { /* objects that are blocks come first */
         const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
-        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) reach(scan, pointer->chunk, root, NONE);
+        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
     }
-    while (next < COUNT(scan->queue, uint32_t) && !scan_is_over(scan)) {
-        if (queued(scan, next)->size > SMALL_BLOCK_BYTES) follow_large(scan, queued(scan, next++));
+    while ((next < COUNT(scan->queue, uint32_t) || scan->put_off.size) && !scan_is_over(scan)) {
+        if (next == COUNT(scan->queue, uint32_t)) take_up_inner_pointers(scan);
+        else if (queued(scan, next)->size > SMALL_BLOCK_BYTES) follow_large(scan, queued(scan, next++));
         else next += follow_small(scan, next);
     }
 }
@@ -240,13 +271,14 @@ static void run(Scan *scan, const char *maps, const Py_buffer *sought, const Py_
     scan_list_regions(scan, maps);
     scan_list_chunks(scan);
     if (!scan->has_given_up) add_sought(scan, sought->buf, (size_t)sought->len / sizeof(Given));
-    if (scan->has_given_up |= !column_reserve(&scan->queue, COUNT(scan->chunks, Chunk) * sizeof(uint32_t))) return;
+    size_t queue_bytes = COUNT(scan->chunks, Chunk) * sizeof(uint32_t);
+    if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, queue_bytes)) return;
     exclude_our_own(scan);
     find_roots(scan);
     find_nodes(scan, nodes, sizes);
     for (const Given *each = handles->buf; (char *)each < (char *)handles->buf + handles->len; each++) {
         uint32_t index = chunk_at(scan, ~each->inverted_address);
-        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number});
+        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false});
     }
     follow_from_roots(scan, false);
     follow_from_roots(scan, true);
@@ -272,7 +304,7 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
         Answer answer = answer_for(&scan, ~((Given *)sought.buf)[at].inverted_address);
         memcpy(PyBytes_AS_STRING(result) + at * sizeof answer, &answer, sizeof answer);
     }
-    Column *columns[] = {&scan.regions, &scan.chunks, &scan.roots, &scan.objects, &scan.queue, &scan.window};
+    Column *columns[] = {&scan.regions, &scan.chunks, &scan.roots, &scan.objects, &scan.queue, &scan.put_off, &scan.window};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);
     PyBuffer_Release(&sought);
     PyBuffer_Release(&handles);

@@ -27,13 +27,14 @@ typedef struct {
 /* One of malloc's blocks, or a block that is sought. */
 typedef struct {
     uintptr_t start;
-    size_t size : 61, is_free : 1, is_sought : 1;
+    size_t size : 60, is_free : 1, is_sought : 1, is_queued : 1;
     size_t has_tail : 1; /* it also owns the word after its end, which a free neighbour's header would point to */
     uint32_t root, object; /* the root that first led to it, and the nearest C++ object on that path */
 } Chunk;
 
 typedef struct {
     Column regions, chunks, roots, objects, queue;
+    Column put_off; /* the chunks that only an inner pointer has led to so far */
     Column window; /* a copy of the memory in `loaded` */
     Range loaded;
     Range excluded[MOST_EXCLUDED]; /* our own tables, which point to every sampled block */

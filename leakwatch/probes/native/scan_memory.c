@@ -17,7 +17,8 @@ void scan_exclude(Scan *scan, const void *start, size_t size) {
 }
 
 bool scan_is_over(Scan *scan) {
-    size_t bytes = scan->chunks.size + COUNT(scan->chunks, Chunk) * sizeof(uint32_t) + scan->roots.size + scan->objects.size;
+    size_t bytes = scan->chunks.size + COUNT(scan->chunks, Chunk) * sizeof(uint32_t) + scan->put_off.size + scan->roots.size +
+                   scan->objects.size;
     return scan->has_given_up |= bytes > scan->most_bytes || thread_seconds() > scan->deadline;
 }
 
