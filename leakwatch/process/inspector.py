@@ -48,7 +48,7 @@ def inspect(
     read_samples = partial(tracer.samples, None if also_others else lines)
     with borrowing():
         copy, blocks = copy_heap(most_bytes)
-        samples = read_samples(blocks)
+        samples = read_samples(blocks or None)  # there is no copy if there is no room for one
         del blocks  # which points to every sample
         hits = tracer.hits(copy) if isinstance(tracer, DeviceTracer) else copy.hits
         copy = replace(copy, hits=[hit for hit in hits if hit.address in samples])

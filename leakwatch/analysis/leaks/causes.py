@@ -337,7 +337,8 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     at_fault = found.package and normalised(found.package.name)
     if cause.package is not None and not (at_fault and cause.package in ("", at_fault)):
         return False
-    if cause.has_an_end and (evidence.is_lost or evidence.is_kept_by_a_variable):
+    is_not_the_calls_own = evidence.is_lost or evidence.is_kept_by_a_variable
+    if cause.has_an_end and cause.calls and is_not_the_calls_own:
         return False
     if cause.users_code and cause.users_code not in seen.users_lines:
         return False

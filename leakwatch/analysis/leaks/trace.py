@@ -122,14 +122,14 @@ class Trace:
             for lasting in (total, measured):
                 if not (measured and lasting and _is_conclusive(lasting, least, length)):
                     continue
-                if found := self._suspect_from(metric, groups, first, measured, lasting):
+                recurring = {it: g for it, g in groups.items() if _has_recurred(it, g, lasting)}
+                if found := self._suspect_from(metric, recurring, first, measured, lasting):
                     return found
         return None
 
     def suspect_so_far(self, metric: Metric, total: Growth) -> Suspect | None:
         """The lines that have grown with a young total, however short the trace."""
-        groups = self._growing(metric, 0, 3)
-        return self._suspect_from(metric, groups, 0, total, total) if groups else None
+        return self._suspect_from(metric, self._growing(metric, 0, 3), 0, total, total)
 
     def largest(self, metric: Metric) -> tuple[Line, float] | None:
         """The line with the most live bytes just now."""
@@ -189,8 +189,7 @@ class Trace:
         enough."""
         rates: dict[Source, float] = {}
         for group, growth in groups.items():
-            counts = any(self._counts_since(source, metric, lasting.start) for source in group)
-            if counts and _has_recurred(group, growth, lasting):
+            if any(self._counts_since(source, metric, lasting.start) for source in group):
                 gains = {source: self._gain(source, first) for source in group}
                 per_gain = growth.per_second / sum(gains.values())
                 rates |= {source: gain * per_gain for source, gain in gains.items()}

@@ -131,7 +131,8 @@ def _garbage_at_next_collection(evidence: Evidence) -> int | None:
     seen = evidence.inspection
     if not (seen.collector_enabled and 0 < seen.garbage_share < FULL_COLLECTION_SHARE):
         return None
-    ceiling = evidence.growth.amount * FULL_COLLECTION_SHARE / seen.garbage_share
+    so_far = max(evidence.growth.amount, evidence.process_gain)  # some is older than the growth
+    ceiling = so_far * FULL_COLLECTION_SHARE / seen.garbage_share
     return round(ceiling) if ceiling < LARGE_SHARE * evidence.process_bytes else None
 
 
