@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from html import unescape
 from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,6 +14,7 @@ import pytest
 
 from benchmarks.made_up import leak, process_report
 from leakwatch.analysis.merge import merge
+from leakwatch.analysis.oom.account import NAMES
 from leakwatch.analysis.roster import relabel
 from leakwatch.outputs.html.charts import HEIGHT, WIDTH
 from leakwatch.outputs.html.page import render
@@ -86,6 +88,7 @@ def curve(html):
         ("gpu", "GPU memory"),
         ("shared_memory", "shared memory"),
         ("descriptors", "descriptors"),
+        ("mappings", "mappings"),
     ],
 )
 def test_a_run_that_died_of_memory_is_never_green(resource, name):
@@ -105,10 +108,26 @@ def test_the_answer_comes_first_then_the_curve_the_bar_and_the_line():
     assert sorted(parts, key=html.index) == parts
 
 
-def test_descriptors_are_counted():
-    html = page(died(resource="descriptors", used=1024, limit=1024, requested=None, uses=()))
+@pytest.mark.parametrize("resource", ["descriptors", "mappings"])
+def test_a_count_is_not_shown_or_drawn_as_bytes(resource):
+    html = page(died(resource=resource, used=1024, limit=1024, requested=None, uses=()))
     assert "<b>1,024</b> in use" in html
     assert 'class="bar"' not in html
+    assert "1 KiB" not in html
+    assert set(curve(html)) == {1}
+
+
+def test_memory_that_is_not_the_programs_data_has_pale_rows_of_its_own():
+    background = [Use(100 * MIB, holder=name, kind=kind) for kind, name in NAMES.items()]
+    html = page(died(uses=(USES[0], *background, USES[1])))
+    rows = re.findall(r'class="swatch \w+( pale)?">.*?<td>(.*?)\n', html, re.S)
+    assert [unescape(name) for is_pale, name in rows if is_pale] == [*NAMES.values()]
+    assert not rows[0][0]
+
+
+def test_a_peak_that_leakwatch_raised_is_given_beside_the_programs_own():
+    html = page(replace(HEALTHY, peaks=(replace(PEAK, with_leakwatch=2 * GIB),)))
+    assert "peak 1.6 GiB (2 GiB while leakwatch looked at the heap)" in html
 
 
 def test_a_killed_run_is_not_green_either():
@@ -182,6 +201,68 @@ def test_a_suspicion_is_nowhere_called_a_leak(state):
     assert not re.search(r"(?i)(?<!suspected )\bleak\b", shown)
 
 
+def page_of(*findings, **process):
+    return page(merge([process_report(1, "main", findings=findings, **process)]))
+
+
+def test_a_finding_has_its_other_holders_its_native_holder_and_its_holes():
+    html = page_of(
+        leak(other_holders=("Maze.actions", "Maze.goals"), native_holder="Cache<int>", holes=0.46)
+    )
+    assert re.findall("<p><b>([^<]*):</b> (.*?)</p>", html) == [
+        ("And by", "Maze.actions, Maze.goals"),
+        ("Kept by", "Cache&lt;int&gt;"),
+        ("Holes", "46% of this is freed memory between its blocks"),
+    ]
+    assert "Kept by" in page_of(leak(kind="native", holder=None, native_holder="Cache"))
+    assert not re.search("And by|Kept by|Holes", page_of(leak()))
+
+
+@pytest.mark.parametrize(("lost", "tags"), [(True, ["lost"]), (False, ["not lost"]), (None, [])])
+def test_memory_is_called_lost_or_not_only_if_that_is_known(lost, tags):
+    html = page_of(leak(kind="native", holder=None, lost=lost))
+    assert re.findall('<span class="tag">(.*?)<', html) == ["native", *tags]
+
+
+def test_the_line_that_stores_comes_first():
+    sites = (SITE, replace(SITE, line=70), replace(SITE, line=90, action="stores"))
+    html = page_of(leak(sites=sites))
+    parts = ["<h3>Stored at train.py:90", "<h3>train.py:88", "<h3>Held by", "<h3>train.py:70"]
+    assert sorted(parts, key=html.index) == parts
+    assert html.count("Stored at") == 1
+
+
+def test_an_undecided_finding_leads_a_bounded_one_and_is_not_called_a_leak():
+    level = leak(verdict="bounded", kind="allocator", active=False, id=2)
+    html = page_of(level, leak(verdict="undecided", kind="unexplained"), rising=True)
+    assert re.search(r'<header class="undecided">\s*<h1>Undecided</h1>\s*<p>growth in main', html)
+    assert re.findall(r'<section class="(\w+)">', html) == ["undecided", "bounded"]
+    assert "<b>undecided</b><br><small>180 MiB/min" in html
+    assert not re.search(r"(?i)\bleak\b", html.partition("</style>")[2])
+
+
+@pytest.mark.parametrize(
+    ("rising", "words"), [(True, "is still rising, by 300 MiB so far"), (False, "gained 300 MiB")]
+)
+def test_an_undecided_process_says_how_much_it_has_gained(rising, words):
+    html = page_of(verdict="undecided", rising=rising, gained_bytes=300 * MIB)
+    assert words in html.partition("</header>")[0]
+    assert words in html.partition("<h2>Processes")[2]
+
+
+def test_a_run_that_a_leak_killed_is_not_said_to_be_too_young_to_tell():
+    young = (Process(1, "main", gained_bytes=300 * MIB),)
+    assert "too early" not in page(replace(died(why="leak"), verdict="undecided", processes=young))
+
+
+def test_a_rising_worker_gets_a_row_among_many():
+    workers = [process_report(n, index=n, rising=n == 99) for n in range(2, 100)]
+    last = workers[-1].processes[0]
+    workers[-1] = replace(workers[-1], processes=(replace(last, verdict="undecided"),))
+    html = page(merge([process_report(1, "main"), *workers]))
+    assert "env runner 99 is still rising" in html.partition("<h2>Processes")[2]
+
+
 def ranks(findings_of):
     """1,024 of them, with the same eight pids on every host."""
     parts = [process_report(100 + n % 8, "main", findings=findings_of(n)) for n in range(1024)]
@@ -220,7 +301,10 @@ def test_a_users_text_stays_text():
     use = Use(GIB, holder=evil, sites=(site,), processes=(evil,))
     report = died(process=evil, limit_source=evil, at=site, uses=(use,), cause=evil, evidence=evil)
     finding = leak(sites=(site, site), holder=evil, cause=f"`{evil}`", fix=evil)
+    finding |= {"other_holders": (evil, f"\n{evil}"), "native_holder": evil}
     other = relabel(process_report(1, evil, findings=[finding]), node=evil)
+    rising = process_report(1, evil, verdict="undecided", rising=True)
+    assert "<script" not in page(merge([rising]))
     assert "<script" not in page(replace(merge([other]), notes=(evil,)))
     assert "<script" not in page(replace(report, peaks=(replace(PEAK, process=evil),)))
 

@@ -11,7 +11,12 @@ from leakwatch.support import units
 FAR_RATIO = 3
 
 _SOURCES = {"ulimit -v": "address space", "ulimit -d": "address space", "/dev/shm": "shared memory"}
-_RESOURCES = {"gpu": "GPU memory", "shared_memory": "shared memory", "descriptors": "descriptors"}
+_RESOURCES = {
+    "gpu": "GPU memory",
+    "shared_memory": "shared memory",
+    "descriptors": "descriptors",
+    "mappings": "mappings",
+}
 
 
 class LimitLine(NamedTuple):

@@ -15,6 +15,7 @@ from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import device_chart, is_about_a_device
+from leakwatch.outputs.html.finding import keeping_rows, leading_and_other_sites
 from leakwatch.outputs.html.picture import picture
 from leakwatch.outputs.html.processes import process_rows
 from leakwatch.outputs.html.series import Series, read_series
@@ -52,14 +53,20 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["with_code"] = _with_code
-    helpers = (masked_source, node_name, picture, place, process_rows, short_path, source_lines)
+    helpers = (
+        keeping_rows, leading_and_other_sites, masked_source, node_name, picture, place,
+        process_rows, short_path, source_lines,
+    )  # fmt: skip
     environment.globals.update({each.__name__: each for each in helpers})
     environment.globals.update(text=text, usage_text=usage_text, units=units)
     return environment.get_template("page.html")
 
 
 def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
-    findings = text.surest_first(report.findings)
+    # The findings that the headline speaks of come first.
+    findings = sorted(
+        text.surest_first(report.findings), key=lambda it: it.verdict != report.verdict
+    )
     growing = [finding.process for finding in findings]
     focus = [*growing, *(process.name for process in report.processes), ""][0]
     unreadable: list[int] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from leakwatch.model.readings import MIB
 from leakwatch.outputs import text
 from leakwatch.report import Finding, Peak, Process, Report
 
@@ -15,8 +16,17 @@ MOST_ROWS = 24
 class Row:
     process: Process
     verdict: str
-    finding: Finding | None  # its worst
+    finding: Finding | None  # the one behind its verdict
     peak: Peak | None
+
+    @property
+    def why_undecided(self) -> str:
+        """The closing line that this process would get alone, if its memory has risen."""
+        process = self.process
+        has_risen = process.rising or (process.gained_bytes or 0) >= MIB
+        if not (process.alive and self.verdict == "undecided" and has_risen):
+            return ""
+        return text.leak_summary(Report(processes=(process,))).removeprefix("undecided: ")
 
 
 def process_rows(report: Report) -> tuple[list[Row], Counter[str]]:
@@ -29,14 +39,16 @@ def process_rows(report: Report) -> tuple[list[Row], Counter[str]]:
         order[death.node, death.pid] = -1
     peaks = {(each.node, each.pid): each for each in report.peaks if each.resource == "memory"}
 
-    def priority(process: Process) -> tuple[int, bool, int]:
+    def priority(process: Process) -> tuple[int, bool, bool, int]:
         size = process.vitals.own_bytes if process.vitals else 0
         is_main = process is report.processes[0]
-        return order.get((process.node, process.pid), len(order)), not is_main, -size
+        place = order.get((process.node, process.pid), len(order))
+        return place, not is_main, not (process.alive and process.rising), -size
 
     rows = []
     for process in sorted(report.processes, key=priority):
         own = findings.get(key := (process.node, process.pid), [])
         verdict = "suspected leak" if text.is_suspicion(own) else process.verdict
-        rows.append(Row(process, verdict, next(iter(own), None), peaks.get(key)))
+        leading = next((each for each in own if each.verdict == process.verdict), None)
+        rows.append(Row(process, verdict, leading, peaks.get(key)))
     return rows[:MOST_ROWS], Counter(row.verdict for row in rows[MOST_ROWS:])
