@@ -41,6 +41,7 @@ class Run:
         self.cycle_seconds = float("inf")
         self.steps = lambda seconds: 1 + seconds * STEPS_PER_SECOND
         self.free = lambda _: 0  # what malloc keeps, beside the heap
+        self.work = lambda _: 0  # the call stack that the steps come from
         self.first_leak = None
         self.inspection = None
         self._random, self._baseline = random.Random(seed), None
@@ -62,10 +63,22 @@ class Run:
             self.seconds += gap
         return self
 
+    def end(self):
+        """As a monitor does when its run is over."""
+        self.judge.add(self._reading())
+        for suspect in self.judge.review():
+            if suspect.is_early:
+                self._explain(suspect)
+        self.judge.close()
+        return self
+
+    def _explain(self, suspect):
+        self.judge.conclude(suspect, self.inspection or inspection_of(suspect.lines))
+
     def _review(self):
         self._next_review = self.seconds + self.watching.review_seconds(self.seconds)
         for suspect in self.judge.review():
-            self.judge.conclude(suspect, self.inspection or inspection_of(suspect.lines))
+            self._explain(suspect)
             if self.first_leak is None and self.judge.verdict == "leak":
                 self.first_leak = self.seconds
 
@@ -86,7 +99,7 @@ class Run:
         else:
             self._baseline, self._samples = None, {}
         self._held = held
-        moment = Moment(now, int(self.steps(now)), int(now / self.cycle_seconds))
+        moment = Moment(now, int(self.steps(now)), int(now / self.cycle_seconds), self.work(now))
         vitals = Vitals(anonymous, anonymous, heap_bytes=heap, allocator_free_bytes=self.free(now))
         return Reading(moment, vitals, traced, SAMPLE_BYTES)
 
