@@ -92,6 +92,13 @@ def test_a_librarys_known_cache_is_bounded_only_below_its_ceiling(mebibytes, ver
     assert (finding.verdict, "oneDNN" in finding.cause) == (verdict, True)
 
 
+def test_rising_peaks_keep_their_cause_when_they_have_a_line():
+    site = Site("a.py", 1, "f")
+    finding = finding_of(metrics.PEAKS, 400 * MIB, sites={LINE: site})
+    assert (finding.kind, finding.sites) == ("unexplained", (site,))
+    assert "each cycle needs more than the one before" in finding.cause
+
+
 @pytest.mark.parametrize(("patience", "findings"), [(COMPILING, 1), (ORDINARY, 2)])
 def test_a_compilers_thread_is_part_of_the_line_that_it_works_for(patience, findings):
     thread = Line("libcompiler.so")

@@ -14,13 +14,23 @@ from leakwatch.analysis.leaks.verdict import decide
 from leakwatch.analysis.merge import merge
 from leakwatch.libraries.known_leaks import KNOWN_LEAKS
 from leakwatch.libraries.library import KnownLeak
-from leakwatch.model.readings import Call, CalledPackages, Cycle, Holder, Inspection, Line, Moment
+from leakwatch.model.readings import (
+    Blocks,
+    Call,
+    CalledPackages,
+    Cycle,
+    Holder,
+    Inspection,
+    Line,
+    Moment,
+)
 from leakwatch.outputs.text import message
 from leakwatch.report import Finding, Frame, Limit, Node, Package, Report, Site, Vitals
 
 SOLVER, WRAPPER, ARRAYS = (Package(name, "1.2.0") for name in ("solver", "wrapper", "arrays"))
 GROWTH = Growth(Moment(0), Moment(20, 100), 0, 20 * MIB, MIB, MIB / 5, 0.1, 10)
 LINE = Frame("/app/train.py", 7, "step")
+LOST = {Line(LINE.file, LINE.line): Blocks(native_bytes=MIB, lost_bytes=MIB)}
 
 
 def finding_of(kind, called=(), native=(), holder=None, seen=None, **more):
@@ -37,21 +47,20 @@ def call(line, package, extension="core.so"):
     return Call(Site(LINE.file, line, "step", action="keeps"), "", extension, package)
 
 
-def test_native_memory_is_put_down_to_the_package_that_asked_for_it():
-    finding = finding_of("native", [(WRAPPER, "solve")], [SOLVER])
+def test_lost_native_memory_is_put_down_to_the_package_that_asked_for_it():
+    finding = finding_of("native", [(WRAPPER, "solve")], [SOLVER], seen={"blocks": LOST})
     assert message([finding]).splitlines()[2:] == [
         "  package  solver 1.2.0",
-        "  cause    Nothing in your code was found to keep this: native code in solver 1.2.0 "
-        "allocates this memory and has not freed it.",
+        "  cause    No pointer leads to this memory any more: native code in solver 1.2.0 "
+        "has lost it.",
         "  fix      Upgrade solver from 1.2.0, or wrapper 1.2.0, through which you call it; if its "
-        "newest release does this too, close or remake the object that this line uses, look for a "
-        "setting that limits what it keeps, and report it upstream with the stacks in leakwatch's report.",
+        "newest release does this too, report it upstream with the stacks in leakwatch's report.",
     ]
     assert Report.from_dict(Report(findings=(finding,)).to_dict()).findings == (finding,)
 
 
 def test_a_library_that_no_package_installed_is_not_put_down_to_its_caller():
-    finding = finding_of("native", [(WRAPPER, "render")])
+    finding = finding_of("native", [(WRAPPER, "render")], seen={"blocks": LOST})
     assert (finding.package, "Upgrade" in finding.fix) == (None, False)
 
 
@@ -118,9 +127,7 @@ def test_the_line_that_stores_comes_second_unless_it_is_the_first(allocating, st
 def test_nobody_is_told_to_empty_a_container_that_only_native_code_can_name():
     holder = Holder("model.table.<Pool>", "dict", packages=(SOLVER,))
     fix = finding_of("retained", [(SOLVER, "read")], holder=holder).fix
-    assert fix.endswith(
-        "until a release mends it, remake `model.table`, or its owner, now and then."
-    )
+    assert fix.startswith("Now and then, remake `model.table`, or its owner; ")
 
 
 def test_compiling_again_and_again_is_the_callers_doing():

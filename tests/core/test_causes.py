@@ -1,10 +1,19 @@
+import re
 from dataclasses import replace
 
 import pytest
 
 from leakwatch.analysis.leaks.causes import CAUSES, describe, recognise
 from leakwatch.analysis.leaks.evidence import Evidence
-from leakwatch.model.readings import Blocks, Call, CalledPackages, Cycle, Holder, Inspection
+from leakwatch.model.readings import (
+    Blocks,
+    Call,
+    CalledPackages,
+    Cycle,
+    Holder,
+    Inspection,
+    NativeHolder,
+)
 from leakwatch.report import Finding, Frame, Package, Site
 
 
@@ -26,8 +35,36 @@ def within(name, example):
     return replace(example, beneath=CalledPackages((package,), (package,)))
 
 
+def written(code, example):
+    """The example in a program that has this line of code."""
+    patterns = (each.users_code for each in CAUSES if each.users_code)
+    lines = {it: Site("a.py", 3, "f", source=code) for it in patterns if re.search(it, code)}
+    return replace(example, inspection=replace(example.inspection, users_lines=lines))
+
+
+def kept_by(*classes, variable="", package=None):
+    blocks = Blocks(native_bytes=1, variables_bytes=bool(variable))
+    holder = NativeHolder(classes, variable, package)
+    return evidence(
+        "native", seen={"blocks": {"a line": blocks}, "native_holders": {"a line": holder}}
+    )
+
+
+LOST = evidence("native", seen={"blocks": {"a line": Blocks(native_bytes=1, lost_bytes=1)}})
+TRACING = evidence(
+    "native",
+    frame=(
+        "tensorflow/python/eager/polymorphic_function/tracing_compilation.py",
+        "_create_concrete_function",
+    ),
+)
+COMPILING = evidence("native", frame=("jax/_src/compiler.py", "compile_or_get_cached"))
+PREDICTING = evidence("native", frame=("keras/src/engine/training.py", "predict"))
+SHUFFLING = kept_by("tensorflow::data::ShuffleDatasetOpBase::ShuffleDatasetBase::Iterator")
+CACHING = kept_by("tensorflow::data::MemoryCache")
 SOLVER = Package("solver", "1.0")
 CALLS = tuple(Call(Site("a.py", 2, "f"), "", name, Package(name, "1.0")) for name in "ab")
+# Causes that share a name have a list, with an example for each.
 EXAMPLES = {
     "read-ahead": within(
         "pyarrow", evidence("native", native="libparquet.so: parquet::Reader::Next")
@@ -48,22 +85,40 @@ EXAMPLES = {
     "a package's cycles": evidence("garbage", seen={"cycle": Cycle("Clip.clip", SOLVER)}),
     "a package's lost reference": evidence("unowned", seen={"keepers": CALLS[:1]}),
     "lost among several": evidence("unowned", seen={"keepers": CALLS}),
-    "a package's native memory": within("solver", evidence("native")),
+    "a package's lost memory": within("solver", LOST),
+    "lost memory": LOST,
+    "a package's variable": kept_by(variable="libsolver.so: plans", package=SOLVER),
+    "a library's variable": kept_by("Plan", variable="mine.so: plans"),
+    "inside a package's object": within("solver", evidence("native", is_native_container=True)),
+    "inside an object": evidence("native", is_native_container=True),
+    "growing model": [
+        evidence("native", frame=("lightgbm/basic.py", "update")),
+        evidence("native", frame=("xgboost/core.py", "update")),
+        evidence("native", frame=("catboost/core.py", "_train")),
+    ],
+    "shuffle buffer": [written("data = data.shuffle(100_000)", SHUFFLING), SHUFFLING],
+    "cached dataset": written("data = data.cache()", CACHING),
+    "a model for each fold": evidence(
+        "native", frame=("keras/src/backend/tensorflow/trainer.py", "train_step")
+    ),
+    "predict in a loop": written("scores = model.predict(state)", PREDICTING),
     "a package's processes": within("solver", evidence("processes", frame=("solver/a.py", "fit"))),
     "output cache": evidence("retained", path=[("Out", "output cache")]),
     "last traceback": evidence("gpu", path=[("sys.last_traceback", "last traceback")]),
     "memo": evidence("retained", path=[(".pickler", "Pickler")]),
     "autograd graph": evidence("retained", has_graph=True),
     "figures": evidence("retained", path=[(".Gcf", "type"), (".figs", "OrderedDict")]),
-    "models": evidence("retained", entry_types=("keras.src.layers.layer.Layer",)),
-    "retracing": evidence(
-        "native",
-        frame=(
-            "tensorflow/python/eager/polymorphic_function/tracing_compilation.py",
-            "_create_concrete_function",
-        ),
-    ),
-    "recompiling": evidence("native", frame=("jax/_src/compiler.py", "compile_or_get_cached")),
+    "models": [
+        evidence("retained", entry_types=("keras.src.layers.layer.Layer",)),
+        evidence("retained", entry_types=("torch.nn.modules.module.Module",)),
+    ],
+    "retracing": written("@tf.function", TRACING),
+    "retracing in a library": TRACING,
+    "recompiling": [
+        evidence("native", frame=("torch/_dynamo/convert_frame.py", "_compile")),
+        written("step = jax.jit(update)", COMPILING),
+        COMPILING,
+    ],
     "kernel cache": evidence("native", native="libtorch_cpu.so: Xbyak::a::alloc"),
     "graph growth": evidence(
         "native", frame=("tensorflow/python/framework/ops.py", "_create_c_op")
@@ -72,7 +127,10 @@ EXAMPLES = {
     "exit handlers": evidence("unowned", seen={"exit_handlers_grew": True}),
     "unbounded cache": evidence("retained", path=[("._feature_cache", "dict")]),
     "backlog": evidence("retained", path=[(".batches", "SimpleQueue")]),
-    "state never reset": evidence("retained", path=[(".auc", "BinaryAUROC"), (".preds", "list")]),
+    "state never reset": [
+        evidence("retained", frame=("torchmetrics/metric.py", "update")),
+        evidence("retained", path=[(".auc", "BinaryAUROC"), (".preds", "list")]),
+    ],
     "exceptions": evidence("retained", entry_types=("builtins.traceback",)),
     "collector disabled": evidence("garbage", seen={"collector_enabled": False}),
     "cycles": evidence("garbage", seen={"garbage_types": ("Episode",)}),
@@ -87,6 +145,9 @@ EXAMPLES = {
     "descriptors": evidence("descriptors", seen={"commonest_descriptor": "/data/{x}"}),
     "processes": evidence("processes"),
     "preallocated buffer": evidence("filling", "bounded"),
+    "pinned holes": evidence("allocator", path=[(".losses", "list")]),
+    "another allocator's holes": replace(evidence("allocator"), has_other_allocator=True),
+    "rising peaks": replace(evidence("unexplained"), is_of_peaks=True),
     "allocator arenas": evidence("allocator", "bounded"),
     "copy on write": evidence("copy_on_write", "bounded"),
     "mapped file": evidence("mapped", "bounded"),
@@ -103,12 +164,33 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: cause.name)
 def test_each_cause_is_recognised_and_has_one_sentence_of_each(cause):
-    example = EXAMPLES[cause.name]
-    assert recognise(example).name == cause.name
+    examples = EXAMPLES[cause.name]
+    examples = examples if isinstance(examples, list) else [examples]
+    (example,) = [each for each in examples if recognise(each) is cause]
     finding = describe(Finding("leak", example.kind), cause, example)
     for sentence in (finding.cause, finding.fix):
         assert sentence.endswith(".")
         assert ". " not in sentence
+
+
+@pytest.mark.parametrize(
+    ("example", "call", "with_it", "without_it"),
+    [
+        (TRACING, "`tf.function`", "@tf.function", "model.fit(data)"),
+        (COMPILING, "Jit", "step = jax.jit(update)", "jax.lax.scan(step, state, batches)"),
+        (PREDICTING, "`predict`", "model.predict(state)", "agent.act(state)"),
+        (SHUFFLING, "`shuffle`", "data.shuffle(100_000)", "random.shuffle(names)"),
+        (CACHING, "`cache`", "data.cache()", "data = load()"),
+    ],
+)
+def test_a_call_is_named_only_if_the_users_code_has_it(example, call, with_it, without_it):
+    def advice(code):
+        seen = written(code, example)
+        finding = describe(Finding("leak", seen.kind, sites=seen.sites), recognise(seen), seen)
+        return f"{finding.cause} {finding.fix}".lower()
+
+    assert call.lower() in advice(with_it)
+    assert call.lower() not in advice(without_it)
 
 
 @pytest.mark.parametrize("name", [".memory", ".memories", ".cached_rewards"])

@@ -80,6 +80,23 @@ def test_fail_on_leak(call, status):
     assert json.loads(program.output.splitlines()[-1]) == program.report
 
 
+@pytest.mark.parametrize(("keeps", "status"), [(True, 1), (False, 0)])
+@pytest.mark.fast_clock
+def test_fail_on_leak_passes_no_run_that_ends_rising(keeps, status):
+    """With no steps, a leak takes a minute to be called one."""
+    source = f"""
+        import os, tests.fast_time as time
+        kept, began = [], time.monotonic()
+        while (seconds := time.monotonic() - began) < 20:
+            while len(kept) < 50 * seconds:
+                kept.append(os.urandom(40_000 * {keeps}))
+            time.sleep(0.02)
+    """
+    program = run(source, launcher=(*RUN, "--fail-on-leak"), status=status)
+    assert program.report["verdict"] == ("undecided" if keeps else "stable")
+    assert ("is still rising" in program.output) == keeps
+
+
 @pytest.mark.fast_clock
 def test_a_killed_program_gets_its_last_diagnosis_and_rates_by_time():
     source = LEAKS + "    work(True, 'leak'); print('dying', flush=True); os.kill(os.getpid(), 9)"

@@ -64,17 +64,71 @@ def test_one_finding_in_sixteen_workers_is_one_message(said):
     assert message.startswith("leakwatch: suspected leak in 15 processes (env worker 0, ")
 
 
-def test_each_change_is_told_once(said):
+def test_a_leak_gets_one_message_and_one_confirmation_and_may_be_withdrawn(said):
     console = Console(log.log)
-    states = [{}, {}, {"confidence": "confirmed"}, {"confidence": "confirmed", "active": False}]
-    for state in states:
-        console.update(with_workers(1, 1, **state), 0)
-    console.update(with_workers(1, 0), 0)
-    first, confirmed, stopped, withdrawn = said.messages
+    for confidence in ("suspected", "confirmed"):
+        for active in (True, True, False, True):
+            console.update(with_workers(1, 1, confidence=confidence, active=active), 0)
+    for _ in range(2):
+        console.update(with_workers(1, 0), 0)
+    first, confirmed, withdrawn = said.messages
     assert first.startswith("leakwatch: suspected leak")
     assert confirmed.startswith("leakwatch: confirmed: leak")
-    assert stopped.endswith("now stopped")
     assert withdrawn.startswith("leakwatch: withdrawn")
+
+
+@pytest.mark.parametrize("end", ["confirmed", "finished"])
+def test_a_better_explanation_waits_for_the_confirmation_or_the_end(said, end):
+    console = Console(log.log)
+    for holder in (None, "registry", "Maze.trace"):
+        console.update(with_workers(1, 1, holder=holder), 0)
+    assert len(said.messages) == 1
+    last = with_workers(1, 1, confidence="confirmed" if end == "confirmed" else "suspected")
+    for _ in range(2):
+        console.update(replace(last, state="finished") if end == "finished" else last, 1)
+    in_full = [message for message in said.messages if "\n" in message]
+    assert ["held by  Maze.trace" in message for message in in_full] == [False, True]
+
+
+def test_a_leak_that_is_found_anew_in_each_epoch_is_told_and_withdrawn_once(said):
+    console = Console(log.log)
+    for epoch in range(1, 5):
+        console.update(with_workers(1, 1, id=epoch), epoch)
+        console.update(with_workers(1, 0), epoch)
+    assert [message.split()[1] for message in said.messages] == ["suspected", "withdrawn:"]
+
+
+def test_a_second_leak_gets_its_own_message(said):
+    console, other = Console(log.log), leak(id=2, holder="log", sites=(Site("log.py", 4, "add"),))
+    for findings in ([leak()], [leak(), other]):
+        console.update(merge([process_report(1, "main", findings=findings)]), 0)
+    assert [message.splitlines()[2].split()[2] for message in said.messages] == [
+        "Maze.trace",
+        "log",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rising", "line"),
+    [
+        (
+            True,
+            "main is still rising, by 40 MiB so far, and it cannot be told yet whether that is a leak",
+        ),
+        (False, "too early to tell a leak from warm-up; gained 40 MiB so far"),
+    ],
+)
+def test_an_undecided_run_says_how_much_it_has_gained(rising, line):
+    main = process_report(1, "main", verdict="undecided", rising=rising, gained_bytes=40 * MIB)
+    assert text.summary(merge([main])) == f"leakwatch: undecided: {line}"
+
+
+@pytest.mark.parametrize(("mib_per_minute", "has_doubt"), [(9, True), (8, False)])
+def test_stable_admits_that_a_leak_it_cannot_rule_out_would_fill_the_limit_in_a_day(
+    mib_per_minute, has_doubt
+):
+    report = merge([process_report(1, "main", rules_out_per_second=mib_per_minute * MIB / 60)])
+    assert ("too short or too noisy" in text.summary(report)) == has_doubt
 
 
 @pytest.mark.parametrize(("gibibytes", "warnings"), [(100, 1), (1, 0)])

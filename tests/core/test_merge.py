@@ -33,6 +33,19 @@ def test_a_helper_without_findings_does_not_change_the_verdict(main, helper):
 
 
 @pytest.mark.parametrize(
+    ("worker", "verdict"),
+    [
+        ({"rising": True}, "undecided"),
+        ({}, "bounded"),
+        ({"rising": True, "alive": False}, "bounded"),
+    ],
+)
+def test_a_live_worker_that_still_rises_holds_back_the_all_clear(worker, verdict):
+    main = process_report(1, "main", findings=[leak(verdict="bounded")])
+    assert merge([main, process_report(2, verdict="undecided", **worker)]).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("pattern", "is_ignored"),
     [
         *((p, True) for p in ["maze.py", "maze.py:31", "*/maze.py:*", "maze.py:step", "Maze.*"]),

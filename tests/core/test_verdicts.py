@@ -415,7 +415,7 @@ def test_a_rate_is_that_of_the_pages_which_are_written(written):
 
 
 @pytest.mark.parametrize("is_garbage", [True, False])
-def test_peaks_that_rise_over_a_level_floor_are_a_leak_only_if_they_are_garbage(is_garbage):
+def test_peaks_that_rise_over_a_level_floor_are_a_leak_and_say_whether_they_are_garbage(is_garbage):
     drops = list(accumulate(range(2, 20), initial=0))  # each tooth is a second longer than the last
 
     def tooth(now):
@@ -429,7 +429,7 @@ def test_peaks_that_rise_over_a_level_floor_are_a_leak_only_if_they_are_garbage(
     blocks = {line("render"): Blocks(object_bytes=MIB, garbage_bytes=MIB * is_garbage)}
     run.inspection = replace(inspection_of(blocks), blocks=blocks)
     leaks = [it.kind for it in run.until(90).judge.findings if it.verdict == "leak"]
-    assert leaks == ["garbage"] * is_garbage
+    assert leaks == ["garbage" if is_garbage else "unexplained"]
 
 
 @pytest.mark.parametrize("is_garbage", [True, False])

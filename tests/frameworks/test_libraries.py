@@ -14,6 +14,8 @@ from leakwatch.libraries import LIBRARIES, MODELS
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 each_library = pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.package)
+# Each release of Keras has one of these: before 2.13, up to 2.15, and from 3 on.
+KERAS_TRAINERS = ("keras/engine/", "keras/src/engine/", "keras/src/backend/tensorflow/")
 
 
 def packages_folder(library):
@@ -29,13 +31,18 @@ def is_a_class(name):
 
 
 def is_left_to_the_floors(name):
-    """Only `make floors` installs these."""
-    packages = ("gym", "tf_keras", "gymnasium.experimental.vector")
+    """The development requirements leave these out, so they are checked only where installed."""
+    packages = ("gym", "tf_keras", "gymnasium.experimental.vector", "catboost")
     package = next((each for each in packages if f"{name}.".startswith(f"{each}.")), None)
     try:
         return package and not importlib.util.find_spec(package)
     except ModuleNotFoundError:  # its parent is missing too
         return True
+
+
+def is_of_another_keras(file, library):
+    present = [each for each in KERAS_TRAINERS if (packages_folder(library) / each).exists()]
+    return present and file.startswith(KERAS_TRAINERS) and not file.startswith(tuple(present))
 
 
 @each_library
@@ -71,11 +78,15 @@ def test_what_is_said_of_torchs_models_and_optimizers():
 
 @each_library
 def test_its_files_and_functions_exist(library):
+    if is_left_to_the_floors(library.package):
+        pytest.skip(f"{library.package} is not installed")
     calls = [each for it in (*library.causes, *library.remedies) for each in it.calls]
     if library.package == "torch":
         calls += (*MODELS.optimizer_files, *MODELS.call_files, *MODELS.buffer_files)
     for call in (*library.compiler_files, *library.loader_files, *calls):
         name, _, function = call.partition(":")
+        if is_left_to_the_floors(name.partition("/")[0]) or is_of_another_keras(name, library):
+            continue
         file = packages_folder(library) / name
         assert file.exists(), call
         assert not function or re.search(rf"def {function}\(", file.read_text()), call
