@@ -64,6 +64,13 @@ def test_no_shape_of_rise_gets_an_all_clear_but_its_level_twin_does(row, curve, 
     assert run_with(row, until(4, curve), tooth, seed).until(45).judge.verdict in ALL_CLEAR
 
 
+def test_a_rise_gets_no_all_clear_when_tall_teeth_blur_it_for_a_moment():
+    """With this seed, the readings miss the troughs for a while after the first minute."""
+    tooth = teeth(200 * MIB, 1.2302848006205767)
+    run = run_with("untraced", slope(5.921161342593998 * MIB), tooth, seed=13)
+    assert not {run.until(seconds).judge.verdict for seconds in range(30, 90)} & ALL_CLEAR
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_rising_peaks_over_a_level_floor_get_no_all_clear(seed):
     run = Run({"episode": episodes(slope(4 * MIB))}, seed=seed)
@@ -71,6 +78,16 @@ def test_rising_peaks_over_a_level_floor_get_no_all_clear(seed):
     (finding,) = run.judge.findings
     assert (finding.verdict, finding.per_second) == ("leak", pytest.approx(4 * MIB, rel=0.25))
     assert "each cycle needs more than the one before" in finding.cause
+
+
+@settings(max_examples=15)
+@given(curves(), st.floats(3, 8), st.integers(0, 10**6))
+def test_no_shape_of_rising_peaks_gets_an_all_clear_but_its_level_twin_does(curve, period, seed):
+    def run_of(height):
+        return Run({"episode": episodes(lambda now: 3 * height(now), period)}, seed=seed)
+
+    assert not verdicts(run_of(curve), 60, 100) & ALL_CLEAR
+    assert run_of(lambda _: curve(60)).until(60).judge.verdict == "stable"
 
 
 @pytest.mark.parametrize("seed", range(3))
