@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import struct
 from array import array
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,8 @@ from leakwatch.support.files import read_bytes
 
 # The program is not paused for a scan. One that takes more CPU time than this gives no block up for lost.
 SCAN_SECONDS = 3.0
+# As in copy.c, which lists no more.
+MOST_HANDLES = 2**17
 
 _ANSWER = struct.Struct("QQ16Q")
 _ALL_BITS = 2**64 - 1
@@ -28,9 +31,9 @@ def find_keepers(
     copy: HeapCopy, most_bytes: int, sizes: Mapping[int, int], handles: Iterable[tuple[int, int]]
 ) -> dict[int, Keeper]:
     """`sizes` has the blocks that are sought, by address. `handles` are those of the copy that count."""
-    addresses = sorted(sizes)
+    addresses, was_swapped = sorted(sizes), _has_swapped_pages()
     answers = native.scan_pointers(
-        read_bytes("/proc/self/maps"),
+        b"/proc/self/maps",
         array("Q", chain.from_iterable((it ^ _ALL_BITS, sizes[it]) for it in addresses)),
         array("Q", chain.from_iterable(handles)),
         copy.addresses,
@@ -39,10 +42,19 @@ def find_keepers(
         min(most_bytes, spare_bytes()),
     )
     named: dict[tuple[int, ...], Keeper] = {}
-    keepers = {}
+    keepers: dict[int, Keeper] = {}
     for address, answer in zip(addresses, _ANSWER.iter_unpack(answers), strict=True):
         keepers[address] = named[answer] = named.get(answer) or _keeper(*answer)
-    return keepers
+    has_all_handles = copy.is_whole and len(copy.handles) < 2 * MOST_HANDLES
+    if has_all_handles and not (was_swapped or _has_swapped_pages()):
+        return keepers
+    unknown = Keeper(KeeperKind.OTHER_MEMORY)
+    return {at: unknown if it.kind is KeeperKind.NOTHING else it for at, it in keepers.items()}
+
+
+def _has_swapped_pages() -> bool:
+    """The scan leaves those where they are, and so misses the pointers in them."""
+    return bool(re.search(rb"\nVmSwap:\s+[1-9]", read_bytes("/proc/self/status")))
 
 
 def _size_as_owner(kind: ObjectType, size: int) -> int:

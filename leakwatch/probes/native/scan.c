@@ -2,11 +2,18 @@
  *
  * Any word that points into a block counts, as in LeakSanitizer. The search goes breadth first from all objects and
  * variables at once, so a block goes to the nearest. A pointer into the middle of a block is often a stale one, and so
- * is one on a stack or in other memory, so those only get what is left after that. */
+ * is one on a stack or in other memory, so those only get what is left after that.
+ *
+ * The program allocates meanwhile, and a new block, such as a list's new head, may be all that leads to the old ones. So
+ * before a block is called lost, the heap is walked again and all that is new in it is searched too. */
 #include "scan.h"
+
+#include "loader.h"
 
 /* A block this large is not searched if its first, middle and last window have no pointer: it is an array's data. */
 #define LARGE_BLOCK_BYTES (16 << 20)
+/* Before a block is called lost, this much of those is searched after all. That takes about a quarter of a second. */
+#define MOST_SKIPPED_BYTES ((size_t)512 << 20)
 /* Smaller blocks are read many at a time. */
 #define SMALL_BLOCK_BYTES 8192
 #define MOST_PIECES 512
@@ -43,24 +50,50 @@ typedef struct {
     } objects[MOST_CLASSES]; /* the nearest first */
 } Answer;
 
+#define COLUMNS_OF(scan) \
+    (Column *[]){&(scan)->regions, &(scan)->first_regions, &(scan)->chunks,  &(scan)->roots, &(scan)->objects, \
+                 &(scan)->queue,   &(scan)->put_off,       &(scan)->window, NULL}
+
 extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
 
-static uint32_t chunk_at(const Scan *scan, uintptr_t address) {
-    const Chunk *chunks = ITEMS(scan->chunks, Chunk);
+static size_t bytes_of(const Chunk *chunk) { return chunk->size / 8 * 8 + 8 * chunk->has_tail; }
+
+/* The last chunk that starts at this address or before it. */
+static Chunk *chunk_before(const Scan *scan, uintptr_t address) {
+    Chunk *chunks = ITEMS(scan->chunks, Chunk);
     size_t low = 0, high = COUNT(scan->chunks, Chunk);
-    if (!high || address < chunks[0].start || address >= chunks[high - 1].start + chunks[high - 1].size) return NONE;
+    if (!high || address < chunks[0].start) return NULL;
+    if (address >= chunks[high - 1].start) return &chunks[high - 1];
     while (high - low > 1) {
         size_t middle = (low + high) / 2;
         if (chunks[middle].start <= address) low = middle;
         else high = middle;
     }
-    return address - chunks[low].start < chunks[low].size && !chunks[low].is_free ? (uint32_t)low : NONE;
+    return &chunks[low];
+}
+
+static bool has_address(const Chunk *chunk, uintptr_t address) { return chunk && address - chunk->start < chunk->size; }
+
+/* A pointer to a block's tail is malloc's own if the next chunk is free. Otherwise it may be to the block's last field. */
+static uint32_t chunk_at(const Scan *scan, uintptr_t address) {
+    const Chunk *chunks = ITEMS(scan->chunks, Chunk), *chunk = chunk_before(scan, address);
+    if (!chunk || chunk->is_free) return NONE;
+    bool is_tail = address - chunk->start < bytes_of(chunk) && chunk + 1 < chunks + COUNT(scan->chunks, Chunk) &&
+                   chunk[1].start == chunk->start + bytes_of(chunk) + 8 && !chunk[1].is_free;
+    return has_address(chunk, address) || is_tail ? (uint32_t)(chunk - chunks) : NONE;
+}
+
+static void add_chunk(Scan *scan, Chunk chunk) {
+    Chunk *added = column_add(&scan->chunks, sizeof chunk);
+    chunk.root = chunk.object = NONE;
+    if (added) *added = chunk;
+    else scan->has_given_up = true;
 }
 
 /* Adds those that are none of glibc's, such as mappings and small objects. Both lists are in order of address. */
 static void add_sought(Scan *scan, const Given *sought, size_t count) {
     size_t known = COUNT(scan->chunks, Chunk), added = known;
-    for (size_t at = 0; at < count; at++) added += chunk_at(scan, ~sought[at].inverted_address) == NONE;
+    for (size_t at = 0; at < count; at++) added += !has_address(chunk_before(scan, ~sought[at].inverted_address), ~sought[at].inverted_address);
     if (!column_reserve(&scan->chunks, added * sizeof(Chunk))) {
         scan->has_given_up = true;
         return;
@@ -70,7 +103,7 @@ static void add_sought(Scan *scan, const Given *sought, size_t count) {
         uintptr_t address = ~sought[at].inverted_address;
         while (known && chunks[known - 1].start > address) chunks[--last] = chunks[--known];
         Chunk *before = known ? &chunks[known - 1] : NULL;
-        if (before && !before->is_free && address - before->start < before->size) before->is_sought = true;
+        if (has_address(before, address)) before->is_sought = true;
         else chunks[--last] = (Chunk){.start = address, .size = sought[at].number, .is_sought = true, .root = NONE, .object = NONE};
     }
     scan->chunks.size = added * sizeof(Chunk);
@@ -98,6 +131,7 @@ static bool is_int_of(Scan *scan, uintptr_t address, uintptr_t value) {
         PyVarObject head;
         digit digits[2];
     } copy;
+    if (address % 8 || !scan_region_at(scan, address)) return false; /* it may point into a device or a mapped file */
     return scan_read(scan, &(struct iovec){(void *)address, sizeof copy}, 1, &copy) == sizeof copy &&
            copy.head.ob_base.ob_type == &PyLong_Type && copy.digits[0] == (value & PyLong_MASK);
 }
@@ -126,11 +160,11 @@ static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t
 
 static size_t follow_range(Scan *scan, uintptr_t start, uintptr_t end, const Chunk *from) {
     size_t found = 0;
-    start = (start + 7) / 8 * 8;
-    for (uintptr_t next; start < end && !scan->has_given_up; start = next) {
+    for (start = (start + 7) / 8 * 8; start < end && !scan->has_given_up; start = scan->loaded.end) {
+        const Region *region = scan_region_from(&scan->regions, start);
+        if (!region || (start = Py_MAX(start, region->start)) >= end) break;
         const uintptr_t *words = scan_window(scan, start);
-        next = Py_MIN(end, words ? scan->loaded.end : (start / WINDOW_BYTES + 1) * WINDOW_BYTES);
-        if (words) found += follow(scan, words + start % WINDOW_BYTES / 8, (next - start) / 8, start, from);
+        if (words) found += follow(scan, words + start % WINDOW_BYTES / 8, (Py_MIN(end, scan->loaded.end) - start) / 8, start, from);
     }
     return found;
 }
@@ -150,11 +184,11 @@ static void find_roots(Scan *scan) {
 }
 
 /* Gives each pointer that lies within a Python object that object's node. A large object is a block, and a root too. */
-static void find_nodes(Scan *scan, const Py_buffer *nodes, const uint32_t *sizes) {
-    size_t count = COUNT(scan->roots, Pointer);
+static void find_nodes(Scan *scan, const Py_buffer *nodes, const Py_buffer *sizes) {
+    size_t count = COUNT(scan->roots, Pointer), types = (size_t)sizes->len / sizeof(uint32_t);
     for (Py_ssize_t node = 0; node < nodes->len / nodes->itemsize; node++) {
         uint64_t word = *(uint64_t *)((char *)nodes->buf + node * nodes->strides[0]);
-        uintptr_t start = word << 16 >> 16, end = start + sizes[word >> 48];
+        uintptr_t start = word << 16 >> 16, end = start + (word >> 48 < types ? ((uint32_t *)sizes->buf)[word >> 48] : 0);
         Pointer *pointers = ITEMS(scan->roots, Pointer);
         size_t low = 0, high = count;
         while (low < high) {
@@ -171,7 +205,8 @@ static void find_nodes(Scan *scan, const Py_buffer *nodes, const uint32_t *sizes
 
 static KeeperKind kind_of(const Scan *scan, const Pointer *pointer) {
     if (pointer->node != NONE) return PYTHON_OBJECT;
-    return pointer->address < scan_region_at(scan, pointer->address)->library_end ? VARIABLE : OTHER_MEMORY;
+    const Region *region = scan_region_at(scan, pointer->address);
+    return region && pointer->address < region->library_end ? VARIABLE : OTHER_MEMORY;
 }
 
 /* A list's links all have one class, which is noted once. */
@@ -185,8 +220,6 @@ static void note_class(Scan *scan, Chunk *chunk, uintptr_t first_word) {
     chunk->object = (uint32_t)COUNT(scan->objects, NativeObject) - 1;
 }
 
-static size_t bytes_of(const Chunk *chunk) { return chunk->size / 8 * 8 + 8 * chunk->has_tail; }
-
 static void follow_large(Scan *scan, Chunk *chunk) {
     uintptr_t start = chunk->start, end = start + bytes_of(chunk), middle = start + chunk->size / 2;
     const uintptr_t *words = scan_window(scan, start);
@@ -194,6 +227,7 @@ static void follow_large(Scan *scan, Chunk *chunk) {
     if (chunk->size < LARGE_BLOCK_BYTES || follow_range(scan, start, start + WINDOW_BYTES, chunk) ||
         follow_range(scan, middle, middle + WINDOW_BYTES, chunk) || follow_range(scan, end - WINDOW_BYTES, end, chunk))
         follow_range(scan, start, end, chunk);
+    else chunk->is_skipped = true;
 }
 
 static Chunk *queued(const Scan *scan, size_t place) { return &ITEMS(scan->chunks, Chunk)[ITEMS(scan->queue, uint32_t)[place]]; }
@@ -205,7 +239,8 @@ static size_t follow_small(Scan *scan, size_t first) {
     for (; count < MOST_PIECES && first + count < COUNT(scan->queue, uint32_t); count++) {
         const Chunk *chunk = queued(scan, first + count);
         if (chunk->size > SMALL_BLOCK_BYTES || (total += bytes_of(chunk)) > WINDOW_BYTES) break;
-        pieces[count] = (struct iovec){(void *)chunk->start, bytes_of(chunk)};
+        bool is_readable = chunk->has_tail || scan_region_at(scan, chunk->start); /* a sought mapping may be of a device */
+        pieces[count] = (struct iovec){(void *)chunk->start, is_readable ? bytes_of(chunk) : 0};
     }
     scan->loaded = (Range){0};
     const uintptr_t *words = ITEMS(scan->window, uintptr_t);
@@ -228,12 +263,7 @@ static void take_up_inner_pointers(Scan *scan) {
     scan->put_off.size = 0;
 }
 
-static void follow_from_roots(Scan *scan, bool of_other_memory) {
-    size_t next = COUNT(scan->queue, uint32_t);
-    for (uint32_t root = (uint32_t)COUNT(scan->roots, Pointer); root-- > 0;) { /* objects that are blocks come first */
-        const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
-        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
-    }
+static void follow_queue(Scan *scan, size_t next) {
     while ((next < COUNT(scan->queue, uint32_t) || scan->put_off.size) && !scan_is_over(scan)) {
         if (next == COUNT(scan->queue, uint32_t)) take_up_inner_pointers(scan);
         else if (queued(scan, next)->size > SMALL_BLOCK_BYTES) follow_large(scan, queued(scan, next++));
@@ -241,10 +271,86 @@ static void follow_from_roots(Scan *scan, bool of_other_memory) {
     }
 }
 
+static void follow_from_roots(Scan *scan, bool of_other_memory) {
+    size_t next = COUNT(scan->queue, uint32_t);
+    for (uint32_t root = (uint32_t)COUNT(scan->roots, Pointer); root-- > 0;) { /* objects that are blocks come first */
+        const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
+        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
+    }
+    follow_queue(scan, next);
+}
+
+static bool seems_to_have_lost(const Scan *scan) {
+    for (const Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk); chunk < last; chunk++)
+        if (chunk->is_sought && !chunk->is_free && chunk->root == NONE) return !scan->has_given_up;
+    return false;
+}
+
+static void follow_skipped(Scan *scan) {
+    if (!seems_to_have_lost(scan)) return;
+    for (size_t at = 0; at < COUNT(scan->queue, uint32_t); at++) {
+        Chunk *chunk = queued(scan, at);
+        if (!chunk->is_skipped || scan->skipped_bytes_read + chunk->size > MOST_SKIPPED_BYTES) continue;
+        size_t next = COUNT(scan->queue, uint32_t);
+        scan->skipped_bytes_read += chunk->size;
+        chunk->is_skipped = false;
+        follow_range(scan, chunk->start, chunk->start + bytes_of(chunk), chunk);
+        follow_queue(scan, next);
+    }
+}
+
+/* The scan's own arrays point to the blocks, and may have been given addresses that are among the regions. */
+static void exclude_our_own(Scan *scan) {
+    scan->excluded_count = 0;
+    scan_exclude(scan, __ehdr_start, (size_t)(_end - __ehdr_start));
+    for (Table **table = (Table *[]){&trace, &coarse_table, NULL}; *table; table++)
+        scan_exclude(scan, LOAD((*table)->slots), table_mapped_bytes(*table));
+    for (Column **column = COLUMNS_OF(scan); *column; column++) scan_exclude(scan, (*column)->data, (*column)->capacity);
+    scan->loaded = (Range){0};
+}
+
+/* The last root stands for all new memory, whose owner is not known. */
+static void follow_new_range(Scan *scan, uintptr_t start, uintptr_t end) {
+    follow_range(scan, start, end, &(Chunk){.root = (uint32_t)COUNT(scan->roots, Pointer) - 1, .object = NONE});
+}
+
+static void follow_if_new(Scan *scan, Chunk chunk) {
+    Chunk *old = chunk_before(scan, chunk.start);
+    if (chunk.is_free) return;
+    if (old && !old->is_free && old->start == chunk.start && old->size == chunk.size) old->is_unchanged = true;
+    else follow_new_range(scan, chunk.start, chunk.start + bytes_of(&chunk));
+}
+
+static void follow_new_parts(Scan *scan, const Region *region) {
+    for (uintptr_t start = region->start; start < region->end;) {
+        const Region *old = scan_region_from(&scan->first_regions, start);
+        follow_new_range(scan, start, old ? Py_MIN(old->start, region->end) : region->end);
+        start = old ? old->end : region->end;
+    }
+}
+
+static void follow_new_memory(Scan *scan, const char *maps_path) {
+    size_t next = COUNT(scan->queue, uint32_t);
+    add_pointer(scan, (Pointer){.chunk = NONE, .node = NONE});
+    scan->first_regions = scan->regions;
+    scan->regions = (Column){0};
+    scan_list_regions(scan, maps_path);
+    exclude_our_own(scan);
+    for (size_t at = 0; at < COUNT(scan->regions, Region); at++)
+        if (ITEMS(scan->regions, Region)[at].kind != CONSTANTS) follow_new_parts(scan, &ITEMS(scan->regions, Region)[at]);
+    scan_each_chunk(scan, follow_if_new);
+    follow_queue(scan, next);
+}
+
+/* Nothing points to a block that has been freed either. */
+static bool is_lost(const Scan *scan, const Chunk *chunk) {
+    return chunk && !scan->has_given_up && (chunk->has_tail ? chunk->is_unchanged : scan_is_mapped(chunk->start));
+}
+
 static Answer answer_for(const Scan *scan, uintptr_t address) {
     uint32_t index = chunk_at(scan, address);
     const Chunk *chunk = index == NONE ? NULL : &ITEMS(scan->chunks, Chunk)[index];
-    if (!chunk || chunk->root == NONE) return (Answer){.kind = chunk && !scan->has_given_up ? NOTHING : OTHER_MEMORY};
+    if (!chunk || chunk->root == NONE) return (Answer){.kind = is_lost(scan, chunk) ? NOTHING : OTHER_MEMORY};
     const Pointer *root = &ITEMS(scan->roots, Pointer)[chunk->root];
     Answer answer = {.kind = kind_of(scan, root), .root = root->node == NONE ? root->address : root->node};
     for (uint32_t at = 0, object = chunk->object; at < MOST_CLASSES && object != NONE; at++) {
@@ -255,21 +361,12 @@ static Answer answer_for(const Scan *scan, uintptr_t address) {
     return answer;
 }
 
-/* The scan's own arrays may have been given addresses that the program has unmapped since the list was read. */
-static void exclude_our_own(Scan *scan) {
-    scan_exclude(scan, __ehdr_start, (size_t)(_end - __ehdr_start));
-    for (Table **table = (Table *[]){&trace, &coarse_table, NULL}; *table; table++)
-        scan_exclude(scan, LOAD((*table)->slots), table_mapped_bytes(*table));
-    for (Column **column = (Column *[]){&scan->regions, &scan->chunks, &scan->window, NULL}; *column; column++)
-        scan_exclude(scan, (*column)->data, (*column)->capacity);
-    scan->loaded = (Range){0};
-}
-
-static void run(Scan *scan, const char *maps, const Py_buffer *sought, const Py_buffer *handles, const Py_buffer *nodes,
-                const uint32_t *sizes) {
-    scan->has_given_up = !column_reserve(&scan->window, WINDOW_BYTES + MOST_PIECES * sizeof(struct iovec));
-    scan_list_regions(scan, maps);
-    scan_list_chunks(scan);
+static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, const Py_buffer *handles, const Py_buffer *nodes,
+                const Py_buffer *sizes) {
+    if ((scan->has_given_up = !column_reserve(&scan->window, WINDOW_BYTES + MOST_PIECES * sizeof(struct iovec)))) return;
+    scan_list_regions(scan, maps_path);
+    exclude_our_own(scan); /* a header that is copied into the window is no chunk */
+    scan_each_chunk(scan, add_chunk);
     if (!scan->has_given_up) add_sought(scan, sought->buf, (size_t)sought->len / sizeof(Given));
     size_t queue_bytes = COUNT(scan->chunks, Chunk) * sizeof(uint32_t);
     if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, queue_bytes)) return;
@@ -281,42 +378,49 @@ static void run(Scan *scan, const char *maps, const Py_buffer *sought, const Py_
         if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false});
     }
     follow_from_roots(scan, false);
+    follow_skipped(scan);
     follow_from_roots(scan, true);
+    follow_skipped(scan);
+    if (seems_to_have_lost(scan)) follow_new_memory(scan, maps_path);
+}
+
+static void write_answers_and_free(Scan *scan, const Given *sought, size_t count, char *answers) {
+    for (size_t at = 0; at < count; at++) {
+        Answer answer = answer_for(scan, ~sought[at].inverted_address);
+        memcpy(answers + at * sizeof answer, &answer, sizeof answer);
+    }
+    for (Column **column = COLUMNS_OF(scan); *column; column++) column_free(*column);
 }
 
 PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     Scan scan = {.pid = getpid()};
-    const char *maps;
+    const char *maps_path;
     Py_buffer sought, handles, sizes, nodes;
     PyObject *addresses, *result = NULL;
     Py_ssize_t most_bytes;
-    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn", &maps, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes))
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes))
         return NULL;
     size_t count = (size_t)sought.len / sizeof(Given);
     if (!PyObject_GetBuffer(addresses, &nodes, PyBUF_STRIDES)) {
         scan.most_bytes = (size_t)Py_MAX(most_bytes, 0);
         scan.deadline += thread_seconds();
-        WITHOUT_GIL(run(&scan, maps, &sought, &handles, &nodes, sizes.buf));
+        WITHOUT_GIL(run(&scan, maps_path, &sought, &handles, &nodes, &sizes));
         PyBuffer_Release(&nodes);
         result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(Answer)));
+        WITHOUT_GIL(write_answers_and_free(&scan, sought.buf, result ? count : 0, result ? PyBytes_AS_STRING(result) : NULL));
     }
-    for (size_t at = 0; result && at < count; at++) {
-        Answer answer = answer_for(&scan, ~((Given *)sought.buf)[at].inverted_address);
-        memcpy(PyBytes_AS_STRING(result) + at * sizeof answer, &answer, sizeof answer);
-    }
-    Column *columns[] = {&scan.regions, &scan.chunks, &scan.roots, &scan.objects, &scan.queue, &scan.put_off, &scan.window};
-    for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);
     PyBuffer_Release(&sought);
     PyBuffer_Release(&handles);
     PyBuffer_Release(&sizes);
     return result;
 }
 
+/* Only within a library, since a word that was taken for a pointer may lead into a device or a mapped file. */
 PyObject *read_own_memory(PyObject *self, PyObject *arguments) {
     unsigned long long address;
     Py_ssize_t size;
     char copy[1024];
     if (!PyArg_ParseTuple(arguments, "Kn", &address, &size)) return NULL;
-    struct iovec piece = {(void *)(uintptr_t)address, Py_MIN((size_t)size, sizeof copy)};
+    struct iovec piece = {(void *)(uintptr_t)address, listed_library_at(address) ? Py_MIN((size_t)size, sizeof copy) : 0};
     return PyBytes_FromStringAndSize(copy, (Py_ssize_t)scan_read(&(Scan){.pid = getpid()}, &piece, 1, copy));
 }

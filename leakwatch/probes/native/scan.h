@@ -27,22 +27,27 @@ typedef struct {
 /* One of malloc's blocks, or a block that is sought. */
 typedef struct {
     uintptr_t start;
-    size_t size : 60, is_free : 1, is_sought : 1, is_queued : 1;
-    size_t has_tail : 1; /* it also owns the word after its end, which a free neighbour's header would point to */
+    size_t size : 58, is_free : 1, is_sought : 1, is_queued : 1;
+    size_t is_skipped : 1;   /* it is large, and was taken for an array's data */
+    size_t is_unchanged : 1; /* the second walk of the heap met it again */
+    size_t has_tail : 1;     /* it also owns the word after its end, where the next chunk's header starts */
     uint32_t root, object; /* the root that first led to it, and the nearest C++ object on that path */
 } Chunk;
 
 typedef struct {
     Column regions, chunks, roots, objects, queue;
+    Column first_regions; /* those that there were at the start, once `regions` has been read again */
     Column put_off; /* the chunks that only an inner pointer has led to so far */
     Column window; /* a copy of the memory in `loaded` */
     Range loaded;
     Range excluded[MOST_EXCLUDED]; /* our own tables, which point to every sampled block */
-    size_t excluded_count, most_bytes;
+    size_t excluded_count, most_bytes, skipped_bytes_read;
     double deadline;
     pid_t pid;
     bool is_window_empty, has_given_up;
 } Scan;
+
+typedef void (*VisitChunk)(Scan *scan, Chunk chunk);
 
 /* scan_memory.c */
 
@@ -52,9 +57,13 @@ bool scan_is_over(Scan *scan);
 size_t scan_read(Scan *scan, const struct iovec *pieces, size_t count, void *into);
 /* The words of the window that has this address. Pages that are not resident read as zeros. NULL if none is. */
 const uintptr_t *scan_window(Scan *scan, uintptr_t address);
+/* The first of these regions that ends after the address, or NULL. */
+const Region *scan_region_from(const Column *regions, uintptr_t address);
 const Region *scan_region_at(const Scan *scan, uintptr_t address);
-void scan_list_regions(Scan *scan, const char *maps);
-void scan_list_chunks(Scan *scan);
+bool scan_is_mapped(uintptr_t address);
+void scan_list_regions(Scan *scan, const char *maps_path);
+/* Visits glibc's chunks in order of address. */
+void scan_each_chunk(Scan *scan, VisitChunk visit);
 
 #pragma GCC visibility pop
 #endif

@@ -2,6 +2,8 @@
  * What is not recognised as a block is later searched as a root, which can only make lost memory look kept. */
 #include "scan.h"
 
+#include <sys/resource.h>
+
 #include "kernel.h"
 #include "loader.h"
 
@@ -39,30 +41,50 @@ static void blank_excluded(const Scan *scan, uintptr_t start) {
     }
 }
 
-/* Reading a page that was never written would make the kernel map one. */
-static bool load_window(Scan *scan, uintptr_t start, const Region *region) {
+/* `mincore` stops at the first gap. If it is refused, all memory would read as zeros and every block seem lost. */
+static void find_resident(Scan *scan, uintptr_t from, uintptr_t to, unsigned char *resident) {
     size_t page = (size_t)getpagesize();
-    uintptr_t from = Py_MAX(start, region->start), to = Py_MIN(start + WINDOW_BYTES, region->end);
+    if (!mincore((void *)from, to - from, resident)) return;
+    for (; from < to; from += page)
+        if (mincore((void *)from, page, resident++) && errno != ENOMEM) scan->has_given_up = true;
+}
+
+bool scan_is_mapped(uintptr_t address) {
+    size_t page = (size_t)getpagesize();
+    return !mincore((void *)(address / page * page), page, &(unsigned char){0});
+}
+
+/* Reading a page that was never written would make the kernel map one. */
+static bool load_window(Scan *scan, uintptr_t start) {
+    size_t page = (size_t)getpagesize();
+    uintptr_t from = scan->loaded.start, to = scan->loaded.end;
     unsigned char resident[WINDOW_BYTES / 4096] = {0};
     bool has_any = false;
-    mincore((void *)from, to - from, resident); /* if it fails, the pages before the gap still have their flags */
+    find_resident(scan, from, to, resident);
     for (uintptr_t at = from, end; at < to; at = end + page) {
         for (end = at; end < to && resident[(end - from) / page] & 1;) end += page;
         if (end == at) continue;
         if (!has_any) memset(scan->window.data, 0, WINDOW_BYTES);
         has_any = true;
-        scan_read(scan, &(struct iovec){(void *)at, end - at}, 1, scan->window.data + (at - start));
+        size_t copied = scan_read(scan, &(struct iovec){(void *)at, end - at}, 1, scan->window.data + (at - start));
+        end = at + copied / page * page; /* goes on after a page that has been unmapped meanwhile */
     }
     return has_any;
 }
 
-static int place_in_region(const void *address, const void *item) {
-    const Region *region = item;
-    return (*(uintptr_t *)address >= region->end) - (*(uintptr_t *)address < region->start);
+const Region *scan_region_from(const Column *regions, uintptr_t address) {
+    size_t low = 0, high = COUNT(*regions, Region);
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (ITEMS(*regions, Region)[middle].end <= address) low = middle + 1;
+        else high = middle;
+    }
+    return low < COUNT(*regions, Region) ? &ITEMS(*regions, Region)[low] : NULL;
 }
 
 const Region *scan_region_at(const Scan *scan, uintptr_t address) {
-    return bsearch(&address, scan->regions.data, COUNT(scan->regions, Region), sizeof(Region), place_in_region);
+    const Region *region = scan_region_from(&scan->regions, address);
+    return region && region->start <= address ? region : NULL;
 }
 
 const uintptr_t *scan_window(Scan *scan, uintptr_t address) {
@@ -71,8 +93,8 @@ const uintptr_t *scan_window(Scan *scan, uintptr_t address) {
         uintptr_t start = address / WINDOW_BYTES * WINDOW_BYTES;
         if (!region || scan_is_over(scan)) return NULL;
         scan->loaded = (Range){Py_MAX(start, region->start), Py_MIN(start + WINDOW_BYTES, region->end)};
-        scan->is_window_empty = !load_window(scan, start, region);
-        blank_excluded(scan, start);
+        scan->is_window_empty = !load_window(scan, start);
+        if (!scan->is_window_empty) blank_excluded(scan, start);
     }
     return scan->is_window_empty ? NULL : ITEMS(scan->window, uintptr_t);
 }
@@ -82,32 +104,58 @@ static uintptr_t word_at(Scan *scan, uintptr_t address) {
     return words ? words[address % WINDOW_BYTES / sizeof *words] : 0;
 }
 
-/* Mapped data files and devices hold no pointers, and reading them could take pages or worse. */
-static void add_region(Scan *scan, const char *line, const char *line_end) {
+/* Mapped data files and devices hold no pointers, and reading them could take pages or worse. A library that has only
+ * just been loaded is not listed yet, and is known by its name. */
+static bool may_have_pointers(const char *rest, const ListedLibrary *library) {
+    const char *name = strrchr(rest, '/'), *suffix = name ? strstr(name, ".so") : NULL;
+    if (strncmp(rest, " rw", 3) || !rest[3] || rest[4] != 'p') return false;
+    return !name || (library && !strstr(rest, " /dev/")) || (suffix && strchr(". ", suffix[3]));
+}
+
+static void add_region(Scan *scan, const char *line) {
     char *rest;
     Region region = {.start = strtoul(line, &rest, 16), .kind = WRITABLE};
+    if (*rest != '-') return;
     region.end = strtoul(rest + 1, &rest, 16);
     const ListedLibrary *library = listed_library_at(region.start);
     if (library && !strncmp(rest, " r--p", 5)) region.kind = CONSTANTS;
-    else if (strncmp(rest, " rw", 3) || rest[4] != 'p' || (!library && memchr(rest, '/', (size_t)(line_end - rest)))) return;
-    else if (line_end - rest > 6 && !memcmp(line_end - 6, "[heap]", 6)) region.kind = MAIN_HEAP;
+    else if (!may_have_pointers(rest, library)) return;
+    else if (strstr(rest, " [heap]")) region.kind = MAIN_HEAP;
     region.library_end = library ? library->end : 0;
     Region *last = scan->regions.size ? ITEMS(scan->regions, Region) + COUNT(scan->regions, Region) - 1 : NULL;
-    if (last && region.start < last->end) return; /* the list changed while it was read */
+    if (last) region.start = Py_MAX(region.start, last->end); /* the list may change while it is read */
+    if (region.start >= region.end) return;
     if (last && last->end == region.start && last->kind == region.kind && !library) last->end = region.end;
     else if ((last = column_add(&scan->regions, sizeof region))) *last = region;
     else scan->has_given_up = true;
 }
 
-void scan_list_regions(Scan *scan, const char *maps) {
-    for (const char *end; (end = strchr(maps, '\n')); maps = end + 1) add_region(scan, maps, end);
+/* As in `open_high`: the program may count on getting the lowest descriptor that is free. */
+static int open_maps(const char *path) {
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    int low = open(path, O_RDONLY | O_CLOEXEC);
+    int high = low < 0 ? -1 : fcntl(low, F_DUPFD_CLOEXEC, (int)Py_MIN(limit.rlim_cur, 1024) / 16 * 15);
+    if (high >= 0) close(low);
+    return high >= 0 ? high : low;
 }
 
-static void add_chunk(Scan *scan, Chunk chunk) {
-    Chunk *added = column_add(&scan->chunks, sizeof chunk);
-    chunk.root = chunk.object = NONE;
-    if (added) *added = chunk;
-    else scan->has_given_up = true;
+/* The text passes through the window. With only a part of the list, the rest of memory would seem to have no pointers. */
+void scan_list_regions(Scan *scan, const char *maps_path) {
+    char *text = scan->window.data;
+    int file = open_maps(maps_path);
+    ssize_t count = -1;
+    for (size_t size = 0; file >= 0 && !scan_is_over(scan) && (count = read(file, text + size, WINDOW_BYTES - size)) > 0;) {
+        char *line = text, *last = text + size + count;
+        for (char *end; (end = memchr(line, '\n', (size_t)(last - line))); line = end + 1) {
+            *end = 0;
+            add_region(scan, line);
+        }
+        memmove(text, line, size = (size_t)(last - line));
+    }
+    if (file >= 0) close(file);
+    scan->has_given_up |= count || !scan->regions.size;
+    scan->loaded = (Range){0};
 }
 
 /* The size of the chunk at this address, or 0 if there cannot be one. The last, `top`, counts as free. */
@@ -126,11 +174,11 @@ static bool starts_a_row(Scan *scan, uintptr_t chunk, uintptr_t end) {
 }
 
 /* Other threads split and join chunks meanwhile, so a header may have gone by the time that it is read. */
-static void walk_heap(Scan *scan, uintptr_t chunk, uintptr_t end) {
-    for (bool is_in_step = false, is_free; chunk < end && !scan->has_given_up;) {
+static void walk_heap(Scan *scan, uintptr_t chunk, uintptr_t end, VisitChunk visit) {
+    for (bool is_in_step = false, is_free = false; chunk < end && !scan->has_given_up;) {
         size_t size = is_in_step || starts_a_row(scan, chunk, end) ? chunk_size(scan, chunk, end, &is_free) : 0;
         if ((is_in_step = size))
-            add_chunk(scan, (Chunk){.start = chunk + HEADER_BYTES, .size = size - HEADER_BYTES, .is_free = is_free, .has_tail = true});
+            visit(scan, (Chunk){.start = chunk + HEADER_BYTES, .size = size - HEADER_BYTES, .is_free = is_free, .has_tail = true});
         chunk += size ? size : HEADER_BYTES;
     }
 }
@@ -145,21 +193,21 @@ static size_t heap_size(Scan *scan, uintptr_t address, uintptr_t end) {
 }
 
 /* The kernel joins neighbouring mappings, so any page may start a heap, or a block that has a mapping to itself. */
-static void walk_mappings(Scan *scan, uintptr_t address, uintptr_t end) {
+static void walk_mappings(Scan *scan, uintptr_t address, uintptr_t end, VisitChunk visit) {
     size_t page = (size_t)getpagesize();
     while (address < end && !scan->has_given_up) {
         size_t header = word_at(scan, address + 8), size = header - IS_MAPPED;
         if (size && size % page == 0 && size <= end - address && !word_at(scan, address))
-            add_chunk(scan, (Chunk){.start = address + HEADER_BYTES, .size = size - HEADER_BYTES});
-        else if ((size = heap_size(scan, address, end))) walk_heap(scan, address + 2 * HEADER_BYTES, address + size);
+            visit(scan, (Chunk){.start = address + HEADER_BYTES, .size = size - HEADER_BYTES});
+        else if ((size = heap_size(scan, address, end))) walk_heap(scan, address + 2 * HEADER_BYTES, address + size, visit);
         address += size ? size : page;
     }
 }
 
-void scan_list_chunks(Scan *scan) {
+void scan_each_chunk(Scan *scan, VisitChunk visit) {
     for (size_t at = 0; at < COUNT(scan->regions, Region); at++) {
         const Region *region = &ITEMS(scan->regions, Region)[at];
-        if (region->kind == MAIN_HEAP) walk_heap(scan, region->start, region->end);
-        if (region->kind == WRITABLE) walk_mappings(scan, region->start, region->end);
+        if (region->kind == MAIN_HEAP) walk_heap(scan, region->start, region->end, visit);
+        if (region->kind == WRITABLE) walk_mappings(scan, region->start, region->end, visit);
     }
 }
