@@ -29,6 +29,17 @@ def test_any_rows_add_up_exactly_with_the_largest_first_and_the_rest_last(rows, 
     assert rest == Use(rest.bytes)
 
 
+def test_rough_rows_get_only_what_the_measured_ones_leave_in_their_order():
+    rough = [Use(300, holder=kind, kind=kind) for kind in ("imports", "allocator", "mapped")]
+    found = account([row(600, 1)], 1000, background=rough)
+    assert [(use.bytes, use.kind) for use in found] == [
+        (600, None),
+        (300, "imports"),
+        (100, "allocator"),
+        (0, None),
+    ]
+
+
 def test_a_holders_rows_are_joined_and_each_process_counts_its_ceiling_once():
     first, second = {"holder": "ring", "processes": ("a",)}, {"holder": "ring", "processes": ("b",)}
     rows = [row(100, 1, ceiling=500, **first), row(300, 2, ceiling=500, **first)]

@@ -38,6 +38,35 @@ def test_a_diagnosis_takes_little_address_space_whatever_stacks_the_program_has(
     assert 16 * MIB < int(most) < 64 * MIB
 
 
+PEAK = """
+    import gc, os, resource, sys, tests.fast_time as time, leakwatch
+    gc.disable()
+    rows, kept, found = [[] for _ in range(1_500_000)], [], []
+    with leakwatch.LeakWatch(on_finding=found.append) as watch:
+        while not any(each.holder for each in found):
+            kept.append(os.urandom(20_000))
+            watch.step(), time.sleep(0.01)
+        resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        spike = len(b"x" * int(sys.argv[1]))
+        watch.step()
+    print("figures", resident + spike, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+"""
+
+
+@pytest.mark.parametrize("spike_bytes", [0, 250 * MIB], ids=["level", "a higher peak of its own"])
+@pytest.mark.fast_clock
+def test_the_peak_is_the_programs_and_leaves_out_our_copy_of_the_heap(spike_bytes):
+    program = run(PEAK, str(spike_bytes))
+    programs, kernels = map(int, re.search(r"figures (\d+) (\d+)", program.output).groups())
+    (peak,) = program.report["peaks"]
+    assert peak["bytes"] == pytest.approx(programs, rel=0.1)
+    if spike_bytes:
+        assert peak["with_leakwatch"] is None
+    else:
+        assert kernels > 1.2 * programs
+        assert peak["with_leakwatch"] == pytest.approx(kernels, rel=0.02)
+
+
 LIMITED = """
     import os, resource, sys, time
     def address_space():

@@ -8,7 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.made_up import MIB, leak, process_report
+from leakwatch.analysis.oom.account import NAMES
+from leakwatch.analysis.oom.host_uses import MODULES_BYTES
 from leakwatch.analysis.oom.out_of_memory import explain_ending
+from leakwatch.analysis.oom.peaks import HighWater
 from leakwatch.analysis.oom.timeline import Timeline
 from leakwatch.model.flight import (
     Ending,
@@ -24,7 +27,7 @@ from leakwatch.model.flight import (
     RunUsage,
 )
 from leakwatch.outputs import text
-from leakwatch.report import Frame, Limit, Site
+from leakwatch.report import Frame, Limit, Site, Vitals
 
 LIMIT = 2000 * MIB
 KILLED = Ending(1, status=-signal.SIGKILL)
@@ -245,6 +248,117 @@ def test_the_uses_add_up_to_what_was_measured_whatever_the_samples_say(sampled, 
     *sizes, rest = (use.bytes for use in found.uses)
     assert sum(sizes) + rest == pytest.approx(found.used, abs=len(sizes))
     assert sizes == sorted(sizes, reverse=True)
+
+
+def mixed(holes=0, garbage=0):
+    """A run that dies with 1,980 MiB, as its buffer fills. The buffer has what the other rows leave."""
+    replay, cycles = line(7, 1600 - holes - garbage, 9000, 0), line(8, garbage)
+    record = Record(1, 6, 1980 * MIB, 1880 * MIB, lines=[replay, cycles], step=60)
+    record = replace(record, imported_bytes=200 * MIB, leakwatch_resident_bytes=50 * MIB)
+    held = [
+        Holding("replay", replay.resident_bytes, places=[replay.place]),
+        Holding(NAMES["garbage"], garbage * MIB, places=[cycles.place]),
+    ]
+    recordings = changed(
+        recorded(lambda t: 180 + 300 * t, 6),
+        processes=[ProcessUsage(1, "main", record.rss_bytes, record.anonymous_bytes)],
+    )
+    vitals = Vitals(record.rss_bytes, record.anonymous_bytes, allocator_free_bytes=holes * MIB)
+    report = replace(REPORT, processes=(replace(REPORT.processes[0], vitals=vitals),))
+    return replace(recordings, records={1: record}, holdings={1: Holdings(held)}), report
+
+
+def post_mortem_of(recordings, report):
+    return explain_ending(recordings, KILLED, report)
+
+
+def peak_of(recordings, report):
+    water = HighWater()
+    water.add(0, 0, Vitals(180 * MIB, 180 * MIB))
+    water.add(0.1, 1, Vitals(180 * MIB, 180 * MIB))
+    water.add(6, 60, report.processes[0].vitals)
+    water.record = recordings.records[1]
+    return water.peak(1, "main", recordings.holdings[1])[0]
+
+
+@pytest.mark.parametrize("account_of", [post_mortem_of, peak_of])
+def test_what_is_not_the_programs_data_has_rows_that_add_up_to_the_kernels_figure(account_of):
+    uses = account_of(*mixed(holes=500, garbage=300)).uses
+    assert [(use.kind or use.holder, use.bytes) for use in uses] == [
+        ("replay", 800 * MIB),
+        ("allocator", 500 * MIB),
+        ("garbage", 300 * MIB),
+        ("imports", 200 * MIB),
+        ("mapped", 100 * MIB),
+        ("leakwatch", 50 * MIB + MODULES_BYTES),
+        (None, 30 * MIB - MODULES_BYTES),
+    ]
+
+
+@pytest.mark.parametrize("account_of", [post_mortem_of, peak_of])
+def test_free_memory_that_is_not_resident_takes_nothing_from_the_other_rows(account_of):
+    recordings, report = mixed()
+    (process,) = report.processes
+    process = replace(process, vitals=replace(process.vitals, allocator_free_bytes=5000 * MIB))
+    uses = account_of(recordings, replace(report, processes=(process,))).uses
+    sizes = {use.kind or use.holder: use.bytes for use in uses}
+    assert (sizes["replay"], sizes["mapped"], sizes["imports"]) == (
+        1600 * MIB,
+        100 * MIB,
+        200 * MIB,
+    )
+    assert sum(sizes.values()) == 1980 * MIB
+
+
+@pytest.mark.parametrize(
+    ("row", "cause", "fix"),
+    [
+        ("holes", "holes, which were freed but not returned, take 500 MiB", "LD_PRELOAD"),
+        ("garbage", "cycles that wait for a collection take 500 MiB", "gc.collect()"),
+    ],
+)
+def test_holes_or_garbage_are_in_the_cause_and_the_fix_only_if_large(row, cause, fix):
+    large, small = (post_mortem_of(*mixed(**{row: size})) for size in (500, 100))
+    assert cause in large.cause
+    assert fix in large.fix
+    assert large.fix.endswith(
+        ". If that is not enough, lower the capacity of `replay`, or store its entries in a smaller type."
+    )
+    assert small.cause == "A buffer was filling up to a size that does not fit."
+    assert small.fix == "Lower the capacity of `replay`, or store its entries in a smaller type."
+
+
+@pytest.mark.parametrize(
+    ("advice", "fix"),
+    [
+        (
+            "lower its capacity.",
+            "Lower the capacity of `replay`, or store its entries in a smaller type.",
+        ),
+        ("use fewer rounds.", "Use fewer rounds."),
+    ],
+)
+def test_what_did_not_fit_is_not_told_to_do_nothing_if_it_fits(advice, fix):
+    finding = leak(
+        kind="filling", cause="It fills.", fix=f"Nothing, if it fits; otherwise {advice}"
+    )
+    found = post_mortem_of(mixed()[0], process_report(1, "main", findings=[finding]))
+    assert (found.cause, found.fix) == ("It fills. That does not fit.", fix)
+
+
+@pytest.mark.parametrize(
+    ("mappings", "resource", "limit"),
+    [
+        (Limit("vm.max_map_count", 65530, 65529), "mappings", "65,530 (vm.max_map_count)"),
+        (None, "memory", "2 GiB (cgroup)"),
+    ],
+)
+def test_running_out_of_mappings_is_not_called_memory(mappings, resource, limit):
+    ending = Ending(1, 21, raised=Raised("OSError", site(7), "memory", mappings=mappings))
+    found = explain_ending(recorded(lambda _: 300, 20), ending, REPORT)
+    headline, of_limit, *_ = text.diagnosis(replace(REPORT, out_of_memory=found)).splitlines()
+    assert headline.startswith(f"leakwatch: out of {resource} in main")
+    assert limit in of_limit
 
 
 def test_the_exact_message():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from leakwatch.analysis.oom.host_uses import NOT_MEMORY, uses_under, with_others
 from leakwatch.analysis.oom.why import BUFFER, PEAK, Growth, MemorySource, Reason, gained_with_steps
 from leakwatch.model.flight import LimitUsage, Recordings
@@ -9,6 +11,8 @@ from leakwatch.report import Report, Use
 
 # Rates within this factor are the same.
 SAME_PACE = 1.5
+# A finding says this while the run lives. After its death it is known not to fit.
+_IF_IT_FITS = re.compile(r"[Nn]othing, if it fits(; otherwise |\.)")
 
 LEAK = Reason(
     "leak",
@@ -123,9 +127,15 @@ class HostMemory(MemorySource):
         return LEAK
 
     def buffer(self) -> Reason:
+        reason = BUFFER
+        if name := next((use.holder for use in self._data if use.ceiling), None):
+            reason = reason._replace(fix=reason.fix.replace("the buffer", f"`{name}`"))
         if self._worst and self._worst.kind == "filling":
-            return Reason("size", f"{self._worst.cause} That does not fit.", self._worst.fix or "")
-        return BUFFER
+            fix = _IF_IT_FITS.sub("", self._worst.fix or "")
+            is_general = not fix or "its capacity" in fix
+            fix = reason.fix if is_general else f"{fix[0].upper()}{fix[1:]}"
+            return Reason("size", f"{self._worst.cause} That does not fit.", fix)
+        return reason
 
     def known_cause(self) -> Reason | None:
         if self.requested_bytes <= self.limit.bytes:

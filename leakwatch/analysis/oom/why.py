@@ -36,7 +36,7 @@ PEAK = Reason(
 BUFFER = Reason(
     "size",
     "A buffer was filling up to a size that does not fit.",
-    "Lower its capacity, or store its entries in a smaller type.",
+    "Lower the capacity of the buffer, or store its entries in a smaller type.",
 )
 
 
@@ -145,6 +145,10 @@ def explain(
     )
 
 
+def _in_turn(first: str, second: str) -> str:
+    return f"{first} If that is not enough, {second[:1].lower()}{second[1:]}" if second else first
+
+
 def _with_what_is_free(reason: Reason, uses: Sequence[Use], used_bytes: int) -> Reason:
     """Large holes or garbage are part of the cause. Their fix comes first, unless a leak made them."""
     for use in uses:
@@ -152,7 +156,7 @@ def _with_what_is_free(reason: Reason, uses: Sequence[Use], used_bytes: int) -> 
             cause, fix = _FREE_ROWS[use.kind]
             reason = reason._replace(cause=f"{reason.cause} {cause.format(size(use.bytes))}")
             if fix not in reason.fix and (reason.why != "leak" or use.bytes > used_bytes / 2):
-                reason = reason._replace(fix=f"{fix} If that is not enough: {reason.fix}")
+                reason = reason._replace(fix=_in_turn(fix, reason.fix))
     return reason
 
 
@@ -164,7 +168,7 @@ def _with_what_a_shell_keeps(reason: Reason, uses: Sequence[Use], used_bytes: in
         if amount > LEAST_SHARE * used_bytes and cache.cause not in reason.cause:
             reason = reason._replace(
                 cause=f"{reason.cause} {cache.cause} That takes {size(amount)}.",
-                fix=f"{cache.fix} If that is not enough: {reason.fix}",
+                fix=_in_turn(cache.fix, reason.fix),
             )
     return reason
 
