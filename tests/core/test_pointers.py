@@ -79,7 +79,7 @@ void start_churning(void) { start(churn); }
 """
 
 PRELUDE = """
-import collections, ctypes, itertools, json, mmap, os, sys, threading
+import collections, ctypes, itertools, json, mmap, os, sys, threading, warnings
 from dataclasses import replace
 from leakwatch.probes import pointers, symbols
 from leakwatch.probes.heap.copy import copy_heap
@@ -358,6 +358,7 @@ def test_the_program_may_run_fork_and_exit_during_a_scan(told):
         pointers.native.scan_pointers = scan_for_ever
         threading.Thread(target=scan, args=[copy], daemon=True).start()
         is_scanning.wait()
+        warnings.simplefilter("ignore")  # of a fork beside a thread
         if not os.fork():
             pointers.native.scan_pointers = scan_pointers
             tell(copy)
