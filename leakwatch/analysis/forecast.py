@@ -86,6 +86,8 @@ def is_imminent(forecast: Forecast | None) -> bool:
 
 def _trend(finding: Finding) -> _Trend:
     rate = finding.per_second or 0
+    if finding.verdict == "undecided":
+        return _Trend(HORIZON_FACTOR * (finding.size or 0) / rate, rate, finding.per_step)
     left = math.inf if finding.ceiling is None else max(finding.ceiling - (finding.size or 0), 0)
     return _Trend(left / rate, rate, finding.per_step)
 
@@ -102,9 +104,11 @@ def _trends_from_children(
 
 
 def _memory_trends(findings: list[Finding], process: Process) -> Iterator[_Trend]:
-    """A leak grows for ever, and bounded growth until its ceiling."""
+    """A leak grows for ever, bounded growth until its ceiling, and the rest for a while."""
     memory = [each for each in findings if each.kind not in _NOT_ANONYMOUS]
-    known = [_trend(each) for each in memory if each.verdict == "leak" or each.ceiling is not None]
+    known = [
+        _trend(each) for each in memory if each.verdict != "bounded" or each.ceiling is not None
+    ]
     yield from known
     yield from _trends_from_children(findings, attrgetter("bytes_per_second"))
     rest = (process.growth_per_second or 0) - sum(trend.per_second for trend in known)

@@ -38,7 +38,11 @@ LIBRARY = Library(
             (*ALLOCATED, "garbage"),
             "Keras's `predict` sets up a new input pipeline at each call, and TensorFlow keeps part of each.",
             "Call the model itself, as in `model(x, training=False)`, in place of `predict`.",
-            calls=("keras/src/engine/training.py:predict", "keras/engine/training.py:predict"),
+            calls=(
+                "keras/src/engine/training.py:predict",
+                "tf_keras/src/engine/training.py:predict",
+                "keras/engine/training.py:predict",
+            ),
             users_code=r"\.predict\(",
         ),
     ),

@@ -140,6 +140,10 @@ class PreallocatedBuffer:
     owner_types: tuple[str, ...] = ()
 
 
+# A line loses memory if no pointer leads to this share of its blocks.
+LEAST_LOST = 0.1
+
+
 @dataclass(frozen=True)
 class Blocks:
     """A line's sampled bytes that stayed alive throughout a heap inspection."""
@@ -156,7 +160,8 @@ class Blocks:
 
     @property
     def is_lost(self) -> bool:
-        return self.lost_bytes > self.bytes / 2
+        """A share is enough, since one stale pointer can make much lost memory look kept."""
+        return self.lost_bytes > LEAST_LOST * self.bytes
 
     @property
     def is_kept_by_a_variable(self) -> bool:

@@ -40,7 +40,7 @@ def what(group: Sequence[Finding]) -> str:
     """Names a finding, as in "suspected leak in env worker 1 (pid 4242)"."""
     first = group[0]
     if first.verdict != "leak":
-        noun = "bounded growth" if first.verdict == "bounded" else "growth"
+        noun = f"{first.verdict} growth"
     else:
         noun = "leak" if any(each.confidence == "confirmed" for each in group) else "suspected leak"
     if first.call:
@@ -58,8 +58,14 @@ def is_suspicion(findings: Iterable[Finding]) -> bool:
 
 
 def surest_first(findings: Iterable[Finding]) -> list[Finding]:
-    """Confirmed leaks come before suspicions. Otherwise the order stays."""
-    return sorted(findings, key=lambda it: (it.verdict, it.confidence) != ("leak", "confirmed"))
+    """Confirmed leaks come before suspicions, and bounded growth last. Otherwise the order stays."""
+    return sorted(
+        findings,
+        key=lambda it: (
+            it.verdict == "bounded",
+            (it.verdict, it.confidence) != ("leak", "confirmed"),
+        ),
+    )
 
 
 def _step(finding: Finding) -> str:
@@ -146,6 +152,14 @@ def _label(site: Site, finding: Finding) -> str:
     return "at" if site is first else "made at" if first.action == "keeps" else "and at"
 
 
+def keeping_rows(finding: Finding) -> list[tuple[str, str]]:
+    """What keeps the memory, beside the holder."""
+    holes = finding.holes and f"{finding.holes:.0%} of this is freed memory between its blocks"
+    others = finding.other_holders and first_few(finding.other_holders)
+    rows = {"and by": others, "kept by": finding.native_holder, "holes": holes}
+    return [(label, words) for label, words in rows.items() if words]
+
+
 def message(
     group: Sequence[Finding], forecast: Forecast | None = None, processes: Sequence[Process] = ()
 ) -> str:
@@ -167,18 +181,13 @@ def message(
                 rows.append(("in", site.native))
     if finding.holder:
         rows.append(("held by", holder(finding)))
-    if finding.other_holders:
-        rows.append(("and by", first_few(finding.other_holders)))
-    if finding.native_holder:
-        rows.append(("kept by", finding.native_holder))
+    rows += keeping_rows(finding)
     for number, line in enumerate(by_type(finding, MOST_TYPES)):
         rows.append(("" if number else "by type", line))
     if finding.package:
         rows.append(("package", f"{finding.package.name} {finding.package.version}"))
     if finding.ceiling:
         rows.append(("stops at", units.size(finding.ceiling)))
-    if finding.holes:
-        rows.append(("holes", f"{finding.holes:.0%} of this is freed memory between its blocks"))
     if finding.explains:
         rows.append(("explains", f"{finding.explains:.0%} of this process's growth"))
     rows += rank_rows(group, processes, rate)
@@ -222,7 +231,7 @@ def leak_summary(report: Report) -> str:
             f" at {place(first.sites[0])}" if first.sites else f" ({first.holder or first.kind})"
         )
         more = f", and {len(groups) - 1} more" if len(groups) > 1 else ""
-        lead = {"bounded": "no leak; ", "undecided": "undecided: "}.get(report.verdict, "")
+        lead = "no leak; " * (report.verdict == "bounded")
         return f"{lead}{what(groups[0])}: {rate(groups[0])}{plain(where)}{more}"
     if silent := [each for each in report.processes if each.silent and each.alive]:
         return f"undecided: {silence(silent)}"

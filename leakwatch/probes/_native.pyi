@@ -179,16 +179,17 @@ def follow(
     native code that returns plain data, return its answer about the last step's object instead."""
 
 def scan_pointers(
-    maps: bytes,
+    maps_path: bytes,
     sought: array[int],
     handles: array[int],
     addresses: memoryview,
     sizes: array[int],
     seconds: float,
     most_bytes: int,
+    pauses: bool,
     /,
 ) -> bytes:
-    """An `Answer` of scan.c for each sought block. `maps` is the text of /proc/self/maps.
+    """An `Answer` of scan.c for each sought block. `maps_path` leads to the list of mappings.
 
     `sought`, in order of address, and `handles` are arrays of `Given`. `addresses` are those of a
     heap copy, and `sizes` (uint32) those of the instances of each of its types.

@@ -14,11 +14,12 @@ from leakwatch.model.heap import HeapCopy, ObjectType
 from leakwatch.model.readings import Keeper, KeeperKind
 from leakwatch.probes import packages, symbols
 from leakwatch.probes.demangling import readable
+from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.support.extension import native
 from leakwatch.support.files import read_bytes
 
-# The program is not paused for a scan. One that takes more CPU time than this gives no block up for lost.
+# The CPU time for a scan that does not pause the program. One that runs out gives no block up for lost.
 SCAN_SECONDS = 3.0
 # As in copy.c, which lists no more.
 MOST_HANDLES = 2**17
@@ -28,18 +29,27 @@ _ALL_BITS = 2**64 - 1
 
 
 def find_keepers(
-    copy: HeapCopy, most_bytes: int, sizes: Mapping[int, int], handles: Iterable[tuple[int, int]]
+    copy: HeapCopy,
+    most_bytes: int,
+    sizes: Mapping[int, int],
+    handles: Iterable[tuple[int, int]],
+    pauses: bool = False,
+    left_out: Iterable[int] = (),
 ) -> dict[int, Keeper]:
     """`sizes` has the blocks that are sought, by address. `handles` are those of the copy that count."""
     addresses, was_swapped = sorted(sizes), _has_swapped_pages()
+    nodes = array("Q", copy.addresses.tobytes())
+    for node in left_out:
+        nodes[node] = 0
     answers = native.scan_pointers(
         b"/proc/self/maps",
         array("Q", chain.from_iterable((it ^ _ALL_BITS, sizes[it]) for it in addresses)),
         array("Q", chain.from_iterable(handles)),
-        copy.addresses,
+        memoryview(nodes),
         array("I", map(_size_as_owner, copy.object_types, copy.instance_sizes)),
-        SCAN_SECONDS,
+        LONGEST_PAUSE_SECONDS if pauses else SCAN_SECONDS,
         min(most_bytes, spare_bytes()),
+        pauses,
     )
     named: dict[tuple[int, ...], Keeper] = {}
     keepers: dict[int, Keeper] = {}
@@ -58,8 +68,10 @@ def _has_swapped_pages() -> bool:
 
 
 def _size_as_owner(kind: ObjectType, size: int) -> int:
-    """Python's own containers and classes own no library's memory, but their spare room has stale pointers."""
-    return size * (kind.is_instance or kind.owns_native or kind.role == "buffer")
+    """Python's own containers and classes own no library's memory, but their spare room has stale
+    pointers. A weak reference keeps nothing."""
+    is_weak = any(name.startswith("weakref.") for name in kind.lineage)
+    return size * ((kind.is_instance or kind.owns_native or kind.role == "buffer") and not is_weak)
 
 
 def _keeper(kind: int, root: int, *objects: int) -> Keeper:

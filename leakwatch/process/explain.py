@@ -124,7 +124,7 @@ class Explainer:
     def up_to_date(self, finding: Finding) -> Finding:
         """With its holder's length as it is now, and its size in proportion."""
         detail, ways = finding.holder_detail, self._paths_to.get(finding.holder or "", [])
-        is_followed = finding.verdict == "leak" and 0 < len(ways) <= MOST_REMEASURED
+        is_followed = finding.active and 0 < len(ways) <= MOST_REMEASURED
         if not (is_followed and detail and detail.length):
             return finding
         length = self._attempt(HOLDERS, partial(total_length, ways)) or detail.length

@@ -38,7 +38,8 @@ def finding_of(kind, called=(), native=(), holder=None, seen=None, **more):
     frames = [Frame(f"/site-packages/{it.name}/core.py", 1, function) for it, function in called]
     site = Site(LINE.file, LINE.line, LINE.function, bytes=MIB, stack=(*frames, LINE))
     beneath = CalledPackages(tuple(native), tuple(dict.fromkeys(package for package, _ in called)))
-    lines, seen = frozenset([Line(LINE.file, LINE.line)]), Inspection(**(seen or {}))
+    seen = {"blocks": LOST if kind == "unowned" else {}, **(seen or {})}
+    lines, seen = frozenset([Line(LINE.file, LINE.line)]), Inspection(**seen)
     known = {"holder": holder, "inspection": seen, "beneath": beneath, **more}
     return decide(Evidence(kind, GROWTH, lines, (site,), **known))
 
@@ -83,6 +84,13 @@ def test_where_no_call_was_seen_to_keep_them_those_that_were_handed_them_are_nam
 
 def test_objects_that_never_reached_python_were_lost_by_the_extension_that_it_called():
     assert finding_of("unowned", native=[ARRAYS, SOLVER]).package == SOLVER
+
+
+def test_objects_that_native_code_may_still_keep_are_no_reason_to_upgrade():
+    finding = finding_of("unowned", seen={"keepers": (call(9, SOLVER),), "blocks": {}})
+    assert (finding.package, finding.lost, "Upgrade" in finding.fix) == (None, None, False)
+    assert "in this call to solver 1.2.0" in finding.cause
+    assert "cannot be told" in finding.cause
 
 
 def test_the_users_own_extension_is_told_what_to_look_for():

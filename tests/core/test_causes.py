@@ -50,7 +50,8 @@ def kept_by(*classes, variable="", package=None):
     )
 
 
-LOST = evidence("native", seen={"blocks": {"a line": Blocks(native_bytes=1, lost_bytes=1)}})
+ALL_LOST = {"blocks": {"a line": Blocks(native_bytes=1, lost_bytes=1)}}
+LOST = evidence("native", seen=ALL_LOST)
 TRACING = evidence(
     "native",
     frame=(
@@ -83,8 +84,8 @@ EXAMPLES = {
     "arrays of compiled code": within("numba", evidence("native", native="a.so: NRT_Allocate")),
     "a package's container": within("solver", evidence("retained", packages=(SOLVER,))),
     "a package's cycles": evidence("garbage", seen={"cycle": Cycle("Clip.clip", SOLVER)}),
-    "a package's lost reference": evidence("unowned", seen={"keepers": CALLS[:1]}),
-    "lost among several": evidence("unowned", seen={"keepers": CALLS}),
+    "a package's lost reference": evidence("unowned", seen={"keepers": CALLS[:1], **ALL_LOST}),
+    "lost among several": evidence("unowned", seen={"keepers": CALLS, **ALL_LOST}),
     "a package's lost memory": within("solver", LOST),
     "lost memory": LOST,
     "a package's variable": kept_by(variable="libsolver.so: plans", package=SOLVER),
@@ -138,7 +139,8 @@ EXAMPLES = {
     "container": evidence("retained", path=[(".replay_memory", "list")]),
     "capped container": evidence("filling", "bounded", filled=0.5),
     "retained": evidence("retained"),
-    "lost reference": evidence("unowned"),
+    "lost reference": evidence("unowned", seen=ALL_LOST),
+    "held or lost": evidence("unowned"),
     "native": evidence("native"),
     "threads": evidence("threads"),
     "shared tensors": evidence("descriptors", seen={"commonest_descriptor": "/dev/shm/torch_*_*"}),

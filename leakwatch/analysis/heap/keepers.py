@@ -12,8 +12,11 @@ from leakwatch.model.readings import Keeper, KeeperKind, Line, NativeHolder, Sam
 if TYPE_CHECKING:  # it needs the extension
     from leakwatch.analysis.heap.tree import HeapTree
 
-# Takes the blocks' sizes by address, and the ints that may be handles.
-Scan = Callable[[Mapping[int, int], Iterable[tuple[int, int]]], Mapping[int, Keeper]]
+# Takes the blocks' sizes by address, the ints that may be handles, whether to pause the program,
+# and the nodes that are not to be named as keepers.
+Scan = Callable[
+    [Mapping[int, int], Iterable[tuple[int, int]], bool, Iterable[int]], Mapping[int, Keeper]
+]
 
 # There is a scan if this share of the sampled bytes is in lines that Python's own references do not explain.
 LEAST_UNEXPLAINED = 0.1
@@ -28,8 +31,8 @@ def find_keepers(
 ) -> dict[int, Keeper]:
     """What keeps each sample that no Python reference leads to. `owners` has ranks by address.
 
-    The program runs on during a scan, and may move the one pointer that leads to a whole structure.
-    So a block is lost only if a second scan agrees.
+    The program runs on during the first scan, and may replace the head of a whole structure at each
+    step, as with an autograd graph. So a block is lost only if a second agrees, which pauses it.
     """
     unheld = {
         at: it for at, it in samples.items() if at not in owners or owners[at] in tree.unowned
@@ -39,8 +42,9 @@ def find_keepers(
     pairs = zip(tree.copy.handles[::2], tree.copy.handles[1::2], strict=True)
     handles = [(value, node) for value, node in pairs if tree.ranks[node] not in tree.our_own]
 
-    def ask(questions: Mapping[int, tuple[int, int]]) -> dict[int, Keeper]:
-        answers = scan(dict(questions.values()), handles) if questions else {}
+    def ask(questions: Mapping[int, tuple[int, int]], is_final: bool) -> dict[int, Keeper]:
+        nameless = map(tree.nodes.__getitem__, tree.unowned if is_final else ())
+        answers = scan(dict(questions.values()), handles, is_final, nameless) if questions else {}
         return {sample: answers[block] for sample, (block, _) in questions.items()}
 
     def question(address: int, rank: int | None) -> tuple[int, int]:
@@ -54,20 +58,22 @@ def find_keepers(
         return tree.ranks[keeper.node] if keeper.kind is KeeperKind.PYTHON_OBJECT else None
 
     def meaning(keeper: Keeper) -> Keeper:
-        if (rank := rank_of(keeper)) is None:
-            return keeper
-        if rank in tree.unowned:
-            return Keeper(KeeperKind.NOTHING)
-        return _UNKNOWN if rank in tree.our_own else keeper
+        rank = rank_of(keeper)
+        is_nameless = rank is not None and (rank in tree.unowned or rank in tree.our_own)
+        return _UNKNOWN if is_nameless else keeper
 
-    first = ask({address: question(address, owners.get(address)) for address in unheld})
+    questions = {address: question(address, owners.get(address)) for address in unheld}
+    first = ask(questions, is_final=False)
     doubted = {
-        address: question(address, rank_of(keeper))
+        address: questions[address] if rank is None else question(address, rank)
         for address, keeper in first.items()
-        if meaning(keeper).kind is KeeperKind.NOTHING and address not in owners
+        for rank in [rank_of(keeper)]
+        if (keeper.kind is KeeperKind.NOTHING if rank is None else rank in tree.unowned)
     }
     is_few = _bytes(samples[each] for each in doubted) < LEAST_UNEXPLAINED * _bytes(unheld.values())
-    second = dict.fromkeys(doubted, _UNKNOWN) if is_few else ask(doubted)
+    second = dict.fromkeys(doubted, _UNKNOWN) if is_few else ask(doubted, is_final=True)
+    if not tree.copy.is_whole:  # an object with no name may only have had its holder left out
+        second = {at: it if at not in owners else _UNKNOWN for at, it in second.items()}
     return {address: meaning(keeper) for address, keeper in (first | second).items()}
 
 

@@ -40,6 +40,7 @@ class _Group:
     kind: Kind
     holder: Holder | None
     rates: dict[Line, float] = field(default_factory=dict)
+    other_holders: tuple[str, ...] = ()  # of the smaller groups that it has taken in
 
     @property
     def per_second(self) -> float:
@@ -70,6 +71,8 @@ def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
             group.per_second < least and group.kind == main.kind
         ):
             main.rates = group.rates | main.rates
+            if group.holder and group.holder.grew and group.per_second > main.per_second / 10:
+                main.other_holders += (group.holder.name,)
         elif group.per_second >= least:
             kept.append(group)
     return [_evidence(group, group.per_second / whole, suspect, inspection) for group in kept]
@@ -169,6 +172,7 @@ def _evidence(group: _Group, share: float, suspect: Suspect, inspection: Inspect
         frozenset().union(*(inspection.frames.get(line, ()) for line in ranked[:3])),
         holder,
         explains=min(group.per_second / suspect.measured.per_second, 1.0),
+        other_holders=group.other_holders,
         is_height=suspect.is_height,
         is_compiler_thread=suspect.compiler_threads.issuperset(ranked),
         share=share,

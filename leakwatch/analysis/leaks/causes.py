@@ -19,6 +19,11 @@ from leakwatch.report import Finding, Package, Site
 _NOT_YOURS = "Nothing in your code was found to keep this: "
 _REPORT = "report it upstream with the stacks in leakwatch's report"
 
+_TRY_REMAKING = (
+    "Close or remake the object that this line uses now and then, to see if the memory goes with "
+    "it; if not, run this part in a process that is replaced from time to time."
+)
+
 # The first that applies is used, so the general descriptions come last.
 CAUSES = (
     Cause(
@@ -61,7 +66,7 @@ CAUSES = (
     Cause(
         "unbounded cache",
         HELD,
-        "A cache has no size limit, and its keys do not repeat.",
+        "A cache has no size limit that memory allows, and its keys do not repeat.",
         "Give it a limit, as in `lru_cache(maxsize=1024)`, and keep `self` out of its keys.",
         holder=r"(?i)_lru_cache_wrapper|^\W*\w*(cache|memo(?!r))\w*\W* <\w*dict>",
     ),
@@ -115,7 +120,7 @@ CAUSES = (
         "capped container",
         ("filling", "gpu"),
         "This {type} is filling up to its capacity, and stops growing there.",
-        "Nothing, if it fits; otherwise lower its capacity.",
+        "Nothing, if it fits; otherwise lower the capacity of this {type}.",
         facts=("has a cap",),
     ),
     Cause(
@@ -184,6 +189,14 @@ CAUSES = (
         facts=("is kept by a variable",),
     ),
     Cause(
+        "held or lost",
+        ("unowned",),
+        "Nothing in Python refers to these objects, and {lost}; it cannot be told whether native "
+        "code still keeps them.",
+        _TRY_REMAKING,
+        facts=("may be kept",),
+    ),
+    Cause(
         "a package's lost reference",
         ("unowned",),
         _NOT_YOURS + "nothing in Python refers to these objects, and {lost}.",
@@ -223,8 +236,7 @@ CAUSES = (
         "native",
         ("native",),
         "Native code {takes}; it cannot be told what keeps it, or whether it is lost.",
-        "Close or remake the object that this line uses now and then, to see if the memory goes "
-        "with it; if not, run this part in a process that is replaced from time to time.",
+        _TRY_REMAKING,
     ),
     Cause(
         "threads",
@@ -345,6 +357,7 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
     grows_inside = holder and holder.is_native_container
     facts = {
         "is lost": evidence.is_lost,
+        "may be kept": not evidence.is_lost,
         "is lost by the library": evidence.is_lost and not found.is_users_handle,
         "is kept by a variable": evidence.is_kept_by_a_variable,
         "is kept unasked": evidence.is_kept_by_a_variable and not found.was_asked_to_keep,
@@ -436,7 +449,9 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
 
 def _from_its_line(fix: str, to_edit: Site | None, sites: tuple[Site, ...]) -> str:
     """Begins with the line to edit, if that is not the finding's first."""
-    if not (to_edit and to_edit.file) or any(site.line == to_edit.line for site in sites[:1]):
+    if not (to_edit and to_edit.file) or fix.startswith("Nothing"):
+        return fix
+    if any((site.file, site.line) == (to_edit.file, to_edit.line) for site in sites[:1]):
         return fix
     file = re.split(r"[/\\]", to_edit.file)[-1]
     return f"At {file}:{to_edit.line}, {fix[0].lower()}{fix[1:]}"

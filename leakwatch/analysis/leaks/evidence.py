@@ -26,6 +26,7 @@ class Evidence:
     sites: tuple[Site, ...] = ()
     frames: frozenset[Frame] = frozenset()  # from the stacks of the largest lines
     holder: Holder | None = None
+    other_holders: tuple[str, ...] = ()  # smaller ones that grow with it
     reserves: tuple[PreallocatedBuffer, ...] = ()  # fixed-size buffers that the growth fills
     room_bytes: float = 0  # allocated but not yet written, so the growth may be filling it
     explains: float | None = None  # the share of the measured growth that these lines have
@@ -37,6 +38,7 @@ class Evidence:
     inspection: Inspection = field(default_factory=Inspection)
     beneath: CalledPackages = field(default_factory=CalledPackages)  # called by the largest line
     process_bytes: float = math.inf  # the measured size of the whole process
+    limit_bytes: float = math.inf  # the most that it may take
     process_gain: float = math.inf  # how much the process grew while watched
 
     @property

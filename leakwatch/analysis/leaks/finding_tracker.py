@@ -106,6 +106,7 @@ class FindingTracker:
             if level_since or (trace and self._metric.pools and _is_quiet(tracked, trace)):
                 tracked.finding = replace(tracked.finding, active=False)
                 tracked.stopped = level_since or now
+                _extrapolate_size(tracked, tracked.stopped)  # it may have gone beyond that
         for tracked in list(self.all):
             if _is_given_back(tracked, series):
                 self._withdraw(tracked, now)
@@ -198,7 +199,7 @@ def _extrapolate_size(tracked: TrackedFinding, now: Moment) -> None:
     finding = tracked.finding
     gain = tracked.per_second * (now.seconds - tracked.updated)
     size = (finding.size or 0) + gain
-    size = min(size, finding.ceiling or size)
+    size = max(min(size, finding.ceiling or size), 0)
     scale = size / finding.size if finding.size else 1.0
     sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
     tracked.finding = replace(finding, size=round(size), sites=sites)

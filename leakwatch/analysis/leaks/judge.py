@@ -18,6 +18,7 @@ from leakwatch.analysis.leaks.findings import Findings
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import (
+    ANONYMOUS,
     CHILDREN,
     DESCRIPTORS,
     FALLBACK_METRICS,
@@ -76,6 +77,7 @@ class Judge:
         self._filling: set[Metric] = set()  # those that were last seen to fill fixed buffers
         # When the next is due, and the last wait.
         self._retries: dict[_RetryKey, tuple[float, float]] = {}
+        self._rise: Growth | None = None  # of the kernel's floor
         self._reviews = 0
 
     def add(self, reading: Reading) -> None:
@@ -99,13 +101,19 @@ class Judge:
             suspect = self._suspect(metric) or self._early_suspect(metric)
             if suspect and history.now.seconds >= self._retries.get(_retry_key(suspect), (0, 0))[0]:
                 suspects.append(suspect)
+        if ANONYMOUS in history.series:
+            self._rise = rising.kernels_rise(history, self._rise, longest)
         self._follow_the_kernel()
         self.need = self._need() if self._can_trace else None
         return suspects
 
     def conclude(self, suspect: Suspect, inspection: Inspection) -> None:
         metric, now = suspect.metric, self.history.now.seconds
-        found = [self._completed(each) for each in attribute(suspect, inspection)]
+        found = [
+            self._completed(each)
+            for each in attribute(suspect, inspection)
+            if not each.is_of_peaks or self._is_of_peaks_alone(each.growth)
+        ]
         self._filling = self._filling - {metric} | {metric for each in found if each.reserves}
         if suspect.is_early:
             self._early[metric] = found
@@ -132,6 +140,7 @@ class Judge:
         return replace(
             peaks.with_whose_peaks(evidence, history) if evidence.is_of_peaks else evidence,
             process_bytes=history.process_bytes,
+            limit_bytes=history.process_bytes + history.room_bytes,
             process_gain=history.process_gain,
             has_other_allocator=history.has_other_allocator,
         )
@@ -148,11 +157,7 @@ class Judge:
     def _follow_the_kernel(self) -> None:
         self._found.follow_the_kernel()
         self.is_rising = rising.has_unexplained_growth(self._open)
-        if (
-            not self.is_rising
-            and self.history.series
-            and (rise := rising.kernels_rise(self.history))
-        ):
+        if (rise := self._rise) and not self.is_rising:
             explained = self._filling | self._found.growing_since(rise.start)
             self.is_rising = not rising.is_accounted_for(rise, explained, self.history)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.history import History
-from leakwatch.analysis.leaks.metrics import HEAP, HEAP_PEAKS, LARGE_SHARE, PEAKS
+from leakwatch.analysis.leaks.metrics import ANONYMOUS, HEAP, HEAP_PEAKS, LARGE_SHARE, PEAKS
 from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.analysis.leaks.verdict import has_lasted
 
@@ -28,9 +28,12 @@ def tall_sawtooth(history: History, rising: Growth | None) -> Suspect | None:
 
 
 def rise_over_a_level_floor(history: History, growth: Growth) -> bool:
-    """`growth` is that of the peaks."""
-    floor = history.series[HEAP].gain_per_second(history.now.seconds - growth.start.seconds)
-    return growth.is_clear and history.goes_on(growth) and floor < growth.per_second / 2
+    """`growth` is that of the peaks. Readings miss the top of a tooth, so a small rise may be chance."""
+    seconds, anonymous = history.now.seconds - growth.start.seconds, history.series[ANONYMOUS]
+    height = growth.start_level - min(anonymous.values[anonymous.index_at(seconds) :])
+    is_level = history.series[HEAP].gain_per_second(seconds) < growth.per_second / 2
+    is_large = growth.amount >= LARGE_SHARE * height
+    return growth.is_clear and is_large and is_level and history.goes_on(growth)
 
 
 def with_whose_peaks(evidence: Evidence, history: History) -> Evidence:

@@ -10,7 +10,6 @@ from leakwatch.analysis.leaks.growth import Growth, find_growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import ANONYMOUS, FREE, HEAP, MEMORY_METRICS, Metric
 from leakwatch.analysis.leaks.short_run import growth_of_short_run
-from leakwatch.analysis.leaks.verdict import STABLE_SECONDS
 
 
 def has_unexplained_growth(unexplained: Mapping[Metric, Growth]) -> bool:
@@ -22,15 +21,22 @@ def has_unexplained_growth(unexplained: Mapping[Metric, Growth]) -> bool:
     )
 
 
-def kernels_rise(history: History) -> Growth | None:
-    """The growth of the kernel's floor, if that has not stopped. Without steps, imports do not count."""
+def kernels_rise(history: History, last: Growth | None, longest: float) -> Growth | None:
+    """The growth of the kernel's floor within `longest` seconds, if that has not stopped. `last` is
+    the answer before this one. Without steps, imports do not count."""
     series = history.series[ANONYMOUS]
-    longest = math.inf if history.now.step else history.now.seconds - history.imported_at
-    growth = find_growth(series, ANONYMOUS.least, longest)
+    since_imports = math.inf if history.now.step else history.now.seconds - history.imported_at
+    growth = find_growth(series, ANONYMOUS.least, min(math.inf if last else longest, since_imports))
     if growth and history.goes_on(growth):
         return growth
-    is_short = history.seconds < STABLE_SECONDS
-    return growth_of_short_run(series, ANONYMOUS.least_amount) if is_short else None
+    if last and last.start.seconds >= history.start.seconds:  # noise may hide it for a moment
+        lately = max(last.seconds / 4, 2 * last.pause_seconds, series.shortest_window)
+        if lately < since_imports and series.gain_per_second(lately) > last.per_second / 2:
+            return last
+    young = growth_of_short_run(series, ANONYMOUS.least_amount, parts=2)
+    half = history.seconds / 2
+    is_rise = young and series.gain_per_second(half) > series.noise_per_second(half)
+    return young if young and is_rise and history.goes_on(young) else None
 
 
 def is_accounted_for(rise: Growth, explained: set[Metric], history: History) -> bool:

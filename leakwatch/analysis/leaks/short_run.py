@@ -18,14 +18,16 @@ LEAST_STEPS = 200
 LEAST_LATE_SHARE = 0.6
 
 
-def growth_of_short_run(series: Series, least: float, works: Collection[int] = ()) -> Growth | None:
+def growth_of_short_run(
+    series: Series, least: float, works: Collection[int] = (), parts: int = 3
+) -> Growth | None:
     """The growth over all of a young series' steps. Given `works`, other work at the end is left out."""
     if series.span_seconds > ORDINARY.seconds or max(series.values) - min(series.values) < least:
         return None
     own = (at for at, moment in enumerate(series.moments) if not works or moment.work in works)
     end = max(own, default=0) + 1
-    growth = steady_growth(series.moments[:end], series.values[:end])
-    is_with_steps = growth and growth.recurrences >= ORDINARY.recurrences
+    growth = steady_growth(series.moments[:end], series.values[:end], parts)
+    is_with_steps = growth and growth.recurrences >= parts
     return (
         growth if growth and is_with_steps and growth.is_clear and growth.amount >= least else None
     )

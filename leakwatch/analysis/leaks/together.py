@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from leakwatch.analysis.leaks.verdict import confirmed
 from leakwatch.report import Finding
 
 _IN_BYTES = ("retained", "unowned", "garbage", "native", "allocator", "unexplained", "gpu")
@@ -54,13 +55,12 @@ def _joined(whole: Finding, part: Finding) -> Finding:
         )
     explains = added("explains")
     return replace(
-        whole,
+        confirmed(whole) if part.confidence == "confirmed" else whole,
         id=min(whole.id, part.id),
-        confidence="confirmed" if part.confidence == "confirmed" else whole.confidence,
         per_second=added("per_second"),
         per_step=added("per_step"),
         size=(whole.size or 0) + (part.size or 0),
         explains=explains and min(explains, 1.0),
         sites=tuple(sites.values()),
-        other_holders=(*whole.other_holders, *filter(None, [part.holder])),
+        other_holders=(*whole.other_holders, *filter(None, [part.holder]), *part.other_holders),
     )

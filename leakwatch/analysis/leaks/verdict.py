@@ -77,6 +77,7 @@ def decide(evidence: Evidence) -> Finding | None:
         sites=sites_of(evidence),
         holder=holder.name if holder else None,
         holder_detail=_detail(holder, evidence) if holder else None,
+        other_holders=evidence.other_holders,
     )
     if bounded := _bounded(finding, evidence, known.ceiling_bytes):
         evidence = replace(evidence, kind=bounded.kind)
@@ -88,7 +89,8 @@ def decide(evidence: Evidence) -> Finding | None:
         return None
     if evidence.kind == "filling":  # pages fill, and no ceiling is known
         evidence = replace(evidence, kind="retained" if holder else "unexplained")
-    if evidence.kind == "unexplained" and evidence.sites and not evidence.lines:  # a private pool
+    is_pool = evidence.sites and not (evidence.lines or evidence.is_of_peaks)
+    if evidence.kind == "unexplained" and is_pool:
         evidence = replace(evidence, kind="native")
     known = recognise(evidence)
     finding = replace(finding, kind=known.kind or evidence.kind)
@@ -104,8 +106,10 @@ def _bounded(finding: Finding, evidence: Evidence, known_ceiling: int | None) ->
     growth, holder, reserves = evidence.growth, evidence.holder, evidence.reserves
     if holder and holder.filled and finding.kind not in (*COUNTED_KINDS, "shared"):
         size = max(holder.deep_bytes or 0, int(_estimated_native_bytes(holder, evidence) or 0))
-        finding = _filling(finding)
-        return replace(finding, size=size, ceiling=int(size / holder.filled))
+        full = int(size / holder.filled)
+        # A buffer's size was chosen for it to fill. A cache's that is far out of reach limits nothing.
+        is_limit = holder.type != "_lru_cache_wrapper" or full < evidence.limit_bytes
+        return replace(_filling(finding), size=size, ceiling=full) if is_limit else None
     if evidence.is_height:
         return replace(finding, per_second=None, explains=None)
     if finding.kind == "garbage" and (ceiling := _garbage_at_next_collection(evidence)):

@@ -15,7 +15,7 @@ from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import uses_bar
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import device_chart, is_about_a_device
-from leakwatch.outputs.html.finding import keeping_rows, leading_and_other_sites
+from leakwatch.outputs.html.finding import leading_and_other_sites
 from leakwatch.outputs.html.picture import picture
 from leakwatch.outputs.html.processes import process_rows
 from leakwatch.outputs.html.series import Series, read_series
@@ -54,7 +54,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters["with_code"] = _with_code
     helpers = (
-        keeping_rows, leading_and_other_sites, masked_source, node_name, picture, place,
+        text.keeping_rows, leading_and_other_sites, masked_source, node_name, picture, place,
         process_rows, short_path, source_lines,
     )  # fmt: skip
     environment.globals.update({each.__name__: each for each in helpers})

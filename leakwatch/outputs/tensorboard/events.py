@@ -17,7 +17,7 @@ from pathlib import Path
 
 from leakwatch.outputs.tensorboard import layout
 from leakwatch.outputs.tensorboard.wire_format import float_32, float_64, integer, message, string
-from leakwatch.support.files import append, read_plain
+from leakwatch.support.files import append, read_plain, write_bytes
 
 EVENTS_SUFFIX = ".leakwatch"
 _CASTAGNOLI = 0x82F63B78
@@ -91,13 +91,14 @@ class EventFile:
         """Writes what it has so far again, all at step 0.
 
         A TensorBoard that is open follows a file by its name and offset, so the new one gets a later name.
+        It never moves on from a file that has gone, so the old one is left, empty.
         """
         old = folder / (self._name + EVENTS_SUFFIX)
         self._name += ".steps"
         with contextlib.suppress(FileNotFoundError):
             records = map(_at_step_zero, _events(read_plain(old)[len(self._header) :]))
             append(folder / (self._name + EVENTS_SUFFIX), b"".join(records), self._header)
-            old.unlink()
+            write_bytes(old, b"")
 
 
 def _events(records: bytes) -> Iterator[bytes]:

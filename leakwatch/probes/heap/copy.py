@@ -84,9 +84,10 @@ def copy_heap(
 def _object_types(rows: Sequence[Any], users: Collection[str]) -> list[ObjectType]:
     bases = [Base("", "")] * 2
     for address, module, name, _, is_heap, is_native, has_finalizer, _ in rows:
-        # An extension's type may give no module of its own, as Pillow's do not.
-        is_unplaced = module == "builtins" and not is_heap
-        is_extensions = is_unplaced and not symbols.is_interpreter(symbols.library_at(address + 1))
+        # An extension's type may give no module of its own, as Pillow's and PyO3's do not.
+        is_extensions = module == "builtins" and bool(
+            is_native if is_heap else not symbols.is_interpreter(symbols.library_at(address + 1))
+        )
         bases.append(Base(module, name, bool(is_native), is_extensions, bool(has_finalizer)))
     described = (
         describe([bases[at] for at in numbers] or [itself], users, address)

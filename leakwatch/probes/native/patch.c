@@ -15,8 +15,10 @@
 
 #ifdef __aarch64__
 #define IS_IMPORT(type) ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT)
+#define IS_VARIABLE(type) ((type) == R_AARCH64_ABS64)
 #else
 #define IS_IMPORT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
+#define IS_VARIABLE(type) ((type) == R_X86_64_64)
 #endif
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -123,16 +125,31 @@ static void close_page(const Library *library, Pass *pass) {
     pass->open_page = 0;
 }
 
-static void write_slot(const Library *library, Pass *pass, void **slot, void *value) {
+static bool open_page_of(const Library *library, Pass *pass, void **slot) {
     size_t page_size = (size_t)getpagesize();
     uintptr_t page = (uintptr_t)slot & ~(page_size - 1);
     if (page != pass->open_page) {
         close_page(library, pass);
         /* Do this even if the page should be writable already: another tool may have protected it. */
-        if (mprotect((void *)page, page_size, protection_of(library, page) | PROT_WRITE)) return;
+        if (mprotect((void *)page, page_size, protection_of(library, page) | PROT_WRITE)) return false;
         pass->open_page = page;
     }
-    __atomic_store_n(slot, value, __ATOMIC_RELEASE);
+    return true;
+}
+
+static void write_slot(const Library *library, Pass *pass, void **slot, void *value) {
+    if (open_page_of(library, pass, slot)) __atomic_store_n(slot, value, __ATOMIC_RELEASE);
+}
+
+/* A library may call its allocator through a variable, as libxml2 does. The program may set that at any moment. */
+static void patch_variable(const Library *library, Pass *pass, void **slot) {
+    if ((uintptr_t)slot % sizeof *slot || !pass->wanted[wanted_cell(LOAD(*slot))]) return;
+    if (protection_of(library, (uintptr_t)slot & -(uintptr_t)getpagesize()) & PROT_EXEC) return;
+    for (const Redirect *to = redirects; to < redirects + redirect_count; to++) {
+        void *old = to < pass->end ? *to->real : to->hook, *new = to < pass->end ? to->hook : *to->real;
+        if (*to->real && LOAD(*slot) == old && open_page_of(library, pass, slot))
+            __atomic_compare_exchange_n(slot, &old, new, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    }
 }
 
 static int has_rival_definition(struct dl_phdr_info *info, size_t size, void *argument) {
@@ -152,8 +169,10 @@ static bool would_bind_to_real(const Library *library, Pass *pass, const Redirec
 
 static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *entries, size_t count) {
     for (const ElfW(Rela) *entry = entries; count--; entry++) {
+        void **slot = (void **)(library->base + entry->r_offset);
+        if (IS_VARIABLE(ELF64_R_TYPE(entry->r_info))) patch_variable(library, pass, slot);
         if (!IS_IMPORT(ELF64_R_TYPE(entry->r_info))) continue;
-        void **slot = (void **)(library->base + entry->r_offset), *value = LOAD(*slot);
+        void *value = LOAD(*slot);
         const char *unbound = NULL;
         if (pass->end > redirects && pass->is_lazy && contains(library, value)) {
             const ElfW(Sym) *symbol = &pass->symbols[ELF64_R_SYM(entry->r_info)];
