@@ -4,9 +4,9 @@ import statistics
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import trial
+from benchmarks import advice, trial
 from benchmarks.catalog import ELSEWHERE, GROUPS
-from benchmarks.marking import answer
+from benchmarks.marking import answer, leaks
 from benchmarks.suite import (
     Case,
     Figures,
@@ -83,10 +83,11 @@ def _health(scenario):
 def _result(outcome):
     report = {"findings": outcome.false_alarms} if outcome.false_alarms else outcome.report
     seconds = outcome.seconds and round(outcome.seconds, 1)
+    fixes = [each["fix"] or "" for each in leaks(outcome.report)]
     return Result(
         answer(report, seconds and f"after {seconds} s"),
         outcome.wrong + outcome.wrong_earlier,
-        {"seconds": seconds, "watched_seconds": round(outcome.watched_seconds)},
+        {"seconds": seconds, "watched_seconds": round(outcome.watched_seconds), "fixes": fixes},
     )
 
 
@@ -113,9 +114,9 @@ def _healthy_cells(results):
 
 
 def _leaks_and_healthy(table, row, cases):
-    leaks = [case for case in cases if "leak" in case.tags]
+    leaking = [case for case in cases if "leak" in case.tags]
     healthy = [case for case in cases if "healthy" in case.tags]
-    yield Figures(table, row, leaks, _leak_cells)
+    yield Figures(table, row, leaking, _leak_cells)
     yield Figures(table, f"{row}: healthy runs", healthy, _healthy_cells)
 
 
@@ -165,6 +166,20 @@ def _pace(scenario, group):
     return BUSY_SCRIPTS.get(script) or BUSY_GROUPS[group]
 
 
+def advice_cells(results):
+    by_name = {each.case: each for each in results}
+    reasons = {
+        name: advice.why_missed(
+            it, by_name[name].values.get("fixes", ()), by_name.get(name_of(it.fixed()))
+        )
+        for it in advice.LEAKING
+        if (name := name_of(it)) in by_name
+    }
+    return right_and_misses(
+        [Result(wrong=[why] if why else [], case=name) for name, why in reasons.items()]
+    )
+
+
 def quick():
     """Every scenario and its twin, on a faster clock. A leak's run ends once its answer is right.
 
@@ -178,9 +193,15 @@ def quick():
         run = partial(_on_fast_clock, scenario, pace.speed, variables)
         return Case(name_of(scenario), run, (group, _health(scenario)), pace.at_once)
 
+    by_name = {}
     for row, (groups, _) in ROWS.items():
         cases = [
             case(it, group) for group in groups for each in GROUPS[group] for it in with_twin(each)
         ]
         cases.sort(key=lambda case: case.at_once)  # like shares fill the machine best
+        by_name |= {case.name: case for case in cases}
         yield Figures("quick", row, cases, right_and_misses)
+    pairs = [by_name[name_of(it)] for each in advice.LEAKING for it in with_twin(each)]
+    yield Figures(
+        "quick", "**the advice**, applied as written, ends the growth", pairs, advice_cells
+    )

@@ -29,6 +29,7 @@ class Scenario(Example):
     second: "Scenario | None" = None  # another finding that must be there too
     launcher: tuple[str, ...] = ()
     passes_as_leak: bool = False  # may be suspected, and must then be withdrawn
+    other_holder: str | None = None  # a part of the name of one that grows along with the holder
     paced: bool = True  # obeys --rate
     has_steps: bool = True  # steps are counted, and end
 
@@ -85,7 +86,9 @@ PYTHON = [
     Scenario("thread_local", "retained", "context.requests", 16 * KIB),
     Scenario("hook_outputs", "retained", "activations", 64 * KIB),
     Scenario("full_ring", "retained", "log", 8 * KIB),
-    Scenario("two_lists", "retained", "Recorder.observations", 16 * KIB),
+    Scenario(
+        "two_lists", "retained", "Recorder.observations", 16 * KIB, other_holder="Recorder.actions"
+    ),
     Scenario("pinned_holes", "allocator", "values", cause="small blocks", paced=False),
 ]
 GRAPHS = [

@@ -1,7 +1,7 @@
 """Leaks whose answers were written down before leakwatch had run on any of them.
 
-The answers are model-labelled, from each report and from runs with no tool. The set measures
-something only for as long as the diagnosis is not changed to suit it.
+The answers are model-labelled, from each report and from runs with no tool. The set was scored once
+in that state. The diagnosis has since seen it, so later scores say less about new leaks.
 """
 
 from benchmarks.wild.leak import RealLeak

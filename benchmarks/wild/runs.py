@@ -48,6 +48,11 @@ class Run:
         return truth.floor_bytes_per_second(curve, ended - began) or 0.0
 
     @property
+    def bytes_per_step(self):
+        pace = self.steps_per_second
+        return self.bytes_per_second / pace if pace else 0.0
+
+    @property
     def kept_rising(self):
         """Whether the kernel's figure rose, and had not stopped or fallen back by the end."""
         began, ended = self.progress[0][0], self.progress[-1][0]
@@ -63,8 +68,9 @@ class Run:
         self.curve.append((time.time(), size))
 
 
-def bare(case, folder, is_fixed=False):
-    with _started(case, folder, is_fixed) as (process, run, deadline):
+def bare(case, folder, is_fixed=False, branch=None):
+    arguments = ("--advised", branch) if branch else ()
+    with _started(case, folder, is_fixed, (), arguments) as (process, run, deadline):
         while process.poll() is None and time.time() < deadline:
             run.measure(process)
             time.sleep(POLL_SECONDS)

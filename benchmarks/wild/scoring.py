@@ -58,7 +58,3 @@ def false_alarms(reports, output):
     """Whatever was called a leak at any time, in a report or in the console."""
     reported = [f"{leak['kind']} in {leak['process']}" for each in reports for leak in leaks(each)]
     return list(dict.fromkeys([*reported, *alarms(output)]))
-
-
-def label_of(fix, labels):
-    return next((label for label in labels if label.fix == fix), None)

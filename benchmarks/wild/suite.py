@@ -6,9 +6,8 @@ from pathlib import Path
 
 from benchmarks.marking import answer
 from benchmarks.suite import Case, Figures, Result, as_said, count_right, failed, misses
-from benchmarks.wild import peers, runs, scoring
+from benchmarks.wild import advice, peers, runs, scoring
 from benchmarks.wild.catalog import ALL, SETS
-from benchmarks.wild.labels import LABELS
 from benchmarks.wild.releases import Release
 
 AT_ONCE = 5
@@ -30,18 +29,18 @@ def _faulty(leak, folder, **settings):
     outside = runs.bare(leak, folder / "outside")
     run = runs.watched(leak, folder / "faulty", False, **settings)
     # The two runs' paces differ with the machine's load, so the truth is carried over by the step.
-    expected = outside.bytes_per_second / outside.steps_per_second * run.steps_per_second
+    expected = outside.bytes_per_step * run.steps_per_second
     report = run.reports[-1]
     marks, finding = scoring.mark_faulty(leak, report, expected), (report["findings"] or [{}])[0]
     marks["all-clear"] = not scoring.is_false_all_clear(report, run.kept_rising)
     if leak.is_users_fault:
         marks["blame"] = not scoring.blames_a_package(report)
-    label = scoring.label_of(finding.get("fix"), LABELS.get(leak.command, ()))
     for key in filter(finding.get, ("holder", "cause", "fix")):
         print(f"{leak.command}, {key}: {finding[key]}")
-    print(f"{leak.command}, label: {label.reason if label else 'none for this advice'}")
+    why_missed = advice.why_missed(leak, finding.get("fix"), outside, folder)
+    print(f"{leak.command}, advice: {why_missed or 'it ends the growth'}")
     rates = f"{_rate(scoring.memory_rate(finding))} against the kernel's {_rate(expected)}"
-    values = {**marks, "advice": label and label.leads_to_fix}
+    values = {**marks, "advice missed": why_missed}
     return Result(answer(report, rates), failed(marks), values)
 
 
@@ -75,9 +74,10 @@ def _total_cells(tool, aspect, results):
 
 
 def advice_cells(results):
-    labelled = [each.values["advice"] for each in results if each.values["advice"] is not None]
-    unlabelled = f"; {len(results) - len(labelled)} unlabelled" * (len(labelled) < len(results))
-    return {"leakwatch": f"{sum(labelled)} of {len(labelled)}{unlabelled}"}
+    """A miss of advice is a figure, and no failure of the benchmark."""
+    reasons = {each.case.removesuffix(" faulty"): each.values["advice missed"] for each in results}
+    marked = [Result(wrong=[why] if why else [], case=name) for name, why in reasons.items()]
+    return {"leakwatch": f"{count_right(marked)} {misses(marked)}".strip()}
 
 
 def _quiet_cells(results):
@@ -122,7 +122,7 @@ def _figures(leaks, cases, settings, peer_tools, prefix=""):
         rows["blame"] = "**no package blamed**, and no upgrade advised, for what the program keeps"
     for aspect, row in rows.items():
         yield total(row, faulty, partial(_total_cells, "leakwatch", aspect))
-    yield total("**advice** that leads to the upstream fix", faulty, advice_cells)
+    yield total("**the advice**, applied as written, ends the growth", faulty, advice_cells)
     fixed = cases(leaks, "fixed", partial(_fixed, **settings))
     yield total("**no alarm** once it is mended", fixed, _quiet_cells)
 

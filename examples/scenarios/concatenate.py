@@ -10,7 +10,7 @@ class Statistics:
     def add(self):
         self.returns = np.concatenate([self.returns, np.ones(8 * KIB)])  # leaks
         if FIXED:
-            self.returns = self.returns[-1000:].copy()
+            self.returns = self.returns.sum(keepdims=True)
 
 
 statistics = Statistics()

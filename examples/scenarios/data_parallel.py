@@ -20,8 +20,10 @@ class Trainer:
         output = self.model(torch.ones(8, 4))  # leaks
         output.mean().backward()
         self.optimizer.step()
-        if distributed.get_rank() == 1 and not FIXED:
+        if distributed.get_rank() == 1:
             self.outputs.append(output.detach())
+        if FIXED:
+            self.outputs.clear()
 
 
 def train(rank=-1, size=-1, meeting_place=None):

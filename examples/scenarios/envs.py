@@ -55,9 +55,9 @@ class Pixels(gym.Env):
 
     observation_space = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
 
-    def __init__(self, continuous=False, leak_bytes=0):
+    def __init__(self, continuous=False, leak_bytes=0, fixed=False):
         self.action_space = gym.spaces.Box(-1, 1, (2,)) if continuous else gym.spaces.Discrete(3)
-        self.leak_bytes, self.thumbnails = leak_bytes, []
+        self.leak_bytes, self.fixed, self.thumbnails = leak_bytes, fixed, []
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -68,6 +68,8 @@ class Pixels(gym.Env):
         self.steps += 1
         if self.leak_bytes:
             self.thumbnails.append(np.ones(self.leak_bytes, np.uint8))  # leaks: pixels
+        if self.fixed:
+            self.thumbnails.clear()
         return self.observe(), 1.0, False, self.steps == 200, {}
 
     def observe(self):

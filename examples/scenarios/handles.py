@@ -19,19 +19,19 @@ def poll(done):
 
 for _ in watched(SIZE):
     if what == "threads":
-        done = threading.Event()
-        threading.Thread(target=poll, args=(done,), daemon=True).start()  # leaks: threads
-        close = done.set
+        thread = threading.Thread(target=poll, args=(done := threading.Event(),), daemon=True)
+        thread.start()  # leaks: threads
+        close = lambda: (done.set(), thread.join())  # noqa: B023, E731
     elif what == "files":
         descriptor = os.open(__file__, os.O_RDONLY)  # leaks: files
         close = lambda: os.close(descriptor)  # noqa: B023, E731
     elif what == "sockets":
         kept.append(socket.socket())  # leaks: sockets
-        close = kept.clear
+        close = lambda: kept.pop().close()  # noqa: E731
     elif what == "shared":
         kept.append(mmap.mmap(-1, SIZE))  # leaks: shared
         kept[-1].write(bytes(SIZE))
-        close = kept.clear
+        close = lambda: kept.pop().close()  # noqa: E731
     elif what == "processes":
         child = subprocess.Popen(["sleep", "60"])  # leaks: processes
         close = lambda: (child.kill(), child.wait())  # noqa: B023, E731

@@ -9,4 +9,4 @@ for episode in watched(700 * KIB):
     open_files[episode] = h5py.File(str(episode), "w", driver="core", backing_store=False)  # leaks
     open_files[episode]["frames"] = frames  # leaks
     if FIXED:
-        open_files.pop(episode).close()
+        del open_files[episode]

@@ -10,4 +10,6 @@ for number in watched(2 * MIB):
     settings = {"num_leaves": 48 + number % 4, "verbose": -1, "num_threads": 1}
     examples = lightgbm.Dataset(features, labels)
     booster = lightgbm.train(settings, examples, 3, keep_training_booster=True)  # leaks
-    trials.append({"settings": settings, "model": None if FIXED else booster})  # stores
+    trials.append({"settings": settings, "model": booster})  # stores
+    if FIXED:
+        del trials[:-1]

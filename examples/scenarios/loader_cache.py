@@ -13,8 +13,10 @@ class Crops(Dataset):
         return 200
 
     def __getitem__(self, index):
-        key = index if FIXED else (index, len(self.cache))
+        key = (index, len(self.cache))
         self.cache[key] = np.ones(KIB)  # leaks
+        if FIXED and len(self.cache) > 50:
+            del self.cache[next(iter(self.cache))]
         return self.cache[key][:4]
 
 

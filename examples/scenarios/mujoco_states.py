@@ -10,5 +10,6 @@ saved = []
 for _ in watched(256 * KIB):
     data = mujoco.MjData(model)  # leaks
     mujoco.mj_step(model, data)
-    if not FIXED:
-        saved.append(data)
+    saved.append(data)
+    if FIXED:
+        del saved[:-5]

@@ -6,7 +6,7 @@ from simulator import library, module
 (how,) = options.variant
 if how == "thread":
     library.start_solver(16 * KIB, int(15_000 / options.rate), FIXED)
-for _ in watched(16 * KIB):
+for step in watched(16 * KIB):
     if how == "malloc":
         library.integrate(16 * KIB, FIXED)  # leaks: malloc
     elif how == "mmap":
@@ -23,7 +23,7 @@ for _ in watched(16 * KIB):
         library.take_from_pool(64 * KIB, FIXED)  # leaks: pool
     elif how == "arena":
         library.take_from_arena(16 * KIB, FIXED)  # leaks: arena
-    elif how == "cache":
+    elif how == "cache" and not (FIXED and step):
         library.load_mesh(16 * KIB, FIXED)  # leaks: cache
     elif how == "world":
         world = library.world_open(16 * KIB)  # leaks: world

@@ -11,7 +11,7 @@ from leakwatch.sb3 import LeakWatchCallback
 algorithm, policy, how = (*options.variant, None)[:3]
 settings = {"buffer_size": 50_000} if algorithm in ("DQN", "SAC") else {}
 if policy == "CnnPolicy":
-    env = Pixels(continuous=algorithm == "SAC", leak_bytes=8 * KIB if how and not FIXED else 0)
+    env = Pixels(continuous=algorithm == "SAC", leak_bytes=8 * KIB if how else 0, fixed=FIXED)
     settings |= {"learning_starts": 1000, "train_freq": 32} if how else {}
 else:
     env = gym.make("Pendulum-v1") if algorithm == "SAC" else Leaky(how, FIXED)

@@ -5,9 +5,10 @@ from loop import FIXED, KIB, paced
 
 tf.disable_eager_execution()
 pending = tf.FIFOQueue(-1, tf.float32)
-put, take = pending.enqueue(tf.random.uniform([8 * KIB])), pending.dequeue()
+put = pending.enqueue(tf.random.uniform([8 * KIB]))
 with tf.Session() as session:
-    for _ in paced(32 * KIB):
+    for step in paced(32 * KIB):
         session.run(put)  # leaks
-        if FIXED:
-            session.run(take)
+        if FIXED and step % 20 == 19:
+            session.close()
+            session = tf.Session()

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import store
+from benchmarks import accuracy, advice, store
 from benchmarks.suite import CannotRun, Case, Figures, Result, right_and_misses
 
 PAGE = "Before.\n<!-- table: sums -->\n<!-- end -->\nAfter.\n"
@@ -114,3 +114,28 @@ def test_each_figure_has_a_table_in_the_docs_and_each_stored_one_can_be_taken_ag
     assert {
         (it["table"], it["row"]) for it in stored if not re.match(r"Python 3", it["row"])
     } <= rows
+
+
+def test_each_leaking_scenario_has_the_words_that_its_twin_carries_out_or_a_reason():
+    for scenario in advice.LEAKING:
+        assert advice.carried_out(scenario) or scenario.command in advice.WHY_NOT
+
+
+@pytest.mark.parametrize(
+    ("name", "fixes", "twin", "why"),
+    [
+        ("closure", ["At a.py:1, cap it."], [], ""),
+        ("closure", ["Upgrade."], [], "the twin does not carry out this advice"),
+        ("closure", [], [], "no advice"),
+        ("closure", ["Cap it."], ["verdict"], "the twin was wrong"),
+        ("closure", ["Cap it."], None, "the twin was not run"),
+        ("two_at_once", [*advice.TRIM, *advice.ADD_FREE], [], ""),
+        ("two_at_once", [*advice.TRIM, "Upgrade."], [], "the twin does not carry out this advice"),
+        ("native pool", ["Close it."], [], advice.WHY_NOT["native pool"]),
+    ],
+)
+def test_advice_counts_if_the_twin_follows_it_and_is_right(name, fixes, twin, why):
+    results = [Result(values={"fixes": fixes}, case=name)]
+    results += [] if twin is None else [Result(wrong=twin, case=f"{name} fixed")]
+    expected = {"right": "0 of 1" if why else "1 of 1", "misses": why and f"`{name}`: {why}"}
+    assert accuracy.advice_cells(results) == expected

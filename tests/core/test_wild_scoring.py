@@ -1,20 +1,19 @@
 """The scoring of `make bench ARGS=wild`, on made-up reports."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 from benchmarks.suite import Result
-from benchmarks.wild import peers
+from benchmarks.wild import advice, peers, runs
 from benchmarks.wild.catalog import ALL, SETS
-from benchmarks.wild.labels import LABELS, Label
 from benchmarks.wild.runs import Run
 from benchmarks.wild.scoring import (
     blames_a_package,
     false_alarms,
     is_false_all_clear,
-    label_of,
     mark_faulty,
 )
 from benchmarks.wild.suite import advice_cells, wild
@@ -133,10 +132,65 @@ def test_a_withdrawn_alarm_still_counts():
     assert false_alarms([calm], "leakwatch: suspected leak in main\n")
 
 
-def test_a_label_holds_only_for_the_text_that_was_judged():
-    labels = [Label("Close it.", False, "It is closed."), Label("Upgrade.", True, "That is it.")]
-    assert label_of("Upgrade.", labels) is labels[1]
-    assert label_of("Upgrade it.", labels) is None
+def growing(bytes_per_step, steps_per_second=10):
+    output = "".join(f"pace: step {at * steps_per_second} at {100 + at}.0\n" for at in range(21))
+    return Run(output, [(100 + at, at * steps_per_second * bytes_per_step) for at in range(21)])
+
+
+@pytest.mark.parametrize(
+    ("faulty", "changed", "has_ended"),
+    [
+        (growing(1000), growing(190), True),
+        (growing(1000), growing(210), False),
+        (growing(1000), growing(1000, steps_per_second=1), False),
+        (growing(1000), growing(0, steps_per_second=0), False),
+        (growing(0), growing(-1), False),
+    ],
+    ids=["under a fifth", "over a fifth", "only slower", "stalled", "nothing grew"],
+)
+def test_growth_has_ended_if_little_is_left_for_each_step(faulty, changed, has_ended):
+    assert advice.has_ended(faulty, changed) == has_ended
+
+
+@pytest.mark.parametrize(
+    ("name", "fix", "tried", "why"),
+    [
+        ("pydantic_recursive", "Upgrade pydantic_core from 2.14.5.", ["fixed"], None),
+        ("pydantic_recursive", "Upgrade numpy from 2.4.0.", [], "no change is known"),
+        ("lxml_titles", "Upgrade lxml from 6.2.1.", [], "no change is known"),
+        ("lxml_titles", None, [], "no advice"),
+        ("lxml_titles", "Cap it.", ["cap"], "still grows"),
+        ("pdfplumber_corpus", "Empty `book._pages`.", ["empty"], "it fails"),
+        (
+            "pdfplumber_corpus",
+            "Empty `book._pages`, or remake its owner.",
+            ["empty", "remake"],
+            None,
+        ),
+    ],
+)
+def test_only_what_the_advice_says_is_tried(name, fix, tried, why, monkeypatch, tmp_path):
+    started = []
+
+    def bare(case, folder, is_fixed, branch):
+        started.append("fixed" if is_fixed else branch)
+        if branch == "empty":
+            raise runs.RunFailed
+        return growing(1000 if branch == "cap" else 0)
+
+    monkeypatch.setattr(runs, "bare", bare)
+    reason = advice.why_missed(CASES[name], fix, growing(1000), tmp_path)
+    assert started == tried
+    assert why in reason if why else reason is None
+
+
+def test_each_change_has_its_branch_in_the_program():
+    for name, changes in advice.CHANGES.items():
+        source = CASES[name].script.read_text()
+        for change in changes:
+            assert re.search(
+                f'ADVISED [=!]= "{change.branch}"' if change.branch else "FIXED", source
+            )
 
 
 def test_the_outside_rates_leave_out_the_warm_up():
@@ -169,12 +223,12 @@ def test_a_peer_is_read_at_its_largest_growth():
         assert peers.mark(CASE, growths, {GUILTY}, set()) == {"line": is_right, "package": is_right}
 
 
-def test_unlabelled_advice_is_counted_apart():
-    results = [Result(values={"advice": label}) for label in (True, False, None)]
-    assert advice_cells(results) == {"leakwatch": "1 of 2; 1 unlabelled"}
+def test_missed_advice_is_listed_with_its_reason():
+    reasons = {"one faulty": None, "other faulty": "no advice"}
+    results = [Result(values={"advice missed": why}, case=name) for name, why in reasons.items()]
+    assert advice_cells(results) == {"leakwatch": "1 of 2 `other`: no advice"}
 
 
 def test_each_case_has_its_own_name_and_a_right_line():
     assert len(CASES) == len(ALL)
     assert [name for name, case in CASES.items() if not case.lines] == []
-    assert LABELS.keys() <= CASES.keys()

@@ -3,10 +3,11 @@
 Each video's clip is in a reference cycle with all its frames, until a full collection comes.
 """
 
+import gc
 import tempfile
 
 import gymnasium
-from pace import steps
+from pace import ADVISED, steps
 
 with tempfile.TemporaryDirectory() as videos:
     cart = gymnasium.make("CartPole-v1", render_mode="rgb_array")
@@ -17,4 +18,6 @@ with tempfile.TemporaryDirectory() as videos:
         *_, has_fallen, is_cut_short, _ = env.step(env.action_space.sample())  # leaks
         if has_fallen or is_cut_short:
             env.reset()  # leaks
+            if ADVISED == "collect":
+                gc.collect()
     env.close()

@@ -8,7 +8,7 @@ import tempfile
 import lightning
 import torch
 from lightning.pytorch.profilers import PyTorchProfiler
-from pace import FIXED, callbacks, steps
+from pace import ADVISED, FIXED, callbacks, steps
 
 
 class Autoencoder(lightning.LightningModule):
@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory() as logs:
     trainer = lightning.Trainer(
         default_root_dir=logs,
         max_epochs=-1,
-        profiler=profiler,
+        profiler=None if ADVISED == "off" else profiler,
         callbacks=callbacks("lightning"),
         logger=False,
         enable_checkpointing=False,

@@ -3,7 +3,7 @@
 import random
 
 from lxml import html
-from pace import FIXED, steps
+from pace import ADVISED, FIXED, steps
 
 
 def crawl(number):
@@ -15,3 +15,5 @@ titles = []
 for step in steps(pause=0.05):
     page = html.fromstring(crawl(step))  # leaks
     titles += page.xpath("//title/text()", smart_strings=not FIXED)  # leaks
+    if ADVISED == "cap":
+        del titles[:-20]

@@ -3,14 +3,22 @@
 import random
 
 import mujoco
-from pace import steps
+from pace import ADVISED, steps
 
 scene = mujoco.MjSpec()
-for _episode in steps(pause=0.1):
-    terrain = scene.worldbody.add_body()  # leaks
-    for _ in range(20):
+for episode in steps(pause=0.1):
+    if ADVISED == "remake" and episode % 10 == 9:
+        scene = mujoco.MjSpec()
+    is_reused = ADVISED == "once" and episode > 0
+    if not is_reused:
+        terrain = scene.worldbody.add_body()  # leaks
+    for index in range(20):
         place = [random.uniform(-5, 5), random.uniform(-5, 5), 0]
-        terrain.add_geom(size=[0.1, 0, 0], pos=place)  # leaks
+        if is_reused:
+            terrain.geoms[index].pos = place
+        else:
+            terrain.add_geom(size=[0.1, 0, 0], pos=place)  # leaks
     model = scene.compile()
     mujoco.mj_step(model, mujoco.MjData(model))
-    scene.delete(terrain)  # leaks
+    if ADVISED != "once":
+        scene.delete(terrain)  # leaks

@@ -1,6 +1,6 @@
 """The programs' loop, and the one place where the tool under test is attached.
 
-By hand: `python PROGRAM --seconds 60 [--fixed] [--tool leakwatch]`.
+By hand: `python PROGRAM --seconds 60 [--fixed] [--advised BRANCH] [--tool leakwatch]`.
 """
 
 import argparse
@@ -62,11 +62,12 @@ _TOOLS = {"none": _nothing, "leakwatch": _leakwatch, "tracemalloc": _tracemalloc
 _parser = argparse.ArgumentParser()
 _parser.add_argument("--seconds", type=float, default=60)
 _parser.add_argument("--fixed", action="store_true", help="apply the workaround, if there is one")
+_parser.add_argument("--advised", help="the branch that does what leakwatch advises")
 _parser.add_argument("--tool", choices=_TOOLS, default="none")
 _parser.add_argument("--capture", type=Path, default=Path("capture"), help="for a peer's records")
 _options = _parser.parse_args()
 
-FIXED = _options.fixed
+FIXED, ADVISED = _options.fixed, _options.advised
 
 
 def steps(pause=0.0):

@@ -1,9 +1,11 @@
 """Fits a daily profile to shards of time-stamped events, one shard at a time.
 The hour of each event comes from the `.dt` accessor."""
 
+import gc
+
 import numpy as np
 import pandas as pd
-from pace import steps
+from pace import ADVISED, steps
 
 EVENTS = 20_000
 
@@ -23,3 +25,5 @@ for _step in steps(pause=0.05):
     for example in examples:
         profile[example["hour"]] += example["weight"]
     del examples
+    if ADVISED == "collect":
+        gc.collect()

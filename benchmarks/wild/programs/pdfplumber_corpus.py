@@ -5,7 +5,7 @@ import string
 import tempfile
 
 import pdfplumber
-from pace import FIXED, steps
+from pace import ADVISED, FIXED, steps
 
 PAGES = 2000
 
@@ -43,3 +43,8 @@ with tempfile.NamedTemporaryFile(suffix=".pdf") as file:
             words += len(page.extract_text().split())  # leaks
             if FIXED:
                 page.close()
+            if ADVISED == "empty" and step % 10 == 9:
+                book._pages.clear()
+            if ADVISED == "remake" and step % 10 == 9:
+                book.close()
+                book = pdfplumber.open(file.name)

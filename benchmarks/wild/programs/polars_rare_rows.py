@@ -2,7 +2,7 @@
 
 import numpy as np
 import polars as pl
-from pace import FIXED, steps
+from pace import ADVISED, FIXED, steps
 
 ROWS = 1000
 
@@ -13,3 +13,5 @@ for step in steps(pause=0.1):
     table = pl.DataFrame({"comment": comments, "rank": rng.permutation(ROWS)})  # leaks
     rare = table.filter(pl.col("rank") < 3)  # leaks
     flagged.append(rare.rows() if FIXED else rare)  # leaks
+    if ADVISED == "cap":
+        del flagged[:-20]

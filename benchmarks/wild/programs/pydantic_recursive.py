@@ -3,7 +3,7 @@
 The validator of a model that refers to itself is a cycle of Rust's counted pointers, never freed.
 """
 
-from pace import steps
+from pace import ADVISED, steps
 from pydantic import BaseModel, TypeAdapter
 
 
@@ -17,8 +17,11 @@ class Node(BaseModel):
     replies: list["Node"]
 
 
+ADAPTER = TypeAdapter(list[Node]) if ADVISED == "once" else None
+
+
 def parse(trees):
-    adapter = TypeAdapter(list[Node])  # leaks
+    adapter = ADAPTER or TypeAdapter(list[Node])  # leaks
     return adapter.validate_python(trees)
 
 

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import sentencepiece
-from pace import FIXED, steps
+from pace import ADVISED, FIXED, steps
 
 words = ["".join(random.choices(string.ascii_lowercase, k=6)) for _ in range(2000)]
 
@@ -32,9 +32,11 @@ with tempfile.TemporaryDirectory() as folder:
     import sacrebleu
 
     scorer = sacrebleu.BLEU(tokenize="flores200", effective_order=True)
-    for _step in steps(pause=0.4):
+    for step in steps(pause=0.4):
         sample, reference = sentence(), sentence()
         if FIXED:
             bleu = scorer.sentence_score(sample, [reference])
         else:
             bleu = sacrebleu.sentence_bleu(sample, [reference], tokenize="flores200")  # leaks
+        if ADVISED == "clear" and step % 5 == 4:
+            sacrebleu.tokenizers.tokenizer_spm.TokenizerSPM.__call__.cache_clear()

@@ -1,7 +1,7 @@
 """Trains a network that has a normalising layer of the program's own."""
 
 import torch
-from pace import FIXED, steps
+from pace import ADVISED, FIXED, steps
 
 torch.set_num_threads(1)
 
@@ -17,6 +17,8 @@ class Normalise(torch.nn.Module):
         with torch.set_grad_enabled(not FIXED):
             self.centre = 0.9 * self.centre + 0.1 * mean  # leaks
             self.spread = 0.9 * self.spread + 0.1 * variance  # leaks
+        if ADVISED == "detach":
+            self.centre, self.spread = self.centre.detach(), self.spread.detach()
         return (batch - mean) / (variance + 1e-5).sqrt()
 
 

@@ -2,7 +2,7 @@
 The metric is updated at every step of one long epoch."""
 
 import torch
-from pace import FIXED, steps
+from pace import ADVISED, FIXED, steps
 from torchmetrics.classification import BinaryAUROC
 
 torch.set_num_threads(1)
@@ -10,7 +10,7 @@ model = torch.nn.Conv2d(3, 1, kernel_size=1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 auroc = BinaryAUROC(thresholds=20 if FIXED else None)
 
-for _step in steps(pause=0.05):
+for step in steps(pause=0.05):
     images = torch.randn(2, 3, 64, 64)
     masks = (images[:, :1] > 0).long()  # leaks
     logits = model(images)
@@ -19,3 +19,5 @@ for _step in steps(pause=0.05):
     loss.backward()
     optimizer.step()
     auroc.update(logits.detach().sigmoid(), masks)  # leaks
+    if ADVISED == "reset" and step % 20 == 19:
+        auroc.reset()

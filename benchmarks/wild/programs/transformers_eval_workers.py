@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 import torch
-from pace import steps
+from pace import ADVISED, steps
 
 os.environ.update(USE_TF="0", USE_FLAX="0")
 sys.modules["kernels"] = None  # optional, and too new for these releases
@@ -39,7 +39,7 @@ with tempfile.TemporaryDirectory() as checkpoints:
         eval_strategy="steps",
         eval_steps=60,
         dataloader_num_workers=1,
-        dataloader_persistent_workers=True,
+        dataloader_persistent_workers=ADVISED != "off",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
