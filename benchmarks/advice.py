@@ -90,7 +90,7 @@ CARRIED_OUT = {
     "sqlite_log": TRIM,
     "text_log": TRIM,
     "tf1_ops": ("build every op before the loop",),
-    "tf_session_queue": ("close or remake the object", "make a new `session`"),
+    "tf_session_queue": ("close or remake the object", "make a new `session"),
     "thread_local": CAP,
     "transformers_train": TRIM,
     "two_at_once native": ADD_FREE,

@@ -96,6 +96,7 @@ GRAPHS = [
     Scenario(
         "tf_session_queue",
         "native",
+        "session",
         native="tensorflow",
         package="tensorflow",
         launcher=RUN,

@@ -19,9 +19,10 @@ class Change(NamedTuple):
 
 
 def _remaking(name):
+    """The advice may name a part of the object, and then offers a new owner for that."""
     return [
         Change("close or remake the object", "remake"),
-        Change(f"make a new `{name}`", "remake"),
+        Change(f"make a new `{name}", "remake"),
     ]
 
 
