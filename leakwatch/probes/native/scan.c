@@ -21,6 +21,10 @@
 /* A block's owner points this near to its start, after any header or alignment. */
 #define NEAR_START_BYTES 64
 
+/* The cache of spans covers a gigabyte. It saves about a quarter of the time with torch loaded. */
+#define SPAN_BITS 14
+#define SPANS (1 << 16)
+
 /* The order is that of `KeeperKind` in readings.py. */
 typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
 
@@ -30,6 +34,12 @@ typedef struct {
     uint32_t chunk, node;
     bool is_inner;
 } Pointer;
+
+/* The chunks among which to look for any address that has these high bits. */
+typedef struct {
+    uint64_t high_bits;
+    uint32_t first, last;
+} Span;
 
 /* A block that starts with the address of a table of virtual functions. */
 typedef struct {
@@ -52,24 +62,33 @@ typedef struct {
 
 #define COLUMNS_OF(scan) \
     (Column *[]){&(scan)->regions, &(scan)->first_regions, &(scan)->chunks,  &(scan)->roots, &(scan)->objects, \
-                 &(scan)->queue,   &(scan)->put_off,       &(scan)->window, NULL}
+                 &(scan)->queue,   &(scan)->put_off,       &(scan)->window, &(scan)->spans, NULL}
 
 extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
 
 static size_t bytes_of(const Chunk *chunk) { return chunk->size / 8 * 8 + 8 * chunk->has_tail; }
 
-/* The last chunk that starts at this address or before it. */
-static Chunk *chunk_before(const Scan *scan, uintptr_t address) {
-    Chunk *chunks = ITEMS(scan->chunks, Chunk);
-    size_t low = 0, high = COUNT(scan->chunks, Chunk);
-    if (!high || address < chunks[0].start) return NULL;
-    if (address >= chunks[high - 1].start) return &chunks[high - 1];
+static uint32_t search_chunks(const Chunk *chunks, size_t low, size_t high, uintptr_t address) {
     while (high - low > 1) {
         size_t middle = (low + high) / 2;
         if (chunks[middle].start <= address) low = middle;
         else high = middle;
     }
-    return &chunks[low];
+    return (uint32_t)low;
+}
+
+/* The last chunk that starts at this address or before it. */
+static Chunk *chunk_before(const Scan *scan, uintptr_t address) {
+    Chunk *chunks = ITEMS(scan->chunks, Chunk);
+    size_t count = COUNT(scan->chunks, Chunk);
+    if (!count || address < chunks[0].start) return NULL;
+    if (address >= chunks[count - 1].start) return &chunks[count - 1];
+    if (!scan->spans.data) return &chunks[search_chunks(chunks, 0, count, address)];
+    uintptr_t bits = address >> SPAN_BITS;
+    Span *span = &ITEMS(scan->spans, Span)[bits % SPANS];
+    if (span->high_bits != bits)
+        *span = (Span){bits, search_chunks(chunks, 0, count, bits << SPAN_BITS), search_chunks(chunks, 0, count, ((bits + 1) << SPAN_BITS) - 1)};
+    return &chunks[search_chunks(chunks, span->first, span->last + 1, address)];
 }
 
 static bool has_address(const Chunk *chunk, uintptr_t address) { return chunk && address - chunk->start < chunk->size; }
@@ -370,6 +389,7 @@ static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, cons
     if (!scan->has_given_up) add_sought(scan, sought->buf, (size_t)sought->len / sizeof(Given));
     size_t queue_bytes = COUNT(scan->chunks, Chunk) * sizeof(uint32_t);
     if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, queue_bytes)) return;
+    column_reserve(&scan->spans, SPANS * sizeof(Span));
     exclude_our_own(scan);
     find_roots(scan);
     find_nodes(scan, nodes, sizes);

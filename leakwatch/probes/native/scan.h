@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     Column regions, chunks, roots, objects, queue;
     Column first_regions; /* those that there were at the start, once `regions` has been read again */
+    Column spans; /* a cache of `Span`, once the list of chunks is complete */
     Column put_off; /* the chunks that only an inner pointer has led to so far */
     Column window; /* a copy of the memory in `loaded` */
     Range loaded;
