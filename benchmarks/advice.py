@@ -8,7 +8,7 @@ from benchmarks.catalog import CASES
 TRIM = ("remove entries once they are used",)
 CAP = ("cap it",)
 # The simulator is the program's own library, and the twin runs it with the missing call.
-ADD_FREE = ("the library lacks a `free`",)
+ADD_FREE = ("add the missing `free`",)
 ADD_DECREF = ("missing `Py_DECREF`",)
 CLOSE_HANDLE = ("close or free function",)
 
@@ -104,8 +104,6 @@ CARRIED_OUT = {
 # Why the twin does not follow the advice that these get.
 _NOTHING_TO_CLOSE = "there is no object to close or remake"
 WHY_NOT = {
-    "asyncio_tasks": "the event that the tasks wait for keeps them too",
-    "kept_handles": "removing an address frees nothing",
     "native arena": _NOTHING_TO_CLOSE,
     "native pool": _NOTHING_TO_CLOSE,
     "simulator_binary": "the advice is to look further, and names no change",

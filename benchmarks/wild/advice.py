@@ -42,8 +42,7 @@ CHANGES = {
     "numpy_retrieval": [_CAP, Change("keep a copy")],
     "pandas_accessor": [_COLLECT],
     "pdfplumber_corpus": [
-        Change("empty `book._pages`", "empty"),
-        Change("remake its owner", "remake"),
+        Change("remake the owner of `book._pages`", "remake"),
     ],
     "pettingzoo_waterworld": [
         Change("empty `WaterworldBase.handlers`", "empty"),

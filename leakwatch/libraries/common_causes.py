@@ -19,7 +19,7 @@ NEVER_RESET = Cause(
     "state never reset",
     HELD,
     "A metric or accumulator keeps every update and is never reset.",
-    "Call its `reset()` after each epoch or episode, or keep a running total instead.",
+    "Keep a running total instead, or empty it now and then.",
 )
 GROWING_MODEL = Cause(
     "growing model",

@@ -88,6 +88,9 @@ EXAMPLES = {
     "lost among several": evidence("unowned", seen={"keepers": CALLS, **ALL_LOST}),
     "a package's lost memory": within("solver", LOST),
     "lost memory": LOST,
+    "dict as a cache": evidence("retained", path=[("._feature_cache", "dict")]),
+    "tasks": evidence("retained", entry_types=("_asyncio.Task",)),
+    "addresses": evidence("retained", entry_types=("builtins.int",), owns_native=True),
     "a package's variable": kept_by(variable="libsolver.so: plans", package=SOLVER),
     "a library's variable": kept_by("Plan", variable="mine.so: plans"),
     "inside a package's object": within("solver", evidence("native", is_native_container=True)),
@@ -126,7 +129,7 @@ EXAMPLES = {
     ),
     "hooks": evidence("retained", path=[(".handlers", "list")]),
     "exit handlers": evidence("unowned", seen={"exit_handlers_grew": True}),
-    "unbounded cache": evidence("retained", path=[("._feature_cache", "dict")]),
+    "unbounded cache": evidence("retained", path=[(".distances", "_lru_cache_wrapper")]),
     "backlog": evidence("retained", path=[(".batches", "SimpleQueue")]),
     "state never reset": [
         evidence("retained", frame=("torchmetrics/metric.py", "update")),

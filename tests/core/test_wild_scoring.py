@@ -160,10 +160,10 @@ def test_growth_has_ended_if_little_is_left_for_each_step(faulty, changed, has_e
         ("lxml_titles", "Upgrade lxml from 6.2.1.", [], "no change is known"),
         ("lxml_titles", None, [], "no advice"),
         ("lxml_titles", "Cap it.", ["cap"], "still grows"),
-        ("pdfplumber_corpus", "Empty `book._pages`.", ["empty"], "it fails"),
+        ("pettingzoo_waterworld", "Empty `WaterworldBase.handlers`.", ["empty"], "it fails"),
         (
-            "pdfplumber_corpus",
-            "Empty `book._pages`, or remake its owner.",
+            "pettingzoo_waterworld",
+            "Empty `WaterworldBase.handlers`, or remake its owner.",
             ["empty", "remake"],
             None,
         ),

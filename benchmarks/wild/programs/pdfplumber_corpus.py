@@ -43,8 +43,6 @@ with tempfile.NamedTemporaryFile(suffix=".pdf") as file:
             words += len(page.extract_text().split())  # leaks
             if FIXED:
                 page.close()
-            if ADVISED == "empty" and step % 10 == 9:
-                book._pages.clear()
             if ADVISED == "remake" and step % 10 == 9:
                 book.close()
                 book = pdfplumber.open(file.name)

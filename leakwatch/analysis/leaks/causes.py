@@ -19,6 +19,9 @@ from leakwatch.report import Finding, Package, Site
 _NOT_YOURS = "Nothing in your code was found to keep this: "
 _REPORT = "report it upstream with the stacks in leakwatch's report"
 
+_ADDRESSES = frozenset(
+    ["builtins.int", "ctypes.c_void_p", "_ctypes._SimpleCData", "_ctypes._CData"]
+)
 _TRY_REMAKING = (
     "Close or remake the object that this line uses now and then, to see if the memory goes with "
     "it; if not, run this part in a process that is replaced from time to time."
@@ -68,7 +71,28 @@ CAUSES = (
         HELD,
         "A cache has no size limit that memory allows, and its keys do not repeat.",
         "Give it a limit, as in `lru_cache(maxsize=1024)`, and keep `self` out of its keys.",
-        holder=r"(?i)_lru_cache_wrapper|^\W*\w*(cache|memo(?!r))\w*\W* <\w*dict>",
+        holder="<_lru_cache_wrapper>",
+    ),
+    Cause(
+        "dict as a cache",
+        HELD,
+        "A cache has no size limit, and its keys do not repeat.",
+        "Give it a limit, and remove its oldest entry when it is full.",
+        holder=r"(?i)^\W*\w*(cache|memo(?!r))\w*\W* <\w*dict>",
+    ),
+    Cause(
+        "tasks",
+        ("retained",),
+        "Tasks pile up, and each keeps its locals or its result.",
+        "Let each task finish, or cancel it, and then remove it.",
+        entries=("_asyncio.Task",),
+    ),
+    Cause(
+        "addresses",
+        ("retained",),
+        "This {type} keeps gaining addresses of native memory that has not been freed.",
+        "Call the library's close or free function on each entry once it is used, and remove it.",
+        facts=("holds addresses",),
     ),
     Cause(
         "backlog",
@@ -229,7 +253,7 @@ CAUSES = (
         ("native",),
         "No pointer leads to this memory any more, so nothing can free it.",
         "Call the library's close or free function before you drop what this line makes; "
-        "if it makes nothing, the library lacks a `free`.",
+        "if it makes nothing, add the missing `free` to the library.",
         facts=("is lost",),
     ),
     Cause(
@@ -368,6 +392,11 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
         "has several suspects": len(found.suspects) > 1,
         "has lines": evidence.lines,
         "has a holder": holder,
+        "holds addresses": holder
+        and holder.owns_native
+        and not holder.filled
+        and holder.entry_types
+        and _ADDRESSES.issuperset(holder.entry_types),
         "has a cap": holder and holder.filled,
         "holds a graph": holder
         and holder.has_graph
@@ -509,6 +538,8 @@ def _how_emptied(holder: Holder) -> str:
         return f"remake `{name}`, or its owner"
     if holder.type == "_lru_cache_wrapper":
         return f"call `{name}.cache_clear()`"
+    if name.rpartition(".")[2].startswith("_"):  # its library may not survive its being emptied
+        return f"remake the owner of `{name}`"
     return f"empty `{name}`, or remake its owner"
 
 
