@@ -186,7 +186,6 @@ def scan_pointers(
     sizes: array[int],
     seconds: float,
     most_bytes: int,
-    pauses: bool,
     /,
 ) -> bytes:
     """An `Answer` of scan.c for each sought block. `maps_path` leads to the list of mappings.

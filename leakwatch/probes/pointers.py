@@ -14,12 +14,11 @@ from leakwatch.model.heap import HeapCopy, ObjectType
 from leakwatch.model.readings import Keeper, KeeperKind
 from leakwatch.probes import packages, symbols
 from leakwatch.probes.demangling import readable
-from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.support.extension import native
 from leakwatch.support.files import read_bytes
 
-# The CPU time for a scan that does not pause the program. One that runs out gives no block up for lost.
+# The program is not paused for a scan. One that takes more CPU time than this gives no block up for lost.
 SCAN_SECONDS = 3.0
 # As in copy.c, which lists no more.
 MOST_HANDLES = 2**17
@@ -33,7 +32,6 @@ def find_keepers(
     most_bytes: int,
     sizes: Mapping[int, int],
     handles: Iterable[tuple[int, int]],
-    pauses: bool = False,
     left_out: Iterable[int] = (),
 ) -> dict[int, Keeper]:
     """`sizes` has the blocks that are sought, by address. `handles` are those of the copy that count."""
@@ -47,9 +45,8 @@ def find_keepers(
         array("Q", chain.from_iterable(handles)),
         memoryview(nodes),
         array("I", map(_size_as_owner, copy.object_types, copy.instance_sizes)),
-        LONGEST_PAUSE_SECONDS if pauses else SCAN_SECONDS,
+        SCAN_SECONDS,
         min(most_bytes, spare_bytes()),
-        pauses,
     )
     named: dict[tuple[int, ...], Keeper] = {}
     keepers: dict[int, Keeper] = {}

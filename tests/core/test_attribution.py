@@ -5,6 +5,7 @@ import pytest
 from benchmarks.made_up import MIB, line
 from leakwatch.analysis.leaks import metrics
 from leakwatch.analysis.leaks.attribution import attribute
+from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.leaks.trace import Suspect
@@ -121,3 +122,45 @@ def test_the_code_that_a_compilers_thread_maps_is_no_second_finding(patience, fi
         seen = Inspection(blocks={place: Blocks(native_bytes=MIB)})
         judge.conclude(Suspect(metric, growth, {place: MIB}, sources), seen)
     assert len(judge.findings) == findings
+
+
+@pytest.mark.parametrize("scanned", ["lost_bytes", "variables_bytes"])
+@pytest.mark.parametrize("grew", [True, False])
+def test_a_graph_that_grows_counts_for_more_than_a_scan_that_missed_its_head(scanned, grew):
+    finding = finding_of(
+        metrics.HEAP,
+        20 * MIB,
+        sites={LINE: Site(LINE.file, LINE.line, native="libtorch_cpu.so: at::mul")},
+        blocks={LINE: Blocks(native_bytes=20 * MIB, **{scanned: 20 * MIB})},
+        holders=(Holder("Normalise.centre", "autograd graph", grew=grew, has_graph=True),),
+    )
+    assert (finding.holder, finding.kind) == (
+        ("Normalise.centre", "retained") if grew else (None, "native")
+    )
+
+
+def test_a_smaller_list_that_grows_beside_the_holder_is_named_too():
+    rates = {LINE: 0.7 * MIB, line("act"): 0.2 * MIB, line("log"): 0.01 * MIB}
+    holders = tuple(Holder(it.function, "list", shares={it: MIB}, grew=True) for it in rates)
+    growth = Growth(Moment(0), Moment(15, 100), 0, 14 * MIB, 0.91 * MIB, MIB / 7, 0.1, 10)
+    seen = Inspection(blocks=dict.fromkeys(rates, Blocks(MIB)), holders=holders)
+    (evidence,) = attribute(Suspect(metrics.HEAP, growth, rates), seen)
+    finding = decide(evidence)
+    assert (finding.holder, finding.other_holders) == ("step", ("act",))
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit", "expected"),
+    [
+        ("_lru_cache_wrapper", 900, "leak"),
+        ("_lru_cache_wrapper", 1100, "bounded"),
+        ("deque", 900, "bounded"),
+    ],
+)
+def test_a_cache_whose_limit_cannot_be_reached_has_none(kind, limit, expected):
+    holder = Holder("kept", kind, grew=True, deep_bytes=10 * MIB, filled=0.01)
+    growth = Growth(Moment(0), Moment(20, 100), 0, 10 * MIB, MIB / 2, MIB / 10, 0.1, 10)
+    evidence = Evidence(
+        "retained", growth, frozenset([LINE]), holder=holder, limit_bytes=limit * MIB
+    )
+    assert decide(evidence).verdict == expected

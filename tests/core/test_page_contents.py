@@ -235,7 +235,9 @@ def test_the_line_that_stores_comes_first():
 def test_an_undecided_finding_leads_a_bounded_one_and_is_not_called_a_leak():
     level = leak(verdict="bounded", kind="allocator", active=False, id=2)
     html = page_of(level, leak(verdict="undecided", kind="unexplained"), rising=True)
-    assert re.search(r'<header class="undecided">\s*<h1>Undecided</h1>\s*<p>undecided growth in main', html)
+    assert re.search(
+        r'<header class="undecided">\s*<h1>Undecided</h1>\s*<p>undecided growth in main', html
+    )
     assert re.findall(r'<section class="(\w+)">', html) == ["undecided", "bounded"]
     assert "<b>undecided</b><br><small>180 MiB/min" in html
     assert not re.search(r"(?i)\bleak\b", html.partition("</style>")[2])

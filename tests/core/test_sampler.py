@@ -44,6 +44,10 @@ void every_allocator() {
     kept[7] = new char[M], kept[8] = operator new(M, std::align_val_t(64));
     kept[9] = operator new(M, std::nothrow);
 }
+void *(*volatile allocator)(size_t) = malloc;
+void (*volatile releaser)(void *) = free;
+void through_variable() { kept[16] = allocator(M); }
+void release_through_variable() { releaser(kept[16]); }
 void every_release() {
     for (int n = 0; n < 6; n++) free(kept[n]);
     kept[6] = realloc(kept[6], 0);
@@ -110,6 +114,23 @@ def test_every_allocator_counts_once_in_a_library_loaded_mid_trace(link):
         near(live("map_pages"), 7 * MIB, 0.01)
     """
     check(body, link)
+
+
+def test_an_allocator_in_a_variable_is_followed_and_the_programs_own_choice_stays():
+    check("""
+        library = ctypes.CDLL("./calls.so")
+        allocator, releaser = (ctypes.c_void_p.in_dll(library, it) for it in ("allocator", "releaser"))
+        free, valloc = releaser.value, ctypes.cast(ctypes.CDLL(None).valloc, ctypes.c_void_p).value
+        sampler.arm()
+        def allocate(): library.through_variable()
+        allocate()
+        near(live("allocate"), MIB, 0.01)
+        library.release_through_variable()
+        near(live("allocate"), 0, 0.01)
+        allocator.value = valloc
+        sampler.disarm()
+        assert (allocator.value, releaser.value) == (valloc, free)
+    """)
 
 
 def test_a_library_that_is_closed_during_a_trace_is_really_closed():

@@ -12,11 +12,8 @@ from leakwatch.model.readings import Keeper, KeeperKind, Line, NativeHolder, Sam
 if TYPE_CHECKING:  # it needs the extension
     from leakwatch.analysis.heap.tree import HeapTree
 
-# Takes the blocks' sizes by address, the ints that may be handles, whether to pause the program,
-# and the nodes that are not to be named as keepers.
-Scan = Callable[
-    [Mapping[int, int], Iterable[tuple[int, int]], bool, Iterable[int]], Mapping[int, Keeper]
-]
+# Takes the blocks' sizes by address, the ints that may be handles, and the nodes to leave out as keepers.
+Scan = Callable[[Mapping[int, int], Iterable[tuple[int, int]], Iterable[int]], Mapping[int, Keeper]]
 
 # There is a scan if this share of the sampled bytes is in lines that Python's own references do not explain.
 LEAST_UNEXPLAINED = 0.1
@@ -31,8 +28,8 @@ def find_keepers(
 ) -> dict[int, Keeper]:
     """What keeps each sample that no Python reference leads to. `owners` has ranks by address.
 
-    The program runs on during the first scan, and may replace the head of a whole structure at each
-    step, as with an autograd graph. So a block is lost only if a second agrees, which pauses it.
+    The program runs on during a scan, and may move the one pointer that leads to a whole structure.
+    So a block is lost only if a second scan agrees. That one also looks past keepers with no name.
     """
     unheld = {
         at: it for at, it in samples.items() if at not in owners or owners[at] in tree.unowned
@@ -42,9 +39,11 @@ def find_keepers(
     pairs = zip(tree.copy.handles[::2], tree.copy.handles[1::2], strict=True)
     handles = [(value, node) for value, node in pairs if tree.ranks[node] not in tree.our_own]
 
-    def ask(questions: Mapping[int, tuple[int, int]], is_final: bool) -> dict[int, Keeper]:
-        nameless = map(tree.nodes.__getitem__, tree.unowned if is_final else ())
-        answers = scan(dict(questions.values()), handles, is_final, nameless) if questions else {}
+    def ask(
+        questions: Mapping[int, tuple[int, int]], left_out: Iterable[int] = ()
+    ) -> dict[int, Keeper]:
+        nodes = map(tree.nodes.__getitem__, left_out)
+        answers = scan(dict(questions.values()), handles, nodes) if questions else {}
         return {sample: answers[block] for sample, (block, _) in questions.items()}
 
     def question(address: int, rank: int | None) -> tuple[int, int]:
@@ -63,7 +62,7 @@ def find_keepers(
         return _UNKNOWN if is_nameless else keeper
 
     questions = {address: question(address, owners.get(address)) for address in unheld}
-    first = ask(questions, is_final=False)
+    first = ask(questions)
     doubted = {
         address: questions[address] if rank is None else question(address, rank)
         for address, keeper in first.items()
@@ -71,9 +70,7 @@ def find_keepers(
         if (keeper.kind is KeeperKind.NOTHING if rank is None else rank in tree.unowned)
     }
     is_few = _bytes(samples[each] for each in doubted) < LEAST_UNEXPLAINED * _bytes(unheld.values())
-    second = dict.fromkeys(doubted, _UNKNOWN) if is_few else ask(doubted, is_final=True)
-    if not tree.copy.is_whole:  # an object with no name may only have had its holder left out
-        second = {at: it if at not in owners else _UNKNOWN for at, it in second.items()}
+    second = dict.fromkeys(doubted, _UNKNOWN) if is_few else ask(doubted, tree.unowned)
     return {address: meaning(keeper) for address, keeper in (first | second).items()}
 
 

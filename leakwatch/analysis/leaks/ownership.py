@@ -28,9 +28,6 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     blocks = inspection.blocks.get(line, Blocks())
     if is_garbage(blocks):
         return []
-    is_scanned_for = blocks.is_lost or blocks.is_kept_by_a_variable
-    if is_scanned_for and not suspect.metric.is_count:
-        return []
     # Compiling fills dozens of capped caches. Only one that the user's code names may bound the line.
     compiles = any(it.line == line and it.warm_up != ORDINARY for it in suspect.sources)
     holders = [
@@ -40,6 +37,11 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     ]
     indirect = [each for each in holders if _owns_indirectly(each, line, suspect, inspection)]
     found = [each for each in holders if each.shares.get(line)]
+    # A graph's head is replaced at each step, so a scan finds only stale pointers to it.
+    if any(each.has_graph for each in indirect):
+        found = [each for each in found if not each.is_native_container]
+    elif (blocks.is_lost or blocks.is_kept_by_a_variable) and not suspect.metric.is_count:
+        return []
     # A variable may name the newest entry of the container that has the others.
     in_containers = sum(each.shares[line] for each in found if not each.is_native_container)
     if in_containers > LEAST_FOUND * blocks.bytes:

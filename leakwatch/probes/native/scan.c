@@ -418,16 +418,13 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     Py_buffer sought, handles, sizes, nodes;
     PyObject *addresses, *result = NULL;
     Py_ssize_t most_bytes;
-    int pauses;
-    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dnp", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline,
-                          &most_bytes, &pauses))
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes))
         return NULL;
     size_t count = (size_t)sought.len / sizeof(Given);
     if (!PyObject_GetBuffer(addresses, &nodes, PyBUF_STRIDES)) {
         scan.most_bytes = (size_t)Py_MAX(most_bytes, 0);
         scan.deadline += thread_seconds();
-        if (pauses) run(&scan, maps_path, &sought, &handles, &nodes, &sizes);
-        else WITHOUT_GIL(run(&scan, maps_path, &sought, &handles, &nodes, &sizes));
+        WITHOUT_GIL(run(&scan, maps_path, &sought, &handles, &nodes, &sizes));
         PyBuffer_Release(&nodes);
         result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(Answer)));
         WITHOUT_GIL(write_answers_and_free(&scan, sought.buf, result ? count : 0, result ? PyBytes_AS_STRING(result) : NULL));

@@ -1,5 +1,5 @@
-/* A search of the whole process for the pointers that lead to some blocks. It takes no lock, and threads that
- * need no GIL go on even if it keeps that. The kernel makes every read, so memory that goes away cannot fault. */
+/* A search of the whole process for the pointers that lead to some blocks. It runs without the GIL and takes no lock,
+ * so the program goes on meanwhile. The kernel makes every read, so memory that goes away cannot fault. */
 #ifndef LEAKWATCH_SCAN_H
 #define LEAKWATCH_SCAN_H
 
