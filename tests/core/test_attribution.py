@@ -130,7 +130,7 @@ def test_a_graph_that_grows_counts_for_more_than_a_scan_that_missed_its_head(sca
     finding = finding_of(
         metrics.HEAP,
         20 * MIB,
-        sites={LINE: Site(LINE.file, LINE.line, native="libtorch_cpu.so: at::mul")},
+        sites={LINE: Site(LINE.file, LINE.line, LINE.function, native="libtorch_cpu.so: at::mul")},
         blocks={LINE: Blocks(native_bytes=20 * MIB, **{scanned: 20 * MIB})},
         holders=(Holder("Normalise.centre", "autograd graph", grew=grew, has_graph=True),),
     )
