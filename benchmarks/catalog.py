@@ -96,7 +96,8 @@ GRAPHS = [
     Scenario(
         "tf_session_queue",
         "native",
-        "session",
+        "",  # the session and one of TensorFlow's variables both lead to the queue
+        native_holder="FIFOQueue",
         native="tensorflow",
         package="tensorflow",
         launcher=RUN,

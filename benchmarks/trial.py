@@ -228,7 +228,7 @@ def _mark_finding(case, finding):
         "kind": finding["kind"] == case.kind,
         "line": not case.has_line or place(site) in case.lines,
         "holder": has(case.holder, finding["holder"])
-        and (bool(case.holder) or case.kind not in UNHELD_KINDS or finding["holder"] is None),
+        and (case.holder is not None or case.kind not in UNHELD_KINDS or finding["holder"] is None),
         "other holder": has(case.other_holder, " ".join(finding["other_holders"])),
         "native holder": has(case.native_holder, finding["native_holder"]),
         "lost": case.lost is None or finding["lost"] == case.lost,

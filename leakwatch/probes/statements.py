@@ -26,6 +26,7 @@ _JOINS = re.compile(r"(concat\w*|cat|append|\w*stack|union|merge|join)$")
 _ITERATES = re.compile(r"(iter|next|enumerate|zip|reversed|sorted|list|tuple|set|dict|deque)$")
 _CLASS = re.compile(r"\n[ \t]*class +(\w+)(?:\[.*?\])?(?:\(([^)]*))?")
 _BACKSLASH = re.compile(r"""\\[\\'"]|\\(?![\nN])""")
+_NOT_CODE = re.compile(r"""(?m)#.*|^[ \t]*(?:import|from) .*|("{3}|'{3})[\s\S]*?\1|(["']).*?\2""")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 
@@ -196,9 +197,9 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
 
 
 def lines_matching(patterns: Iterable[str], file: str) -> list[tuple[str, int]]:
-    """Each pattern that a file has outside its comments and imports, with the first such line."""
+    """Each pattern that a file has outside its comments, strings and imports, with the first such line."""
     was_cached = file in linecache.cache
-    text = re.sub(r"(?m)#.*|^[ \t]*(import|from) .*", "", "".join(linecache.getlines(file)))
+    text = _NOT_CODE.sub(lambda it: "\n" * it[0].count("\n"), "".join(linecache.getlines(file)))
     if not was_cached:
         linecache.cache.pop(file, None)
     found = ((pattern, re.search(pattern, text)) for pattern in patterns)

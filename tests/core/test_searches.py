@@ -93,11 +93,11 @@ def test_the_warm_ups_of_unrelated_trainings_do_not_add_up_to_a_leak():
         def batches(watch, seconds):
             ends = time.monotonic() + seconds
             while time.monotonic() < ends:
-                yield time.sleep(0.02), watch.step()
+                yield time.sleep(0.1), watch.step()
         with LeakWatch() as watch:
-            images = [os.urandom(30_000) for _ in batches(watch, 13)]
+            images = [os.urandom(150_000) for _ in batches(watch, 13)]
         with LeakWatch() as watch:
-            tokens = [os.urandom(30_000) for _ in batches(watch, 13)]
+            tokens = [os.urandom(150_000) for _ in batches(watch, 13)]
             list(batches(watch, 5))
     """)
     assert "leak in" not in program.output

@@ -157,3 +157,10 @@ def test_a_file_that_does_not_parse_gives_nothing(write, text):
         assert statements.modules_called(file, 2) == []
         assert statements.modules_handed(file, 2) == []
         assert statements.lines_storing("log", None, [file]) == []
+
+
+def test_a_line_to_edit_is_never_in_a_comment_a_string_or_an_import(tmp_path):
+    file = tmp_path / "train.py"
+    lines = ['"""About', 'jit."""', "from jax import jit", "print('jit')  # jit", "jit(step)"]
+    file.write_text("\n".join(lines))
+    assert statements.lines_matching(["jit", "About"], str(file)) == [("jit", 5)]

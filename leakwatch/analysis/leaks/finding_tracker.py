@@ -199,7 +199,9 @@ def _extrapolate_size(tracked: TrackedFinding, now: Moment) -> None:
     finding = tracked.finding
     gain = tracked.per_second * (now.seconds - tracked.updated)
     size = (finding.size or 0) + gain
-    size = max(min(size, finding.ceiling or size), 0)
+    size = max(
+        min(size, finding.ceiling or size), min(finding.size or 0, tracked.evidence.growth.amount)
+    )
     scale = size / finding.size if finding.size else 1.0
     sites = tuple(replace(s, bytes=s.bytes and round(s.bytes * scale)) for s in finding.sites)
     tracked.finding = replace(finding, size=round(size), sites=sites)
@@ -222,7 +224,8 @@ def _level_since(active: list[TrackedFinding], series: Series) -> Moment | None:
     for seconds in (shortest * 2**doubling for doubling in count()):
         if seconds > age or series.gain_per_second(seconds) >= STOPPED_BELOW * rate:
             break
-        if series.noise_per_second(seconds) < STOPPED_BELOW * rate:
+        has_readings = series.index_at(seconds * 0.75) < series.index_at(seconds * 0.25)
+        if has_readings and series.noise_per_second(seconds) < STOPPED_BELOW * rate:
             return series.moments[series.index_at(seconds)]
     return None
 

@@ -9,6 +9,7 @@ from leakwatch.analysis.leaks.finding_tracker import COVERED_WITHIN
 from leakwatch.analysis.leaks.growth import Growth, find_growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import ANONYMOUS, FREE, HEAP, MEMORY_METRICS, Metric
+from leakwatch.analysis.leaks.series import Series
 from leakwatch.analysis.leaks.short_run import growth_of_short_run
 
 
@@ -27,16 +28,24 @@ def kernels_rise(history: History, last: Growth | None, longest: float) -> Growt
     series = history.series[ANONYMOUS]
     since_imports = math.inf if history.now.step else history.now.seconds - history.imported_at
     growth = find_growth(series, ANONYMOUS.least, min(math.inf if last else longest, since_imports))
-    if growth and history.goes_on(growth):
+    if growth and history.goes_on(growth) and (last or _stands_out(growth, series)):
         return growth
     if last and last.start.seconds >= history.start.seconds:  # noise may hide it for a moment
-        lately = max(last.seconds / 4, 2 * last.pause_seconds, series.shortest_window)
+        pause = last.pause_seconds * (1 if last.is_clear else 2)
+        lately = max(last.seconds / 4, pause, series.shortest_window)
         if lately < since_imports and series.gain_per_second(lately) > last.per_second / 2:
             return last
     young = growth_of_short_run(series, ANONYMOUS.least_amount, parts=2)
     half = history.seconds / 2
     is_rise = young and series.gain_per_second(half) > series.noise_per_second(half)
-    return young if young and is_rise and history.goes_on(young) else None
+    is_recent = young and history.now.seconds - young.end.seconds <= young.pause_seconds
+    return young if is_rise and is_recent else None
+
+
+def _stands_out(growth: Growth, series: Series) -> bool:
+    """An uneven rise may be chance, unless it is larger than the ups and downs around it."""
+    values = series.values[series.index_at(series.times[-1] - growth.start.seconds) :]
+    return growth.is_clear or 2 * growth.amount > max(values) - min(values)
 
 
 def is_accounted_for(rise: Growth, explained: set[Metric], history: History) -> bool:
