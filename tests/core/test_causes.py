@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from leakwatch.analysis.leaks.causes import CAUSES, describe, recognise
+from leakwatch.analysis.leaks.causes import describe, recognise
 from leakwatch.analysis.leaks.evidence import Evidence
+from leakwatch.analysis.leaks.known_causes import CAUSES
 from leakwatch.model.readings import (
     Blocks,
     Call,

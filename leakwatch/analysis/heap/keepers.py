@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from leakwatch.model.readings import Keeper, KeeperKind, Line, NativeHolder, Sample
+from leakwatch.model.readings import LEAST_LOST, Keeper, KeeperKind, Line, NativeHolder, Sample
 
 if TYPE_CHECKING:  # it needs the extension
     from leakwatch.analysis.heap.tree import HeapTree
@@ -15,8 +15,6 @@ if TYPE_CHECKING:  # it needs the extension
 # Takes the blocks' sizes by address, the ints that may be handles, and the nodes to leave out as keepers.
 Scan = Callable[[Mapping[int, int], Iterable[tuple[int, int]], Iterable[int]], Mapping[int, Keeper]]
 
-# There is a scan if this share of the sampled bytes is in lines that Python's own references do not explain.
-LEAST_UNEXPLAINED = 0.1
 # Enough of an object to tell a pointer to it from the collector's links, which point just before it.
 _OBJECT_HEAD_BYTES = 16
 _MOST_DEPTH = 1000
@@ -69,7 +67,7 @@ def find_keepers(
         for rank in [rank_of(keeper)]
         if (keeper.kind is KeeperKind.NOTHING if rank is None else rank in tree.unowned)
     }
-    is_few = _bytes(samples[each] for each in doubted) < LEAST_UNEXPLAINED * _bytes(unheld.values())
+    is_few = _bytes(samples[each] for each in doubted) < LEAST_LOST * _bytes(unheld.values())
     second = dict.fromkeys(doubted, _UNKNOWN) if is_few else ask(doubted, tree.unowned)
     return {address: meaning(keeper) for address, keeper in (first | second).items()}
 
@@ -84,7 +82,7 @@ def _is_worth_a_scan(samples: Mapping[int, Sample], unheld: Mapping[int, Sample]
     for address, sample in samples.items():
         balance[sample.line] += sample.bytes * (1 if address in unheld else -2)
     unexplained = (sample for sample in unheld.values() if balance[sample.line] > 0)
-    return _bytes(unexplained) > LEAST_UNEXPLAINED * _bytes(samples.values())
+    return _bytes(unexplained) > LEAST_LOST * _bytes(samples.values())
 
 
 def native_holders(

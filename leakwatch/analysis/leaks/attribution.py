@@ -22,8 +22,9 @@ from leakwatch.analysis.leaks.trace import Suspect
 from leakwatch.model.readings import Blocks, CalledPackages, Holder, Inspection, Line
 from leakwatch.report import COUNTED_KINDS, Kind, Site
 
-# Lines whose rates add up to this many times the measured growth must include some turnover.
-MOST_TIMES_TOTAL = 1.35
+# Two rates are of the same growth while they are within this factor. Lines that add up to more
+# than that must include some turnover.
+COVERED_WITHIN = 1.4
 # A group of lines that grows this many times faster than the total is turnover.
 IMPLAUSIBLE_TIMES_TOTAL = 2.5
 # After turnover is dropped, the remaining lines must explain this share of the total.
@@ -119,7 +120,7 @@ def _without_turnover(groups: list[_Group], measured: float) -> list[_Group]:
         return sum(group.per_second for group in chosen) - measured
 
     def exceeds_total() -> bool:
-        return excess(groups) > (MOST_TIMES_TOTAL - 1) * measured
+        return excess(groups) > (COVERED_WITHIN - 1) * measured
 
     groups = [each for each in groups if not (each.holder and each.holder.filled == 1)]
     if exceeds_total():
@@ -204,7 +205,7 @@ def _without_lines(suspect: Suspect, inspection: Inspection) -> Evidence:
     kind, growth = suspect.metric.kind, suspect.measured
     explains = 0.0 if kind == "unexplained" else None
     evidence = Evidence(kind, growth, explains=explains, inspection=inspection)
-    if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / MOST_TIMES_TOTAL:
+    if sum(reserve.bytes for reserve in inspection.reserves) >= growth.amount / COVERED_WITHIN:
         return replace(evidence, reserves=inspection.reserves)
     # No line was traced, as for a library's private pool or an untraced device. Attribute the
     # growth to a growing container whose entries own that kind of memory.

@@ -6,14 +6,12 @@ from dataclasses import replace
 
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
+from leakwatch.analysis.leaks.history import RECENT_SECONDS
+from leakwatch.analysis.leaks.metrics import LARGE_BYTES
 from leakwatch.analysis.leaks.verdict import decide
-from leakwatch.model.readings import MIB, Moment
+from leakwatch.model.readings import Moment
 from leakwatch.report import Finding
 
-# Every Python worker copies some of the interpreter's heap. This much suggests a data set.
-LEAST_BYTES = 64 * MIB
-# The finding's rate is taken over this many recent seconds.
-RATE_SECONDS = 10.0
 # Negative, so that it differs from the ids that the worker's own watch gives.
 FINDING_ID = -1
 
@@ -29,12 +27,14 @@ class CopyOnWriteTracker:
         self._inherited = max(self._inherited, still_shared)
         copied = min(self._inherited - still_shared, faulted - faulted_by_us)
         self._recent.append((moment, max(copied, 0)))
-        while len(self._recent) > 2 and moment.seconds - self._recent[1][0].seconds > RATE_SECONDS:
+        while (
+            len(self._recent) > 2 and moment.seconds - self._recent[1][0].seconds > RECENT_SECONDS
+        ):
             del self._recent[0]
 
     @property
     def finding(self) -> Finding | None:
-        if not self._recent or self._recent[-1][1] < LEAST_BYTES:
+        if not self._recent or self._recent[-1][1] < LARGE_BYTES:
             return None
         (then, before), (now, copied) = self._recent[0], self._recent[-1]
         gain = max(copied - before, 0)

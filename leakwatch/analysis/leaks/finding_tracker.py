@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 
 from leakwatch.analysis.leaks import verdict
-from leakwatch.analysis.leaks.attribution import AGREEMENT_SHARE
+from leakwatch.analysis.leaks.attribution import AGREEMENT_SHARE, COVERED_WITHIN
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth, find_growth, has_steps_throughout
 from leakwatch.analysis.leaks.metrics import Metric
@@ -29,8 +29,6 @@ WINDOWS_PER_RATE = 4
 GOES_ON_SECONDS = 3.0
 # Memory has levelled off once it has been level for this share of the time that it grew.
 LEVEL_SHARE = 0.05
-# Findings account for the measured growth while the two rates are within this factor.
-COVERED_WITHIN = 1.4
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from leakwatch.model.readings import ORDINARY, Line, Moment, Reading
 # Readings taken between two steps are comparable, since memory is then in the same phase. Other
 # readings, such as an evaluation's, are used only once no step has passed for this long.
 HOLD_BACK_SECONDS = 30.0
-# The length of "recently": long enough for a few readings of a calm process.
+# The length of "recently": a few readings of a calm process, in which a leak of 1 MiB/s shows.
 RECENT_SECONDS = 11.0
 # This share of the run is treated as warm-up when bounding the fastest possible leak.
 WARM_UP_SHARE = 0.25

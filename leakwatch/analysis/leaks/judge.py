@@ -26,6 +26,7 @@ from leakwatch.analysis.leaks.metrics import (
     GPU,
     HEAP,
     JUDGED,
+    LARGE_BYTES,
     MAPPINGS,
     PEAKS,
     RESIDENT,
@@ -38,7 +39,7 @@ from leakwatch.model.readings import MIB, ORDINARY, Inspection, Line, Reading
 from leakwatch.report import Finding, Verdict
 
 # A trace lasts twice as long as a leak needs to show. The long one is for slow or stepless runs.
-SHORT_TRACE_SECONDS, LONG_TRACE_SECONDS = 30.0, 90.0
+SHORT_TRACE_SECONDS, LONG_TRACE_SECONDS = 2 * verdict.SUSPECT_SECONDS, 90.0
 # While no step passes, a trace waits this long, so as not to slow down the imports.
 STEPLESS_WAIT_SECONDS = 20.0
 # A heap inspection pauses the program, so the wait before the next one doubles within this range.
@@ -261,7 +262,7 @@ class Judge:
 
     def _is_pool(self, growth: Growth) -> bool:
         """Whether pages are taken outside malloc's blocks, as a library's private pool takes them."""
-        is_large = growth.amount >= verdict.LEAST_UNACCOUNTED_BYTES
+        is_large = growth.amount >= LARGE_BYTES
         return is_large and not self.history.unwritten_bytes
 
     def _need(self) -> TraceRequest | None:

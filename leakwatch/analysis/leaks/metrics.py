@@ -11,6 +11,8 @@ from leakwatch.report import COUNTED_KINDS, Kind, Vitals
 
 # A leak of 1 MiB/s gains this in a few seconds, and the jitter of a healthy heap does not.
 LEAST_BYTES = 6 * MIB
+# Libraries' pools, the peaks of batches and the pages that any worker copies stay below this.
+LARGE_BYTES = 64 * MIB
 # Half of the slowest leak that must be found, 1 MiB a minute.
 LEAST_BYTES_PER_SECOND = MIB / 120
 # One more every five minutes reaches the usual limit of 1,024 descriptors in under four days.
@@ -84,7 +86,7 @@ CHILDREN = _count("processes", "children", 16, Pool.PROCESS)
 RESIDENT = Metric("unexplained", _resident_bytes, least_amount=12 * MIB)
 
 # Cycles that are collected ever later, or episodes that get ever longer, raise the peaks but not the floor.
-PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=64 * MIB, never_falls=True)
+PEAKS = Metric("garbage", attrgetter("anonymous_bytes"), least_amount=LARGE_BYTES, never_falls=True)
 # These are judged only when no other metric shows the growth.
 FALLBACK_METRICS = (RESIDENT, PEAKS)
 # Growth in any of these is growth in the kernel's figure.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from leakwatch.analysis.leaks.finding_tracker import COVERED_WITHIN
+from leakwatch.analysis.leaks.attribution import COVERED_WITHIN
 from leakwatch.analysis.leaks.growth import Growth, find_growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.metrics import ANONYMOUS, FREE, HEAP, MEMORY_METRICS, Metric

@@ -9,26 +9,21 @@ from leakwatch.analysis.leaks.blame import sites_of
 from leakwatch.analysis.leaks.causes import describe, recognise
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
-from leakwatch.analysis.leaks.metrics import LARGE_SHARE, LEAST_BYTES
+from leakwatch.analysis.leaks.history import RECENT_SECONDS
+from leakwatch.analysis.leaks.metrics import LARGE_BYTES, LARGE_SHARE, LEAST_BYTES
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import COMPILING, MIB, ORDINARY, Holder, Moment
 from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, OutOfMemory, Verdict, worst
 
-# By this time, a leak of 1 MiB/s has shown as growth, so a process without any is stable.
-STABLE_SECONDS = 11.0
 # Growth that comes with the steps is suspected after this long, which leaves as long again to
 # explain it within half a minute.
 SUSPECT_SECONDS = 15.0
-# A leak is confirmed once it has outlasted a minute and three cycles, or else five minutes.
-CONFIRM_SECONDS, CONFIRM_CYCLES, CONFIRM_WITHOUT_CYCLES_SECONDS = 60.0, 3, 300.0
-# A library's rollout buffer is not judged until it has outlasted a whole cycle, or this many seconds.
-ROLLOUT_SECONDS = 75.0
+# A leak is confirmed once it has outlasted warm-up both in time and in cycles, or else this long.
+CONFIRM_WITHOUT_CYCLES_SECONDS = 300.0
 # Weights can take this long to reach a device from a slow disk or a hub.
 LOADING_WEIGHTS_SECONDS = 1800.0
 # Bounded growth that is smaller than this cannot be why a run dies.
 LEAST_BOUNDED_BYTES = 24 * MIB
-# Unexplained resident pages are a leak from this amount on. Libraries' pools warm up by less.
-LEAST_UNACCOUNTED_BYTES = 64 * MIB
 # CPython makes a full collection once the old generation has gained this share of its objects.
 FULL_COLLECTION_SHARE = 0.25
 
@@ -52,7 +47,7 @@ def _is_past_settling(evidence: Evidence) -> bool:
     is_large = growth.amount >= LARGE_SHARE * evidence.process_bytes
     has_recurred = growth.recurrences >= COMPILING.recurrences
     return growth.seconds >= (
-        CONFIRM_SECONDS if is_large and has_recurred else CONFIRM_WITHOUT_CYCLES_SECONDS
+        ORDINARY.seconds if is_large and has_recurred else CONFIRM_WITHOUT_CYCLES_SECONDS
     )
 
 
@@ -150,7 +145,7 @@ def _could_be_leak(evidence: Evidence) -> bool:
     if not evidence.growth.is_clear:  # young collections make garbage rise unevenly
         return evidence.kind == "garbage"
     if evidence.kind == "filling" and not evidence.holder:
-        return evidence.growth.amount >= LEAST_UNACCOUNTED_BYTES
+        return evidence.growth.amount >= LARGE_BYTES
     if evidence.lines or evidence.kind in COUNTED_KINDS:
         return True
     # Pages of files and of shared memory also grow as libraries load and workers start.
@@ -168,7 +163,7 @@ def _may_be_rollout(evidence: Evidence) -> bool:
             or any(kind in _ROLLOUT_NAMES for _, kind in holder.path)
         )
     cycles = growth.end.cycle - growth.start.cycle
-    return gathers and cycles < 2 and growth.seconds < ROLLOUT_SECONDS
+    return gathers and cycles < 2 and growth.seconds < SUSPECT_SECONDS + ORDINARY.seconds
 
 
 def _estimated_native_bytes(holder: Holder, evidence: Evidence) -> float | None:
@@ -212,7 +207,7 @@ def _detail(holder: Holder, evidence: Evidence) -> HolderDetail:
 def confirmed_if_old(finding: Finding, start: Moment, end: Moment) -> Finding:
     """Confirms a finding that grew long enough from `start` to `end`. A partial first cycle is ignored."""
     seconds, cycles = end.seconds - start.seconds, end.cycle - start.cycle
-    needed = CONFIRM_SECONDS if cycles > CONFIRM_CYCLES else CONFIRM_WITHOUT_CYCLES_SECONDS
+    needed = ORDINARY.seconds if cycles > ORDINARY.recurrences else CONFIRM_WITHOUT_CYCLES_SECONDS
     return confirmed(finding) if seconds >= needed and finding.verdict != "undecided" else finding
 
 
@@ -283,7 +278,7 @@ def of_process(findings: Iterable[Finding], is_rising: bool, start: Moment, now:
     """A process is stable once it has been seen to work, and nothing grows."""
     seconds, steps = now.seconds - start.seconds, now.step - start.step
     has_few_steps = now.step and steps <= ORDINARY.recurrences
-    is_early = seconds < (CONFIRM_WITHOUT_CYCLES_SECONDS if has_few_steps else STABLE_SECONDS)
+    is_early = seconds < (CONFIRM_WITHOUT_CYCLES_SECONDS if has_few_steps else RECENT_SECONDS)
     verdicts = [each.verdict for each in findings]
     found = worst(["undecided" if is_early else "stable", *verdicts])
     return unless_rising(found, is_rising or "undecided" in verdicts)
