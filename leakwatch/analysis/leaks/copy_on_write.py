@@ -9,7 +9,7 @@ from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.history import RECENT_SECONDS
 from leakwatch.analysis.leaks.metrics import LARGE_BYTES
 from leakwatch.analysis.leaks.verdict import decide
-from leakwatch.model.readings import Moment
+from leakwatch.model.readings import MIB, Moment
 from leakwatch.report import Finding
 
 # Negative, so that it differs from the ids that the worker's own watch gives.
