@@ -219,6 +219,9 @@ def mark(case, report):
 def _mark_finding(case, finding):
     site = first_site(finding)
 
+    # A scenario knows what it keeps. The holes between that are up to the allocator.
+    kept_per_step = (finding["per_step"] or 0) * (1 - (finding["holes"] or 0))
+
     def has(part, text):
         return part is None or part in (text or "")
 
@@ -234,7 +237,7 @@ def _mark_finding(case, finding):
         "lost": case.lost is None or finding["lost"] == case.lost,
         "upgrade": "upgrade" not in (finding["fix"] or "").lower()
         or bool(finding["lost"] or finding["link"] or finding["kind"] == "unowned"),
-        "rate": not case.per_step or is_near(finding["per_step"], case.per_step),
+        "rate": not case.per_step or is_near(kept_per_step, case.per_step),
         "ceiling": not case.ceiling or is_near(finding["ceiling"], case.ceiling, CEILING_TOLERANCE),
         "cause": has(case.cause, finding["cause"]),
         "native": has(case.native, site.get("native")),

@@ -164,3 +164,15 @@ def test_a_cache_whose_limit_cannot_be_reached_has_none(kind, limit, expected):
         "retained", growth, frozenset([LINE]), holder=holder, limit_bytes=limit * MIB
     )
     assert decide(evidence).verdict == expected
+
+
+@pytest.mark.parametrize("grew", [True, False])
+def test_a_librarys_registry_is_not_blamed_for_what_a_growing_container_keeps_open(grew):
+    finding = finding_of(
+        metrics.HEAP,
+        20 * MIB,
+        context={LINE: "files[name] = open_file(name)"},
+        blocks={LINE: Blocks(native_bytes=20 * MIB, variables_bytes=20 * MIB)},
+        holders=(Holder("files", "dict", grew=grew, owns_native=True),),
+    )
+    assert finding.holder == ("files" if grew else None)

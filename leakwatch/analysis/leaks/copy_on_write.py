@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
-from leakwatch.analysis.leaks.history import RECENT_SECONDS
 from leakwatch.analysis.leaks.metrics import LARGE_BYTES
+from leakwatch.analysis.leaks.series import RECENT_SECONDS
 from leakwatch.analysis.leaks.verdict import decide
 from leakwatch.model.readings import MIB, Moment
 from leakwatch.report import Finding

@@ -8,15 +8,13 @@ from itertools import pairwise
 
 from leakwatch.analysis.leaks.growth import Growth, find_growth
 from leakwatch.analysis.leaks.metrics import ANONYMOUS, HEAP, HEAP_PEAKS, MAPPINGS, TOUCHED, Metric
-from leakwatch.analysis.leaks.series import Series, floor_of
+from leakwatch.analysis.leaks.series import RECENT_SECONDS, Series, floor_of
 from leakwatch.analysis.leaks.trace import Trace
 from leakwatch.model.readings import ORDINARY, Line, Moment, Reading
 
 # Readings taken between two steps are comparable, since memory is then in the same phase. Other
 # readings, such as an evaluation's, are used only once no step has passed for this long.
 HOLD_BACK_SECONDS = 30.0
-# The length of "recently": a few readings of a calm process, in which a leak of 1 MiB/s shows.
-RECENT_SECONDS = 11.0
 # This share of the run is treated as warm-up when bounding the fastest possible leak.
 WARM_UP_SHARE = 0.25
 # Growth in address space counts only if at least this share of it becomes resident.

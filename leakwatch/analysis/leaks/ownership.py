@@ -40,8 +40,10 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     # A graph's head is replaced at each step, so a scan finds only stale pointers to it.
     if any(each.has_graph for each in indirect):
         found = [each for each in found if not each.is_native_container]
-    elif (blocks.is_lost or blocks.is_kept_by_a_variable) and not suspect.metric.is_count:
-        return []
+    # A library's variable may be its registry of the objects that a growing container keeps open.
+    elif blocks.is_lost or (blocks.is_kept_by_a_variable and not indirect):
+        if not suspect.metric.is_count:
+            return []
     # A variable may name the newest entry of the container that has the others.
     in_containers = sum(each.shares[line] for each in found if not each.is_native_container)
     if in_containers > LEAST_FOUND * blocks.bytes:

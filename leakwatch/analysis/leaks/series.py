@@ -10,6 +10,8 @@ from statistics import median
 
 from leakwatch.model.readings import Moment
 
+# The length of "recently": a few readings of a calm process, in which a leak of 1 MiB/s shows.
+RECENT_SECONDS = 11.0
 # Old points are merged until about this many are left for each doubling of age.
 POINTS_PER_OCTAVE = 24
 # A sawtooth is forgotten once it has not repeated for this many of its periods.

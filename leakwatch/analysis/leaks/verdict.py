@@ -9,8 +9,8 @@ from leakwatch.analysis.leaks.blame import sites_of
 from leakwatch.analysis.leaks.causes import describe, recognise
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.growth import Growth
-from leakwatch.analysis.leaks.history import RECENT_SECONDS
 from leakwatch.analysis.leaks.metrics import LARGE_BYTES, LARGE_SHARE, LEAST_BYTES
+from leakwatch.analysis.leaks.series import RECENT_SECONDS
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import COMPILING, MIB, ORDINARY, Holder, Moment
 from leakwatch.report import COUNTED_KINDS, Finding, HolderDetail, OutOfMemory, Verdict, worst
