@@ -37,13 +37,13 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     ]
     indirect = [each for each in holders if _owns_indirectly(each, line, suspect, inspection)]
     found = [each for each in holders if each.shares.get(line)]
+    # A library's variable may be its registry of the objects that a growing container keeps open.
+    is_librarys = blocks.is_lost or (blocks.is_kept_by_a_variable and not indirect)
     # A graph's head is replaced at each step, so a scan finds only stale pointers to it.
     if any(each.has_graph for each in indirect):
         found = [each for each in found if not each.is_native_container]
-    # A library's variable may be its registry of the objects that a growing container keeps open.
-    elif blocks.is_lost or (blocks.is_kept_by_a_variable and not indirect):
-        if not suspect.metric.is_count:
-            return []
+    elif is_librarys and not suspect.metric.is_count:
+        return []
     # A variable may name the newest entry of the container that has the others.
     in_containers = sum(each.shares[line] for each in found if not each.is_native_container)
     if in_containers > LEAST_FOUND * blocks.bytes:
