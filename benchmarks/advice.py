@@ -52,7 +52,7 @@ CARRIED_OUT = {
     "loader_cache": ("give it a limit",),
     "loss_total": ("`tensor.item()`",),
     "method_cache": ("give it a limit",),
-    "metric": ("call its `reset()`",),
+    "metric": ("call its `reset()`", "empty it now and then"),
     "mujoco_states": CAP,
     "native arena": (),
     "native cache": ("make it once",),

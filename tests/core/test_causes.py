@@ -91,7 +91,7 @@ EXAMPLES = {
     "lost memory": LOST,
     "dict as a cache": evidence("retained", path=[("._feature_cache", "dict")]),
     "tasks": evidence("retained", entry_types=("_asyncio.Task",)),
-    "addresses": evidence("retained", entry_types=("builtins.int",), owns_native=True),
+    "addresses": evidence("retained", length=9, owns_native=True),
     "a package's variable": kept_by(variable="libsolver.so: plans", package=SOLVER),
     "a library's variable": kept_by("Plan", variable="mine.so: plans"),
     "inside a package's object": within("solver", evidence("native", is_native_container=True)),

@@ -51,8 +51,8 @@ def _fits(cause: Cause, evidence: Evidence, found: Blame) -> bool:
         "has a holder": holder,
         "holds addresses": holder
         and holder.owns_native
-        and not holder.filled
-        and holder.entry_types
+        and holder.length
+        and not (holder.filled or holder.is_opaque)
         and _ADDRESSES.issuperset(holder.entry_types),
         "has a cap": holder and holder.filled,
         "holds a graph": holder
