@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.made_up import MIB, Run, slope, stairs, teeth
+from benchmarks.made_up import MIB, Run, inspection_of, line, slope, stairs, teeth
 from leakwatch.model.readings import Holder, Inspection
 from leakwatch.report import Site
 
@@ -163,3 +163,14 @@ def test_holes_that_level_off_have_the_size_that_they_reached():
 def test_level_holes_are_told_of_if_they_take_much_of_the_process(mebibytes, found):
     run = with_holes(lambda _: mebibytes * MIB).until(60)
     assert [(each.verdict, each.kind) for each in run.judge.findings] == found
+
+
+@pytest.mark.parametrize("stops", [True, False])
+def test_a_buffer_that_has_just_become_full_is_not_rising_unless_it_goes_on(stops):
+    run = Run({"step": slope(4 * MIB, end=60) if stops else slope(4 * MIB)})
+    shares = {line("step"): MIB}
+    buffer = Holder("replay", "deque", shares=shares, grew=True, deep_bytes=60 * MIB, filled=0.27)
+    run.inspection = replace(inspection_of(shares), holders=(buffer,))
+    assert run.until(30).judge.verdict == "bounded"
+    run.inspection = replace(run.inspection, holders=(replace(buffer, filled=1),))
+    assert any(run.until(seconds).judge.is_rising for seconds in range(30, 120)) != stops

@@ -176,3 +176,16 @@ def test_a_librarys_registry_is_not_blamed_for_what_a_growing_container_keeps_op
         holders=(Holder("files", "dict", grew=grew, owns_native=True),),
     )
     assert finding.holder == ("files" if grew else None)
+
+
+@pytest.mark.parametrize("grew", [True, False])
+def test_a_growing_list_counts_for_more_than_the_name_of_its_newest_entry(grew):
+    newest = Holder("frame", "Frame", shares={LINE: 5 * MIB}, is_native_container=True)
+    finding = finding_of(
+        metrics.HEAP,
+        20 * MIB,
+        context={LINE: "frames.append(frame := Frame())"},
+        blocks={LINE: Blocks(native_bytes=20 * MIB)},
+        holders=(newest, Holder("frames", "list", grew=grew, owns_native=True)),
+    )
+    assert finding.holder == ("frames" if grew else "frame")

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from leakwatch.analysis.leaks import verdict
+from leakwatch.analysis.leaks.attribution import COVERED_WITHIN
 from leakwatch.analysis.leaks.evidence import Evidence
 from leakwatch.analysis.leaks.finding_tracker import FindingTracker, TrackedFinding
+from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.holes import large_holes
 from leakwatch.analysis.leaks.metrics import (
@@ -50,6 +52,17 @@ class Findings:
         """The metrics whose growth since then has a finding."""
         now = self._history.now
         return {it for it in self.trackers if any((f.stopped or now) > start for f in self.of(it))}
+
+    def is_within_ceilings(self, metric: Metric, growth: Growth) -> bool:
+        """Whether this growth is only that of buffers, which are looked at again as they become full."""
+        filling = [each for each in self.active(metric) if each.finding.ceiling]
+        if not filling or metric not in self._history.series:
+            return False
+        start = min(each.start_level for each in filling)
+        gain = self._history.series[metric].values[-1] - start
+        return gain <= COVERED_WITHIN * sum(it.finding.ceiling or 0 for it in filling) and (
+            growth.per_second <= COVERED_WITHIN * sum(it.per_second for it in filling)
+        )
 
     @property
     def includes_holes(self) -> bool:

@@ -157,7 +157,12 @@ class Judge:
 
     def _follow_the_kernel(self) -> None:
         self._found.follow_the_kernel()
-        self.is_rising = rising.has_unexplained_growth(self._open)
+        unexplained = {
+            metric: growth
+            for metric, growth in self._open.items()
+            if not self._found.is_within_ceilings(metric, growth)
+        }
+        self.is_rising = rising.has_unexplained_growth(unexplained)
         if (rise := self._rise) and not self.is_rising:
             explained = self._filling | self._found.growing_since(rise.start)
             self.is_rising = not rising.is_accounted_for(rise, explained, self.history)

@@ -40,13 +40,11 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     # A library's variable may be its registry of the objects that a growing container keeps open.
     is_librarys = blocks.is_lost or (blocks.is_kept_by_a_variable and not indirect)
     # A graph's head is replaced at each step, so a scan finds only stale pointers to it.
-    if any(each.has_graph for each in indirect):
-        found = [each for each in found if not each.is_native_container]
-    elif is_librarys and not suspect.metric.is_count:
+    if is_librarys and not (suspect.metric.is_count or any(each.has_graph for each in indirect)):
         return []
     # A variable may name the newest entry of the container that has the others.
     in_containers = sum(each.shares[line] for each in found if not each.is_native_container)
-    if in_containers > LEAST_FOUND * blocks.bytes:
+    if in_containers > LEAST_FOUND * blocks.bytes or any(each.grew for each in indirect):
         found = [each for each in found if not each.is_native_container]
     growing = [holder for holder in found if holder.grew is not False and holder.filled != 1]
     weight = sum(holder.shares[line] for holder in found)
