@@ -232,7 +232,9 @@ def leak_summary(report: Report) -> str:
         )
         more = f", and {len(groups) - 1} more" if len(groups) > 1 else ""
         lead = "no leak; " * (report.verdict == "bounded")
-        return f"{lead}{what(groups[0])}: {rate(groups[0])}{plain(where)}{more}"
+        ceiling = sum(each.ceiling or 0 for each in groups[0] if each.active)
+        end = f", up to {units.size(ceiling)}" if ceiling else ""
+        return f"{lead}{what(groups[0])}: {rate(groups[0])}{end}{plain(where)}{more}"
     if silent := [each for each in report.processes if each.silent and each.alive]:
         return f"undecided: {silence(silent)}"
     if report.state == "killed":

@@ -155,6 +155,7 @@ def test_bounded_growth_that_fits_waits_for_the_closing_line(said):
     assert said.messages == []
     console.update(replace(report, state="finished"), 1)
     assert said.messages[0].startswith("leakwatch: no leak; bounded growth")
+    assert ", up to 100 MiB at " in said.messages[0]
 
 
 def test_a_leak_that_levels_off_is_taken_back(said):
