@@ -74,8 +74,9 @@ class Trace:
     def add(self, reading: Reading) -> None:
         traced, moments = reading.traced or {}, self._moments
         self._sample_bytes = reading.sample_bytes
-        for source in traced.keys() - self._columns.keys():
-            self._columns[source] = [0.0] * len(moments)
+        for source in traced:  # in order, so that no conclusion depends on the hash seed
+            if source not in self._columns:
+                self._columns[source] = [0.0] * len(moments)
         moments.append(reading.moment)
         for source, column in self._columns.items():
             column.append(traced.get(source, 0.0))
@@ -249,7 +250,9 @@ class Trace:
 
     def _sum(self, sources: Iterable[Source], first: int) -> list[float]:
         columns = (self._columns[source][first:] for source in sources)
-        return list(map(sum, zip([0.0] * (len(self._moments) - first), *columns, strict=True)))
+        return list(
+            map(math.fsum, zip([0.0] * (len(self._moments) - first), *columns, strict=True))
+        )
 
     def _row_at(self, seconds_ago: float) -> int:
         start = self._moments[-1].seconds - seconds_ago
