@@ -332,7 +332,7 @@ def test_holes_or_garbage_are_in_the_cause_and_the_fix_only_if_large(row, cause,
     ("advice", "fix"),
     [
         (
-            "lower its capacity.",
+            "lower the capacity of this deque.",
             "Lower the capacity of `replay`, or store its entries in a smaller type.",
         ),
         ("use fewer rounds.", "Use fewer rounds."),

@@ -132,7 +132,7 @@ class HostMemory(MemorySource):
             reason = reason._replace(fix=reason.fix.replace("the buffer", f"`{name}`"))
         if self._worst and self._worst.kind == "filling":
             fix = _IF_IT_FITS.sub("", self._worst.fix or "")
-            is_general = not fix or "its capacity" in fix
+            is_general = not fix or "the capacity of this" in fix
             fix = reason.fix if is_general else f"{fix[0].upper()}{fix[1:]}"
             return Reason("size", f"{self._worst.cause} That does not fit.", fix)
         return reason
