@@ -24,9 +24,8 @@ class Blame:
     keeping_call: Call | None = None  # the call that was seen to keep the lost objects
     suspects: tuple[Call, ...] = ()  # the calls that may have kept them, if none was seen
     was_asked_to_keep: bool = False
-    is_users_handle: bool = (
-        False  # the user's own line calls C directly, so may have to free it too
-    )
+    # The user's own line calls C directly, so may have to free it too.
+    is_users_handle: bool = False
 
 
 def blame(evidence: Evidence) -> Blame:

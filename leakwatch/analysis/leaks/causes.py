@@ -114,9 +114,8 @@ def describe(finding: Finding, known: Cause, evidence: Evidence) -> Finding:
     placeholders, sites = _placeholders(evidence, found), finding.sites
     is_kept = evidence.is_kept_by_a_variable or evidence.holder
     to_edit = seen.users_lines.get(known.users_code)
-    if (
-        to_edit and known.has_an_end
-    ):  # the line that sets its size says more than the one that fills it
+    # The line that sets its size says more than the one that fills it.
+    if to_edit and known.has_an_end:
         sites = (to_edit, *sites)
     to_edit = to_edit or next((site for site in sites if site.action == "stores"), None)
     finding = replace(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 
 from leakwatch.analysis.leaks.growth import Growth
 from leakwatch.model.readings import (
@@ -41,7 +42,7 @@ class Evidence:
     limit_bytes: float = math.inf  # the most that it may take
     process_gain: float = math.inf  # how much the process grew while watched
 
-    @property
+    @cached_property
     def blocks(self) -> Blocks:
         """Those of all its lines together."""
         own = (astuple(it) for line, it in self.inspection.blocks.items() if line in self.lines)
