@@ -152,8 +152,6 @@ class Models(NamedTuple):
     buffer_files: tuple[str, ...]  # files that allocate buffers which only native code holds
     bucket_files: tuple[str, ...]  # those that allocate the buckets for exchanging gradients
     buckets_name: str
-    workspace_sizes: tuple[int, ...]
-    workspace_name: str  # what to call a block of one of those sizes
 
 
 def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:

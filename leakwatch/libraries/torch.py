@@ -59,9 +59,6 @@ MODELS = Models(
     buffer_files=("torch/jit/_serialization.py",),
     bucket_files=("torch/nn/parallel/distributed.py",),
     buckets_name="DDP's buckets",
-    # cuBLAS's default. On the newest devices it is 32 MiB, as many a tensor is.
-    workspace_sizes=(2 * 4096 * 1024 + 8 * 16 * 1024,),
-    workspace_name="cuBLAS's workspace",
 )
 
 LIBRARY = Library(

@@ -10,10 +10,11 @@ from leakwatch.model.readings import Holder, Source
 from leakwatch.model.shapes import Shape
 from leakwatch.report import Device, Frame, Role, Site
 
-# These three are in place of a holder.
+# These four are in place of a holder.
 GARBAGE = "reference cycles that have not been collected"
 TRACEBACK = "the traceback of an earlier error"
 CACHE = "the cache of keys and values"
+WORKSPACE = "cuBLAS's workspace"
 EXPANDABLE = "expandable segments"  # one of the allocator's modes
 LEAST_VOCABULARY = 1000
 Floors = Sequence[tuple[float, int]]  # iterations, each with the least that was allocated in it
@@ -78,6 +79,7 @@ class Block(NamedTuple):
     caller: Caller
     iteration: int = 0  # in which it was made
     shape: Shape | None = None  # of the tensor that it was made for
+    is_workspace: bool = False  # cuBLAS's
 
 
 class Owned(NamedTuple):

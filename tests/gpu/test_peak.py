@@ -73,7 +73,7 @@ def test_a_peak_that_comes_once_is_explained_long_after_it(tmp_path):
     assert {each.parameters for each in moments} == {WEIGHT_BYTES}
     assert moments[0].gradients == moments[-1].gradients == 0
     assert max(each.gradients for each in moments) == WEIGHT_BYTES
-    assert moments[0].activations < MIB
+    assert moments[0].activations < 2 * MIB  # some releases keep 1 MiB for cuBLASLt
     first, *later = peak.through_run
     assert first[2] == peak.bytes > 3 * max(highest for _, _, highest in later)
     assert re.search(r"to spare of 2 GiB on cuda:0, so the activations would fit", program.output)
@@ -81,6 +81,22 @@ def test_a_peak_that_comes_once_is_explained_long_after_it(tmp_path):
     shown = as_torch_shows(program.folder, tmp_path / "snapshot.pickle")
     assert f"in all {peak.bytes}\n" in shown
     assert f"program.py:{FORWARD_LINE}:train_step" in shown
+
+
+@pytest.mark.oldest
+def test_cublass_workspace_is_told_from_activations_of_the_same_size():
+    program = run_on_gpu(
+        """
+    table, linear = nn.Embedding(8, 1024).to(gpu()), nn.Linear(1024, 8, bias=False).to(gpu())
+    with leakwatch.LeakWatch():
+        linear(table(torch.zeros(8192, dtype=torch.long, device="cuda")))
+        time.sleep(0.1)
+    """,
+        CUBLAS_WORKSPACE_CONFIG=":4096:8",  # 32 MiB, which is the default on an H100
+    )
+    uses = {use.role or use.holder: use.bytes for use in device_peak(program).uses}
+    assert uses["cuBLAS's workspace"] == 32 * MIB
+    assert uses["activations"] == pytest.approx(32 * MIB, abs=2 * MIB)
 
 
 def test_an_evaluation_with_no_steps_and_a_model_that_is_gone_by_the_end():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from leakwatch.libraries import CACHE_FILES, LOADER_FILES, MODELS
 from leakwatch.libraries.library import is_within
-from leakwatch.model.device_memory import CACHE, Caller, Failure, Owned, Owners
+from leakwatch.model.device_memory import CACHE, WORKSPACE, Caller, Failure, Owned, Owners
 from leakwatch.model.readings import Holder
 from leakwatch.model.shapes import Shape
 from leakwatch.report import Frame, Role
@@ -69,13 +69,14 @@ def parts_of(failure: Failure) -> list[Part]:
     callers = {block.caller for block in blocks.values()} if failure.owners else ()
     known = {each: _use_by_caller(each, has_graphs) for each in callers}
     parts = [
-        Part(address, it.bytes, *_role_and_holder(it.bytes, it), shape=it.shape, owned=it)
+        Part(address, it.bytes, *_role_and_holder(it), shape=it.shape, owned=it)
         for address, it in owners.blocks.items()
         if address not in blocks
     ]
-    for address, (size, caller, iteration, shape) in blocks.items():
+    for address, (size, caller, iteration, shape, is_workspace) in blocks.items():
         owned, is_left_over = owners.blocks.get(address), caller in recurring and iteration < now
-        role, holder = _role_and_holder(size, owned, known.get(caller, _UNKNOWN))
+        by_caller = (None, WORKSPACE) if is_workspace else known.get(caller, _UNKNOWN)
+        role, holder = _role_and_holder(owned, by_caller)
         if is_in_backward and caller.is_in_backward and iteration == now and owned and not role:
             role, holder = "activations", None  # a local of a backward function in Python
         if role == "activations" and address in failure.earlier_blocks:
@@ -107,12 +108,12 @@ def _use_by_caller(caller: Caller, has_graphs: bool) -> _Use:
     return ("activations", None) if is_of_a_pass else _UNKNOWN
 
 
-def _role_and_holder(size: int, owned: Owned | None, by_caller: _Use = _UNKNOWN) -> _Use:
+def _role_and_holder(owned: Owned | None, by_caller: _Use = _UNKNOWN) -> _Use:
     if by_caller[1] == CACHE:
         return by_caller
     if owned:
         return "activations" if owned.has_graph and not owned.role else owned.role, owned.holder
-    return (None, MODELS.workspace_name) if size in MODELS.workspace_sizes else by_caller
+    return by_caller
 
 
 def _recurring_callers(failure: Failure) -> set[Caller]:

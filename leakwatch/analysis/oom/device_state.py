@@ -19,7 +19,7 @@ from leakwatch.analysis.oom.device_parts import (
 from leakwatch.analysis.oom.why import LEAST_STEPS
 from leakwatch.libraries import CHUNKED_LOSS_FILES, LOADER_FILES, MODELS, SETTINGS
 from leakwatch.libraries.library import is_within
-from leakwatch.model.device_memory import CACHE, Caller, Failure, Model, Owners
+from leakwatch.model.device_memory import CACHE, WORKSPACE, Caller, Failure, Model, Owners
 from leakwatch.model.readings import Holder
 from leakwatch.model.shapes import Shape
 from leakwatch.report import Role
@@ -124,7 +124,7 @@ class DeviceState:
 
     @cached_property
     def largest_data(self) -> list[Part]:
-        spoken_for = (*self.owners.leftovers, MODELS.workspace_name)
+        spoken_for = (*self.owners.leftovers, WORKSPACE)
         return of_largest_holder([it for it in self.data if it.holder not in spoken_for])
 
     @cached_property

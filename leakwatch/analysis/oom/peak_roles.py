@@ -34,7 +34,7 @@ class StepOwners:
         size, caller = lifetime.block.bytes, lifetime.block.caller
         if self.was_seen(lifetime) and (owned := self._look.owners.blocks.get(lifetime.address)):
             return owned
-        if size in MODELS.workspace_sizes:
+        if lifetime.block.is_workspace:
             return None
         if caller.is_in_backward:  # all that it makes has one caller
             is_gradient = self._passes.is_result(lifetime)

@@ -18,6 +18,7 @@ from leakwatch.report import Frame
 from leakwatch.support.extension import AVAILABLE, native
 
 NO_SITE = 2**32 - 1
+_CUBLAS_WORKSPACE = 2**16 - 1  # in place of a shape's number
 
 
 def read_totals(starts_anew: bool = False) -> dict[int, DeviceTotals]:
@@ -45,6 +46,11 @@ def read_shape(number: int, block_bytes: int | None = None) -> Shape | None:
     if shape and block_bytes and not block_bytes / 2 < shape.bytes <= block_bytes:
         return None
     return shape
+
+
+def block_of(size: int, caller: Caller, iteration: int, shape: int, weight: float = 1) -> Block:
+    is_workspace = shape == _CUBLAS_WORKSPACE
+    return Block(round(size * weight), caller, iteration, read_shape(shape, size), is_workspace)
 
 
 class _BlockTable:
@@ -85,7 +91,7 @@ class _BlockTable:
 
     def blocks_in(self, packed: bytes, number: int) -> dict[int, Block]:
         return {
-            address: Block(round(size * weight), caller, iteration, read_shape(shape, size))
+            address: block_of(size, caller, iteration, shape, weight)
             for address, size, weight, site, shape, iteration in struct.iter_unpack(
                 "QQfI2xHI", packed
             )

@@ -9,7 +9,7 @@ from functools import cache
 from leakwatch.model.device_memory import Block
 from leakwatch.model.device_peak import Event, PeakStep
 from leakwatch.model.readings import Source
-from leakwatch.probes.devices.cuda_blocks import TABLE, read_shape
+from leakwatch.probes.devices.cuda_blocks import TABLE, block_of
 from leakwatch.probes.recorder import site_of
 from leakwatch.report import Site
 from leakwatch.support.extension import native
@@ -22,7 +22,7 @@ def read_peak_step(number: int) -> PeakStep | None:
     def released(size: int, iteration: int, site: int, shape: int) -> Block | None:
         if size >= 0 or site == _NO_EVENT_SITE:
             return None
-        return Block(-size, TABLE.caller(site), iteration, read_shape(shape, -size))
+        return block_of(-size, TABLE.caller(site), iteration, shape)
 
     with TABLE.lock:
         TABLE.refresh()

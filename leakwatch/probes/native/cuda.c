@@ -40,6 +40,7 @@ static uint64_t recent_sites[1 << RECENT_BITS] __attribute__((aligned(64)));
 static HOT uint32_t period;
 static __thread struct {
     int device;         /* the device of this thread's last allocation */
+    uintptr_t newest;   /* and its address, until cuBLAS is given it */
     bool runs_backward; /* one of autograd's threads, which work for a `Caller` */
     bool is_name_known;
     uint8_t events;
@@ -169,6 +170,7 @@ static void note_usage(Change change, int64_t size) {
         change.ticks = (uint32_t)(uint64_t)(seconds_on(CLOCK_MONOTONIC) * TICKS_PER_SECOND);
     if (size <= 0) return release_in_batch(&change);
     cuda_thread.device = change.device;
+    cuda_thread.newest = change.block.address;
     change.block.shape = shape_being_made(change.block.size);
     change_with_site(&change);
     if (UNLIKELY(LOAD(is_function_due)) && !is_finalizing() && EXCHANGE(is_function_due, false))
@@ -266,6 +268,22 @@ SEARCH_HOOK(Forward)
 SEARCH_HOOK(BackwardData)
 SEARCH_HOOK(BackwardFilter)
 
+static void mark_cublas_workspace(const Change *change) {
+    Block *block = device_table.sites ? table_find(&device_table, change->block.address) : NULL;
+    if (block) block->shape = CUBLAS_WORKSPACE;
+}
+
+/* torch passes cuBLAS its workspace before every product, and allocates it just before the first. Its size does not tell it
+ * from a tensor: on an H100 it is 32 MiB. */
+static HOT int (*real_set_workspace)(Word handle, uintptr_t address, size_t bytes);
+static HOT_CODE int hook_set_workspace(Word handle, uintptr_t address, size_t bytes) {
+    if (address && address == cuda_thread.newest) {
+        cuda_thread.newest = 0;
+        change_in_batch(&(Change){mark_cublas_workspace, .block.address = address});
+    }
+    return real_set_workspace(handle, address, bytes);
+}
+
 static void note_replay(const Change *change) {
     if (device_table.sites) totals_note_model(change->device);
 }
@@ -290,6 +308,7 @@ LibraryRedirect device_redirects[] = {
     SEARCH_REDIRECT(Forward),
     SEARCH_REDIRECT(BackwardData),
     SEARCH_REDIRECT(BackwardFilter),
+    {"libtorch_cuda.so", {"cublasSetWorkspace_v2", hook_set_workspace, (void **)&real_set_workspace}, false},
     {"libtorch_cuda.so", {"cudaGraphLaunch", hook_launch_graph, (void **)&real_launch_graph}, false},
 #ifdef __x86_64__
     {"libtorch_cuda.so", {EMPTY "St8optionalINS1_12MemoryFormatEE", hook_empty, (void **)&real_empty}, false},

@@ -36,6 +36,7 @@ void events_renumber_sites(void);
 /* cuda_shapes.c: what each block is allocated for */
 
 #define NO_SHAPE 0
+#define CUBLAS_WORKSPACE UINT16_MAX /* in place of a shape's number */
 typedef uintptr_t Word; /* an argument that is only passed on */
 typedef Word EmptyFunction(Word result, const int64_t *sizes, Word count, Word, Word, Word, Word, Word);
 extern EmptyFunction hook_empty, hook_empty_strided, *real_empty, *real_empty_strided;
