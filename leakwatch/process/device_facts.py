@@ -17,8 +17,9 @@ if AVAILABLE:
 
 def with_segments_and_owners(failure: Failure) -> Failure:
     device = failure.device
-    unused = device.reserved_bytes - device.allocated_bytes
-    if unused >= LEAST_SHARE * (device.limit_bytes or 0) or not cuda_failure.may_be_recording():
+    unused, limit = device.reserved_bytes - device.allocated_bytes, device.limit_bytes or 0
+    could_fit = not limit or device.allocated_bytes + (failure.requested_bytes or 0) <= limit
+    if (could_fit and unused >= LEAST_SHARE * limit) or not cuda_failure.may_be_recording():
         failure = cuda_failure.with_segments(failure)
     return _with_owners(failure)
 

@@ -56,7 +56,12 @@ class _Observer:
         self.clock: RunClock | None = None  # of a watch that this process hosts
         self._step = 0  # of the last failure, by that clock
         self._sent: OutOfMemory | None = None  # as standing
-        self._boundary, self._budget = Boundary(), Budget(COPY_SHARE, COPY_BURST_SECONDS)
+        self._boundary = Boundary()
+        # On a full device cuDNN tries one workspace after another, and recovers. Those failures must
+        # not use up the time for a tensor's, which is likelier to end the run.
+        self._for_tensors, self._for_workspaces = (
+            Budget(COPY_SHARE / 2, COPY_BURST_SECONDS / 2) for _ in range(2)
+        )
         self._background = BackgroundThread(patience_seconds=PATIENCE_SECONDS)
 
     def __call__(self, number: int, requested: int, allowed: int, free: int) -> None:
@@ -72,8 +77,10 @@ class _Observer:
         with self._boundary:
             self.last, self._step = None, self._steps_now()
             self.last = failure = cuda_failure.read_failure(number, requested, allowed, free)
-            if self._budget.is_open:
-                with self._budget.spending():
+            shape = failure.requested_shape
+            budget = self._for_tensors if shape and not shape.is_raw_bytes else self._for_workspaces
+            if budget.is_open:
+                with budget.spending():
                     complete = partial(with_segments_and_owners, failure)
                     whole = self._boundary.attempt("the GPU's holders", complete)
                 self.last = failure = whole or failure
@@ -180,7 +187,7 @@ def _explain(
 ) -> OutOfMemory:
     is_observed = failure is _observer.last
     if failure.owners is None:
-        failure = with_segments_and_owners(failure)
+        failure = with_segments_and_owners(replace(failure, has_unwound=True))
     if is_observed:
         _observer.last = failure  # a watch around this one will ask too
     saved_blocks.note_failure(failure)

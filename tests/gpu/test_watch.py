@@ -115,6 +115,26 @@ def test_caught_errors_get_few_copies_of_the_heap_and_the_last_error_its_roles()
     assert (roles[0], "parameters" in roles) == ("activations", True)
 
 
+@pytest.mark.parametrize("caught", ["torch.empty(2**32, dtype=torch.uint8", "torch.empty(2**30"])
+def test_the_last_errors_own_traceback_is_not_blamed_when_earlier_ones_used_up_the_time(caught):
+    source = f"""
+    import contextlib
+    from leakwatch.process import device_failures
+    def upscale(image):
+        return torch.cat([image, image])
+    with leakwatch.LeakWatch():
+        image = torch.empty(200 * MIB, device=gpu())
+        time.sleep(1)
+        while device_failures._observer.last is None or device_failures._observer.last.owners:
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                {caught}, device="cuda")
+        upscale(image.clone())
+    """
+    death = run_on_gpu(source, status=1).report["out_of_memory"]
+    assert "traceback" not in json.dumps(death["uses"]) + death["fix"]
+    assert death["why"] == "size"
+
+
 @pytest.mark.parametrize("catches", [False, True])
 def test_a_pools_worker_counts_only_if_its_error_ends_the_run(catches):
     program = run_on_gpu(

@@ -30,7 +30,7 @@ def follow_advice(case, folder, card_mib=DEVICE_MIB):
     """`card_mib` is the size of a simulated card. A program caps a larger one with a fraction."""
     folder = Path(folder).absolute()
     watched = folder / "watched"
-    with _device(case, None, card_mib) as (variables, _):
+    with _device(case, None, card_mib) as variables:
         status = _run(["-m", "leakwatch", "run", case.script, *case.arguments], watched, variables)
     if status == 0:
         raise BrokenProgram(f"{case.command} did not fail:\n{output_in(watched)}")
@@ -52,7 +52,7 @@ def _measure(case, folder, card_mib, change, has_failed=False):
     """Tries the small device, and then if need be the whole of a large one."""
     folder = folder / "-".join(str(change or "unchanged").split())
     command = [case.script, *case.arguments, *_options(change)]
-    with _device(case, change, card_mib) as (variables, neighbour):
+    with _device(case, change, card_mib) as variables:
         fits = not (has_failed and change is None) and _run(command, folder, variables) == 0
     if not fits:
         folder /= "whole-card"
@@ -62,6 +62,9 @@ def _measure(case, folder, card_mib, change, has_failed=False):
                 raise CannotRun("a larger GPU")
             raise BrokenProgram(f"{case.command}, with {change}:\n{output_in(folder)}")
     measured = output_in(folder).rpartition("\nmeasured ")[2].splitlines()[0]
+    neighbour = (
+        (DEVICE_MIB - case.room_mib) * MIB if case.room_mib else 0
+    )  # whatever the card's size
     return scoring.Heights(fits, neighbour=neighbour, **json.loads(measured))
 
 
@@ -86,14 +89,14 @@ def _variables(case, change, card_mib):
 
 @contextlib.contextmanager
 def _device(case, change, card_mib):
-    """Gives the variables for a run on the small device, and the bytes that a neighbour has."""
+    """Gives the variables for a run on the small device."""
     variables = _variables(case, change, card_mib)
     if not case.room_mib or (change and change.name == FREE_DEVICE):
-        yield variables, 0
+        yield variables
     elif IS_SIMULATED:
-        taken_mib = card_mib - case.room_mib
-        yield variables | {"SIMULATED_CUDA_OTHERS_MIB": str(taken_mib)}, taken_mib * MIB
+        yield variables | {"SIMULATED_CUDA_OTHERS_MIB": str(card_mib - case.room_mib)}
     else:
         command = [sys.executable, NEIGHBOUR, str(case.room_mib)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-            yield variables, int(process.stdout.readline())
+            process.stdout.readline()
+            yield variables

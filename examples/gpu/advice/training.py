@@ -31,7 +31,8 @@ def load(build, dtype=torch.float32, trains=True, checkpointing=False, devices=1
         _replace_layers(model.requires_grad_(False), (nn.Linear, *CONVOLUTIONS), Adapted)
     if checkpointing or (trains and applies("checkpointing")):
         _checkpoint_blocks(model)
-    model.to_empty(device="cpu")
+    for buffer in model.to_empty(device="cpu").buffers():
+        buffer.zero_()  # some are indexes, which a real GPU checks
     devices = value_of("shard", devices)
     return _shard(model, devices) if devices > 1 else model.to(device)
 

@@ -56,7 +56,7 @@ class DeviceTracer(ABC):
         """A block's iteration tells it from a later one at the same address."""
         return {
             address: Sample(caller.source.line, size, size, False, True, iteration=iteration)
-            for address, (size, caller, iteration, _) in self.blocks().items()
+            for address, (size, caller, iteration, *_) in self.blocks().items()
             if caller.source.warm_up != IMPORTING and (lines is None or caller.source.line in lines)
         }
 
