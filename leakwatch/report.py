@@ -23,7 +23,9 @@ COUNTED_KINDS = ("threads", "descriptors", "processes")
 
 State = Literal["running", "silent", "finished", "killed"]
 Resource = Literal["memory", "gpu", "shared_memory", "descriptors", "mappings"]
-UseKind = Literal["allocator", "garbage", "leakwatch", "mapped", "imports", "older", "outside"]
+UseKind = Literal[
+    "allocator", "garbage", "leakwatch", "mapped", "imports", "older", "outside", "shared", "inherited"
+]  # fmt: skip
 Role = Literal["parameters", "gradients", "optimizer", "activations"]
 Why = Literal["leak", "peak", "size", "fragmentation", "neighbours"]
 Action = Literal["allocates", "keeps", "stores", "touches"]
@@ -246,6 +248,16 @@ class Tensors:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Something inside a holder. A list of these is a tree, with each before those inside it."""
+
+    name: str  # as it follows its parent's, such as ".images" or "['train']"
+    bytes: int
+    detail: str | None = None  # as in `Use`
+    depth: int = 0  # 0 for those directly in the holder
+
+
+@dataclass(frozen=True)
 class Use:
     """One thing that takes memory. The last of a list is the rest, with no holder and no site."""
 
@@ -256,6 +268,8 @@ class Use:
     processes: tuple[str, ...] = ()
     ceiling: int | None = None  # of a buffer that has yet to fill
     kind: UseKind | None = None  # for memory that is none of the program's own data
+    detail: str | None = None  # what its holder is, such as "a list of 2,000,000 str"
+    pieces: tuple[Piece, ...] = ()  # the largest things in its holder
     # The rest is for a GPU.
     modules: tuple[tuple[str, int], ...] = ()  # the largest makers of activations, with their bytes
     leaked: int | None = None  # the part that earlier steps left
@@ -306,6 +320,27 @@ class Peak:
 
 
 @dataclass(frozen=True)
+class SharedPages:
+    """Pages that other processes may have too: a mapped file, or what a fork has left in common."""
+
+    key: str  # the same in each process that has them
+    bytes: int  # all that this process has of them
+    proportional_bytes: int  # with each page divided among the processes that have it
+    use: Use | None = None  # the row that they get. None if they are within the other rows.
+
+
+@dataclass(frozen=True)
+class Usage(Peak):
+    """What took one process's memory, or its part of one GPU, at the moment `time`."""
+
+    limit: Limit | None = None  # the tightest, with all that was in use under it
+    request: int = 0  # the number of the request that it answers; 0 if nobody asked
+    paused_seconds: float = 0.0  # the program was held up for about this long to take it
+    note: str | None = None  # what could not be seen, and why
+    shared: tuple[SharedPages, ...] = ()  # `bytes` has only those that no earlier process has
+
+
+@dataclass(frozen=True)
 class OutOfMemory:
     """Why the run, or one of its workers, ended for lack of memory."""
 
@@ -353,6 +388,7 @@ class Report:
     notes: tuple[str, ...] = ()
     peaks: tuple[Peak, ...] = ()
     out_of_memory: OutOfMemory | None = None
+    usage: tuple[Usage, ...] = ()  # the last that was taken of each process and GPU
 
     @property
     def has_ended(self) -> bool:
