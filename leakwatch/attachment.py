@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,14 @@ from typing import Any
 from leakwatch import startup
 from leakwatch.analysis.forecast import is_imminent
 from leakwatch.analysis.roster import fallen_silent
+from leakwatch.analysis.usage.answers import PATIENCE_SECONDS, unanswered
 from leakwatch.attach import entry
 from leakwatch.libraries.ipython import CELL_ENDED
 from leakwatch.model.flight import Raised
 from leakwatch.outputs.scalars import headline
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.outputs.text import silence
+from leakwatch.outputs.usage_now import RunAccounts
 from leakwatch.probes import gymnasium_workers, ipython_shell, liveness, ranks
 from leakwatch.probes.errors import BROKEN_OFF, describe_error
 from leakwatch.process.progress import Progress
@@ -35,8 +38,11 @@ from leakwatch.run.session import Session, Stack, watch_thread
 from leakwatch.settings import Options, Settings, unknown_variables
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
+from leakwatch.support.clock import monotonic
 from leakwatch.support.messages import say, wait_for_messages
 from leakwatch.transports.ray.connection import NamedActors
+
+ANSWER_LOOK_SECONDS = 0.02
 
 _Call = tuple[int, int, object]  # the thread, frame and code that run a training loop
 
@@ -75,6 +81,14 @@ class Attachment:
     @property
     def report(self) -> Report:
         return ShownReport.of(self._report, self.publisher.path if self.publisher else None)
+
+    def usage(self) -> RunAccounts:
+        if (session := self.session) and self.is_running:
+            deadline, request = monotonic() + PATIENCE_SECONDS, session.collector.request + 1
+            watch_thread.submit(partial(self.boundary.run, session.ask))
+            while self.is_running and unanswered(self._report, request) and monotonic() < deadline:
+                time.sleep(ANSWER_LOOK_SECONDS)
+        return RunAccounts.of(self._report)
 
     def is_within_its_call(self) -> bool:
         """Whether the loop that this was started for is still on the calling thread's stack."""
@@ -288,3 +302,10 @@ class Adapter:
     def report(self) -> Report:
         """The latest report, at most a few seconds old."""
         return self._watch.report
+
+    def usage(self) -> RunAccounts:
+        """What takes the memory now, in each process and on each GPU. It waits for their answers.
+
+        Once the watch has ended, it is the last that was taken.
+        """
+        return self._watch.usage()

@@ -13,9 +13,9 @@ from leakwatch.probes import _native as native
 from leakwatch.probes import recorder
 from leakwatch.probes.census import Census
 from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
+from leakwatch.process.heights import LargestHolders
 from leakwatch.process.inspector import inspect
 from leakwatch.process.monitor import Monitor
-from leakwatch.process.usage import LargestHolders
 from leakwatch.support.boundary import Boundary
 
 LEAST_REST_SECONDS, LONGEST_START_SECONDS = 0.02, 60.0

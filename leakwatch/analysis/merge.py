@@ -12,6 +12,7 @@ from leakwatch.analysis.ignoring import is_ignored
 from leakwatch.analysis.leaks.child_processes import merge_child_findings
 from leakwatch.analysis.leaks.together import join_parts
 from leakwatch.analysis.leaks.verdict import leak_that_filled, unless_rising
+from leakwatch.analysis.usage.sharing import count_once
 from leakwatch.report import (
     COUNTED_KINDS,
     WORST_FIRST,
@@ -23,6 +24,7 @@ from leakwatch.report import (
     Process,
     Report,
     State,
+    Usage,
     Verdict,
     worst,
 )
@@ -32,7 +34,7 @@ _LIMITS_OF_ONE_RUN = ("memory_limit", "ulimit")
 _LIVELIEST_FIRST: tuple[State, ...] = ("running", "silent", "killed", "finished")
 
 _Place = tuple[str | None, int]  # a node and a pid
-_OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory, Peak, Process)
+_OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory, Peak, Process, Usage)
 
 
 def merge(
@@ -75,7 +77,8 @@ def merge(
         peaks=tuple(peak for snapshot in snapshots for peak in snapshot.peaks),
         out_of_memory=_first_death(snapshots),
     )
-    return replace(merged, forecast=_soonest(merged, snapshots, pace))
+    usage = count_once((each for snapshot in snapshots for each in snapshot.usage), merged.nodes)
+    return replace(merged, forecast=_soonest(merged, snapshots, pace), usage=usage)
 
 
 def with_death(report: Report, found: OutOfMemory | None, ignore: Sequence[str]) -> Report:
@@ -134,6 +137,7 @@ def _without(snapshot: Report, places: set[_Place]) -> Report:
         findings=others(snapshot.findings),
         ignored=others(snapshot.ignored),
         peaks=others(snapshot.peaks),
+        usage=others(snapshot.usage),
         forecast=None,
         out_of_memory=death if death and others([death]) else None,
     )

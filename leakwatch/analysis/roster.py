@@ -8,13 +8,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
-from leakwatch.report import Finding, Forecast, OutOfMemory, Peak, Process, Report
+from leakwatch.report import Finding, Forecast, OutOfMemory, Peak, Process, Report, Usage
 
 MOST_WITH_FINDINGS = 64
 MOST_WITHOUT = 32
 
-_OnNode = TypeVar("_OnNode", Finding, Forecast, OutOfMemory, Peak, Process)
-_OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory, Peak)
+_OnNode = TypeVar("_OnNode", Finding, Forecast, OutOfMemory, Peak, Process, Usage)
+_OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory)
+_WithUses = TypeVar("_WithUses", Peak, Usage)
 
 
 def relabel(snapshot: Report, **labels: object) -> Report:
@@ -26,9 +27,11 @@ def relabel(snapshot: Report, **labels: object) -> Report:
             return item
         return replace(item, pid=process.pid, process=process.name, node=process.node)
 
-    def with_uses_renamed(peak: Peak) -> Peak:
+    def with_uses_renamed(peak: _WithUses) -> _WithUses:
+        if peak.pid not in (0, process.pid):
+            return peak
         uses = tuple(replace(use, processes=(process.name,)) for use in peak.uses)
-        return renamed(replace(peak, uses=uses)) if peak.pid == process.pid else peak
+        return replace(peak, uses=uses, pid=process.pid, process=process.name, node=process.node)
 
     return replace(
         snapshot,
@@ -37,6 +40,7 @@ def relabel(snapshot: Report, **labels: object) -> Report:
         ignored=tuple(map(renamed, snapshot.ignored)),
         peaks=tuple(map(with_uses_renamed, snapshot.peaks)),
         out_of_memory=snapshot.out_of_memory and renamed(snapshot.out_of_memory),
+        usage=tuple(map(with_uses_renamed, snapshot.usage)),
     )
 
 
@@ -57,6 +61,7 @@ def on_node(snapshot: Report, node: str | None) -> Report:
         nodes=tuple(replace(each, name=each.name or node) for each in snapshot.nodes),
         forecast=snapshot.forecast and placed(snapshot.forecast),
         out_of_memory=snapshot.out_of_memory and placed(snapshot.out_of_memory),
+        usage=tuple(map(placed, snapshot.usage)),
     )
 
 

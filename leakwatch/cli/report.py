@@ -7,17 +7,16 @@ from pathlib import Path
 import click
 
 from leakwatch.cli.common import Failure, json_option, show
+from leakwatch.cli.finding_runs import find_run
 from leakwatch.outputs import text
 from leakwatch.outputs.blocks_file import read_blocks
 from leakwatch.outputs.html.page import render
 from leakwatch.outputs.ignore_rules import SUBFOLDER, make_folder
 from leakwatch.outputs.phrases import plain
-from leakwatch.outputs.report_file import REPORT, is_foreign, read_report
+from leakwatch.outputs.report_file import read_report
 from leakwatch.outputs.torch_snapshot import SNAPSHOT_OPTION, torch_snapshot
 from leakwatch.run.post_mortem import as_it_stands
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes
-
-MOST_DEPTH = 3
 
 
 @click.command()
@@ -42,7 +41,7 @@ def report(folder: Path, html: str | None, snapshot: Path | None, as_json: bool)
     if html and Path(html).is_dir() and folder == Path("leakwatch_logs"):  # `--html DIR`
         folder, html = Path(html), ""
     try:
-        folder = _find_run(folder)
+        folder = find_run(folder)
         found = as_it_stands(folder, read_report(folder))
         if html is not None:
             page = Path(html) if html else _default_page(folder)
@@ -62,22 +61,6 @@ def report(folder: Path, html: str | None, snapshot: Path | None, as_json: bool)
         click.echo(found.to_json())
     else:
         show(f"{plain(str(folder))}: {text.circumstances(found)}\n{text.diagnosis(found)}")
-
-
-def _find_run(folder: Path) -> Path:
-    if folder.name == REPORT and folder.is_file():
-        return folder.parent
-    if not folder.is_dir():
-        raise Failure(f"there is no folder {folder}")
-    strangers: list[Path] = []
-    for depth in range(MOST_DEPTH + 1):
-        reports = list(folder.glob("*/" * depth + REPORT))
-        if ours := [path for path in reports if not is_foreign(path.parent)]:
-            return max(ours, key=lambda path: path.stat().st_mtime).parent
-        strangers += reports
-    if strangers:  # reading it will say what is wrong with it
-        return strangers[0].parent
-    raise Failure(f"there is no run in {folder}: it holds no {REPORT}")
 
 
 def _default_page(folder: Path) -> Path:

@@ -124,6 +124,9 @@ class HeapCopy:
         int
     ] = ()  # ints that may be addresses: each inverted, and then its owner's node
     instance_sizes: Sequence[int] = ()  # the fixed part, for each of `object_types`
+    # In a weighed copy, rows of `Buffer` in copy.h: those in the process's own pages, and the others.
+    own_buffers: bytes = b""
+    shared_buffers: bytes = b""
 
 
 class Step(NamedTuple):
@@ -189,6 +192,8 @@ class LiveObject:
     function: str = ""  # of a generator or coroutine of the user's
     members: Members | None = None
     shell_cache: ShellCache | None = None  # if this is one of the names of a shell's cache
+    element_type: str | None = None  # of an array, or of a container whose entries are alike
+    shape: tuple[int, ...] | None = None  # of an array
 
 
 @dataclass

@@ -9,7 +9,8 @@ from leakwatch.model.readings import MIB
 from leakwatch.outputs.phrases import first_few, indented, node_name, place, plain
 from leakwatch.outputs.ranks_text import rank_rows
 from leakwatch.outputs.room_text import peak_accounts, peaks_in_brief
-from leakwatch.outputs.usage_text import post_mortem, ran_out, use_rows
+from leakwatch.outputs.usage_now import accounts
+from leakwatch.outputs.usage_text import MOST_USES, post_mortem, ran_out, use_rows
 from leakwatch.report import (
     COUNTED_KINDS,
     Finding,
@@ -22,7 +23,7 @@ from leakwatch.report import (
 )
 from leakwatch.support import units
 
-MOST_SITES, MOST_TYPES = 3, 3
+MOST_SITES, MOST_TYPES, MOST_TABLES = 3, 3, 2
 DAY_SECONDS = 24 * 3600
 
 
@@ -318,5 +319,9 @@ def diagnosis(report: Report) -> str:
             blocks.append(f"  {outlook(forecast)}")
     elif peaks := peaks_in_brief(report):
         blocks.append(f"leakwatch: {'; '.join(peaks)}")
-    blocks += [] if report.out_of_memory else peak_accounts(report)
+    if not report.out_of_memory:
+        blocks += peak_accounts(report)
+        blocks += accounts(
+            [it for it in report.usage if not it.device], report.updated, MOST_TABLES, MOST_USES
+        )
     return "\n".join([*blocks, *(f"note: {plain(note)}" for note in report.notes)])

@@ -72,14 +72,16 @@ def _origin(site: Site) -> str:
     return place(site) + (f", through {site.stack[0].function}" if is_deep else "")
 
 
-def use_rows(uses: Sequence[Use]) -> list[tuple[str, str]]:
+def use_rows(uses: Sequence[Use], most_uses: int = MOST_USES) -> list[tuple[str, str]]:
     rows, is_alone = [], all(len(use.processes) < 2 for use in uses[-1:])
     least = LEAST_SHOWN * sum(use.bytes + (use.pins or 0) for use in uses)
     shown = [use for use in uses[:-1] if use.bytes + (use.pins or 0) >= least]
-    first = [use for use in shown if not use.kind][:MOST_USES]
+    first = [use for use in shown if not use.kind][:most_uses]
     shown = [use for use in shown if use in first or use.kind or use.role or use.pins]
     for use in shown:
         text = use_name(use)
+        if use.detail:
+            text = ", from ".join([f"{use.holder}: {use.detail}", *map(_origin, use.sites[:1])])
         if use.tensors and not _is_data(use):
             # An optimizer's counters of steps are tensors too.
             types = dict.fromkeys(it.dtype for it in use.tensors if it.shape)

@@ -173,10 +173,11 @@ def copy_heap(
     seconds: float,
     most_bytes: int,
     of_coarse_table: bool,
+    pages: tuple[Any, Any] | None,
     /,
-) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes, tuple[list[Any], list[Any]], bool]:
-    """Buffers of `Node`, `Edge`, `Block`, `Hit`, `DeviceTensor` and `Handle`; types and roots; and
-    whether it is whole.
+) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes, bytes, bytes, tuple[Any, Any], bool]:
+    """Buffers of `Node`, `Edge`, `Block`, `Hit`, `DeviceTensor`, `Handle` and, twice, `Buffer`; types
+    and roots; and whether it is whole.
 
     A type is its address, module, name and bases; whether it is a heap type, is made by native code
     and has `__del__`; and its instances' size. A root is its node, kind and name and, for a frame,
@@ -202,12 +203,16 @@ def scan_pointers(
     sizes: array[int],
     seconds: float,
     most_bytes: int,
+    weighing: tuple[tuple[Any, Any], bytes, memoryview[float]] = ...,
     /,
-) -> bytes:
+) -> Any:
     """An `Answer` of scan.c for each sought block. `maps_path` leads to the list of mappings.
 
     `sought`, in order of address, and `handles` are arrays of `Given`. `addresses` are those of a
     heap copy, and `sizes` (uint32) those of the instances of each of its types.
+
+    With `weighing`, as in scan.h, it also returns the variables' totals, the free bytes, and whether
+    it had the time to finish.
     """
 
 def read_own_memory(address: int, size: int, /) -> bytes:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import struct
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 from leakwatch.model.heap import HeapCopy, ObjectType
 from leakwatch.model.readings import Keeper, KeeperKind
+from leakwatch.model.usage import NativeWeights
 from leakwatch.probes import packages, symbols
 from leakwatch.probes.demangling import readable
+from leakwatch.probes.pages import PageTable
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.support.extension import native
 from leakwatch.support.files import read_bytes
@@ -36,18 +41,7 @@ def find_keepers(
 ) -> dict[int, Keeper]:
     """`sizes` has the blocks that are sought, by address. `handles` are those of the copy that count."""
     addresses, was_swapped = sorted(sizes), _has_swapped_pages()
-    nodes = array("Q", copy.addresses.tobytes())
-    for node in left_out:
-        nodes[node] = 0
-    answers = native.scan_pointers(
-        b"/proc/self/maps",
-        array("Q", chain.from_iterable((it ^ _ALL_BITS, sizes[it]) for it in addresses)),
-        array("Q", chain.from_iterable(handles)),
-        memoryview(nodes),
-        array("I", map(_size_as_owner, copy.object_types, copy.instance_sizes)),
-        SCAN_SECONDS,
-        min(most_bytes, spare_bytes()),
-    )
+    answers = _scan(copy, most_bytes, sizes, handles, left_out)
     named: dict[tuple[int, ...], Keeper] = {}
     keepers: dict[int, Keeper] = {}
     for address, answer in zip(addresses, _ANSWER.iter_unpack(answers), strict=True):
@@ -57,6 +51,66 @@ def find_keepers(
         return keepers
     unknown = Keeper(KeeperKind.OTHER_MEMORY)
     return {at: unknown if it.kind is KeeperKind.NOTHING else it for at, it in keepers.items()}
+
+
+def weigh_native(
+    copy: HeapCopy,
+    most_bytes: int,
+    sizes: Mapping[int, int],
+    left_out: Iterable[int],
+    pages: PageTable,
+) -> NativeWeights:
+    """Gives each of malloc's blocks that the copy has not counted to the nearest object or variable.
+
+    `sizes` has the blocks whose keepers are wanted, by address.
+    """
+    by_node = memoryview(mmap.mmap(-1, 4 * len(copy.types) + 4, mmap.MAP_PRIVATE)).cast("f")[:-1]
+    handles = zip(copy.handles[::2], copy.handles[1::2], strict=True)
+    owned = [it for it in handles if copy.object_types[copy.types[it[1]]].is_instance]
+    answers, variables, free_bytes, is_whole = _scan(
+        copy, most_bytes, sizes, owned, left_out, (pages.buffers, copy.own_buffers, by_node)
+    )
+    by_library = Counter[str]()
+    for inverted, size in struct.iter_unpack("QQ", variables):
+        if size:
+            by_library[_library_of(inverted ^ _ALL_BITS)] += size
+    keepers = {
+        address: root if kind == KeeperKind.PYTHON_OBJECT else _library_of(root)
+        for address, (kind, root, *_) in zip(
+            sorted(sizes), _ANSWER.iter_unpack(answers), strict=True
+        )
+        if kind in (KeeperKind.PYTHON_OBJECT, KeeperKind.VARIABLE)
+    }
+    return NativeWeights(by_node, by_library, keepers, free_bytes, is_whole)
+
+
+def _library_of(variable: int) -> str:
+    path = symbols.path_at(variable + 1)
+    package, name = packages.of_file(path), os.path.basename(path)
+    return package.name if package else "Python" if symbols.is_runtime(name) else name
+
+
+def _scan(
+    copy: HeapCopy,
+    most_bytes: int,
+    sizes: Mapping[int, int],
+    handles: Iterable[tuple[int, int]],
+    left_out: Iterable[int],
+    *weighing: Any,
+) -> Any:
+    nodes = array("Q", copy.addresses.tobytes())
+    for node in left_out:
+        nodes[node] = 0
+    return native.scan_pointers(
+        b"/proc/self/maps",
+        array("Q", chain.from_iterable((it ^ _ALL_BITS, sizes[it]) for it in sorted(sizes))),
+        array("Q", chain.from_iterable(handles)),
+        memoryview(nodes),
+        array("I", map(_size_as_owner, copy.object_types, copy.instance_sizes)),
+        SCAN_SECONDS,
+        min(most_bytes, spare_bytes()),
+        *weighing,
+    )
 
 
 def _has_swapped_pages() -> bool:

@@ -22,7 +22,7 @@ _ROLLUP = re.compile(rb"\n(Pss|Private_Dirty|Private_Clean|Anonymous):\s+(\d+)")
 _MAPPING = re.compile(
     rb" ([r-][w-][x-][ps]) \w+ \S+ \d+ +(/.*)\nSize: +(\d+).*\n(?:.*\n)*?Rss: +(\d+)"
 )
-_SHARED_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV")
+SHARED_MEMORY_PATHS = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV")
 _STORES = [name for library in LIBRARIES for name in library.store_mappings]
 _LIBRARY = re.compile(r"\.so(\.|$| )")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
@@ -182,7 +182,7 @@ def mapped_reserves(pid: int, shared: bool) -> tuple[PreallocatedBuffer, ...]:
         )
         for path, (size, resident) in sizes.items()
         # Ray's object store is shown once for its node.
-        if path.startswith(_SHARED_MEMORY) == shared
+        if path.startswith(SHARED_MEMORY_PATHS) == shared
         and path not in programs
         and not any(name in path for name in _STORES)
         and resident

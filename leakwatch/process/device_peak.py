@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from leakwatch.analysis.oom.peak_step import Replay
 from leakwatch.analysis.oom.peaks import CLOSE, briefly
 from leakwatch.model.device_memory import Block, Caller, DeviceTotals, Failure
 from leakwatch.model.device_peak import HeapLook
+from leakwatch.model.heap import HeapCopy
 from leakwatch.probes.devices import cuda_peak
 from leakwatch.probes.devices.cuda_blocks import TABLE
 from leakwatch.probes.heap.copy import copy_heap
@@ -96,22 +98,32 @@ class PeakExplainer:
         return replace(peak, bytes=whole, uses=uses, through_step=known.moments)
 
 
-def _live_blocks(number: int) -> dict[int, Block]:
+def live_blocks(number: int) -> dict[int, Block]:
     with TABLE.lock:
         return TABLE.blocks(number)
 
 
 def _look_at_heap(number: int, callers: frozenset[Caller]) -> HeapLook:
     """It leaves gradients alone, since a backward pass may be replacing them without the GIL."""
-    before = _live_blocks(number)
-    callers |= {block.caller for block in before.values()}
+    before = live_blocks(number)
     with borrowing():
         copy, _ = copy_heap()
-        after = _live_blocks(number)
-        modules = {caller.module_address for caller in callers}
-        device = DeviceSurvey(copy, number, modules, has_unwound=True)  # the peak is past
-        search = HolderSearch(device.survey)
-        owners = device.owners(search.roots, search.count_graph)
+        return look_in(copy, number, before, live_blocks(number), callers)
+
+
+def look_in(
+    copy: HeapCopy,
+    number: int,
+    before: Mapping[int, Block],
+    after: Mapping[int, Block],
+    callers: frozenset[Caller] = frozenset(),
+) -> HeapLook:
+    """`before` and `after` are the blocks that were live on either side of the copy."""
+    callers |= {block.caller for block in before.values()}
+    modules = {caller.module_address for caller in callers}
+    device = DeviceSurvey(copy, number, modules, has_unwound=True)  # no failure is under way
+    search = HolderSearch(device.survey)
+    owners = device.owners(search.roots, search.count_graph)
     return HeapLook(
         owners,
         {address: block for address, block in before.items() if after.get(address) == block},

@@ -44,6 +44,10 @@ class Devices:
         self._peak_budgets = PeakBudgets()
 
     @property
+    def monitors(self) -> list[DeviceMonitor]:
+        return list(self._monitors.values())
+
+    @property
     def detectors(self) -> list[LeakDetector]:
         return [each.detector for each in self._monitors.values()]
 

@@ -6,12 +6,14 @@ import os
 import random
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.roster import relabel
 from leakwatch.model.readings import MIB, LineStat, Moment, Reading
 from leakwatch.probes import procfs, recorder, vitals
 from leakwatch.probes.allocators import is_malloc_glibcs
@@ -23,11 +25,12 @@ from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import OwnVitals, Precision
 from leakwatch.process.devices import CapturedDevice, Devices, with_devices
 from leakwatch.process.explain import COPY_BURST_SECONDS, COPY_SHARE, Explainer
+from leakwatch.process.heights import Heights
 from leakwatch.process.leak_detector import LeakDetector
 from leakwatch.process.progress import Progress, RunClock
 from leakwatch.process.recording import new_judge
 from leakwatch.process.states import CALM_SECONDS, State, first_readings_seconds
-from leakwatch.process.usage import Usage
+from leakwatch.process.usage import ProcessAccounts
 from leakwatch.report import Finding, Process, Report, Verdict, Vitals
 from leakwatch.support.background import Sleeper
 from leakwatch.support.boundary import Boundary
@@ -46,6 +49,7 @@ ROOM_FOR_TRACE_BYTES, ROOM_FOR_SNAPSHOTS_BYTES = 32 * MIB, 128 * MIB
 
 TRACING, SNAPSHOTS = "the trace", "tracemalloc's snapshots"
 KERNEL, PEAK, DEVICE_PEAKS = "the kernel's figures", "the peak", "the GPU's peaks"
+USAGE = "the account of what takes the memory"
 THINNED = "The sampler's table filled up and was thinned, so sites' bytes are less exact."
 NO_UNWINDING = (
     "This system does not allow process_vm_readv, by which native stacks are read safely, so each has "
@@ -59,6 +63,10 @@ class _Measured(NamedTuple):
     vitals: Vitals
     captured: object
     devices: list[CapturedDevice]
+
+
+def _in_use(figures: Vitals) -> int:
+    return (figures.heap_bytes or 0) + (figures.mapping_bytes or 0)
 
 
 class Monitor:
@@ -76,7 +84,7 @@ class Monitor:
         self.new_child_count: int | None = None  # each goes into one reading
         self.calm_share = CALM_SHARE
         self.vitals: Vitals | None = None
-        self.usage = Usage()
+        self.heights = Heights()
         self.line_stats: list[LineStat] = []  # from a tracemalloc snapshot not yet published
         self._boundary, self._is_main, self._always = boundary, is_main, always
         self._own_vitals = OwnVitals(boundary.attempt)
@@ -86,6 +94,7 @@ class Monitor:
         self._copies = Budget(COPY_SHARE, COPY_BURST_SECONDS)
         self._host = LeakDetector(self._judge, self._new_explainer(self._judge, None))
         self.devices = Devices(boundary.attempt, self._new_explainer)
+        self._accounts = ProcessAccounts(self.devices)
         self._random = random.Random()  # so that the program's seed is left alone
         self._between_steps: _Measured | None = None
         self._is_tracing, self._trace_number = False, 0
@@ -137,8 +146,8 @@ class Monitor:
 
     @property
     def peaks_signature(self) -> object:
-        """A value that changes when a peak has a new explanation."""
-        return self.usage.recorded_peak_bytes, self.devices.peak_versions
+        """A value that changes when a peak has a new explanation, or a request an answer."""
+        return self.heights.recorded_peak_bytes, self.devices.peak_versions, self._accounts.request
 
     @property
     def _is_rising(self) -> bool:
@@ -245,9 +254,42 @@ class Monitor:
             *self.devices.notes,
             *self._boundary.notes,
         )
-        peaks = self.usage.peaks(process.pid, process.name, judge.findings)
+        peaks = self.heights.peaks(process.pid, process.name, judge.findings)
         peaks += tuple(self.devices.peaks(process.pid, process.name))
-        return Report(findings=tuple(findings), processes=(process,), notes=notes, peaks=peaks)
+        usage = self._accounts.entries
+        return relabel(
+            Report(
+                findings=tuple(findings),
+                processes=(process,),
+                notes=notes,
+                peaks=peaks,
+                usage=usage,
+            )
+        )
+
+    def answer(self, request: int) -> None:
+        """Takes an account of what takes the memory, unless that request has had one."""
+        if request > self._accounts.request:
+            self._take_account(partial(self._accounts.answer, request))
+
+    def account_if_due(self) -> None:
+        self._take_account(self._accounts.look_if_due)
+
+    def account_at_end(self) -> None:
+        def look(step: int | None, last: Vitals, room: int | None) -> None:
+            now = self._own_vitals.read(None, Precision.EXACT)
+            freed = _in_use(last) - _in_use(now)
+            now = replace(now, imported_bytes=last.imported_bytes)
+            self._accounts.look_at_end(step, now, room, freed, self.heights.peak_record)
+
+        self._take_account(look)
+
+    def _take_account(self, take: Callable[[int | None, Vitals, int | None], None]) -> None:
+        if self.vitals:
+            faults = procfs.count_thread_faults()
+            room = self._host.explainer.room_bytes
+            self._boundary.attempt(USAGE, partial(take, self._step, self.vitals, room))
+            self._own_faults += procfs.count_thread_faults() - faults
 
     def read_peak(self) -> None:
         """Refreshes the kernel's figures for a report, as they may have jumped since the last reading."""
@@ -255,7 +297,7 @@ class Monitor:
         now = self._boundary.attempt(KERNEL, lambda: vitals.read_other(os.getpid()))
         if self.vitals and now:
             self.vitals = figures = vitals.refreshed(self.vitals, now)
-            self._boundary.attempt(PEAK, lambda: self.usage.add(self._step, figures))
+            self._boundary.attempt(PEAK, lambda: self.heights.add(self._step, figures))
 
     def _read_device_peaks(self, cannot_wait: bool = False) -> None:
         read = partial(self.devices.read_peaks, self._step, cannot_wait)
@@ -282,7 +324,7 @@ class Monitor:
             children = self.vitals.children
         self.vitals = with_devices(taken.vitals, [each.reading.device for each in taken.devices])
         attempt, traced, modules = self._boundary.attempt, None, len(sys.modules)
-        imported = attempt(PEAK, partial(self.usage.imported_bytes, modules, taken.vitals))
+        imported = attempt(PEAK, partial(self.heights.imported_bytes, modules, taken.vitals))
         self.vitals = replace(self.vitals, imported_bytes=imported, children=children)
         if self._is_tracing and self._tracer.armed:
             traced = attempt("the traced lines", lambda: self._tracer.by_source(taken.captured))

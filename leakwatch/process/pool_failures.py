@@ -12,6 +12,7 @@ from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.analysis.oom.pool import explain_pool
 from leakwatch.model.device_pool import Array, DevicePool
 from leakwatch.model.flight import Raised
+from leakwatch.model.heap import HeapCopy
 from leakwatch.probes import procfs
 from leakwatch.probes.devices import jax_arrays, tensorflow_arrays
 from leakwatch.probes.devices.framework import DeviceTracer
@@ -44,14 +45,16 @@ def explain(raised: Raised, findings: Sequence[Finding]) -> OutOfMemory | None:
         return None
     arrays, tracer = jax_arrays.read_live_arrays(pool)
     others = [each for each in pools if each not in own]
-    found = explain_pool(pool, raised, _with_holders(arrays, tracer), findings, others)
+    held = with_holders(arrays, tracer, copy_heap()[0]) if arrays and tracer else []
+    found = explain_pool(pool, raised, held, findings, others)
     return replace(found, pid=os.getpid(), time=timestamp())
 
 
-def _with_holders(arrays: dict[int, Array], tracer: DeviceTracer | None) -> list[Array]:
+def with_holders(
+    arrays: dict[int, Array], tracer: DeviceTracer | None, copy: HeapCopy
+) -> list[Array]:
     if not (arrays and tracer):
         return []
-    copy, _ = copy_heap()
     tree = HeapTree(copy, is_final=True)
     ranks = {it.address: tree.ranks[it.node] for it in tracer.hits(copy) if it.address in arrays}
     sizes = zeros(len(tree.nodes), "f")

@@ -1,122 +1,98 @@
-"""What one process's own watch knows of its use of memory: its peak, and its largest holders."""
+"""What takes one process's memory, on the host and on its GPUs: taken on request, and rarely unasked."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
+import os
+import sys
+import time
 from dataclasses import replace
 
-from leakwatch.analysis.heap.largest import garbage_of, largest_holders
-from leakwatch.analysis.oom.peaks import CLOSE, HighWater
-from leakwatch.model.flight import Holdings, Record
+from leakwatch.analysis.usage.host import at_peak, named_bytes
+from leakwatch.model.flight import Record
 from leakwatch.model.readings import MIB
-from leakwatch.probes import recorder
-from leakwatch.probes.heap.copy import copy_heap
-from leakwatch.probes.spare_memory import borrowing, programs_high_water
-from leakwatch.process.holder_search import HolderSearch
-from leakwatch.report import Finding, Peak, Vitals
+from leakwatch.probes import procfs
+from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS
+from leakwatch.probes.spare_memory import ROOM_SHARE, borrowing
+from leakwatch.process import device_usage
+from leakwatch.process.devices import Devices
+from leakwatch.process.heights import PAUSE_SECONDS
+from leakwatch.process.host_usage import HostLook
+from leakwatch.report import Usage, Vitals
 from leakwatch.support.budget import Budget
-from leakwatch.support.clock import timestamp
-from leakwatch.support.extension import AVAILABLE
+from leakwatch.support.clock import monotonic, timestamp
+from leakwatch.transports import routes
 
-if AVAILABLE:
-    from leakwatch.analysis.heap.survey import survey_by_size
-
-# The holders are looked for in a process of this size, and again once it has grown by this factor.
-LEAST_BYTES, COPY_FACTOR = 64 * MIB, 1.3
-# Buffers that are older than the watch are measured again, with no copy, at this factor.
-FILL_FACTOR = 1.05
-# A copy of the heap needs this much to reach the user's names.
-LEAST_COPY_BYTES = 4 * MIB
-# The program stands still for the copy, which is cut short after this long.
-PAUSE_SECONDS = 0.3
-LOOK_SHARE, LOOK_BURST_SECONDS = 0.002, 1.0
+# However often it is asked, a process spends no more than this share of its time on answers, once
+# this much is spent. It then repeats its last answer.
+ASKED_SHARE, ASKED_BURST_SECONDS = 0.01, 10.0
+# A run's variables may be gone by its end, and it may be killed. So it is also looked at unasked:
+# once it is this old, and again whenever it has grown by this factor.
+UNASKED_AFTER_SECONDS, UNASKED_FACTOR = 120.0, 1.5
+UNASKED_SHARE, UNASKED_BURST_SECONDS = 0.001, 0.3
+# An unasked look borrows no more than this share of the process's size, or else this much.
+BORROWED_SHARE, LEAST_BORROWED_BYTES = 0.1, 16 * MIB
 
 
-class LargestHolders:
-    def __init__(self, record: Record, most_bytes: int) -> None:
-        """`record` was taken just now."""
+class ProcessAccounts:
+    def __init__(self, devices: Devices) -> None:
+        self.entries: tuple[Usage, ...] = ()
+        self.request = 0  # the last that was answered
+        self._devices, self._began = devices, monotonic()
+        self._asked = Budget(ASKED_SHARE, ASKED_BURST_SECONDS)
+        self._unasked = Budget(UNASKED_SHARE, UNASKED_BURST_SECONDS)
+        self._looked_at_bytes = 0
+
+    def answer(self, request: int, step: int | None, vitals: Vitals, room: int | None) -> None:
+        """`room` is this process's part of the memory that is left under the run's limit."""
+        self.request = request
+        if self._asked.is_open or not self.entries:
+            with self._asked.spending():
+                self.entries = self._look(step, vitals, _share_of(room), is_asked=True)
+        self.entries = tuple(replace(each, request=request) for each in self.entries)
+
+    def look_if_due(self, step: int | None, vitals: Vitals, room: int | None) -> None:
+        has_grown = vitals.anonymous_bytes >= UNASKED_FACTOR * self._looked_at_bytes
+        if has_grown and monotonic() - self._began >= UNASKED_AFTER_SECONDS:
+            self.entries = self._look_unasked(step, vitals, room) or self.entries
+
+    def look_at_end(
+        self, step: int | None, vitals: Vitals, room: int | None, freed: int, peak: Record | None
+    ) -> None:
+        """`freed` is what the program has let go of since its last reading, as it does on returning
+        from its main function. If that was most of its data, an earlier account says more."""
+        last = self._look_unasked(step, vitals, room)
+        if last and freed <= named_bytes(last[0]):
+            self.entries = last
+        elif not self.entries:
+            self.entries = (at_peak(peak), *last[1:]) if peak and peak.lines else last
+
+    def _look_unasked(
+        self, step: int | None, vitals: Vitals, room: int | None
+    ) -> tuple[Usage, ...]:
+        if not self._unasked.is_open:
+            return ()
+        most = max(int(BORROWED_SHARE * vitals.rss_bytes), LEAST_BORROWED_BYTES)
+        with self._unasked.spending():
+            return self._look(step, vitals, min(most, _share_of(room)), is_asked=False)
+
+    def _look(
+        self, step: int | None, vitals: Vitals, most_bytes: int, is_asked: bool
+    ) -> tuple[Usage, ...]:
+        began, now, self._looked_at_bytes = time.thread_time(), timestamp(), vitals.anonymous_bytes
+        has_parent_in_run = routes.reports_upwards() and procfs.is_forked(os.getpid())
+        pause = LONGEST_PAUSE_SECONDS if is_asked else PAUSE_SECONDS
         with borrowing():
-            copy, blocks = copy_heap(most_bytes, PAUSE_SECONDS, of_coarse_table=True)
-            self._search = HolderSearch(survey_by_size(copy))
-            del copy
-        places = {number: line.place for line in record.lines for number in line.numbers}
-        self._samples = {
-            address: (places[site], size * weight)
-            for address, size, weight, site, generation in struct.iter_unpack("QQfII4x", blocks)
-            if site in places and generation == record.generation
-        }
-
-    def holdings(self, record: Record) -> Holdings:
-        self._search.look_again()
-        unrecorded = record.anonymous_bytes - record.recorded_bytes
-        found = largest_holders(self._search.roots, self._samples)
-        return Holdings([*found, garbage_of(self._search.survey, self._samples)], unrecorded)
-
-
-class Usage:
-    def __init__(self) -> None:
-        self.holdings: Holdings | None = None
-        self._high_water = HighWater()
-        self._budget = Budget(LOOK_SHARE, LOOK_BURST_SECONDS)
-        self._search: LargestHolders | None = None
-        self._copied_at_bytes = self._looked_at_bytes = self._kernels_mark = self._modules = 0
-        self._measured_at_modules: int | None = None
-        self._imported_bytes: int | None = None
-
-    @property
-    def recorded_peak_bytes(self) -> int:
-        return self._high_water.record.rss_bytes if self._high_water.record else 0
-
-    def imported_bytes(self, modules: int, vitals: Vitals) -> int | None:
-        """Measured once many new modules have stopped coming. What no line accounts for by then
-        counts too, since a library's initialisers run before its calls to malloc can be hooked."""
-        was_importing, self._modules = modules != self._modules, modules
-        if self._measured_at_modules is None:
-            self._measured_at_modules = modules
-        elif not was_importing and modules >= COPY_FACTOR * self._measured_at_modules:
-            self._measured_at_modules = modules
-            if record := recorder.record_now():
-                others = record.recorded_bytes - record.imported_bytes + record.older_bytes
-                others += (vitals.allocator_free_bytes or 0) + (
-                    record.leakwatch_resident_bytes or 0
-                )
-                self._imported_bytes = max(record.anonymous_bytes - others, record.imported_bytes)
-        return self._imported_bytes
-
-    def add(self, step: int | None, vitals: Vitals) -> None:
-        water = self._high_water
-        water.record = recorder.record_of_peak(self.recorded_peak_bytes) or water.record
-        self._kernels_mark = vitals.high_water_bytes or 0
-        own_mark = programs_high_water(self._kernels_mark)
-        water.add(timestamp(), step, replace(vitals, high_water_bytes=own_mark))
-
-    def peaks(self, pid: int, name: str, findings: Sequence[Finding]) -> tuple[Peak, ...]:
+            devices = [device_usage.begin(each) for each in self._devices.monitors]
+            host = HostLook(not has_parent_in_run, most_bytes, pause)
+            for each in devices:
+                each.note_blocks()
+            found = [host.usage(vitals, is_asked), *(each.usage(host.copy) for each in devices)]
+        seconds = round(time.thread_time() - began - host.unpaused_seconds, 4)
         return tuple(
-            replace(it, with_leakwatch=self._kernels_mark)
-            if it.bytes < CLOSE * self._kernels_mark
-            else it
-            for it in self._high_water.peak(pid, name, self.holdings, findings)
+            replace(it, step=step, time=now, paused_seconds=seconds, request=self.request)
+            for it in found
         )
 
-    def look_if_grown(self, anonymous_bytes: int, most_bytes: int) -> bool:
-        """True if there are new holdings. The look may take `most_bytes` while it lasts."""
-        if not (AVAILABLE and most_bytes >= LEAST_COPY_BYTES and self._budget.is_open):
-            return False
-        is_filling = self.holdings and any(
-            (each.ceiling_bytes or 0) >= LEAST_BYTES and not each.shares
-            for each in self.holdings.items
-        )
-        needs_copy = anonymous_bytes >= max(LEAST_BYTES, COPY_FACTOR * self._copied_at_bytes)
-        if not (
-            needs_copy or (is_filling and anonymous_bytes >= FILL_FACTOR * self._looked_at_bytes)
-        ):
-            return False
-        with self._budget.spending():
-            if (record := recorder.record_now()) is None:
-                return False
-            if needs_copy or self._search is None:
-                self._copied_at_bytes = anonymous_bytes
-                self._search = LargestHolders(record, most_bytes)
-            self.holdings, self._looked_at_bytes = self._search.holdings(record), anonymous_bytes
-        return True
+
+def _share_of(room: int | None) -> int:
+    return sys.maxsize if room is None else int(ROOM_SHARE * room)

@@ -22,9 +22,10 @@ from leakwatch.probes import liveness, procfs, torch_loaders, vitals
 from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.process.recording import new_judge
 from leakwatch.report import Peak, Process, Report, Vitals
+from leakwatch.run.outside_usage import OutsideUsage
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.masking import masked_source
-from leakwatch.transports.flight_files import read_peak_record
+from leakwatch.transports.flight_files import read_record
 from leakwatch.transports.spool import nearest_spool, owner_of
 
 # To "enter" a child is to start a watch inside it. This much growth is far from a verdict, but is
@@ -56,6 +57,7 @@ class Child:
         self._rollup_faults, self._anonymous_at_rollup = -LEAST_NEW_FAULTS, 0
         self._copying: CopyOnWriteTracker | None = None
         self._high_water, self._peak_read_at_bytes = HighWater(), 0
+        self._usage = OutsideUsage(self.pid)
 
     @property
     def is_urgent(self) -> bool:
@@ -98,7 +100,9 @@ class Child:
         highest = (self.vitals and self.vitals.high_water_bytes) or 0
         if max(told, default=self._peak_read_at_bytes) < CLOSE * highest:
             self._peak_read_at_bytes = highest
-            self._high_water.record = read_peak_record(spool, self.pid) or self._high_water.record
+            self._high_water.record = (
+                read_record(spool, self.pid, "peak") or self._high_water.record
+            )
 
     def read_private(self, moment: Moment) -> None:
         faults = procfs.count_faults(self.pid)
@@ -117,6 +121,18 @@ class Child:
         page = mmap.PAGESIZE
         self._copying.add(moment, self._rollup.inherited_bytes, faults * page, ours * page)
 
+    def account_from_outside(self, request: int, spool: str) -> None:
+        """Answers a request in its place, if it does not do so itself."""
+        self._usage.answer(request, self.inside, self._own_bytes, spool)
+
+    def account_at_end(self, spool: str) -> None:
+        self._usage.take_if_none(self.inside, self._own_bytes, spool)
+
+    @property
+    def _own_bytes(self) -> int:
+        size = self.vitals.anonymous_bytes if self.vitals else 0
+        return size - (self.inherited_bytes or 0)
+
     def snapshot(self, role: tuple[str, int] | None) -> Report:
         snapshot = self.inside or self._from_outside()
         if not snapshot.has_ended and liveness.state_of(True, self.heard_at) == "silent":
@@ -131,7 +147,8 @@ class Child:
             labels |= {"role": "other", "command": self._command}
         if copied := self._copying and self._copying.finding:
             snapshot = replace(snapshot, findings=(*snapshot.findings, copied))
-        return relabel(replace(snapshot, peaks=self._peaks(snapshot.peaks)), **labels)
+        peaks, usage = self._peaks(snapshot.peaks), self._usage.with_own(snapshot.usage)
+        return relabel(replace(snapshot, peaks=peaks, usage=usage), **labels)
 
     def _peaks(self, told: tuple[Peak, ...]) -> tuple[Peak, ...]:
         """Prefers the peak that its own watch reported, which has more detail, unless we saw a higher."""
@@ -217,6 +234,7 @@ class Child:
         opened = (now.descriptors or 0) - (first.descriptors or 0)
         return (
             (now.threads or 0) > 1
+            or self._usage.is_awaited
             or bool(copied)
             or gained >= ENTER_AT_BYTES
             or opened >= ENTER_AT_DESCRIPTORS

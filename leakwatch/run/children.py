@@ -42,11 +42,12 @@ class ChildProcesses:
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
         self._began = monotonic()
         self._noted_folder: Path | None = None
+        self._published_folder: Path | None = None
         self._read_at = 0.0
         self._searched_pids: list[int] = []
         self._has_new_count = False
         self._reported_by_others: Collection[int | None] = ()
-        self._room_bytes, self._look_bytes = -1, 0
+        self._room_bytes, self._look_bytes, self._request = -1, 0, 0
         self._still_needed: Collection[int] = ()
 
     @property
@@ -84,6 +85,11 @@ class ChildProcesses:
             spool.note_folder(self._spool.path, folder)
             self._noted_folder = folder
 
+    def publish_folder(self, folder: Path) -> None:
+        if self._spool and folder != self._published_folder:
+            self._spool.publish_folder(folder)
+            self._published_folder = folder
+
     def open(self, instructions: Instructions) -> None:
         is_new, self._spool = self._spool is None, self._spool or spool.Spool()
         self.tell(instructions)
@@ -103,7 +109,7 @@ class ChildProcesses:
             if routes.offered == self._spool.path:
                 routes.offer(None)
             spool.remove(self._spool.path)
-            self._spool = self._noted_folder = None
+            self._spool = self._noted_folder = self._published_folder = None
             self._ticketed, self._invited = set(), set()
 
     def ticket_for(self, pid: int | None, role: str, index: int, text: str) -> routes.Ticket | None:
@@ -138,9 +144,20 @@ class ChildProcesses:
         self._read_private(self._moment(progress))
         # One that was seen only once, such as a shell command, is not worth a line.
         lasting = [c for c in self._children.values() if c.readings > 1 or c.pid in self._roles]
+        for child in lasting if self._spool else ():
+            child.account_from_outside(self._request, self._spool.path)  # type: ignore[union-attr]
         return [child.snapshot(self._roles.get(child.pid)) for child in lasting]
 
+    def account_at_end(self) -> None:
+        for child in self._children.values() if self._spool else ():
+            child.account_at_end(self._spool.path)  # type: ignore[union-attr]
+
+    def search_now(self, progress: Progress) -> None:
+        self._adopt(self.descendants.find())
+        self._read([each for each in self._children.values() if not each.readings], progress)
+
     def tell(self, instructions: Instructions) -> None:
+        self._request = instructions.request
         if self._spool:
             workers = max(len(self._children), len(self._ticketed))
             self._spool.tell(
@@ -195,7 +212,7 @@ class ChildProcesses:
                 role = self._roles.pop(child.pid, None)
                 if child.inside or child.readings > 2 or role:
                     self._departed.add(child.snapshot(role))
-            elif self._spool and child.is_worth_entering and child.pid not in self._invited:
+            elif self._spool and child.pid not in self._invited and child.is_worth_entering:
                 self._invited.add(child.pid)
                 self._spool.invite(child.pid)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from leakwatch.analysis.forecast import Pace
 from leakwatch.analysis.job import largest_first, with_ranks
 from leakwatch.analysis.merge import merge, with_death
 from leakwatch.analysis.roster import Departed
+from leakwatch.analysis.usage.answers import PATIENCE_SECONDS, unanswered
 from leakwatch.model.flight import Raised
 from leakwatch.outputs.console import Console
 from leakwatch.probes import ranks
@@ -51,6 +53,8 @@ class Collector:
         self.respond_to_limits = LimitResponse(self.limits, monitor, self.console, boundary).act
         self.last = Report()
         self.rank: int | None = None
+        self.request = 0  # the latest for an account of what takes the memory
+        self._asked_at = -math.inf
         self._steps: deque[tuple[float, int]] = deque(maxlen=PACE_REPORTS)
         self._started, self._run = timestamp(), time.monotonic_ns()
 
@@ -79,7 +83,27 @@ class Collector:
             counts_steps=progress.counts_steps,
             run=self._run,
             work=progress.work,
+            request=self.request,
         )
+
+    def ask(self, request: int) -> None:
+        """The others are told first, so that they work on their answers meanwhile."""
+        self.request, self._asked_at = request, monotonic()
+        self._attempt(WORKERS, partial(self.children.search_now, self._monitor.progress))
+        self.instruct()
+        if not self._subject.watched_pid:
+            self._monitor.answer(request)
+
+    @property
+    def awaits_answers(self) -> bool:
+        is_recent = monotonic() - self._asked_at < PATIENCE_SECONDS
+        return is_recent and bool(unanswered(self.last, self.request))
+
+    def account_unasked(self, is_last: bool) -> None:
+        if not self._subject.watched_pid:
+            self._monitor.account_at_end() if is_last else self._monitor.account_if_due()
+        if is_last:
+            self._attempt(WORKERS, self.children.account_at_end)
 
     def read_children(self) -> None:
         self._attempt(WORKERS, partial(self.children.tick, self._monitor.progress))

@@ -46,11 +46,14 @@ from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.messages import say
 from leakwatch.transports.flight_files import FlightKeeper, lead_workers_to, remove_flight
+from leakwatch.transports.requests import read_request, remove_request
 
 # A program of a shell script's that ends sooner than this, with nothing to say, leaves no folder.
 BRIEF_SECONDS = 0.9
 # A part of a job speaks for itself again once its report has not been written for this long.
 UNHEARD_SECONDS = 15.0
+# The folder is checked for a request this often, which takes one system call.
+REQUEST_SECONDS = 1.0
 
 
 def _new_outputs() -> list[Output]:
@@ -78,6 +81,8 @@ class Publisher:
         self._has_claimed = False
         self._earlier_run: Path | None = None  # the folder of a run that may yet prove dead
         self.on_new_folder: Callable[[Path], object] = lambda path: None
+        self.request = 0  # the latest in the run's folder
+        self.on_request: Callable[[], object] = lambda: None
         # Only a process's first publisher speaks for a job, and gets the recorder's files.
         self.is_first = True
         self.reached = (0, 0)  # the step and the cycle at which the last call here ended
@@ -98,7 +103,7 @@ class Publisher:
         self._device_blocks: bytes | None = None
         self._is_running = False
         # The thread stays for the whole run. Otherwise the count of threads would go up and down.
-        self._background = BackgroundThread(lambda: 60.0 if self._is_running else None)
+        self._background = BackgroundThread(self._look_for_request)
         self.wait = self._background.wait
 
     @property
@@ -109,6 +114,11 @@ class Publisher:
     def job_path(self) -> Path:
         """Where the report is that covers the job's other ranks and programs too."""
         return self._base if self._home else self.path
+
+    @property
+    def whole_path(self) -> Path:
+        """As `job_path`, unless a stranger's files have driven that report into a subfolder."""
+        return self._lock.folder.path if self._lock else self.job_path
 
     @property
     def is_part(self) -> bool:
@@ -150,6 +160,15 @@ class Publisher:
                         lead_workers_to(run_usage.spool, kept if is_in_sight else None)
 
         self._background.submit(keep, key="flight")
+
+    def _look_for_request(self) -> float | None:
+        if not self._is_running:
+            return None
+        request = max(map(read_request, {self.path, self.job_path}))
+        if request > max(self.request, self._since * 1e6):  # or it was meant for an earlier run
+            self.request = request
+            self.on_request()
+        return REQUEST_SECONDS
 
     def claim(self) -> None:
         """Takes the folder, or keeps it, and says why the run before this one died."""
@@ -207,6 +226,7 @@ class Publisher:
                 self.on_new_folder(path)
         if not self._is_running:
             remove_flight(self.path)
+            remove_request(self.path)
             self._folder.release()
 
     def _write_outputs(self, folder: Folder, outputs: Sequence[Output], update: Update) -> None:

@@ -18,9 +18,9 @@ from leakwatch.probes import (
 )
 from leakwatch.process import agent, device_failures  # noqa: F401 - forked workers share the agent
 from leakwatch.process.census_schedule import CensusSchedule
+from leakwatch.process.heights import Heights
 from leakwatch.process.monitor import Monitor
 from leakwatch.process.steps import ImportedSteps
-from leakwatch.process.usage import Usage
 from leakwatch.run.collector import Collector
 from leakwatch.run.member import Member, publishers_of
 from leakwatch.run.publishers import Publishers
@@ -30,6 +30,7 @@ from leakwatch.support.clock import monotonic
 from leakwatch.support.forks import register_at_fork
 from leakwatch.support.messages import wait_for_messages
 from leakwatch.transports import refusals, routes
+from leakwatch.transports.requests import next_request
 from leakwatch.transports.spool import SpoolLink, find_ancestors_spool
 
 # A report is made this often, and at once when this process's findings change or memory leaps.
@@ -39,6 +40,8 @@ SECOND_REPORT_SECONDS = 1.0
 # Workers are told the step this often, since their rates per step are no more exact than that.
 # Until the first step, the program's imports are looked at as often for a library that counts them.
 INSTRUCT_SECONDS = 0.25
+# While the processes' accounts of their memory come in, a report is made this often.
+ANSWERS_SECONDS = 0.4
 # The end of training waits this long at most for an explanation under way, and the last report.
 LAST_REPORT_SECONDS = 10.0
 # From the second watched call on, the trace and the workers' watches go on for this long after
@@ -141,7 +144,7 @@ class Session:
             Session.current, routes.hosts_watch = self, True
             error = id(getattr(sys, "last_value", None))
             if error != self._old_error:  # its traceback now holds what a failed call had
-                self._old_error, self._monitor.usage = error, Usage()
+                self._old_error, self._monitor.heights = error, Heights()
         self.members += (member,)
         self._monitor.clock.mark(member.progress)
         self._infer_steps()
@@ -166,6 +169,8 @@ class Session:
         try:
             with self._boundary:
                 if is_last:
+                    if not (raised and raised.resource):  # a post-mortem has its own account
+                        self.collector.account_unasked(is_last=True)
                     self._monitor.pause(keep_trace=lingers)
             self._publish(leaving=member, raised=raised)
             if is_last and not self._has_run_out:
@@ -229,6 +234,7 @@ class Session:
         collector, limits = self.collector, self.collector.limits
         with self._boundary:
             self._infer_steps()
+            self._answer()
             collector.instruct()
             if monotonic() >= self._next_tick or self._monitor.has_unread_first_step:
                 self._next_tick = monotonic() + REPORT_SECONDS  # in case the tick raises
@@ -241,13 +247,29 @@ class Session:
                     collector.respond_to_limits(self.members, has_reported=False)
         progress = self._monitor.progress
         is_hurried = collector.children.size or (progress.is_inferred and not progress.step)
+        is_hurried = is_hurried or collector.awaits_answers
         due = min(self._next_tick, limits.next_look)
         return min(due - monotonic(), INSTRUCT_SECONDS if is_hurried else math.inf)
+
+    def ask(self) -> None:
+        """For the program itself, which needs no file to ask."""
+        self._answer(next_request(self.collector.request))
+
+    def _answer(self, request: int = 0) -> None:
+        """While answers are on their way, reports follow each other closely."""
+        collector = self.collector
+        request = max(request, *(each.request for each in publishers_of(self.members)), 0)
+        if is_new := request > collector.request:
+            collector.ask(request)
+        is_due = monotonic() >= self._next_report - REPORT_SECONDS + ANSWERS_SECONDS
+        if is_new or (is_due and collector.awaits_answers):
+            self._publish()
 
     def _tick(self) -> float:
         monitor = self._monitor
         self.collector.read_children()
         wait = monitor.tick()
+        self.collector.account_unasked(is_last=False)
         has_news = monitor.findings_signature != self._published_signature or monitor.line_stats
         # Half a wait early, so that reports ride on the wake-ups that readings need anyway.
         if has_news or monotonic() + wait / 2 >= self._next_report:
@@ -273,10 +295,13 @@ class Session:
         publishers = publishers_of(self.members)
         for publisher in publishers:
             publisher.is_first = publisher is publishers[0]
+            publisher.on_request = watch_thread.sleeper.wake
             is_over = all(each is leaving for each in self.members if each.publisher is publisher)
             publisher.publish(finished if is_over else report, monitor.progress, counts, stats)
             if collector.children.size and not startup.is_supervised():
                 collector.children.note_folder(publisher.path)
+        for publisher in publishers[:1]:
+            collector.children.publish_folder(publisher.whole_path)
         whole = finished if self.members == (leaving,) else report
         if link := routes.far_link or (routes.upwards and SpoolLink(routes.upwards)):
             link.send(whole)

@@ -40,7 +40,7 @@ class Subfolders:
         found = (self._read(path, is_last) for path in _subfolders(folder, RANK, PROGRAM))
         parts = list(filter(None, found))
         ranks = {rank for part in (*parts, own or Report()) for rank in ranks_in(part)}
-        for path in _subfolders(folder, _SIBLING) if ranks else ():
+        for path in siblings_in(folder) if ranks else ():
             part = self._read(path, is_last)
             if part and (theirs := ranks_in(part)) and not theirs & ranks:
                 parts.append(part)
@@ -82,6 +82,10 @@ def _subfolders(folder: Path, *prefixes: str) -> list[Path]:
         return [folder / name for name in sorted(os.listdir(folder)) if name.startswith(prefixes)]
     except FileNotFoundError:  # it has just been deleted, and is made again for the next write
         return []
+
+
+def siblings_in(folder: Path) -> list[Path]:
+    return _subfolders(folder, _SIBLING)
 
 
 def is_any_rank_running(folder: Path) -> bool:

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from leakwatch.model.codec import check_format, from_plain, to_plain
 from leakwatch.model.flight import Holdings, Record, Recordings, RunUsage
@@ -132,9 +132,10 @@ def read_records(run_usage: RunUsage, *also: Path) -> Recordings:
     return Recordings(run_usage, records, holdings)
 
 
-def read_peak_record(spool: str, pid: int) -> Record | None:
+def read_record(spool: str, pid: int, kind: Literal["record", "peak"]) -> Record | None:
+    """A worker's latest record, or that of its peak."""
     try:
-        return parse_record(read_plain(f"{spool}/{pid}.peak"))
+        return parse_record(read_plain(f"{spool}/{pid}.{kind}"))
     except OSError:
         return None
 

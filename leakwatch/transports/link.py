@@ -23,6 +23,7 @@ class Instructions(NamedTuple):
     room_bytes: int = -1  # each process's part of what is left under the limit, if that is known
     look_bytes: int = 0  # the memory that a search for the largest holders may use; 0 for none
     work: int = 0  # as in `Moment`
+    request: int = 0  # the latest for an account of what takes the memory
 
 
 STOP = Instructions(is_open=False)

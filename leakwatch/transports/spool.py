@@ -26,7 +26,7 @@ from leakwatch.transports.routes import invitation_path
 
 # What a killed run has left is kept this long, for its post-mortem.
 ABANDONED_SECONDS = 3600
-_INSTRUCTIONS = struct.Struct("qqi??qqqq")
+_INSTRUCTIONS = struct.Struct("qqi??qqqqq")
 _PREFIX = "leakwatch-spool-"
 REFUSAL = "failure"  # the suffix of a process's last failure on a GPU, which outlives the process
 
@@ -83,10 +83,36 @@ def _independence_path(pid: int) -> str:
 
 def is_independent(pid: int) -> bool:
     """Whether it reports for itself and its descendants, so that its ancestors leave them alone."""
-    if os.path.exists(link := _independence_path(pid)):
-        with contextlib.suppress(OSError, psutil.Error):  # only that process's user may say so
+    return _is_made_by(pid, _independence_path(pid))
+
+
+def _is_made_by(pid: int, link: str) -> bool:
+    """Only a process's own user may say anything in its name."""
+    if os.path.exists(link):
+        with contextlib.suppress(OSError, psutil.Error):
             return bool(os.lstat(link).st_uid == psutil.Process(pid).uids().effective)
     return False
+
+
+def _publication_path(pid: int) -> str:
+    return invitation_path(f"{pid}-run")
+
+
+def published_spool(pid: int) -> str | None:
+    """That of the watch that this process hosts, if this user may look into it."""
+    with contextlib.suppress(OSError):
+        if _is_made_by(pid, link := _publication_path(pid)):
+            spool = os.readlink(link)
+            return spool if owner_of(spool) == liveness.identity_of(pid) else None
+    return None
+
+
+def published_folder(pid: int) -> Path | None:
+    """The folder of the whole job that this process hosts a watch of."""
+    with contextlib.suppress(OSError):
+        if spool := published_spool(pid):
+            return Path(os.readlink(f"{spool}/home"))
+    return None
 
 
 class Spool:
@@ -134,6 +160,13 @@ class Spool:
     def declare_independent(self) -> None:
         """Makes `is_independent` true of this process, for as long as this spool lasts."""
         self._link_from(_independence_path(os.getpid()))
+
+    def publish_folder(self, folder: Path) -> None:
+        """Lets `published_folder` find the run from this process's pid, whatever its TMPDIR."""
+        with contextlib.suppress(OSError):
+            Path(self.path, "home").unlink(missing_ok=True)
+            os.symlink(folder, f"{self.path}/home")
+        self._link_from(_publication_path(os.getpid()))
 
     def _link_from(self, path: str) -> None:
         with contextlib.suppress(OSError):

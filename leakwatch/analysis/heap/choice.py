@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.libraries.library import ShellCache
-from leakwatch.model.heap import MOST_GRAPH_NODES, RootKind
+from leakwatch.model.heap import MOST_GRAPH_NODES, Root, RootKind
 
 # A child with this share of a container's samples is where they really gather.
 DOMINANT = 0.75
@@ -162,11 +162,27 @@ def name_of(node: PathNode) -> str:
         return path[owners[-1]].type.name + tail(owners[-1] + 1)
     if is_nameless:
         return f"{path[1].label}{tail(2)} (local of {root.name})"
+    return _from_root(root, tail(1))
+
+
+def name_by_variable(node: PathNode) -> str:
+    """The path from the user's own variable if that is short and plain, and otherwise as `name_of`."""
+    top, *path = node.path()
+    root, labels = top.root, [each.label for each in path]
+    assert root is not None
+    is_plain = all(it.startswith((".", "[")) and not it.startswith((".<", ".__")) for it in labels)
+    is_known = root.owner == "user" and labels[0] not in (".self", ".cls")
+    if not (is_known and is_plain and len(labels) <= LONGEST_PATH) or shell_cache_of(node):
+        return name_of(node)
+    return _from_root(root, "".join(labels))
+
+
+def _from_root(root: Root, tail: str) -> str:
     if root.is_local:
-        return local(1, root.name)
+        return f"{tail.removeprefix('.')} (local of {root.name})"
     if root.kind is RootKind.GLOBALS or root.name in ("__main__", "__mp_main__"):
-        return tail(1).removeprefix(".")
-    return root.name + tail(1)
+        return tail.removeprefix(".")
+    return root.name + tail
 
 
 def by_name(

@@ -20,7 +20,7 @@ def is_one_of(names: Collection[str]) -> Callable[[ObjectType], bool]:
 
 
 is_module = is_one_of(MODELS.module_types)
-_is_parameter, _is_optimizer = is_one_of(MODELS.parameter_types), is_one_of(MODELS.optimizer_types)
+_is_parameter, is_optimizer = is_one_of(MODELS.parameter_types), is_one_of(MODELS.optimizer_types)
 
 
 def ranks_of(tree: HeapTree, test: Callable[[ObjectType], bool], end: int) -> list[int]:
@@ -53,7 +53,7 @@ class Roles:
             if _is_parameter(tree.type_at(rank)) and rank < tree.named_end:
                 self._claim_parameter(rank, None)
         met = set()
-        for optimizer in ranks_of(tree, _is_optimizer, tree.named_end):
+        for optimizer in ranks_of(tree, is_optimizer, tree.named_end):
             self._claim_for_optimizer(optimizer, met)
 
     def _with_memory(self, rank: int | None) -> list[DeviceTensor]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # it needs the extension
 Scan = Callable[[Mapping[int, int], Iterable[tuple[int, int]], Iterable[int]], Mapping[int, Keeper]]
 
 # Enough of an object to tell a pointer to it from the collector's links, which point just before it.
-_OBJECT_HEAD_BYTES = 16
+OBJECT_HEAD_BYTES = 16
 _MOST_DEPTH = 1000
 _UNKNOWN = Keeper(KeeperKind.OTHER_MEMORY)
 
@@ -49,7 +49,7 @@ def find_keepers(
         if rank is None:
             return address, samples[address].size
         *_, top = islice(tree.upwards(rank), _MOST_DEPTH)
-        return tree.address_at(top), _OBJECT_HEAD_BYTES
+        return tree.address_at(top), OBJECT_HEAD_BYTES
 
     def rank_of(keeper: Keeper) -> int | None:
         return tree.ranks[keeper.node] if keeper.kind is KeeperKind.PYTHON_OBJECT else None

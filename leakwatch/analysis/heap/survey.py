@@ -47,17 +47,17 @@ def survey_by_size(copy: HeapCopy) -> Survey:
         *tree.largest(tree.beneath(_sizes(tree)), MOST_OF_EACH, 0, tree.named_end),
         *tree.longest(MOST_EXAMPLES, tree.users_end),  # their entries may have been left out
     }
-    owners = _owners_of_samples(tree)
+    owners = owners_of_samples(tree)
     return _with_garbage(survey_of(tree, wanted, owners), tree, owners)
 
 
-def _garbage(tree: HeapTree) -> range:
+def garbage_in(tree: HeapTree) -> range:
     """In a part of the heap, what refers to an object may be missing, and nothing is known to be garbage."""
     return range(tree.garbage_start, len(tree.nodes) if tree.copy.is_whole else 0)
 
 
 def _with_garbage(found: Survey, tree: HeapTree, owners: Mapping[int, int]) -> Survey:
-    garbage = _garbage(tree)
+    garbage = garbage_in(tree)
     return replace(
         found,
         in_garbage=frozenset(address for address, rank in owners.items() if rank in garbage),
@@ -72,7 +72,7 @@ def survey(
     """The paths to the samples and to whatever else may grow, and the garbage. A `scan` is asked
     about those of `samples` that no name leads to."""
     tree = HeapTree(copy)
-    owners = _owners_of_samples(tree)
+    owners = owners_of_samples(tree)
     keepers = find_keepers(tree, owners, samples or {}, scan) if scan else {}
     natively = {
         address: tree.ranks[keeper.node]
@@ -86,7 +86,7 @@ def survey(
         contents.own_bytes, contents.native_hits = own[rank], round(native_hits[rank])
         contents.owns_native |= 2 * contents.native_hits > contents.hits
     del own, native_hits
-    garbage = _garbage(tree)
+    garbage = garbage_in(tree)
     types, extensions = describe_garbage(tree, garbage)
     return replace(
         _with_garbage(found, tree, owners),
@@ -105,7 +105,7 @@ def lost_like(copy: HeapCopy, followed: Collection[int], samples: Collection[int
     """The followed blocks that nothing in Python holds, and whose type is that of the samples' lost
     owners. An object is in the copy only if the collector tracks it, or something leads to it."""
     tree = HeapTree(copy)
-    owners, lost = _owners_of_samples(tree), tree.unowned
+    owners, lost = owners_of_samples(tree), tree.unowned
     kinds = {
         tree.type_at(above)
         for rank in map(owners.get, samples)
@@ -138,7 +138,7 @@ def paths_to(tree: HeapTree, wanted: set[int]) -> tuple[Paths, list[int]]:
     return Paths([tree.roots[tree.nodes[rank]] for rank in root_ranks], steps), step_ranks
 
 
-def _owners_of_samples(tree: HeapTree) -> dict[int, int]:
+def owners_of_samples(tree: HeapTree) -> dict[int, int]:
     """The rank of the object that each sampled block is or, failing that, of the first that owns it.
     A view points to the block too, and leaves it to its base."""
     owners: dict[int, int] = {}

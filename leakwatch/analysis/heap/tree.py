@@ -58,9 +58,17 @@ class HeapTree:
     """A tree over the copy's nodes. A node's rank is its place in the order of reaching, so a parent
     always ranks before its children."""
 
-    def __init__(self, copy: HeapCopy, is_final: bool = False) -> None:
+    def __init__(
+        self,
+        copy: HeapCopy,
+        is_final: bool = False,
+        comes_later: Callable[[ObjectType], bool] = lambda _: False,
+    ) -> None:
         """`is_final` says that the paths are followed at once and never again. A variable of an inner
-        frame is then preferred to an outer frame's nameless temporary, which would last longer."""
+        frame is then preferred to an outer frame's nameless temporary, which would last longer.
+
+        An object of a type that `comes_later` gets only what the user's other names do not lead to.
+        """
         self.copy = copy
         self.roots = dict(copy.roots)
         count = len(copy.types)
@@ -74,9 +82,12 @@ class HeapTree:
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
             entries.extend([node, _level_of_root(root, is_final), together])
+        levels = (
+            Level.CAPPED if comes_later(it) else _level_of_type(it) for it in copy.object_types
+        )
         _, self.users_end, libraries_end, self.named_end, self.garbage_start = _graph.trace(
             *(copy.first_edges, copy.targets, copy.references, copy.types, copy.flags),
-            memoryview(array("I", map(_level_of_type, copy.object_types))),
+            memoryview(array("I", levels)),
             memoryview(array("I", map(_level_of_flags, _FLAGS))),
             memoryview(entries),
             *(self.nodes, self.parents, self.ranks),
@@ -125,6 +136,7 @@ class HeapTree:
         of_type: Callable[[ObjectType], float] = lambda _: 0,
         of_flags: Callable[[Flag], float] = lambda _: 0,
         with_sizes: bool = False,
+        of_nodes: memoryview[float] | None = None,
     ) -> memoryview[float]:
         """By rank."""
         totals, copy = zeros(len(self.nodes), "f"), self.copy
@@ -136,6 +148,8 @@ class HeapTree:
                 _graph.weigh(self.nodes, keys, memoryview(table), totals)
         if with_sizes:
             _graph.weigh(self.nodes, _NOTHING, copy.sizes, totals)
+        if of_nodes:
+            _graph.weigh(self.nodes, _NOTHING, of_nodes, totals)
         return totals
 
     def beneath(self, weights: memoryview[float]) -> memoryview[float]:

@@ -20,6 +20,8 @@ NAMES: dict[UseKind, str] = {
     "mapped": "libraries' code and mapped files",
     "imports": "imported modules",
     "older": "what was there before the watch",
+    "shared": "shared memory",
+    "inherited": "pages from the fork that the parent no longer has",
 }
 
 
@@ -29,6 +31,8 @@ def account(
     processes: Sequence[str] = (),
     most_sites: int = MOST_SITES,
     background: Iterable[Use] = (),
+    most_uses: int = MOST_USES,
+    least_share: float = LEAST_SHARE,
 ) -> tuple[Use, ...]:
     """Joins the rows of each holder or line, ranks them, and adds the rest, which is in `processes`.
 
@@ -45,7 +49,8 @@ def account(
         line = None if row.role or row.holder or not row.sites else line_of(row.sites[0])
         alike[row.role, row.holder, line].append(row)
     joined = scaled_to_fit([_joined(each, most_sites) for each in alike.values()], used_bytes)
-    listed = _worth_listing(sorted(joined, key=lambda use: -use.bytes), used_bytes)
+    ranked = sorted(joined, key=lambda use: -use.bytes)
+    listed = _worth_listing(ranked, used_bytes, most_uses, least_share)
     rest = max(used_bytes - sum(use.bytes for use in listed), 0)
     return (*listed, Use(rest, processes=tuple(processes)))
 
@@ -87,15 +92,17 @@ def _joined(rows: list[Use], most_sites: int) -> Use:
     )
 
 
-def _worth_listing(ranked: list[Use], used_bytes: int) -> list[Use]:
+def _worth_listing(
+    ranked: list[Use], used_bytes: int, most_uses: int, least_share: float
+) -> list[Use]:
     """The large rows and those that pin much free memory. The small rows of a role become one."""
     pinned = sum(use.pins or 0 for use in ranked)
-    least_bytes = LEAST_SHARE * (used_bytes - sum(use.bytes for use in ranked if use.kind))
+    least_bytes = least_share * (used_bytes - sum(use.bytes for use in ranked if use.kind))
     listed: list[Use] = []
     small = Counter[Role | None]()
     for use in ranked:
         rank = sum(not each.kind for each in listed)
-        is_large = (rank < MOST_USES or use.kind) and use.bytes >= least_bytes
+        is_large = (rank < most_uses or use.kind) and use.bytes >= least_bytes
         if is_large or (use.pins or 0) > LEAST_SHARE * pinned:
             listed.append(use)
         else:

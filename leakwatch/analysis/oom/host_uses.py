@@ -70,7 +70,7 @@ def background_of(
 ) -> list[Use]:
     """The rows of a process that are none of its own data, the surest first. `uses` are the others."""
     record = record or Record(process.pid, 0, 0, 0)
-    ours = _leakwatch_bytes(record) or 0
+    ours = leakwatch_bytes(record) or 0
     named_older = sum(use.bytes for use in uses if not use.sites and use.holder != SHARED_MEMORY)
     amounts: dict[UseKind, int] = {
         "leakwatch": ours,
@@ -97,7 +97,7 @@ def background_of(
     ]
 
 
-def _leakwatch_bytes(record: Record) -> int | None:
+def leakwatch_bytes(record: Record) -> int | None:
     """A forked worker shares the pages of its parent's modules."""
     resident = record.leakwatch_resident_bytes
     return None if resident is None else resident + MODULES_BYTES * (not record.inherited_bytes)
@@ -115,7 +115,7 @@ def leakwatch_bytes_under(usage: LimitUsage, recordings: Recordings) -> int | No
             if usage.kind == "address_space" and mapped is not None:
                 amounts.append(mapped + MODULES_BYTES + STATIC_BYTES)
             else:
-                amounts.append(_leakwatch_bytes(record) or 0)
+                amounts.append(leakwatch_bytes(record) or 0)
     return sum(amounts) or None
 
 

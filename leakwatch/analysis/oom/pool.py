@@ -30,7 +30,7 @@ def explain_pool(
     others: Sequence[DevicePool] = (),
 ) -> OutOfMemory:
     """`others` are the pools that other frameworks in this process have."""
-    requested, uses = raised.requested_bytes or 0, _uses(arrays, pool.used_bytes)
+    requested, uses = raised.requested_bytes or 0, uses_of_arrays(arrays, pool.used_bytes)
     why, cause, fixes = (
         _leak(pool, requested, findings)
         or _neighbours(pool, requested, others)
@@ -133,7 +133,7 @@ def _too_much(pool: DevicePool, requested: int, uses: Sequence[Use]) -> _Reason:
     return "size", cause, fixes
 
 
-def _uses(arrays: Iterable[Array], used_bytes: int) -> tuple[Use, ...]:
+def uses_of_arrays(arrays: Iterable[Array], used_bytes: int) -> tuple[Use, ...]:
     """By holder, or else by line."""
     groups: dict[object, list[Array]] = defaultdict(list)
     for array in arrays:

@@ -13,6 +13,8 @@ from leakwatch.support import units
 TITLE = "What took the memory"
 # The first few of the page's colours are also the roles'.
 COLOURS, ROLE_COLOURS = 7, 4
+# A process with less than this share of the largest one's memory gets no bar.
+MOST_USAGE_BARS, LEAST_USAGE_SHARE = 3, 0.1
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,22 @@ def host_peak_bar(report: Report) -> Bar | None:
     peak = usage_text.leading_peak(report)
     limit = limit_line(it.bytes, it.source) if (it := resident_limit(report)) else None
     return _peak_bar(peak, limit) if peak else None
+
+
+def usage_bars(report: Report) -> list[Bar]:
+    """The last accounts of the largest processes."""
+    entries = sorted((it for it in report.usage if not it.device), key=lambda it: -it.bytes)
+    return [
+        Bar(
+            f"What held the {units.size(it.bytes)} of {it.process}"
+            + ("" if it.step is None else f" at step {it.step:,}"),
+            it.uses,
+            None,
+            rows=[("note", it.note)] if it.note else (),
+        )
+        for it in entries[:MOST_USAGE_BARS]
+        if it.uses and it.bytes >= LEAST_USAGE_SHARE * entries[0].bytes
+    ]
 
 
 def device_peak_bar(report: Report, peak: Peak | None, limit: LimitLine | None) -> Bar | None:

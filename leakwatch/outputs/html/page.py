@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from leakwatch.outputs import room_text, text, usage_text
 from leakwatch.outputs.history import HISTORY, read_history
-from leakwatch.outputs.html.bar import Bar, death_bar, device_peak_bar, host_peak_bar
+from leakwatch.outputs.html.bar import Bar, death_bar, device_peak_bar, host_peak_bar, usage_bars
 from leakwatch.outputs.html.charts import Chart, chart
 from leakwatch.outputs.html.device import DeviceCharts, is_about_a_device
 from leakwatch.outputs.html.finding import leading_and_other_sites
@@ -88,7 +88,11 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
         style=style,
         headline=headline,
         leading=leading,
-        later=[*later, *_breakdowns(series, growing, focus)],
+        later=[
+            *(() if report.out_of_memory else usage_bars(report)),
+            *later,
+            *_breakdowns(series, growing, focus),
+        ],
     )
 
 

@@ -14,6 +14,7 @@ from leakwatch.probes import code, symbols
 from leakwatch.probes.heap.layouts import layouts
 from leakwatch.probes.heap.object_types import Base, describe, owner_of, users_modules
 from leakwatch.probes.heap.torch_tensors import shape_of
+from leakwatch.probes.pages import PageTable
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.support.extension import native
 
@@ -39,22 +40,26 @@ def copy_heap(
     seconds: float = LONGEST_PAUSE_SECONDS,
     of_coarse_table: bool = False,
     with_gradients: bool = False,
+    pages: PageTable | None = None,
 ) -> tuple[HeapCopy, bytes]:
     """The copy, and the live blocks of the sampler's table, or of the flight recorder's coarse one.
 
     With its analysis it takes no more than `most_bytes`, nor than the process can spare just now.
+    With `pages`, each size is only what the kernel counts.
     """
     if (spare := spare_bytes()) < LEAST_BYTES:
         return _EMPTY, b""
     users = users_modules(dict(native.list_modules(sys.modules)))
-    nodes, edges, blocks, hits, tensors, handles, (types, roots), is_whole = native.copy_heap(
+    nodes, edges, blocks, hits, tensors, handles, own, shared, names, is_whole = native.copy_heap(
         sys.modules,
         users,
         layouts(with_gradients),
         seconds,
         min(most_bytes, spare),
         of_coarse_table,
+        pages.buffers if pages else None,
     )
+    types, roots = names
     # `Node`, `Edge`, `Block` and `Hit` in the C. The last node only ends the edges.
     words, pairs = memoryview(nodes).cast("I"), memoryview(edges).cast("I")
     sampled = memoryview(blocks).cast("Q")[::4]
@@ -78,6 +83,8 @@ def copy_heap(
         device_tensors=list(_device_tensors(tensors)),
         handles=memoryview(handles).cast("Q"),
         instance_sizes=(0, 0, *(row[-1] for row in types)),
+        own_buffers=own,
+        shared_buffers=shared,
     )
     return copy, blocks
 

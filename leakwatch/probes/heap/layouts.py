@@ -6,6 +6,7 @@ import _queue
 import array
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import io
@@ -45,11 +46,12 @@ def _simple_queue() -> Iterator[Layout]:
 
 
 def _buffers() -> Iterator[Layout]:
-    yield Layout(array.array, length=bytes([_LENGTH]))
+    yield Layout(array.array, Kind.TYPED_ARRAY, length=bytes([_LENGTH]))
     for example in (bytearray(MARK), io.BytesIO(bytes(MARK)), io.StringIO(" " * MARK)):
         yield Layout(type(example), size=bytes([find_in(example)]))
     with mmap.mmap(-1, MARK, mmap.MAP_PRIVATE) as mapping:
-        yield Layout(type(mapping), size=bytes([find_in(mapping)]))
+        data = find_in(mapping, ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
+        yield Layout(type(mapping), size=bytes([find_in(mapping)]), data=bytes([data]))
 
 
 _VALUES = (int, float, complex, str, bytes, range, types.NoneType, types.CodeType)

@@ -21,6 +21,7 @@ class Kind(IntEnum):
     PLAIN_VALUE = 0
     NDARRAY = 1
     BY_ROUTES = 2
+    TYPED_ARRAY = 3
 
 
 class Layout(NamedTuple):

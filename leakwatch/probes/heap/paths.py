@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import struct
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -47,7 +48,8 @@ def follow(paths: Paths) -> list[LiveObject | None]:
 def _seen(
     cache: ShellCache | None, address: int, link: tuple[int, object], *figures: Any
 ) -> LiveObject:
-    *sizes, data_address, on_device, has_graph, function, members = figures
+    *sizes, data_address, on_device, has_graph, function, members, elements = figures
+    element_type, shape = _elements(*elements)
     length, capacity, buffer_bytes = (None if size < 0 else size for size in sizes)
     return LiveObject(
         *(address, Link(link[0]), link[1], length, capacity, buffer_bytes),
@@ -55,7 +57,18 @@ def _seen(
         function=function[1] if function and code.is_users(function[0]) else "",
         members=members and Members(*members),
         shell_cache=cache,
+        element_type=element_type,
+        shape=shape,
     )
+
+
+def _elements(kind: str | int | None, sizes: bytes | None) -> tuple[str | None, Any]:
+    """A tensor has its type's number, and an array the name."""
+    shape = None if sizes is None else struct.unpack(f"{len(sizes) // 8}q", sizes)
+    if not isinstance(kind, int):
+        return kind, shape
+    known = torch_tensors.shape_of(shape or (), kind)
+    return (known.dtype, known.sizes) if known else (None, None)
 
 
 def follow_and_ask_arrays(paths: Paths) -> list[LiveObject | None]:

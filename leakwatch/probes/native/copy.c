@@ -25,7 +25,7 @@ static bool give_up(Copy *copy) { return copy->is_cut_short = true; }
 /* The copy's peak size. The tables are freed before the analysis begins, so only the larger counts. */
 static size_t bytes_at_peak(const Copy *copy) {
     size_t tables = copy->tables.capacity + copy->leaves.capacity, analysis = COUNT(copy->nodes, Node) * ANALYSIS_BYTES;
-    return copy->nodes.size + copy->edges.size + copy->blocks.size + copy->rows * ROW_BYTES + Py_MAX(tables, analysis);
+    return copy->nodes.size + copy->edges.size + copy->blocks.size + copy->buffers.size + copy->rows * ROW_BYTES + Py_MAX(tables, analysis);
 }
 
 static bool must_stop(Copy *copy) {
@@ -122,7 +122,32 @@ static size_t own_bytes(PyObject *object, const Type *type, const Figures *figur
     if (PyList_Check(object)) return bytes + 8 * (size_t)Py_MAX(((PyListObject *)object)->allocated, 0);
     if (PyDict_Check(object)) return type->header_bytes; /* `expand_one` adds the rest */
     if (figures->length <= 0) return bytes;
+    if (type->layout && type->layout->kind == TYPED_ARRAY) return bytes + (size_t)(figures->length * typed_array_item_bytes(object));
     return bytes + (size_t)figures->length * (type->layout || PyTuple_Check(object) ? 8 : 40);
+}
+
+static inline size_t counted(Copy *copy, const void *address, size_t bytes) {
+    return copy->pages.flags.buf ? pages_take(&copy->pages, (uintptr_t)address, bytes).own : bytes;
+}
+
+/* Something that lies elsewhere, such as a table of entries, counts if the page at that address does. */
+static size_t counted_like(Copy *copy, const void *address, size_t bytes) { return counted(copy, address, 1) * bytes; }
+
+/* What the kernel counts of an object and its buffer. */
+static size_t counted_bytes(Copy *copy, PyObject *object, const Type *type, const Figures *figures, bool owns_buffer) {
+    size_t bytes = own_bytes(object, type, figures), buffer = owns_buffer ? (size_t)figures->buffer_bytes : 0;
+    if (type->is_plain || PyTuple_Check(object)) return counted(copy, object, bytes + buffer);
+    if (PyList_Check(object)) {
+        size_t items = bytes - type->header_bytes - (size_t)type->type->tp_basicsize;
+        return counted_like(copy, object, bytes - items) + counted(copy, ((PyListObject *)object)->ob_item, items);
+    }
+    if (!figures->data) return counted_like(copy, object, bytes + buffer);
+    PageBytes taken = pages_take(&copy->pages, figures->data, figures->on_device ? 0 : buffer + figures->borrowed_bytes);
+    if (taken.own || taken.shared) {
+        Buffer *row = taken.shared ? add_row(copy, &copy->shared, sizeof *row) : column_add(&copy->buffers, sizeof *row);
+        if (row) *row = (Buffer){~figures->data, COUNT(copy->nodes, Node) - 1, taken.shared};
+    }
+    return counted_like(copy, object, bytes) + taken.own + taken.shared;
 }
 
 static Node *add_bare_node(Copy *copy, void *address, uint32_t type) {
@@ -152,7 +177,8 @@ static void add_node(Copy *copy, PyObject *object, bool may_postpone) {
     if (!node) return;
     /* Tensors that share a storage count it once. */
     bool owns_buffer = figures.buffer_bytes > 0 && (!figures.storage || mark_seen(copy, figures.storage));
-    node->bytes = (float)(own_bytes(object, type, &figures) + (owns_buffer ? (size_t)figures.buffer_bytes : 0));
+    node->bytes = (float)(copy->pages.flags.buf ? counted_bytes(copy, object, type, &figures, owns_buffer)
+                                                : own_bytes(object, type, &figures) + (owns_buffer ? (size_t)figures.buffer_bytes : 0));
     node->references = Py_MIN(Py_REFCNT(object), 0xFFFFFF) & 0xFFFFFF;
     node->length = (uint32_t)Py_MIN(Py_MAX(figures.length, 0), UINT32_MAX);
     node->flags = (uint8_t)((figures.capacity >= 0) * CAPPED | figures.has_graph * HAS_GRAPH | figures.on_device * ON_DEVICE |
@@ -184,12 +210,22 @@ static void note_handle(Copy *copy, const Reference *reference) {
     if (handle) *handle = (Handle){~value, reference->parent};
 }
 
+/* The sum is kept apart until it is whole: a float that has reached a gigabyte does not change when 50 is added. */
+static void settle_absorbed(Copy *copy) {
+    if (copy->absorbed_bytes) ITEMS(copy->nodes, Node)[copy->absorbing].bytes += (float)copy->absorbed_bytes;
+    copy->absorbed_bytes = 0;
+}
+
 /* If the child needs no node, charges its parent an equal share of its bytes and returns true. */
 static inline bool absorb(Copy *copy, const Reference *reference) {
     Py_ssize_t bytes = bytes_to_share(copy, reference->child);
     if (PyLong_CheckExact(reference->child)) note_handle(copy, reference);
-    if (bytes > 0) ITEMS(copy->nodes, Node)[reference->parent].bytes += (float)bytes / (float)Py_REFCNT(reference->child);
-    return bytes >= 0;
+    if (bytes <= 0) return bytes == 0;
+    size_t whole = copy->pages.flags.buf ? counted_like(copy, reference->child, (size_t)(bytes + 15) / 16 * 16) : (size_t)bytes;
+    if (reference->parent != copy->absorbing) settle_absorbed(copy);
+    copy->absorbing = reference->parent;
+    copy->absorbed_bytes += (double)whole / (double)Py_REFCNT(reference->child);
+    return true;
 }
 
 static void start_edges_up_to(Copy *copy, size_t count) {
@@ -242,7 +278,8 @@ static void expand_one(Copy *copy) {
     Node *node = &ITEMS(copy->nodes, Node)[copy->expanded];
     void *object = (void *)(uintptr_t)node->address;
     const Type *type = &ITEMS(copy->types, Type)[node->type];
-    if (node->type >= FIRST_REAL_TYPE && PyDict_Check(object)) node->bytes += (float)_PyDict_SizeOf(object);
+    if (node->type >= FIRST_REAL_TYPE && PyDict_Check(object))
+        node->bytes += (float)counted_like(copy, ((PyDictObject *)object)->ma_keys, (size_t)_PyDict_SizeOf(object));
     for (int word = 2; word < type->pointer_words; word++)
         note_sample(copy, copy->expanded, ((uintptr_t *)object)[word], false);
     if (node->type == LOCALS_TYPE) frame_each_local(object, add_reference, copy);
@@ -415,6 +452,7 @@ void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
     expand(copy);
     add_postponed(copy);
     start_edges_up_to(copy, COUNT(copy->nodes, Node));
+    settle_absorbed(copy);
     /* A thread that native code starts joins the thread list without the GIL, and can briefly hide the others. Mark the
      * copy as incomplete, or what their frames hold would look lost. */
     if (!copy->has_own_frames) give_up(copy);

@@ -2,7 +2,7 @@
 #ifndef LEAKWATCH_COPY_H
 #define LEAKWATCH_COPY_H
 
-#include "heap.h"
+#include "pages.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -58,6 +58,12 @@ typedef struct {
     uint64_t inverted_address, node;
 } Handle;
 
+/* A buffer whose bytes a node has been given. */
+typedef struct {
+    uint64_t inverted_address, node;
+    uint64_t shared_bytes; /* those in a mapped file or in shared memory */
+} Buffer;
+
 typedef struct {
     uint32_t node;
     RootKind kind;
@@ -72,6 +78,8 @@ typedef struct {
 
 typedef struct {
     Layouts layouts;
+    Pages pages;             /* with a table, sizes are what the kernel counts, and these two are filled: */
+    Column buffers, shared;  /* of `Buffer`: those with only own pages, and the others */
     Reference batch[BATCH + AHEAD];
     size_t batched;
     Column nodes, edges, types, leaves, roots, hits, blocks, device_tensors, handles, postponed, tables;
@@ -88,6 +96,8 @@ typedef struct {
     } *table;
     size_t expanded;   /* the node whose references are being gathered */
     size_t with_edges; /* how many nodes have had their first edge set */
+    size_t absorbing;  /* the node that `absorbed_bytes` are for */
+    double absorbed_bytes;
     size_t visits, rows, most_bytes;
     const Table *samples;
     uintptr_t heap_end;

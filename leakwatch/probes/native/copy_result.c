@@ -110,21 +110,23 @@ static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users,
     resolved = resolve(copy);
     Py_END_ALLOW_THREADS
     if (!resolved) return Py_DECREF(named), PyErr_NoMemory();
-    return Py_BuildValue("NNNNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
+    return Py_BuildValue("NNNNNNNNNO", column_export(&copy->nodes), column_export(&copy->edges),
                          column_export(&copy->blocks), column_export(&copy->hits), column_export(&copy->device_tensors),
-                         column_export(&copy->handles), named, copy->is_cut_short ? Py_False : Py_True);
+                         column_export(&copy->handles), column_export(&copy->buffers), column_export(&copy->shared), named,
+                         copy->is_cut_short ? Py_False : Py_True);
 }
 
 PyObject *copy_heap(PyObject *self, PyObject *arguments) {
     Copy copy = {0};
-    PyObject *modules, *users;
+    PyObject *modules, *users, *pages;
     double seconds;
     Py_ssize_t most_bytes;
     int of_coarse_table;
-    if (!PyArg_ParseTuple(arguments, "O!O!O&dnp", &PyDict_Type, &modules, &PyList_Type, &users,
-                          layouts_parse, &copy.layouts, &seconds, &most_bytes, &of_coarse_table) ||
+    if (!PyArg_ParseTuple(arguments, "O!O!O&dnpO", &PyDict_Type, &modules, &PyList_Type, &users,
+                          layouts_parse, &copy.layouts, &seconds, &most_bytes, &of_coarse_table, &pages) ||
         !(copy.self_name = PyUnicode_InternFromString("self")))
         return NULL;
+    if (!pages_parse(pages, &copy.pages)) return Py_DECREF(copy.self_name), NULL;
     copy.samples = of_coarse_table ? &coarse_table : &trace;
     copy.most_bytes = (size_t)Py_MAX(most_bytes, 0);
     bool was_skipping = this_thread.skips_sampling; /* in a check, this thread's allocations are sampled */
@@ -133,8 +135,9 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
     this_thread.skips_sampling = was_skipping;
     Column *columns[] = {&copy.nodes, &copy.edges,  &copy.types,          &copy.leaves,    &copy.roots,
                          &copy.hits,  &copy.blocks, &copy.device_tensors, &copy.postponed, &copy.tables,
-                         &copy.handles};
+                         &copy.handles, &copy.buffers, &copy.shared};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(columns); at++) column_free(columns[at]);
     Py_DECREF(copy.self_name);
+    pages_release(&copy.pages);
     return result;
 }

@@ -234,11 +234,12 @@ static PyObject *step_row(const Follower *follower, const Place *parent, const C
     RunningFrame *frame = is_generator(object) ? generator_frame(object) : NULL;
     PyCodeObject *code = frame ? frame_code(frame) : NULL;
     return Py_BuildValue(
-        "KNnnnKiiNN", (unsigned long long)(uintptr_t)object, link_to(parent, child), figures.length,
+        "KNnnnKiiNNN", (unsigned long long)(uintptr_t)object, link_to(parent, child), figures.length,
         figures.capacity, figures.buffer_bytes, (unsigned long long)figures.data, figures.on_device,
         figures.has_graph,
         code ? Py_BuildValue("NN", text_copy(code->co_filename), text_copy(code->co_name)) : Py_NewRef(Py_None),
-        wants_members ? members_of(object, &follower->layouts) : Py_NewRef(Py_None));
+        wants_members ? members_of(object, &follower->layouts) : Py_NewRef(Py_None),
+        elements_of(object, layout_of(&follower->layouts, Py_TYPE(object))));
 }
 
 static int by_frame(const void *first, const void *second) {

@@ -127,7 +127,7 @@ typedef struct {
     uint8_t count, words[7];
 } Route;
 
-typedef enum { PLAIN_VALUE, NUMPY_ARRAY, BY_ROUTES } LayoutKind;
+typedef enum { PLAIN_VALUE, NUMPY_ARRAY, BY_ROUTES, TYPED_ARRAY } LayoutKind;
 
 typedef struct {
     PyTypeObject *base;
@@ -144,6 +144,7 @@ typedef struct {
 
 typedef struct {
     Py_ssize_t length, capacity, buffer_bytes; /* -1 where it has none */
+    size_t borrowed_bytes; /* of an array whose data belongs to something that is no array, such as a mapping */
     uintptr_t data, storage;
     bool on_device, has_graph;
     bool is_for_device; /* also a tensor that has no memory of its own, such as one that wraps another */
@@ -166,6 +167,9 @@ const Layout *layout_of(const Layouts *layouts, PyTypeObject *type);
 int each_child(PyObject *object, bool is_known_tracked, const Layout *layout, Visit visit, void *context);
 uint8_t header_bytes_of(PyTypeObject *type);
 Figures figures_of(PyObject *object, const Layout *layout);
+int typed_array_item_bytes(PyObject *object);
+/* What an array or a container is made of: the name or number of the elements' type, and an array's shape. Either may be None. */
+PyObject *elements_of(PyObject *object, const Layout *layout);
 PyObject *text_copy(PyObject *text);
 PyObject *type_name(PyTypeObject *type);
 PyObject *module_namespace(PyObject *modules, PyObject *name);

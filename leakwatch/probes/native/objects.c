@@ -10,13 +10,26 @@ typedef struct {
     PyObject *base;
     struct {
         PyObject_HEAD
-        void *scalar_type;
+        PyTypeObject *scalar_type;
         char kind;
     } *element;
     int flags;
 } Array;
 
+/* The start of `arrayobject` in CPython's arraymodule.c. */
+typedef struct {
+    PyObject_VAR_HEAD
+    char *items;
+    Py_ssize_t allocated;
+    struct {
+        char code;
+        int item_bytes;
+    } *element;
+} TypedArray;
+
 #define MOST_NAMES 500
+/* A container's elements are taken to be of one type if the first so many are. */
+#define ELEMENTS_COMPARED 16
 
 enum { CONTIGUOUS = 0x3, OWNS_DATA = 0x4 };
 
@@ -65,10 +78,12 @@ static Py_ssize_t array_count(const Array *array) {
     return count;
 }
 
-/* An array that owns its data is dense, so its widest axis spans all of it. */
+int typed_array_item_bytes(PyObject *object) { return ((TypedArray *)object)->element->item_bytes; }
+
+/* For a dense array, as one that owns its data is. Its widest axis spans all of it. */
 static Py_ssize_t array_bytes(const Array *array) {
     Py_ssize_t bytes = 0;
-    for (int axis = 0; array->flags & OWNS_DATA && axis < array->dimension_count; axis++)
+    for (int axis = 0; axis < array->dimension_count; axis++)
         bytes = Py_MAX(bytes, array->dimensions[axis] * array->strides[axis]);
     return array_count(array) ? bytes : 0;
 }
@@ -108,9 +123,12 @@ Figures figures_of(PyObject *object, const Layout *layout) {
         if (PyAnySet_Check(object)) figures.length = PySet_GET_SIZE(object);
     } else if (layout->kind == NUMPY_ARRAY) {
         const Array *array = (Array *)object;
-        figures.buffer_bytes = array->data ? array_bytes(array) : 0;
+        figures.buffer_bytes = array->data && array->flags & OWNS_DATA ? array_bytes(array) : 0;
+        bool is_view = array->base && PyObject_TypeCheck(array->base, layout->base);
+        if (array->data && !(array->flags & OWNS_DATA) && array->flags & CONTIGUOUS && !is_view)
+            figures.borrowed_bytes = (size_t)array_bytes(array);
         figures.data = (uintptr_t)array->data;
-    } else if (layout->kind == BY_ROUTES) {
+    } else if (layout->kind != PLAIN_VALUE) {
         figures.length = read_route(object, &layout->length, -1);
         figures.capacity = read_route(object, &layout->capacity, -1);
         figures.buffer_bytes = read_route(object, &layout->bytes, -1);
@@ -212,6 +230,34 @@ int each_child(PyObject *object, bool is_known_tracked, const Layout *layout, Vi
     if (is_generator(object)) return generator_each_child(object, visit, context);
     Traversal traversal = {visit, context, (PyObject *)Py_TYPE(object), 0};
     return Py_TYPE(object)->tp_traverse && Py_TYPE(object)->tp_traverse(object, visit_next, &traversal);
+}
+
+typedef struct {
+    PyObject *container;
+    PyTypeObject *type; /* NULL if they differ */
+    int count;
+} CommonType;
+
+static int note_element(PyObject *child, Py_ssize_t position, PyObject *key, void *context) {
+    CommonType *common = context;
+    if (position < 0 || position == NO_POSITION || child == (PyObject *)Py_TYPE(common->container)) return 0; /* a key, or its class */
+    common->type = !common->count++ || common->type == Py_TYPE(child) ? Py_TYPE(child) : NULL;
+    return !common->type || common->count == ELEMENTS_COMPARED;
+}
+
+PyObject *elements_of(PyObject *object, const Layout *layout) {
+    if (layout && layout->kind == NUMPY_ARRAY && ((Array *)object)->data) {
+        const Array *array = (Array *)object;
+        return Py_BuildValue("NN", type_name(array->element->scalar_type),
+                             PyBytes_FromStringAndSize((char *)array->dimensions, array->dimension_count * (Py_ssize_t)sizeof(Py_ssize_t)));
+    }
+    if (layout && layout->dimensions.count) {
+        DeviceTensor tensor = device_tensor_of(object, layout, 0);
+        return Py_BuildValue("iN", tensor.element_type, PyBytes_FromStringAndSize((char *)tensor.sizes, tensor.dimension_count * (Py_ssize_t)sizeof *tensor.sizes));
+    }
+    CommonType common = {object, NULL, 0};
+    if (figures_of(object, layout).length > 0) each_child(object, false, layout, note_element, &common);
+    return Py_BuildValue("NO", common.type ? type_name(common.type) : Py_NewRef(Py_None), Py_None);
 }
 
 /* Copies a string, since taking a reference to the program's would write to its page. */

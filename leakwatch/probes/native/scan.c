@@ -202,6 +202,12 @@ static void find_roots(Scan *scan) {
     }
 }
 
+/* The copy of the heap has counted this block. It gets no owner here, and is not searched. */
+static void leave_alone(Scan *scan, uintptr_t address) {
+    uint32_t index = chunk_at(scan, address);
+    if (index != NONE) ITEMS(scan->chunks, Chunk)[index].is_queued = true;
+}
+
 /* Gives each pointer that lies within a Python object that object's node. A large object is a block, and a root too. */
 static void find_nodes(Scan *scan, const Py_buffer *nodes, const Py_buffer *sizes) {
     size_t count = COUNT(scan->roots, Pointer), types = (size_t)sizes->len / sizeof(uint32_t);
@@ -218,6 +224,7 @@ static void find_nodes(Scan *scan, const Py_buffer *nodes, const Py_buffer *size
         for (; low < count && pointers[low].address < end; low++) pointers[low].node = (uint32_t)node;
         uint32_t own = end > start ? chunk_at(scan, start) : NONE;
         if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false});
+        if (scan->weighing && end == start) leave_alone(scan, start);
         if (node % ITERATIONS_PER_CLOCK_READ == 0 && scan_is_over(scan)) return;
     }
 }
@@ -380,6 +387,31 @@ static Answer answer_for(const Scan *scan, uintptr_t address) {
     return answer;
 }
 
+/* Even a search that ran out of time has given the nearest blocks their right owners. */
+static void weigh(Scan *scan, Weighing *weighing) {
+    const uint64_t *counted = weighing->counted.buf;
+    for (size_t at = 0; at < (size_t)weighing->counted.len / sizeof *counted; at += 3) leave_alone(scan, ~counted[at]);
+    follow_from_roots(scan, false);
+    if (!column_add(&weighing->variables, COUNT(scan->regions, Region) * sizeof(Given))) return;
+    enum { UNIT_BYTES = 16 };
+    uint32_t *units = weighing->node_bytes.buf; /* whole numbers at first, since a large float takes in no small amount */
+    for (const Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk); chunk < last; chunk++) {
+        if (!chunk->is_free && chunk->root == NONE) continue;
+        size_t bytes = pages_take(&weighing->pages, chunk->start - 16, chunk->size + 16).own;
+        const Pointer *root = chunk->is_free ? NULL : &ITEMS(scan->roots, Pointer)[chunk->root];
+        if (!root) {
+            weighing->free_bytes += bytes;
+        } else if (root->node != NONE) {
+            units[root->node] = (uint32_t)Py_MIN(units[root->node] + bytes / UNIT_BYTES, UINT32_MAX);
+        } else {
+            Given *total = &ITEMS(weighing->variables, Given)[scan_region_at(scan, root->address) - ITEMS(scan->regions, Region)];
+            *total = (Given){~root->address, total->number + bytes};
+        }
+    }
+    for (size_t node = 0; node < (size_t)weighing->node_bytes.len / sizeof *units; node++)
+        if (units[node]) memcpy(&units[node], &(float){(float)units[node] * UNIT_BYTES}, sizeof *units);
+}
+
 static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, const Py_buffer *handles, const Py_buffer *nodes,
                 const Py_buffer *sizes) {
     if ((scan->has_given_up = !column_reserve(&scan->window, WINDOW_BYTES + MOST_PIECES * sizeof(struct iovec)))) return;
@@ -397,6 +429,7 @@ static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, cons
         uint32_t index = chunk_at(scan, ~each->inverted_address);
         if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false});
     }
+    if (scan->weighing) return weigh(scan, scan->weighing);
     follow_from_roots(scan, false);
     follow_skipped(scan);
     follow_from_roots(scan, true);
@@ -418,8 +451,11 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     Py_buffer sought, handles, sizes, nodes;
     PyObject *addresses, *result = NULL;
     Py_ssize_t most_bytes;
-    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes))
+    Weighing weighing = {0};
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*)", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
+                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes))
         return NULL;
+    if (weighing.node_bytes.buf) scan.weighing = &weighing;
     size_t count = (size_t)sought.len / sizeof(Given);
     if (!PyObject_GetBuffer(addresses, &nodes, PyBUF_STRIDES)) {
         scan.most_bytes = (size_t)Py_MAX(most_bytes, 0);
@@ -429,6 +465,12 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
         result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(Answer)));
         WITHOUT_GIL(write_answers_and_free(&scan, sought.buf, result ? count : 0, result ? PyBytes_AS_STRING(result) : NULL));
     }
+    if (result && scan.weighing)
+        result = Py_BuildValue("NNnO", result, column_export(&weighing.variables), weighing.free_bytes, scan.has_given_up ? Py_False : Py_True);
+    column_free(&weighing.variables);
+    pages_release(&weighing.pages);
+    PyBuffer_Release(&weighing.counted);
+    PyBuffer_Release(&weighing.node_bytes);
     PyBuffer_Release(&sought);
     PyBuffer_Release(&handles);
     PyBuffer_Release(&sizes);

@@ -3,7 +3,7 @@
 #ifndef LEAKWATCH_SCAN_H
 #define LEAKWATCH_SCAN_H
 
-#include "heap.h"
+#include "pages.h"
 
 #include <sys/uio.h>
 
@@ -34,7 +34,17 @@ typedef struct {
     uint32_t root, object; /* the root that first led to it, and the nearest C++ object on that path */
 } Chunk;
 
+/* For a scan that gives every block's bytes to its owner, and does not ask whether any is lost. */
 typedef struct {
+    Pages pages;
+    Py_buffer counted;    /* the copy's buffers, three words each, whose blocks are left alone */
+    Py_buffer node_bytes; /* a float for each node, all 0 at first */
+    Column variables;     /* for each region, the address of one of its variables and the bytes that they all keep */
+    size_t free_bytes;
+} Weighing;
+
+typedef struct {
+    Weighing *weighing; /* or NULL */
     Column regions, chunks, roots, objects, queue;
     Column first_regions; /* those that there were at the start, once `regions` has been read again */
     Column spans; /* a cache of `Span`, once the list of chunks is complete */

@@ -1,0 +1,82 @@
+"""Gathers the facts for an account of this process's memory: the kernel's pages, and the heap."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from leakwatch.analysis.usage.host import by_line, known_background, usage_of
+from leakwatch.model.flight import Record
+from leakwatch.model.heap import HeapCopy
+from leakwatch.model.usage import HeapRows, NativeWeights
+from leakwatch.probes import pointers, recorder, regions
+from leakwatch.probes.allocators import is_malloc_glibcs, read_small_objects
+from leakwatch.probes.heap.copy import copy_heap
+from leakwatch.probes.pages import PageTable
+from leakwatch.process.holder_search import HolderSearch
+from leakwatch.report import Usage, Vitals
+from leakwatch.support.extension import AVAILABLE
+
+if AVAILABLE:
+    from leakwatch.analysis.usage.holders import RecordedBlock, UsageSurvey
+
+NO_EXTENSION = "Holders and lines need leakwatch's C extension, which is not loaded."
+NO_ROOM = "Too little memory is free for a look at the heap, so there are lines but no holders."
+CUT_SHORT = "The look at the heap was cut short to spare the program, so a holder may have more."
+
+
+class HostLook:
+    """The heap's copy is kept, since a GPU's account needs it too."""
+
+    def __init__(self, counts_inherited: bool, most_bytes: int, pause_seconds: float) -> None:
+        self.unpaused_seconds = 0.0  # of work during which the program went on
+        self._counts_inherited, self._most_bytes = counts_inherited, most_bytes
+        self._record, self._regions = recorder.record_now(), regions.read_regions(os.getpid())
+        self._small_objects = read_small_objects()[0]
+        self.copy: HeapCopy | None = None
+        if AVAILABLE:
+            self._pages = PageTable(self._regions, counts_inherited)
+            copy, self._blocks = copy_heap(most_bytes, pause_seconds, True, pages=self._pages)
+            self.copy = copy if copy.roots else None
+
+    def usage(self, vitals: Vitals, scans_native: bool) -> Usage:
+        if self.copy:
+            heap, is_whole = self._rows(self.copy, scans_native and is_malloc_glibcs())
+            note = None if is_whole else CUT_SHORT
+        else:
+            heap, note = by_line(self._record), NO_ROOM if AVAILABLE else NO_EXTENSION
+        holes, small = vitals.allocator_free_bytes or 0, self._small_objects
+        if heap.free_bytes is not None:  # malloc's own figure has the pages that it has given back
+            holes = heap.free_bytes + (small.held_bytes - small.used_bytes if small else 0)
+        known = known_background(self._record)
+        background = {**known, "imports": max(known.get("imports", 0), vitals.imported_bytes or 0)}
+        if not self._counts_inherited:  # what a buffer lacks may be the parent's, and not unwritten
+            heap = replace(heap, uses=[replace(use, ceiling=None) for use in heap.uses])
+        family = regions.fork_family(os.getpid())
+        found = usage_of(self._regions, family, self._counts_inherited, heap, background, holes)
+        return replace(found, note=note)
+
+    def _rows(self, copy: HeapCopy, scans_native: bool) -> tuple[HeapRows, bool]:
+        record = self._record or Record(0, 0, 0, 0)
+        lines = {site: number for number, line in enumerate(record.lines) for site in line.numbers}
+        recorded = {
+            address: RecordedBlock(lines[site], size, weight, not address % mmap.PAGESIZE)
+            for address, size, weight, site, generation in struct.iter_unpack(
+                "QQfII4x", self._blocks
+            )
+            if site in lines and generation == record.generation
+        }
+
+        def weigh(sizes: Mapping[int, int], left_out: Iterable[int]) -> NativeWeights:
+            began = time.thread_time()
+            found = pointers.weigh_native(copy, self._most_bytes, sizes, left_out, self._pages)
+            self.unpaused_seconds = time.thread_time() - began
+            return found
+
+        survey = UsageSurvey(copy, record.lines, recorded, weigh if scans_native else None)
+        rows = survey.rows(HolderSearch(survey.survey).roots, self._pages.unclaimed_bytes)
+        return rows, copy.is_whole and (survey.native is None or survey.native.is_whole)
