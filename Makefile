@@ -129,7 +129,7 @@ $(OTHERS:%=%/ready): %/ready: %/packages-ready $(SOURCES)
 # leakwatch supports without an extra.
 .venv-floor-torch/%: PACKAGES = torch==2.13.0 'numpy<2' 'setuptools<80' 'accelerate<0.31' \
 	lightning-cloud==0.5.34 \
-	$(call oldest,stable-baselines3 lightning transformers click jinja2 objgraph psutil pympler tensorboard) \
+	$(call oldest,stable-baselines3 lightning transformers click jinja2 objgraph psutil pympler rich tensorboard textual) \
 	$(subst lightning,pytorch-lightning,$(call oldest,lightning))
 .venv-floor-rllib/%: PACKAGES = torch==2.13.0 'numpy<2' 'setuptools<80' 'pyarrow<19' $(call oldest,ray)
 .venv-floor-keras/%: PACKAGES = tensorflow-cpu==2.16.1 tf_keras==2.16.0 gym==0.26.2 \
