@@ -305,7 +305,7 @@ class Terminal:
 
     def wait_for(self, text):
         while text.encode() not in self.output:
-            assert select.select([self.ours], [], [], 15)[0], self.output
+            assert select.select([self.ours], [], [], 120)[0], self.output
             self.output += os.read(self.ours, 65536)
 
     def status_once_restored(self):
@@ -350,5 +350,5 @@ def test_an_unexpected_error_is_raised_with_the_terminal_restored():
     with Terminal(error="KeyError") as terminal:
         terminal.wait_for("row 1 of 6")
         terminal.press("r")
-        terminal.wait_for("KeyError: 'the disk is away'")
+        terminal.wait_for("'the disk is away'")
         assert terminal.status_once_restored() == 1

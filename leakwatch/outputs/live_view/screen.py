@@ -123,7 +123,8 @@ def _row(row: Row, width: int, now: float, is_selected: bool) -> Text:
     if is_wide and (detail or item.source):
         line.append(" " * (_FIGURE_CELLS + names + 2 - line.cell_len))
         line.append(pad(shorten(detail, details - 2), details), "dim" if item.is_quiet else "")
-        line.append(shorten(item.source, width - line.cell_len), "dim" if item.is_quiet else "cyan")
+        is_code = len(row.path) > 1 and not item.is_quiet
+        line.append(shorten(item.source, width - line.cell_len), "cyan" if is_code else "dim")
     elif (left := width - line.cell_len - 2) >= LEAST_DETAIL_CELLS:
         line.append("  " + shorten(detail or item.source, left), "dim")
     if is_selected:
