@@ -93,6 +93,8 @@ class LiveView(App[Exception]):
         # A daemon, so that a read from a disk that hangs cannot keep the user from quitting.
         threading.Thread(target=self._keep_reading, name="leakwatch-top", daemon=True).start()
         self.set_interval(REDRAW_SECONDS, self._draw)
+        # After Ctrl-Z the screen is blank, so the lines that have not changed are needed too.
+        self.app_resume_signal.subscribe(self, lambda _: self._lines.refresh())
         for number in (signal.SIGINT, signal.SIGTERM):  # restore the terminal then too
             asyncio.get_running_loop().add_signal_handler(number, self.exit)
 

@@ -65,7 +65,9 @@ def _bottom_lines(tree: Tree, width: int, height: int, now: float) -> list[Text]
     room = width - len(position)
     status = pad(shorten(tree.problem or _status(tree, now), room), room)
     style = "bold red" if tree.problem else "dim" if tree.report.state == "running" else "bold"
-    keys = (Text.assemble((key, "bold"), f" {action}") for key, action in KEYS.items())
+    keys = [Text.assemble((key, "bold"), f" {action}") for key, action in KEYS.items()]
+    while len(keys) > 1 and Text("   ").join(keys).cell_len > width:
+        del keys[0]  # the first are the easiest to guess
     return [*lines, Text.assemble((status, style), (position, "dim")), Text("   ").join(keys)]
 
 
