@@ -118,7 +118,8 @@ class HeapCopy:
     object_types: Sequence[ObjectType]  # the first two are for locals and for temporaries
     roots: Sequence[tuple[int, Root]]  # each with its node; the main thread's frames come first
     hits: Sequence[Hit] = ()
-    is_whole: bool = True  # False if it was cut short for time or memory
+    is_whole: bool = True  # False if it was cut short, or was meant to have only a part
+    was_cut_short: bool = False  # for time or memory
     device_tensors: Sequence[DeviceTensor] = ()
     handles: Sequence[
         int

@@ -174,6 +174,7 @@ def copy_heap(
     most_bytes: int,
     of_coarse_table: bool,
     pages: tuple[Any, Any] | None,
+    is_users_only: bool,
     /,
 ) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes, bytes, bytes, tuple[Any, Any], bool]:
     """Buffers of `Node`, `Edge`, `Block`, `Hit`, `DeviceTensor`, `Handle` and, twice, `Buffer`; types

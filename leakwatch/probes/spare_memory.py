@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from leakwatch.probes.limits import address_space_limits, read_limit
 from leakwatch.probes.procfs import Status, read_status
-from leakwatch.support.extension import native
+from leakwatch.support.extension import AVAILABLE, native
 
 # The program keeps allocating meanwhile, so a probe takes only this share of the free room.
 ROOM_SHARE = 0.25
@@ -22,13 +22,18 @@ _borrowed_heights: dict[
 def borrowing() -> Iterator[None]:
     """Around a probe that takes much memory for a moment, so that this is not taken for the program's peak."""
     before = _high_water_bytes()
-    native.set_borrowing(True)
+    _set_borrowing(True)
     try:
         yield
     finally:
-        native.set_borrowing(False)
+        _set_borrowing(False)
         if (after := _high_water_bytes()) > before:
             _borrowed_heights[os.getpid()] = programs_high_water(before), after
+
+
+def _set_borrowing(is_borrowing: bool) -> None:
+    if AVAILABLE:
+        native.set_borrowing(is_borrowing)
 
 
 def programs_high_water(kernels_bytes: int) -> int:

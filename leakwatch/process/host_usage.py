@@ -15,8 +15,9 @@ from leakwatch.model.heap import HeapCopy
 from leakwatch.model.usage import HeapRows, NativeWeights
 from leakwatch.probes import pointers, recorder, regions
 from leakwatch.probes.allocators import is_malloc_glibcs, read_small_objects
-from leakwatch.probes.heap.copy import copy_heap
+from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS, copy_heap
 from leakwatch.probes.pages import PageTable
+from leakwatch.process.heights import PAUSE_SECONDS
 from leakwatch.process.holder_search import HolderSearch
 from leakwatch.report import Usage, Vitals
 from leakwatch.support.extension import AVAILABLE
@@ -32,35 +33,45 @@ CUT_SHORT = "The look at the heap was cut short to spare the program, so a holde
 class HostLook:
     """The heap's copy is kept, since a GPU's account needs it too."""
 
-    def __init__(self, counts_inherited: bool, most_bytes: int, pause_seconds: float) -> None:
+    def __init__(self, counts_inherited: bool, most_bytes: int, is_thorough: bool) -> None:
+        """Unless it `is_thorough`, it has only the user's Python objects, at a fraction of the cost."""
         self.unpaused_seconds = 0.0  # of work during which the program went on
         self._counts_inherited, self._most_bytes = counts_inherited, most_bytes
+        self._scans_native = is_thorough and is_malloc_glibcs()
         self._record, self._regions = recorder.record_now(), regions.read_regions(os.getpid())
-        self._small_objects = read_small_objects()[0]
+        self._small_objects = read_small_objects()[0] if self._scans_native else None
         self.copy: HeapCopy | None = None
         if AVAILABLE:
             self._pages = PageTable(self._regions, counts_inherited)
-            copy, self._blocks = copy_heap(most_bytes, pause_seconds, True, pages=self._pages)
+            copy, self._blocks = copy_heap(
+                most_bytes,
+                LONGEST_PAUSE_SECONDS if is_thorough else PAUSE_SECONDS,
+                of_coarse_table=True,
+                pages=self._pages,
+                is_users_only=not is_thorough,
+            )
             self.copy = copy if copy.roots else None
 
-    def usage(self, vitals: Vitals, scans_native: bool) -> Usage:
+    def usage(self, vitals: Vitals) -> Usage:
         if self.copy:
-            heap, is_whole = self._rows(self.copy, scans_native and is_malloc_glibcs())
-            note = None if is_whole else CUT_SHORT
+            heap, was_cut_short = self._rows(self.copy)
+            note = CUT_SHORT if was_cut_short else None
         else:
             heap, note = by_line(self._record), NO_ROOM if AVAILABLE else NO_EXTENSION
-        holes, small = vitals.allocator_free_bytes or 0, self._small_objects
-        if heap.free_bytes is not None:  # malloc's own figure has the pages that it has given back
+        background, small = known_background(self._record), self._small_objects
+        if heap.free_bytes is None or note:
+            holes = vitals.allocator_free_bytes or 0
+            background["imports"] = max(background.get("imports", 0), vitals.imported_bytes or 0)
+        else:  # both were measured, and need no estimate
             holes = heap.free_bytes + (small.held_bytes - small.used_bytes if small else 0)
-        known = known_background(self._record)
-        background = {**known, "imports": max(known.get("imports", 0), vitals.imported_bytes or 0)}
+            background["imports"] = 0
         if not self._counts_inherited:  # what a buffer lacks may be the parent's, and not unwritten
             heap = replace(heap, uses=[replace(use, ceiling=None) for use in heap.uses])
         family = regions.fork_family(os.getpid())
         found = usage_of(self._regions, family, self._counts_inherited, heap, background, holes)
         return replace(found, note=note)
 
-    def _rows(self, copy: HeapCopy, scans_native: bool) -> tuple[HeapRows, bool]:
+    def _rows(self, copy: HeapCopy) -> tuple[HeapRows, bool]:
         record = self._record or Record(0, 0, 0, 0)
         lines = {site: number for number, line in enumerate(record.lines) for site in line.numbers}
         recorded = {
@@ -77,6 +88,6 @@ class HostLook:
             self.unpaused_seconds = time.thread_time() - began
             return found
 
-        survey = UsageSurvey(copy, record.lines, recorded, weigh if scans_native else None)
+        survey = UsageSurvey(copy, record.lines, recorded, weigh if self._scans_native else None)
         rows = survey.rows(HolderSearch(survey.survey).roots, self._pages.unclaimed_bytes)
-        return rows, copy.is_whole and (survey.native is None or survey.native.is_whole)
+        return rows, copy.was_cut_short or not (survey.native is None or survey.native.is_whole)

@@ -11,11 +11,9 @@ from leakwatch.analysis.usage.host import at_peak, named_bytes
 from leakwatch.model.flight import Record
 from leakwatch.model.readings import MIB
 from leakwatch.probes import procfs
-from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS
 from leakwatch.probes.spare_memory import ROOM_SHARE, borrowing
 from leakwatch.process import device_usage
 from leakwatch.process.devices import Devices
-from leakwatch.process.heights import PAUSE_SECONDS
 from leakwatch.process.host_usage import HostLook
 from leakwatch.report import Usage, Vitals
 from leakwatch.support.budget import Budget
@@ -73,20 +71,22 @@ class ProcessAccounts:
             return ()
         most = max(int(BORROWED_SHARE * vitals.rss_bytes), LEAST_BORROWED_BYTES)
         with self._unasked.spending():
-            return self._look(step, vitals, min(most, _share_of(room)), is_asked=False)
+            (host,) = self._look(step, vitals, min(most, _share_of(room)), is_asked=False)
+        return host, *self.entries[
+            1:
+        ]  # a GPU's account is only taken on request, as its peak has one
 
     def _look(
         self, step: int | None, vitals: Vitals, most_bytes: int, is_asked: bool
     ) -> tuple[Usage, ...]:
         began, now, self._looked_at_bytes = time.thread_time(), timestamp(), vitals.anonymous_bytes
         has_parent_in_run = routes.reports_upwards() and procfs.is_forked(os.getpid())
-        pause = LONGEST_PAUSE_SECONDS if is_asked else PAUSE_SECONDS
         with borrowing():
-            devices = [device_usage.begin(each) for each in self._devices.monitors]
-            host = HostLook(not has_parent_in_run, most_bytes, pause)
+            devices = [device_usage.begin(each) for each in self._devices.monitors if is_asked]
+            host = HostLook(not has_parent_in_run, most_bytes, is_thorough=is_asked)
             for each in devices:
                 each.note_blocks()
-            found = [host.usage(vitals, is_asked), *(each.usage(host.copy) for each in devices)]
+            found = [host.usage(vitals), *(each.usage(host.copy) for each in devices)]
         seconds = round(time.thread_time() - began - host.unpaused_seconds, 4)
         return tuple(
             replace(it, step=step, time=now, paused_seconds=seconds, request=self.request)

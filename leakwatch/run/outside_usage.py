@@ -56,4 +56,5 @@ class OutsideUsage:
             by_line(record),
             known_background(record),
         )
-        self._entry = replace(found, time=timestamp(), request=self._request, note=NOTE)
+        if found.bytes:  # or it has just ended
+            self._entry = replace(found, time=timestamp(), request=self._request, note=NOTE)

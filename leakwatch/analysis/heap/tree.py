@@ -62,28 +62,34 @@ class HeapTree:
         self,
         copy: HeapCopy,
         is_final: bool = False,
-        comes_later: Callable[[ObjectType], bool] = lambda _: False,
+        comes_later: Callable[[ObjectType], bool] | None = None,
     ) -> None:
         """`is_final` says that the paths are followed at once and never again. A variable of an inner
         frame is then preferred to an outer frame's nameless temporary, which would last longer.
 
-        An object of a type that `comes_later` gets only what the user's other names do not lead to.
+        An object of a type that `comes_later` gets only what the user's other names do not lead to,
+        and the libraries' frames then get only what is left after that.
         """
         self.copy = copy
         self.roots = dict(copy.roots)
         count = len(copy.types)
         self.nodes, self.parents = zeros(count), zeros(count)  # by rank
         self.ranks = zeros(count)  # by node
+
+        def level_of(root: Root) -> Level:
+            is_late = comes_later and root.owner == "library"
+            return Level.LIBRARY if is_late else _level_of_root(root, is_final)
+
         ordered = sorted(
-            copy.roots,
-            key=lambda each: (_level_of_root(each[1], is_final), each[1].kind != RootKind.MODULE),
+            copy.roots, key=lambda it: (level_of(it[1]), it[1].kind != RootKind.MODULE)
         )
         entries = array("I")
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
-            entries.extend([node, _level_of_root(root, is_final), together])
+            entries.extend([node, level_of(root), together])
         levels = (
-            Level.CAPPED if comes_later(it) else _level_of_type(it) for it in copy.object_types
+            Level.CAPPED if comes_later and comes_later(it) else _level_of_type(it)
+            for it in copy.object_types
         )
         _, self.users_end, libraries_end, self.named_end, self.garbage_start = _graph.trace(
             *(copy.first_edges, copy.targets, copy.references, copy.types, copy.flags),

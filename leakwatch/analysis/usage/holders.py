@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -70,6 +70,8 @@ class UsageSurvey:
             for ranks in (garbage_in(tree), tree.unowned, range(tree.users_end, tree.named_end))
         )
         totals = tree.beneath(weights)
+        frames = (tree.ranks[node] for node, root in copy.roots if root.is_local)
+        self._library_bytes -= round(sum(totals[it] for it in frames if it >= tree.users_end))
         owners = self._owners | {address: rank for address, (rank, _) in self._mapped.items()}
         self.survey = survey_of(tree, _heaviest(tree, totals), owners, totals)
         del weights, totals
@@ -101,19 +103,21 @@ class UsageSurvey:
 
     def rows(self, roots: Sequence[PathNode], unclaimed: Callable[[int, int], int]) -> HeapRows:
         """`unclaimed` gives the bytes of a block that lie in pages which no object has been given."""
-        ours = self._tree.our_own
         found = holders_by_size(
             (it for it in roots if it.root and it.root.owner != "leakwatch"), is_whole=_is_whole
         )
         uses, mapped, library_bytes = [], [], self._library_bytes
+        named: set[int] = set()  # the blocks that are in a row
         for name, nodes in choice.by_name(found, choice.name_by_variable).items():
             size = round(sum(node.contents.bytes for node in nodes))
             ranks = [self.survey.ranks[node.step] for node in nodes]
             if min(ranks) >= self._tree.users_end:
-                if size < LEAST_LIBRARY_BYTES or (min(ranks) in ours and _is_ours(nodes[0])):
+                is_local = self._is_in_a_frame(ranks[0])
+                if (size < LEAST_LIBRARY_BYTES and not is_local) or _is_ours(nodes[0]):
                     continue
-                library_bytes -= size
+                library_bytes -= size * (not is_local)
             inside = {address for node in nodes for address in node.samples()}
+            named |= inside
             use = Use(0, None, name, self._sites(inside, name), detail=detail_of(nodes))
             buffers = [
                 MappedBuffer(at, self._mapped[at][1], replace(use, sites=()))
@@ -133,7 +137,7 @@ class UsageSurvey:
             uses.append(Use(self._nameless_bytes, None, NAMELESS, self._sites(nameless)))
         else:
             library_bytes += self._nameless_bytes
-        uses += self._lines_with_no_holder(unclaimed)
+        uses += self._lines_with_no_holder(named, unclaimed)
         return HeapRows(
             [_with_sites_in_scale(use) for use in uses if use.bytes > 0],
             mapped,
@@ -144,7 +148,7 @@ class UsageSurvey:
 
     def _kept_by(self, library: str, size: int) -> Use:
         assert self.native
-        kept = [at for at, keeper in self.native.keepers.items() if keeper == library]
+        kept = [at for at, keeper in self.native.keepers.items() if keeper == library and at not in self._owners]
         return Use(size, None, f"native memory that {library} keeps", self._sites(kept))
 
     def _sites(self, addresses: Iterable[int], holder: str = "") -> tuple[Site, ...]:
@@ -157,18 +161,30 @@ class UsageSurvey:
                 amounts[number] = line.resident_bytes
         return tuple(replace(self._lines[at].site, bytes=size) for at, size in amounts.items())
 
-    def _lines_with_no_holder(self, unclaimed: Callable[[int, int], int]) -> Iterator[Use]:
-        keepers, amounts = self.native.keepers if self.native else {}, Counter[int]()
+    def _lines_with_no_holder(
+        self, named: Container[int], unclaimed: Callable[[int, int], int]
+    ) -> Iterator[Use]:
+        tree, amounts = self._tree, Counter[int]()
+        keepers = self.native.keepers if self.native else {}
         for address, block in self._blocks.items():
-            rank = self._owners.get(address)
-            # Without a scan, an object's native memory has no weight, though the object points to it.
-            is_weighed = rank is not None and not self._tree.type_at(rank).owns_native
-            # What a whole copy has not found in one of Python's arenas is free.
-            is_weighed |= block.is_mapping and block.size == ARENA_BYTES and self.survey.is_whole
-            if not (is_weighed or address in keepers):
-                amounts[block.line] += round(unclaimed(address, block.size) * block.weight)
+            rank, line = self._owners.get(address), self._lines[block.line]
+            if rank is not None and address not in named and self._is_in_a_frame(rank):
+                # Its function has returned since the copy, as those within a step soon do.
+                size = block.size * line.resident_bytes // max(line.allocated_bytes, 1)
+            elif address in keepers or (rank is not None and not tree.type_at(rank).owns_native):
+                continue
+            elif block.is_mapping and block.size == ARENA_BYTES and self.survey.is_whole:
+                continue  # what a whole copy has not found in one of Python's arenas is free
+            else:
+                size = unclaimed(address, block.size)
+            amounts[block.line] += round(size * block.weight)
         for number, size in amounts.items():
             yield Use(size, sites=(replace(self._lines[number].site, bytes=size),))
+
+    def _is_in_a_frame(self, rank: int) -> bool:
+        *_, top = islice(self._tree.upwards(rank), MOST_DEPTH)
+        root = self._tree.roots.get(self._tree.nodes[top])
+        return root is not None and root.is_local
 
 
 def _heaviest(tree: HeapTree, totals: memoryview[float]) -> set[int]:

@@ -41,11 +41,13 @@ def copy_heap(
     of_coarse_table: bool = False,
     with_gradients: bool = False,
     pages: PageTable | None = None,
+    is_users_only: bool = False,
 ) -> tuple[HeapCopy, bytes]:
     """The copy, and the live blocks of the sampler's table, or of the flight recorder's coarse one.
 
     With its analysis it takes no more than `most_bytes`, nor than the process can spare just now.
-    With `pages`, each size is only what the kernel counts.
+    With `pages`, each size is only what the kernel counts. A copy that `is_users_only` leaves out
+    the libraries' own objects and the garbage, which in a training program are most objects.
     """
     if (spare := spare_bytes()) < LEAST_BYTES:
         return _EMPTY, b""
@@ -58,6 +60,7 @@ def copy_heap(
         min(most_bytes, spare),
         of_coarse_table,
         pages.buffers if pages else None,
+        is_users_only,
     )
     types, roots = names
     # `Node`, `Edge`, `Block` and `Hit` in the C. The last node only ends the edges.
@@ -79,7 +82,8 @@ def copy_heap(
             Hit(sampled[at], node, bool(is_it))
             for at, node, is_it in struct.iter_unpack("III", hits)
         ],
-        is_whole=is_whole,
+        is_whole=is_whole and not is_users_only,
+        was_cut_short=not is_whole,
         device_tensors=list(_device_tensors(tensors)),
         handles=memoryview(handles).cast("Q"),
         instance_sizes=(0, 0, *(row[-1] for row in types)),

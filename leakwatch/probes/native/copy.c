@@ -441,14 +441,14 @@ void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
     add_modules(copy, modules, 0, user_count);
     each_frame(add_frame, copy);
     expand(copy);
-    add_modules(copy, modules, user_count, module_count);
+    if (!copy->is_users_only) add_modules(copy, modules, user_count, module_count);
     if (copy->has_repeats || copy->postponed.size) expand(copy);
     memset(copy->table->frames_of_code, 0, sizeof copy->table->frames_of_code);
     if (copy->has_repeats && !copy->is_cut_short) each_frame(add_repeat, copy);
     add_postponed(copy);
     /* Take the rest in the collector's order, which is close to their order in memory and so much faster. */
     copy->follows_lists = true;
-    if (!copy->is_cut_short) each_tracked(add_unreached, copy);
+    if (!copy->is_cut_short && !copy->is_users_only) each_tracked(add_unreached, copy);
     expand(copy);
     add_postponed(copy);
     start_edges_up_to(copy, COUNT(copy->nodes, Node));

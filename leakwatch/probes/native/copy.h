@@ -102,6 +102,7 @@ typedef struct {
     const Table *samples;
     uintptr_t heap_end;
     double deadline;
+    int is_users_only; /* it leaves out what neither the user's modules nor any frame leads to */
     bool is_cut_short, follows_lists, has_repeats, has_own_frames;
     PyObject *self_name;
 } Copy;

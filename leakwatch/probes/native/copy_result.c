@@ -93,7 +93,7 @@ static void prepare(Copy *copy) {
 }
 
 static PyObject *take_and_export(Copy *copy, PyObject *modules, PyObject *users, double seconds) {
-    prepare(copy);
+    if (!copy->is_users_only) prepare(copy);
     copy->deadline = thread_seconds() + seconds;
     copy->table = column_add(&copy->tables, sizeof *copy->table);
     if (!copy->table || !column_add(&copy->types, FIRST_REAL_TYPE * sizeof(Type)) ||
@@ -122,8 +122,8 @@ PyObject *copy_heap(PyObject *self, PyObject *arguments) {
     double seconds;
     Py_ssize_t most_bytes;
     int of_coarse_table;
-    if (!PyArg_ParseTuple(arguments, "O!O!O&dnpO", &PyDict_Type, &modules, &PyList_Type, &users,
-                          layouts_parse, &copy.layouts, &seconds, &most_bytes, &of_coarse_table, &pages) ||
+    if (!PyArg_ParseTuple(arguments, "O!O!O&dnpOp", &PyDict_Type, &modules, &PyList_Type, &users,
+                          layouts_parse, &copy.layouts, &seconds, &most_bytes, &of_coarse_table, &pages, &copy.is_users_only) ||
         !(copy.self_name = PyUnicode_InternFromString("self")))
         return NULL;
     if (!pages_parse(pages, &copy.pages)) return Py_DECREF(copy.self_name), NULL;
