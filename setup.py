@@ -18,7 +18,7 @@ IS_KNOWN = (
 )
 
 
-def extension(name, folder):
+def extension(name, folder, **options):
     return Extension(
         name,
         sources=sorted(map(str, Path(folder).glob("*.c"))),
@@ -38,12 +38,15 @@ def extension(name, folder):
         # Binding an import at its first call would take kilobytes of a hook's stack.
         extra_link_args=["-Wl,-z,now"],
         optional=not STRICT,
+        **options,
     )
 
 
 EXTENSIONS = [
     extension("leakwatch.probes._native", "leakwatch/probes/native"),
     extension("leakwatch.analysis.heap._graph", "leakwatch/analysis/heap"),
+    # Not a module, but a library that `leakwatch attach` loads into a Python of any supported version.
+    extension("leakwatch.attach.remote._starter", "leakwatch/attach/remote", py_limited_api=True),
 ]
 
 
