@@ -11,7 +11,7 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo real || echo simulated)
 endif
 
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatch/analysis/heap/*.c leakwatch/attach/remote/*.c)
+SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatch/analysis/heap/*.c leakwatch/attach/remote/*.[ch])
 OTHERS := $(PYTHONS:%=.venv-python-%)
 # Hundreds of programs start, and under PYTHONDONTWRITEBYTECODE each would compile these again.
 compile = $1/bin/python -m compileall -q leakwatch benchmarks examples

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import select
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 from leakwatch.attach.remote.call import Call
 from leakwatch.attach.remote.interpreter import find_interpreter
@@ -61,13 +63,14 @@ class Target:
         return self.line()
 
     def wait_until_blocked(self):
-        """On its input, having used no CPU between two looks."""
+        """Until all its threads are asleep, and have not run between two looks."""
 
-        def status():
-            with open(f"/proc/{self.pid}/status") as file:
-                return [line for line in file if "State" in line or "ctxt" in line]
+        def look():
+            files = sorted(Path(f"/proc/{self.pid}/task").glob("*/status"))
+            text = "".join(file.read_text() for file in files)
+            return re.findall(r"State:\s+(\w)", text), re.findall(r"switches:\s+(\d+)", text)
 
-        until(lambda: "sleeping" in (before := status())[0] and status() == before)
+        until(lambda: set((before := look())[0]) == {"S"} and look() == before)
 
     def end(self):
         """What it still prints."""

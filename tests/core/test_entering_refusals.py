@@ -72,7 +72,6 @@ def test_a_queue_in_which_a_call_of_the_programs_waits():
     source = """
         import ctypes
         def add():
-            time.sleep(0.01)
             os.read(0, 1)
             ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyErr_CheckSignals, None)
             say("added")

@@ -9,13 +9,13 @@ import _frozen_importlib_external as file_machinery
 import _functools  # type: ignore[import-not-found]
 import _thread
 import atexit
-import gc
 import marshal
 import posix
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 DISTRIBUTION = "leakwatch-ml"
@@ -28,8 +28,6 @@ WAITING, TAKEN, STARTED, FAILED = range(4)
 NEVER_IMPORTED = frozenset(
     {"chunk", "cmd", "code", "mailbox", "pipes", "profile", "sched", "this", "trace", "wave"}
 )
-# More objects than `import leakwatch` makes.
-_ROOM_FOR_OBJECTS = 20_000
 _EXIT_PATIENCE_SECONDS = 3.0
 
 _one_at_a_time = _thread.allocate_lock()
@@ -40,20 +38,21 @@ class _Refusal(Exception):
     pass
 
 
-def run(request: memoryview, start: int) -> None:
+def run(request: memoryview, data_start: int, resume_collections: "Callable[[], None]") -> None:
     """starter.c calls this, and keeps the request's memory until it returns."""
     global _one_at_a_time, _pid
     if _pid != posix.getpid():  # a forked child may have inherited the lock while it was held
         _one_at_a_time, _pid = _thread.allocate_lock(), posix.getpid()
     with _one_at_a_time:
         if not request[IS_WITHDRAWN]:
-            _Entrance(request, *marshal.loads(request[start:])).enter()
+            _Entrance(request, resume_collections, *marshal.loads(request[data_start:])).enter()
 
 
 class _Entrance:
     def __init__(
         self,
         request: memoryview,
+        resume_collections: "Callable[[], None]",
         function: str,
         argument: str,
         main_thread_id: int,
@@ -64,12 +63,12 @@ class _Entrance:
         self._request, self._argument, self._main_thread_id = request, argument, main_thread_id
         self._module, _, self._function = function.partition(":")
         self._python, self._version, self._files = python, version, files
-        self._is_done = _thread.allocate_lock()
+        self._resume_collections = resume_collections
+        self._guard, self._is_done = _ImportGuard(), _thread.allocate_lock()
 
     def enter(self) -> None:
         """Imports only enough to start a thread of leakwatch's own, which does the rest."""
         self._is_done.acquire()
-        self._guard = _ImportGuard()
         try:
             if not all(name in sys.modules for name in (*self._files, self._module)):
                 self._guard.begin()
@@ -93,7 +92,8 @@ class _Entrance:
     def _finish(self) -> None:
         function = None
         try:
-            self._guard.move_to_this_thread()
+            self._resume_collections()  # this thread sets off none
+            self._guard.cover_this_thread()
             for name, file in self._files.items():
                 if name in sys.modules or self._python != PYTHON or _find(name):
                     _import(name)
@@ -102,6 +102,7 @@ class _Entrance:
             function = getattr(_import(self._module), self._function)
         except BaseException as error:  # noqa: BLE001 - it is told to whoever asked
             self._fail(error)
+        _hide_from_threading()
         self._guard.end()
         if function and not self._request[IS_WITHDRAWN]:
             self._request[STATE] = STARTED
@@ -113,6 +114,8 @@ class _Entrance:
                 function(self._argument)
         except BaseException:  # noqa: BLE001 - Python would print it in the program's output
             return
+        finally:
+            _hide_from_threading()
 
     def _fail(self, error: BaseException) -> None:
         is_ours = isinstance(error, _Refusal)
@@ -123,45 +126,33 @@ class _Entrance:
 
 
 class _ImportGuard:
-    """Keeps our imports from harming a program that collects garbage, forks or exits meanwhile."""
+    """Keeps our imports from harming a program that forks or exits meanwhile."""
 
     def __init__(self) -> None:
         self._threads: set[int] = set()
-        self._thresholds: tuple[int, int] | None = None  # the program's, and ours
 
     def begin(self) -> None:
         self._threads.add(_thread.get_ident())
         self._in_child = _functools.partial(self._abandon)
         posix.register_at_fork(after_in_child=self._in_child)
-        # A collection would run the program's finalizers on this thread.
-        if young := gc.get_threshold()[0]:
-            self._thresholds = young, min(young + _ROOM_FOR_OBJECTS, 2**31 - 1)
-            gc.set_threshold(self._thresholds[1])
         # Python ends our thread as it exits, and would then wait for ever for an import lock of ours.
         self._is_importing = _thread.allocate_lock()
         self._is_importing.acquire()
         self._at_exit = _functools.partial(self._is_importing.acquire, True, _EXIT_PATIENCE_SECONDS)
         atexit.register(self._at_exit)
 
-    def move_to_this_thread(self) -> None:
-        """A thread of leakwatch's own sets off no collection."""
+    def cover_this_thread(self) -> None:
         if self._threads:
             self._threads.add(_thread.get_ident())
-            self._restore_threshold()
 
     def end(self) -> None:
         if self._threads:
             self._is_importing.release()
             atexit.unregister(self._at_exit)
-            self._restore_threshold()
             # A fork hook cannot be removed. This one now runs no Python code, in which a signal
             # handler's exception would be lost.
             self._in_child.__setstate__((int, (), None, None))
             self._threads.clear()
-
-    def _restore_threshold(self) -> None:
-        if self._thresholds and gc.get_threshold()[0] == self._thresholds[1]:
-            gc.set_threshold(self._thresholds[0])
 
     def _abandon(self) -> None:
         """A forked child lacks our threads, and would wait for ever for a module that they had begun."""
@@ -220,6 +211,11 @@ def _import_threading(main_thread_id: int) -> None:
             main._tstate_lock.acquire()
             threading._shutdown_locks.clear()
         sys.modules["threading"] = threading
+
+
+def _hide_from_threading() -> None:
+    """It lists any thread that asks for `current_thread`, as psutil does while it is imported."""
+    sys.modules["threading"]._active.pop(_thread.get_ident(), None)
 
 
 def _folder_of(path: str) -> str:

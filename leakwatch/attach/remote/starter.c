@@ -1,13 +1,11 @@
 /* The library that the stub loads into another process. It takes that process's request, and starts the thread that
- * runs bootstrap.py. It uses only the limited API, so that one build serves every supported Python. */
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+ * runs bootstrap.py. */
+#include "starter.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -70,6 +68,11 @@ static PyObject *load_bootstrap(const char *source) {
     PyObject *kept = PyInterpreterState_GetDict(interpreter);
     PyObject *globals = kept ? PyDict_GetItemString(kept, source) : NULL;
     if (globals || !kept) return globals;
+    /* Compiling uses up our turn with the GIL. A fork in the middle of these imports would inherit their locks. */
+    for (const char **name = (const char *[]){"atexit", "_functools", NULL}; *name; name++) {
+        Py_DecRef(PyImport_ImportModule(*name));
+        if (PyErr_Occurred()) return NULL;
+    }
     globals = Py_BuildValue("{sssO}", "__name__", "leakwatch_bootstrap", "__builtins__", PyEval_GetBuiltins());
     PyObject *code = globals ? Py_CompileString(source, "<leakwatch bootstrap>", Py_file_input) : NULL;
     PyObject *result = code ? PyEval_EvalCode(code, globals, globals) : NULL;
@@ -94,11 +97,14 @@ static void *run_bootstrap(void *argument) {
     if (state) {
         PyEval_RestoreThread(state); /* which ends this thread, as it does a daemon thread, if Python is exiting */
         if (PyThreadState_EnterTracing) PyThreadState_EnterTracing(state);
+        postpone_collections();
         const char *source = request->memory + CONTENT;
+        int data_start = CONTENT + strlen(source) + 1;
         PyObject *globals = load_bootstrap(source), *run = globals ? PyDict_GetItemString(globals, "run") : NULL;
         PyObject *view = run ? PyMemoryView_FromMemory(request->memory, request->size, WRITABLE) : NULL;
-        if (view) Py_DecRef(PyObject_CallFunction(run, "Ni", view, (int)(CONTENT + strlen(source) + 1)));
+        if (view) Py_DecRef(PyObject_CallFunction(run, "NiN", view, data_start, new_resume_function()));
         PyErr_Clear();
+        resume_collections();
         PyGILState_Release(PyGILState_UNLOCKED); /* deletes the state */
     }
     end_request(request);
