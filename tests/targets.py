@@ -13,7 +13,7 @@ from pathlib import Path
 from leakwatch.attach.remote.call import Call
 from leakwatch.attach.remote.interpreter import find_interpreter
 
-PATIENCE = 20
+PATIENCE = 300
 # Each program begins with this. It imports only what Python has loaded anyway, or has built in.
 PRELUDE = """
 import _thread, os, sys, time

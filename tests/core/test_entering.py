@@ -79,6 +79,8 @@ def test_a_blocked_main_thread_runs_it_on_waking_and_one_call_serves_every_attem
         for _ in range(40):
             with program.ask(argument="withdrawn") as call:
                 assert not call.has_started()
+        with pytest.raises(ValueError, match="closed"):
+            call.has_started()
         with program.ask("__main__:finish") as call:
             with pytest.raises(CannotEnter, match="Another leakwatch"):
                 program.ask()

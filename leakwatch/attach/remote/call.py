@@ -33,6 +33,7 @@ class Call:
 
     def __init__(self, interpreter: Interpreter, function: str, argument: str) -> None:
         self._left_queue_at: float | None = None
+        self._is_closed = False
         with contextlib.ExitStack() as undo:
             self._process = process = Process(interpreter.pid, for_writing=True)
             undo.callback(process.close)
@@ -50,6 +51,8 @@ class Call:
 
     def has_started(self) -> bool:
         """Never blocks. Raises CannotEnter once it is clear that the function will not be called."""
+        if self._is_closed:  # its descriptors' numbers may now be those of other files
+            raise ValueError("the call is closed")
         try:
             with self._process.explaining_errors():
                 self._keep_waiting()
@@ -64,6 +67,7 @@ class Call:
 
     def close(self) -> None:
         """Withdraws the call, unless the function has started."""
+        self._is_closed = True
         self._undo.close()
 
     def _keep_waiting(self) -> None:

@@ -1,6 +1,6 @@
-/* A collection would run the program's finalizers on our thread. So the collector's threshold is raised until
- * leakwatch's own threads, which set off none, take over. It is done in C because compiling the bootstrap makes hundreds
- * of objects. `gc.disable` would be simpler, but we could not tell whether the program had called it meanwhile. */
+/* A collection would run the program's finalizers on our thread. So the collector's threshold is raised until one of
+ * leakwatch's own threads, which set off none, takes over. This is in C because compiling the bootstrap makes hundreds
+ * of objects. With `gc.disable`, we could not tell whether the program had called it too meanwhile. */
 #include "starter.h"
 
 /* More objects than `import leakwatch` makes, and a number that no program would choose. */

@@ -34,6 +34,7 @@ typedef struct {
 
 static PyInterpreterState *interpreter;
 static bool has_thread_state; /* of the newest thread */
+static unsigned latest_turn;  /* guarded by the GIL */
 
 /* Whoever asked holds a lock on the file for as long as it lives and waits. */
 static bool is_wanted(int file, struct stat *status) {
@@ -63,7 +64,7 @@ static bool take_request(const char *folder, Request *request) {
     return true;
 }
 
-/* The bootstrap's globals, as a borrowed reference. They are kept, so that later calls share its lock and compile nothing. */
+/* The bootstrap's globals, as a borrowed reference. Later calls reuse them, and so share its lock. */
 static PyObject *load_bootstrap(const char *source) {
     PyObject *kept = PyInterpreterState_GetDict(interpreter);
     PyObject *globals = kept ? PyDict_GetItemString(kept, source) : NULL;
@@ -97,6 +98,7 @@ static void *run_bootstrap(void *argument) {
     if (state) {
         PyEval_RestoreThread(state); /* which ends this thread, as it does a daemon thread, if Python is exiting */
         if (PyThreadState_EnterTracing) PyThreadState_EnterTracing(state);
+        unsigned turn = ++latest_turn;
         postpone_collections();
         const char *source = request->memory + CONTENT;
         int data_start = CONTENT + strlen(source) + 1;
@@ -104,7 +106,7 @@ static void *run_bootstrap(void *argument) {
         PyObject *view = run ? PyMemoryView_FromMemory(request->memory, request->size, WRITABLE) : NULL;
         if (view) Py_DecRef(PyObject_CallFunction(run, "NiN", view, data_start, new_resume_function()));
         PyErr_Clear();
-        resume_collections();
+        if (turn == latest_turn) resume_collections(); /* otherwise that is for the next request's thread to do */
         PyGILState_Release(PyGILState_UNLOCKED); /* deletes the state */
     }
     end_request(request);
