@@ -40,7 +40,9 @@ from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic
 from leakwatch.support.messages import say, wait_for_messages
+from leakwatch.transports import routes
 from leakwatch.transports.ray.connection import NamedActors
+from leakwatch.transports.requests import next_request
 
 ANSWER_LOOK_SECONDS = 0.02
 
@@ -84,8 +86,11 @@ class Attachment:
 
     def usage(self) -> RunAccounts:
         if (session := self.session) and self.is_running:
-            deadline, request = monotonic() + PATIENCE_SECONDS, session.collector.request + 1
-            watch_thread.submit(partial(self.boundary.run, session.ask))
+            deadline, request = (
+                monotonic() + PATIENCE_SECONDS,
+                next_request(session.collector.request),
+            )
+            watch_thread.submit(partial(self.boundary.run, session.ask, request))
             while self.is_running and unanswered(self._report, request) and monotonic() < deadline:
                 time.sleep(ANSWER_LOOK_SECONDS)
         return RunAccounts.of(self._report)
@@ -126,7 +131,9 @@ class Attachment:
             self._started_in = os.getpid()
             watch_thread.submit(partial(self.boundary.run, join))
             self._wait_for_threads()
-            if self._starts == 1 and self.session and gymnasium_workers.may_have_workers():
+            # A guest's thread is not the program's, which may be using the envs' pipes.
+            is_first = self._starts == 1 and not routes.is_guest()
+            if is_first and self.session and gymnasium_workers.may_have_workers():
                 ticket_for = self.session.collector.children.ticket_for
                 self.boundary.run_on_own_thread(gymnasium_workers.send_tickets, ticket_for)
         except BaseException:  # the program's own exception; the end hook will not be called

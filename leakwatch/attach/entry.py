@@ -124,6 +124,14 @@ def stop_agent() -> None:
     _stop_listening()
 
 
+def leave() -> None:
+    """After `leakwatch attach`. Neither this process nor its children wait for an invitation."""
+    global _agent, _has_other_watch, _is_switched_off
+    _agent, _has_other_watch, _is_switched_off = None, False, True
+    routes.offered = routes.upwards = None
+    _stop_listening()
+
+
 def switch_off() -> None:
     """The program has disabled its watch, so it expects no invitation, unless it is a run's worker."""
     global _is_switched_off
@@ -175,6 +183,8 @@ def _after_fork() -> None:
     global _agent, _has_other_watch
     if _importing_threads:
         _abandon_imports()
+    if routes.guest_in is not None:
+        leave()
     _agent, _has_other_watch = None, False
     routes.upwards, routes.far_link, routes.hosts_watch = routes.offered, None, False
     routes.far_refusals = None

@@ -1,4 +1,4 @@
-"""The watch that `leakwatch run` keeps itself, when its command is a shell, a launcher or the like."""
+"""The watch that a command keeps itself: `attach` always, and `run` for a shell, a launcher or the like."""
 
 from __future__ import annotations
 
@@ -42,9 +42,8 @@ class CommandWatch(Attachment):
     def folder(self) -> Path:
         return self._publisher.path
 
-    def begin(self, pid: int, identity: str | None, helper: int | None) -> None:
-        """`helper` is a child of ours that is no part of the run."""
-        self.subject = Subject(watched_pid=pid, watched_identity=identity, helper_pid=helper)
+    def begin(self, pid: int, identity: str | None) -> None:
+        self.subject = Subject(watched_pid=pid, watched_identity=identity)
         self.start()
 
     def close(self, status: int) -> tuple[Report, bool]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import click
 
 from leakwatch.outputs.phrases import plain
+from leakwatch.report import Report
 from leakwatch.settings import Options, Settings
 from leakwatch.support.progress_bars import line_start
 
@@ -32,6 +33,12 @@ class Failure(click.ClickException):
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+fail_on_leak_option = click.option(
+    "--fail-on-leak", is_flag=True, help="Exit with status 1 if it leaked, or ended still rising."
+)
+stop_option = click.option(
+    "--stop-before-limit", is_flag=True, help="Send Ctrl-C shortly before memory ends."
+)
 
 
 def settings_options(command: _Command) -> _Command:
@@ -53,6 +60,10 @@ def read_settings(given: dict[str, Any]) -> Settings:
         return Settings.read(cast(Options, {name: value or None for name, value in given.items()}))
     except ValueError as error:
         raise Failure(str(error)) from None
+
+
+def may_leak(report: Report) -> bool:
+    return report.verdict == "leak" or any(it.alive and it.rising for it in report.processes)
 
 
 def show(text: str, err: bool = False) -> None:

@@ -12,19 +12,24 @@ from typing import Any
 
 import click
 
-from leakwatch.cli.common import Failure, json_option, read_settings, settings_options
+from leakwatch.cli.common import (
+    Failure,
+    fail_on_leak_option,
+    json_option,
+    may_leak,
+    read_settings,
+    settings_options,
+    stop_option,
+)
 from leakwatch.cli.supervisor import exit_like
-from leakwatch.report import Report
 from leakwatch.startup.command import CommandError, original_environment, resolve
 from leakwatch.startup.unwatched import become, say_why
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="COMMAND is a module, as in `python -m`.")
-@click.option(
-    "--fail-on-leak", is_flag=True, help="Exit with status 1 if it leaked, or ended still rising."
-)
-@click.option("--stop-before-limit", is_flag=True, help="Send Ctrl-C shortly before memory ends.")
+@fail_on_leak_option
+@stop_option
 @settings_options
 @json_option
 @click.argument("program", metavar="COMMAND")
@@ -60,11 +65,7 @@ def run(
         say_why(error)
         become(command)
     status, found = watched.finish(as_json)
-    exit_like(1 if fail_on_leak and status == 0 and found and _may_leak(found) else status)
-
-
-def _may_leak(report: Report) -> bool:
-    return report.verdict == "leak" or any(it.alive and it.rising for it in report.processes)
+    exit_like(1 if fail_on_leak and status == 0 and found and may_leak(found) else status)
 
 
 def _variables(given: dict[str, Any]) -> dict[str, str]:

@@ -31,7 +31,6 @@ class Supervisor:
 
         If this raises, the command has not been started, and our signals are as they were.
         """
-        self.helper_pid: int | None = None
         try:
             self._process = self._start(command.words, environment)
         except OSError as error:
@@ -52,7 +51,6 @@ class Supervisor:
             on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, none may come
             undo.callback(signal.signal, signal.SIGCHLD, on_child)
             self._witness = undo.enter_context(contextlib.closing(_Witness()))
-            self.helper_pid = self._witness.pid
             prepare = partial(_as_if_started_directly, mask, on_child == signal.SIG_IGN)
             process = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
             undo.pop_all()

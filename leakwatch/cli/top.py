@@ -8,12 +8,11 @@ from pathlib import Path
 import click
 import psutil
 
-from leakwatch.analysis.usage.answers import unanswered
 from leakwatch.cli.common import Failure, show
 from leakwatch.cli.finding_runs import find_run, folder_of_process
 from leakwatch.outputs import text
-from leakwatch.outputs.phrases import first_few, plain
-from leakwatch.outputs.usage_now import RunAccounts, accounts
+from leakwatch.outputs.phrases import plain
+from leakwatch.outputs.usage_now import RunAccounts, usage_now
 from leakwatch.report import Report
 from leakwatch.run.asking import Asker
 
@@ -46,13 +45,6 @@ def top(target: str, as_json: bool) -> None:
     else:
         show(f"{plain(str(folder))}: {text.circumstances(report)}\n{usage_now(report)}")
     return None
-
-
-def usage_now(report: Report) -> str:
-    blocks = accounts(RunAccounts.of(report).usage, report.updated)
-    if not report.has_ended and (slow := unanswered(report, 1)):
-        blocks.append(plain(f"leakwatch: no answer from {first_few([it.name for it in slow])}"))
-    return "\n".join(blocks)
 
 
 def _folder_of(target: str) -> Path:

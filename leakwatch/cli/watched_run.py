@@ -58,7 +58,7 @@ class WatchedRun:
             close_inherited_descriptors(keeps_stdout=as_json or self._has_hook)
         with boundary:
             if self._watch:
-                self._watch.begin(self._supervisor.pid, identity, self._supervisor.helper_pid)
+                self._watch.begin(self._supervisor.pid, identity)
             else:
                 background.BackgroundThread(self._tell_if_silent).submit(lambda: None)
         status = self._supervisor.wait()

@@ -53,6 +53,15 @@ class RunAccounts:
         return dict(json.loads(self.to_json()))
 
 
+def usage_now(report: Report) -> str:
+    entries = RunAccounts.of(report).usage
+    blocks, known = accounts(entries, report.updated), {(it.node, it.pid) for it in entries}
+    slow = [it.name for it in report.processes if it.alive and (it.node, it.pid) not in known]
+    if slow and not report.has_ended:
+        blocks.append(plain(f"leakwatch: no answer from {first_few(slow)}"))
+    return "\n".join(blocks)
+
+
 def largest_first(entries: Sequence[Usage]) -> list[Usage]:
     """The largest process and the largest GPU come before the others."""
     ranked = sorted(entries, key=lambda it: (bool(it.device), -it.bytes))

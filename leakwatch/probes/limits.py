@@ -26,6 +26,9 @@ _THROTTLE = "cgroup memory.high"
 _INHERITED_LIMIT = re.compile(rb"(?m)^hierarchical_memory_limit (\d+)")
 _KILL_COUNT = re.compile(rb"(?m)^oom_kill (\d+)")
 
+# The process whose cgroup counts, if that is not this one.
+watched_pid: int | None = None
+
 
 class _Version(NamedTuple):
     """The names of the memory controller's files."""
@@ -178,7 +181,7 @@ def _cgroups(proc: Path) -> tuple[_Cgroup, ...]:
 def _find_cgroups(proc: Path) -> Iterator[_Cgroup]:
     """This process's memory cgroup and then its ancestors, since a limit on any of them applies."""
     paths = {}
-    for line in _lines(proc / "cgroup"):
+    for line in _lines(Path(f"/proc/{watched_pid}/cgroup") if watched_pid else proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)

@@ -57,6 +57,12 @@ def serve(link: Link, is_wanted: Callable[[], bool]) -> None:
             monitor.disarm()
 
 
+def wake() -> None:
+    """Has the agent look at once whether it is still wanted."""
+    if _last:
+        _last[1].sleeper.wake()
+
+
 def _monitor_for(told: Instructions, boundary: Boundary) -> Monitor:
     """A callback's next call goes on with what its last one knew."""
     global _last

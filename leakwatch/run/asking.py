@@ -29,10 +29,10 @@ class Asker:
     def read(self) -> Report:
         return as_it_stands(self._folder, read_report(self._folder))
 
-    def ask(self) -> None:
+    def ask(self, request: int = 0) -> None:
         """Raises OSError unless this user may write to the run's folder."""
         home = self._folder.parent if self._folder.name == ALL_RANKS else self._folder
-        request = next_request(max(self._request, read_request(home)))
+        request = request or next_request(max(self._request, read_request(home)))
         for folder in (home, *filter(is_held, siblings_in(home))):
             write_request(folder, request)
         self._request, self._asked_at = request, monotonic()

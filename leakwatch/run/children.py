@@ -31,8 +31,8 @@ READ_SECONDS = 0.7
 
 
 class ChildProcesses:
-    def __init__(self, departed: Departed, helper_pid: int | None) -> None:
-        self.descendants, self._departed = Descendants(helper_pid), departed
+    def __init__(self, departed: Departed, root: int | None) -> None:
+        self.descendants, self._departed = Descendants(root), departed
         self._spool: spool.Spool | None = None
         self._children: dict[int, Child] = {}
         self._awaiting_private_read: deque[Child] = deque()

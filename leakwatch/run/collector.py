@@ -44,7 +44,7 @@ class Collector:
     def __init__(self, monitor: Monitor, subject: Subject, boundary: Boundary) -> None:
         self._monitor, self._subject, self._attempt = monitor, subject, boundary.attempt
         self._departed = Departed()
-        self.children = ChildProcesses(self._departed, subject.helper_pid)
+        self.children = ChildProcesses(self._departed, subject.watched_pid)
         self._cluster = Cluster(self._departed)
         self.limits = LimitWatch(self.children)
         self.console = Console(

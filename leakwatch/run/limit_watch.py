@@ -115,8 +115,7 @@ class LimitWatch:
             processes,
             step if progress.counts_steps else None,
             step - steps_made,
-            bool(independent - {self._children.descendants.helper})
-            or any(it.rank is not None for it in here),
+            bool(independent) or any(it.rank is not None for it in here),
             limits.read_kill_count(count_file),
             count_file,
             self._children.spool_path,

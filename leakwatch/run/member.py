@@ -13,12 +13,11 @@ from leakwatch.transports.ray.connection import NamedActors
 
 
 class Subject(NamedTuple):
-    """What is watched under `leakwatch run`, where that is not simply this process."""
+    """What is watched under `leakwatch run` or `attach`, where that is not simply this process."""
 
     command: str | None = None  # which tells this one from a shell script's other programs
-    watched_pid: int | None = None  # a child that this process only waits for
+    watched_pid: int | None = None  # a process that this one only watches
     watched_identity: str | None = None
-    helper_pid: int | None = None  # a child of leakwatch's own
 
 
 class Member(Protocol):

@@ -142,7 +142,8 @@ class Publisher:
             self._device_blocks = saved_blocks.find(wanted) or self._device_blocks
         seconds = monotonic() - self._began
         is_brief = self._home and not self._rank and seconds < BRIEF_SECONDS
-        if not is_brief or report.findings or report.out_of_memory:
+        was_asked = any(each.request for each in report.usage)
+        if not is_brief or report.findings or report.out_of_memory or was_asked:
             step = progress.step if progress.counts_steps else None
             self._background.submit(partial(self._write, report, step), key="report")
 

@@ -30,7 +30,6 @@ from leakwatch.support.clock import monotonic
 from leakwatch.support.forks import register_at_fork
 from leakwatch.support.messages import wait_for_messages
 from leakwatch.transports import refusals, routes
-from leakwatch.transports.requests import next_request
 from leakwatch.transports.spool import SpoolLink, find_ancestors_spool
 
 # A report is made this often, and at once when this process's findings change or memory leaps.
@@ -234,7 +233,7 @@ class Session:
         collector, limits = self.collector, self.collector.limits
         with self._boundary:
             self._infer_steps()
-            self._answer()
+            self.ask()
             collector.instruct()
             if monotonic() >= self._next_tick or self._monitor.has_unread_first_step:
                 self._next_tick = monotonic() + REPORT_SECONDS  # in case the tick raises
@@ -251,15 +250,12 @@ class Session:
         due = min(self._next_tick, limits.next_look)
         return min(due - monotonic(), INSTRUCT_SECONDS if is_hurried else math.inf)
 
-    def ask(self) -> None:
-        """For the program itself, which needs no file to ask."""
-        self._answer(next_request(self.collector.request))
-
-    def _answer(self, request: int = 0) -> None:
-        """While answers are on their way, reports follow each other closely."""
+    def ask(self, request: int = 0) -> None:
+        """Takes up this request, or a new one in the run's folder. While answers are on their way,
+        reports follow each other closely."""
         collector = self.collector
         request = max(request, *(each.request for each in publishers_of(self.members)), 0)
-        if is_new := request > collector.request:
+        if is_new := bool(self.members) and request > collector.request:
             collector.ask(request)
         is_due = monotonic() >= self._next_report - REPORT_SECONDS + ANSWERS_SECONDS
         if is_new or (is_due and collector.awaits_answers):
@@ -298,7 +294,7 @@ class Session:
             publisher.on_request = watch_thread.sleeper.wake
             is_over = all(each is leaving for each in self.members if each.publisher is publisher)
             publisher.publish(finished if is_over else report, monitor.progress, counts, stats)
-            if collector.children.size and not startup.is_supervised():
+            if collector.children.size and not (startup.is_supervised() or routes.is_guest()):
                 collector.children.note_folder(publisher.path)
         for publisher in publishers[:1]:
             collector.children.publish_folder(publisher.whole_path)
@@ -327,6 +323,8 @@ def _when_idle() -> float | None:
 
 
 def _forget_in_child() -> None:
+    if Session.latest and routes.guest_in is not None:  # nobody would put them back later
+        Session.latest._imported_steps.restore()
     Session.current = Session.latest = None
 
 

@@ -57,6 +57,10 @@ def what_python_runs(arguments: Sequence[str]) -> str:
     return ""
 
 
+def program_name(arguments: Sequence[str]) -> str:
+    return what_python_runs(arguments)[:40] or "python"
+
+
 def _letter_with_value(word: str) -> tuple[str, str]:
     """The first letter that takes a value in an option such as "-um", and what follows it."""
     at = next((at for at, each in enumerate(word) if each in "cmWX" and word[1] != "-"), len(word))

@@ -34,6 +34,7 @@ class StopSignal:
 
     def __init__(self, folder: Path, on_stop: Callable[[], None]) -> None:
         self._path, self._on_stop, self._since = folder / ".leakwatch.stop", on_stop, timestamp()
+        self._is_closed = False
         self._background = BackgroundThread(self._look)  # the disk may hang
         self._background.submit(lambda: None)
 
@@ -41,6 +42,9 @@ class StopSignal:
         """Waits for the disk, since this process may be gone soon after."""
         self._background.submit(self._write)
         self._background.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
@@ -52,4 +56,4 @@ class StopSignal:
             if float(read_plain(self._path)) > self._since:  # otherwise an earlier job's
                 self._on_stop()
                 return None
-        return LOOK_SECONDS
+        return None if self._is_closed else LOOK_SECONDS

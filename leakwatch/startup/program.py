@@ -34,6 +34,10 @@ class ProgramWatch(Attachment):
                     self.stop_signal.give()
                 interrupt_main_thread()
 
+    def stop_with_other_ranks(self, rank: ranks.Rank | None) -> None:
+        if rank and self.publisher and self.settings.stop_before_limit:
+            self.stop_signal = StopSignal(self.publisher.job_path, self.hear_another_rank_stops)
+
     def hear_another_rank_stops(self) -> None:
         if not self.should_stop:
             self.should_stop = True
@@ -50,6 +54,10 @@ def _call_by_name(name: str, folder: str, finding: Finding) -> None:
     hook(finding)
 
 
+def subfolder_name() -> str:
+    return re.sub(r"[^\w.-]", "-", startup.program_name(sys.orig_argv[1:]))
+
+
 def watch_program(note: str | None) -> None:
     """With a `note`, it keeps the run's folder in that file. Otherwise it is one part of a job."""
     hook = read_variable("LEAKWATCH_ON_FINDING")
@@ -59,10 +67,10 @@ def watch_program(note: str | None) -> None:
     if not note:
         # The job has gone on to another program, so an earlier one's failure has not ended it.
         refusals.clear(find_ancestors_spool())
-        name = startup.what_python_runs(sys.orig_argv[1:])[:40] or "python"
+        name = startup.program_name(sys.orig_argv[1:])
         folder = Path(os.environ[startup.JOB_FOLDER])
         with watch.boundary:
-            publisher = Publisher(folder, rank, watch.boundary, re.sub(r"[^\w.-]", "-", name))
+            publisher = Publisher(folder, rank, watch.boundary, subfolder_name())
             watch.given_publisher, watch.subject = publisher, Subject(None if rank else name)
     watch.start()
     os.environ.pop(startup.SPOOL, None)  # that of a launcher above it
@@ -71,8 +79,7 @@ def watch_program(note: str | None) -> None:
     if not watch.publisher:
         return
     os.environ[startup.JOB_FOLDER] = str(watch.publisher.job_path)
-    if rank and watch.settings.stop_before_limit:
-        watch.stop_signal = StopSignal(watch.publisher.job_path, watch.hear_another_rank_stops)
+    watch.stop_with_other_ranks(rank)
     if note:
         watch.publisher.on_new_folder = write_note = partial(_write_note, note)
         with watch.boundary:

@@ -49,6 +49,7 @@ def _unpatched_thread_module() -> Any:
 _unpatched = _unpatched_thread_module()
 _start_new_thread = _unpatched.start_new_thread
 get_ident: Callable[[], int] = _unpatched.get_ident
+Lock = _thread.LockType
 new_lock: Callable[[], _thread.LockType] = _unpatched.allocate_lock
 
 

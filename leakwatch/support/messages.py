@@ -17,6 +17,7 @@ from leakwatch.support.progress_bars import is_console, is_stdout, on_its_own_li
 log = logging.getLogger("leakwatch")
 _background = BackgroundThread()
 wait_for_messages = _background.wait
+muted_in: int | None = None  # the pid of a process for which `leakwatch attach` speaks
 
 
 class _Fallback(logging.Handler):
@@ -127,4 +128,5 @@ def say(level: int, text: str, fault: BaseException | None = None) -> None:
                     )
             log.handle(log.makeRecord(log.name, level, __file__, 0, "%s", (text,), details))
 
-    _background.submit(emit, key=text)
+    if muted_in != os.getpid():
+        _background.submit(emit, key=text)

@@ -37,6 +37,7 @@ offered: str | None = None  # the spool that its children report to
 far_link: Link | None = None  # to a collector that may be on another host; it replaces `upwards`
 far_refusals: Callable[[DeviceRefusal], None] | None = None  # tells it of a failure on a GPU
 hosts_watch = False  # while the program has a watch of its own here, which sends the snapshots
+guest_in: int | None = None  # this process's pid, while `leakwatch attach` has a watch in it
 
 
 class Ticket:
@@ -53,6 +54,8 @@ class Ticket:
 def offer(spool: str | None) -> None:
     """Tells every child that is started from now on to report to `spool`."""
     global offered
+    if is_guest():
+        return
     offered = spool
     # Private, but copied into each Process and pickled with it on every supported Python.
     config = sys.modules["multiprocessing"].current_process()._config
@@ -60,6 +63,10 @@ def offer(spool: str | None) -> None:
         config[_CONFIG_KEY] = Ticket("expect", spool)
     else:
         config.pop(_CONFIG_KEY, None)
+
+
+def is_guest() -> bool:
+    return guest_in == os.getpid()
 
 
 def reports_upwards() -> bool:

@@ -148,7 +148,11 @@ class UsageSurvey:
 
     def _kept_by(self, library: str, size: int) -> Use:
         assert self.native
-        kept = [at for at, keeper in self.native.keepers.items() if keeper == library and at not in self._owners]
+        kept = [
+            at
+            for at, keeper in self.native.keepers.items()
+            if keeper == library and at not in self._owners
+        ]
         return Use(size, None, f"native memory that {library} keeps", self._sites(kept))
 
     def _sites(self, addresses: Iterable[int], holder: str = "") -> tuple[Site, ...]:

@@ -63,7 +63,7 @@ class _Entrance:
         self._request, self._argument, self._main_thread_id = request, argument, main_thread_id
         self._module, _, self._function = function.partition(":")
         self._python, self._version, self._files = python, version, files
-        self._resume_collections = resume_collections
+        self._resume_collections, self._has_loaded_leakwatch = resume_collections, False
         self._guard, self._is_done = _ImportGuard(), _thread.allocate_lock()
 
     def enter(self) -> None:
@@ -88,6 +88,7 @@ class _Entrance:
         _import_threading(self._main_thread_id)
         if not uses_its_own:
             _import_from("leakwatch", self._files["leakwatch"])
+            self._has_loaded_leakwatch = True
 
     def _finish(self) -> None:
         function = None
@@ -108,6 +109,8 @@ class _Entrance:
             self._request[STATE] = STARTED
         else:
             function = None
+            if self._has_loaded_leakwatch:  # which has begun to listen for an invitation
+                _import("leakwatch.attach.entry").leave()
         self._is_done.release()  # the request's memory may go now
         try:
             if function:

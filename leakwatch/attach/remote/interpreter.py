@@ -94,7 +94,7 @@ def check_is_running(process: Process, runtime: int, layout: Layout) -> None:
     if process.pointer(runtime + layout.finalizing):
         raise CannotEnter(f"Process {process.pid} is exiting.")
     if not process.integer(runtime + layout.initialized):
-        raise CannotEnter(f"Python has not started yet in process {process.pid}. Try again.")
+        raise NotPython(f"Python has not started yet in process {process.pid}. Try again.")
 
 
 def _unsupported(process: Process, what: str) -> CannotEnter:

@@ -12,6 +12,7 @@ PyAPI_FUNC(Py_ssize_t) _PyDict_SizeOf(PyDictObject *dict);
 /* Longer containers are copied last, so that a data set cannot use up the time. */
 #define LONG_CONTAINER 100000
 #define LARGE_BUFFER_BYTES (256 * 1024)
+#define CONTAINERS (Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_DICT_SUBCLASS)
 #define MOST_POINTER_WORDS 16
 /* Millions of objects may point to one block, but its owner is among the first. */
 #define MOST_POINTERS_TO_BLOCK 16
@@ -116,14 +117,24 @@ static inline void note_sample(Copy *copy, size_t node, uintptr_t address, bool 
     if (hit) *hit = (Hit){number, (uint32_t)node, is_the_object};
 }
 
+/* A string's class gives the size of its largest form, which few strings have. */
+static Py_ssize_t fixed_bytes(PyObject *object) {
+    if (!PyUnicode_CheckExact(object) || !PyUnicode_IS_COMPACT(object)) return Py_TYPE(object)->tp_basicsize;
+    return 1 + (Py_ssize_t)(PyUnicode_IS_COMPACT_ASCII(object) ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject));
+}
+
+/* Python's allocator rounds a block up to this. */
+static size_t as_allocated(size_t bytes) { return (bytes + 15) / 16 * 16; }
+
 /* The size of the object itself, and of a container's table of entries. */
 static size_t own_bytes(PyObject *object, const Type *type, const Figures *figures) {
     size_t bytes = type->header_bytes + (size_t)type->type->tp_basicsize;
     if (PyList_Check(object)) return bytes + 8 * (size_t)Py_MAX(((PyListObject *)object)->allocated, 0);
     if (PyDict_Check(object)) return type->header_bytes; /* `expand_one` adds the rest */
     if (figures->length <= 0) return bytes;
+    if (PyAnySet_Check(object)) return bytes + (((PySetObject *)object)->mask < PySet_MINSIZE ? 0 : sizeof(setentry) * (size_t)(((PySetObject *)object)->mask + 1));
     if (type->layout && type->layout->kind == TYPED_ARRAY) return bytes + (size_t)(figures->length * typed_array_item_bytes(object));
-    return bytes + (size_t)figures->length * (type->layout || PyTuple_Check(object) ? 8 : 40);
+    return bytes + (size_t)figures->length * 8;
 }
 
 static inline size_t counted(Copy *copy, const void *address, size_t bytes) {
@@ -136,12 +147,12 @@ static size_t counted_like(Copy *copy, const void *address, size_t bytes) { retu
 /* What the kernel counts of an object and its buffer. */
 static size_t counted_bytes(Copy *copy, PyObject *object, const Type *type, const Figures *figures, bool owns_buffer) {
     size_t bytes = own_bytes(object, type, figures), buffer = owns_buffer ? (size_t)figures->buffer_bytes : 0;
-    if (type->is_plain || PyTuple_Check(object)) return counted(copy, object, bytes + buffer);
+    if (type->is_plain || PyTuple_Check(object)) return counted(copy, object, as_allocated(bytes + buffer));
     if (PyList_Check(object)) {
         size_t items = bytes - type->header_bytes - (size_t)type->type->tp_basicsize;
-        return counted_like(copy, object, bytes - items) + counted(copy, ((PyListObject *)object)->ob_item, items);
+        return counted_like(copy, object, as_allocated(bytes - items)) + counted(copy, ((PyListObject *)object)->ob_item, items);
     }
-    if (!figures->data) return counted_like(copy, object, bytes + buffer);
+    if (!figures->data) return counted_like(copy, object, as_allocated(bytes + buffer));
     PageBytes taken = pages_take(&copy->pages, figures->data, figures->on_device ? 0 : buffer + figures->borrowed_bytes);
     if (taken.own || taken.shared) {
         Buffer *row = taken.shared ? add_row(copy, &copy->shared, sizeof *row) : column_add(&copy->buffers, sizeof *row);
@@ -198,7 +209,7 @@ static inline Py_ssize_t bytes_to_share(Copy *copy, PyObject *object) {
         return ((PyTypeObject *)object)->tp_flags & Py_TPFLAGS_HEAPTYPE ? -1 : 0;
     if (!type->is_plain) return -1;
     Py_ssize_t bytes = Py_MAX(figures_of(object, type->layout).buffer_bytes, 0);
-    return bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)object) ? -1 : bytes + type->type->tp_basicsize;
+    return bytes >= LARGE_BUFFER_BYTES || sample_at(copy, (uintptr_t)object) ? -1 : bytes + fixed_bytes(object);
 }
 
 /* malloc's blocks are aligned, and lie in the main heap or among the mappings, which are far higher. */
@@ -221,7 +232,7 @@ static inline bool absorb(Copy *copy, const Reference *reference) {
     Py_ssize_t bytes = bytes_to_share(copy, reference->child);
     if (PyLong_CheckExact(reference->child)) note_handle(copy, reference);
     if (bytes <= 0) return bytes == 0;
-    size_t whole = copy->pages.flags.buf ? counted_like(copy, reference->child, (size_t)(bytes + 15) / 16 * 16) : (size_t)bytes;
+    size_t whole = copy->pages.flags.buf ? counted_like(copy, reference->child, as_allocated((size_t)bytes)) : (size_t)bytes;
     if (reference->parent != copy->absorbing) settle_absorbed(copy);
     copy->absorbing = reference->parent;
     copy->absorbed_bytes += (double)whole / (double)Py_REFCNT(reference->child);
@@ -274,6 +285,16 @@ static void prefetch_ahead(const Copy *copy) {
     for (uint32_t line = 0; entries && line < Py_MIN(2 + near->length / 4, 6); line++) __builtin_prefetch(entries + 64 * line);
 }
 
+static void expand_object(Copy *copy, PyObject *object, bool is_from_lists, const Layout *layout) {
+    __attribute__((unused)) size_t before = copy->visits;
+    each_child(object, is_from_lists, layout, add_reference, copy);
+#if PY_VERSION_HEX >= 0x030B0000
+    /* Such an instance has no dict, but an array with a word for each attribute and two more. */
+    if (copy->pages.flags.buf && Py_TYPE(object)->tp_flags & Py_TPFLAGS_MANAGED_DICT && !PyType_FastSubclass(Py_TYPE(object), CONTAINERS))
+        ITEMS(copy->nodes, Node)[copy->expanded].bytes += (float)counted_like(copy, object, as_allocated(8 * Py_MIN(copy->visits - before + 1, 32)));
+#endif
+}
+
 static void expand_one(Copy *copy) {
     Node *node = &ITEMS(copy->nodes, Node)[copy->expanded];
     void *object = (void *)(uintptr_t)node->address;
@@ -284,7 +305,7 @@ static void expand_one(Copy *copy) {
         note_sample(copy, copy->expanded, ((uintptr_t *)object)[word], false);
     if (node->type == LOCALS_TYPE) frame_each_local(object, add_reference, copy);
     else if (node->type == TEMPORARIES_TYPE) frame_each_temporary(object, add_reference, copy);
-    else each_child(object, node->flags & FROM_LISTS, type->layout, add_reference, copy);
+    else expand_object(copy, object, node->flags & FROM_LISTS, type->layout);
 }
 
 /* Writes the edges of every node that has none yet, and then of the nodes that those edges reach. */

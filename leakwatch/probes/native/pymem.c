@@ -17,7 +17,7 @@ static PyMemAllocatorEx pristine, below_memory, below_objects;
 static PyObjectArenaAllocator below_arenas;
 static size_t largest_pooled; /* 0 unless we wrap pymalloc directly */
 static size_t largest_passed; /* the same, or 0 while every block must be seen */
-static bool reached;
+static bool reached, are_arenas_wrapped;
 static int working_threads; /* how many of our threads are not asleep */
 
 /* The fast path. A small block comes from pymalloc's arenas, so no inner hook can count it again. */
@@ -119,7 +119,8 @@ void pymem_wrap(void) {
     STORE(armed, false); /* a trace in progress has missed calls */
     const char *name = _PyMem_GetCurrentAllocatorName();
     largest_passed = largest_pooled = name && !strcmp(name, "pymalloc") ? LARGEST_POOLED : 0;
-    if (!below_arenas.alloc) { /* never unwrapped, since arenas are rarely allocated */
+    if (!are_arenas_wrapped) {
+        are_arenas_wrapped = true;
         PyObject_GetArenaAllocator(&below_arenas);
         PyObject_SetArenaAllocator(
             &(PyObjectArenaAllocator){below_arenas.ctx, allocate_arena, below_arenas.free});
@@ -135,6 +136,11 @@ void pymem_unwrap(void) {
     if (top.malloc != below_objects_malloc || LOAD(armed) || working_threads || is_listening) return;
     PyMem_SetAllocator(PYMEM_DOMAIN_MEM, &below_memory);
     PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &below_objects);
+    PyObjectArenaAllocator top_of_arenas;
+    PyObject_GetArenaAllocator(&top_of_arenas);
+    if (top_of_arenas.alloc != allocate_arena) return;
+    PyObject_SetArenaAllocator(&below_arenas);
+    are_arenas_wrapped = false;
 }
 
 /* The wrappers stay in place while one of our threads works, to keep it from triggering a collection. */
