@@ -42,6 +42,7 @@ SUITES = {
     "gpu": "gpu.suite:gpu",
     "gpu-advice": "gpu.advice.suite:gpu_advice",
     "gpu-cost": "cost:gpu_cost",
+    "attach": "attach.scenarios:attach",
     "peers": "peers:peers",
     "harmless": "harmless.suite:harmless",
     "stress": "stress.suite:stress",
