@@ -270,6 +270,7 @@ class Monitor:
     def answer(self, request: int) -> None:
         """Takes an account of what takes the memory, unless that request has had one."""
         if request > self._accounts.request:
+            self._read_device_peaks()  # which notices a device that is new since the last reading
             self._take_account(partial(self._accounts.answer, request))
 
     def account_if_due(self) -> None:

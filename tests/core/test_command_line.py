@@ -247,6 +247,6 @@ def test_a_damaged_run_gets_its_page_or_one_line_and_never_a_traceback(random, v
     assert result.exit_code == 0 or (result.exit_code, result.stderr.count("\n")) == (2, 1)
 
 
-@pytest.mark.parametrize("name", ["run", "check-env", "report"])
+@pytest.mark.parametrize("name", ["run", "check-env", "report", "top", "attach"])
 def test_help(name):
     assert "--json" in CliRunner().invoke(main, [name, "--help"]).stdout

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import trial
 from benchmarks.catalog import KIB, Scenario
+from leakwatch.run.asking import Asker
 from leakwatch.transports.ray.cluster import RAY_CLIENT
 from tests.programs import run, start
 
@@ -37,7 +38,14 @@ def test_one_of_three_older_actors_leaks_on_a_second_node():
     with start(case.script, *case.arguments, "--seconds=900") as program:
         program.until(has_judged(*names))
         report = program.until(lambda report: trial.mark(case, report) == [])
+        Asker(program.folder).ask()
+        usage = program.until(lambda it: {*names} <= {each["process"] for each in it["usage"]})[
+            "usage"
+        ]
     (finding,) = leaks(report)
+    (account,) = (each for each in usage if each["pid"] == finding["pid"])
+    assert account["node"] == finding["node"]
+    assert any(finding["holder"] == use["holder"] for use in account["uses"]), account
     assert finding["node"] not in (None, living(report)["main"]["node"])
     assert sorted(living(report)[name]["verdict"] for name in names) == ["leak", "stable", "stable"]
     pids = [each["pid"] for each in report["processes"]]

@@ -134,6 +134,18 @@ def test_jaxs_arrays(leaks):
 
 
 @has_jax
+def test_what_takes_jaxs_pool_now():
+    source = """
+    kept = [jnp.full((4096, 4096), number, "float32") for number in range(3)]
+    with leakwatch.LeakWatch() as watch:
+        (device,) = (each for each in watch.usage() if each.device)
+    (use,) = (each for each in device.uses if each.holder == "kept")
+    assert (use.bytes, device.bytes) == (3 * 64 * 2**20, sum(it.bytes for it in device.uses)), device
+    """
+    run(JAX + source, **SMALL_POOL)
+
+
+@has_jax
 def test_jaxs_pool_runs_out():
     source = """
     with leakwatch.LeakWatch():

@@ -58,9 +58,10 @@ class UsageSurvey:
         # A model's weights are also in its optimizer, often by a shorter path.
         self._tree = tree = HeapTree(copy, is_final=True, comes_later=is_optimizer)
         self._lines, self._blocks = lines, blocks
+        # An array and the mapping beneath it have one address. The first has nearly all the pages.
         self._mapped = {
             address ^ (2**64 - 1): (tree.ranks[node], size)
-            for address, node, size in struct.iter_unpack("QQQ", copy.shared_buffers)
+            for address, node, size in reversed([*struct.iter_unpack("QQQ", copy.shared_buffers)])
         }
         self._owners = owners_of_samples(tree)
         self.native = self._weigh_native(weigh) if weigh else None
@@ -218,7 +219,8 @@ def _is_whole(node: PathNode) -> bool:
     largest = max(node.children, key=lambda child: child.contents.bytes, default=None)
     if largest is None or is_module(node.type):
         return True
-    is_private = largest.label.startswith("._") and node.type.owner == "library"
+    is_librarys = node.type.is_instance and node.type.owner == "library"
+    is_private = is_librarys and largest.label.startswith("._")
     is_chain = node.type.is_instance and largest.type == node.type
     return is_private or is_chain or (largest.label.startswith("<") and node.type.is_instance)
 
