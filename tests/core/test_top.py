@@ -27,8 +27,7 @@ DATA = """
         def __init__(self):
             self.images = np.ones((10_000, 1024))
     def idle():
-        while True:
-            time.sleep(0.05), [0] * 100
+        time.sleep(10**6)
 """
 IMAGES_BYTES = 10_000 * 1024 * 8
 LEVEL = (

@@ -224,9 +224,15 @@ static void *watch(void *number) {
 
 /* No thread is started during a fork: this may be the child, in another library's fork handler. */
 void recorder_wake(void) {
-    if (!is_forking() && !EXCHANGE(has_thread, true) && !thread_start(&thread, watch, (void *)(uintptr_t)LOAD(recording)))
-        STORE(has_thread, false);
+    if (!is_forking() && !EXCHANGE(has_thread, true)) {
+        if (thread_start(&thread, watch, (void *)(uintptr_t)LOAD(recording))) invitation_await();
+        else STORE(has_thread, false);
+    }
     announce(&alarms, LOAD(alarms) + 1);
+}
+
+void recorder_wake_if_grown(void) {
+    if (!LOAD(has_thread) && LOAD(coarse_table.slots) && read_sizes().anonymous > LOAD(older) + WAKING_BYTES / 2) recorder_wake();
 }
 
 void recorder_notice_rise(double table_bytes) {

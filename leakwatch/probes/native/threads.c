@@ -52,10 +52,8 @@ static void add_room_for_calls(PyThreadState *state, int calls) {
 #endif
 }
 
-static void *run_function(void *function) {
-    thread_begin();
-    PyGILState_STATE gil = PyGILState_Ensure();
-    FETCH_ADD(waiting_for_gil, -1);
+/* Needs the GIL, and takes over the reference to the function. */
+static void call_unseen(PyObject *function) {
     /* The program's profiler, debugger and recursion limit apply to every thread, so exempt this one. */
     PyThreadState *state = PyThreadState_Get();
     state->tracing++; /* as if inside a trace function, so that no events are sent */
@@ -68,9 +66,30 @@ static void *run_function(void *function) {
     pymem_set_working(false);
     add_room_for_calls(state, -OWN_CALL_DEPTH);
     state->tracing--;
+}
+
+static void *run_function(void *function) {
+    thread_begin();
+    PyGILState_STATE gil = PyGILState_Ensure();
+    FETCH_ADD(waiting_for_gil, -1);
+    call_unseen(function);
     PyGILState_Release(gil);
     thread_end();
     return NULL;
+}
+
+/* It counts itself before it looks, so either it sees the exit, or the exit waits for it. */
+void become_python_thread(PyObject *(*choose_function)(void)) {
+    FETCH_ADD(waiting_for_gil, 1);
+    if (LOAD_IN_ORDER(is_exiting)) {
+        FETCH_ADD(waiting_for_gil, -1);
+        return;
+    }
+    PyGILState_STATE gil = PyGILState_Ensure();
+    FETCH_ADD(waiting_for_gil, -1);
+    PyObject *function = choose_function();
+    if (function) call_unseen(function);
+    PyGILState_Release(gil);
 }
 
 /* The new thread belongs to the main interpreter, so the function must too. */
@@ -107,7 +126,7 @@ PyObject *own_footprint(PyObject *self, PyObject *unused) {
 /* Runs at exit. After the interpreter has gone, a new thread of ours would crash as it asks for the GIL, and so would a
  * hook that is reading a daemon thread's frames. */
 static PyObject *prepare_for_exit(PyObject *self, PyObject *unused) {
-    is_exiting = true;
+    STORE_IN_ORDER(is_exiting, true);
     stop_reading_frames();
     WITHOUT_GIL(wait_until_zero(&waiting_for_gil); wait_for_accesses());
     Py_RETURN_NONE;
