@@ -42,6 +42,7 @@ SUITES = {
     "gpu": "gpu.suite:gpu",
     "gpu-advice": "gpu.advice.suite:gpu_advice",
     "gpu-cost": "cost:gpu_cost",
+    "top": "top:top",
     "attach": "attach.scenarios:attach",
     "peers": "peers:peers",
     "harmless": "harmless.suite:harmless",
