@@ -16,7 +16,7 @@ from leakwatch.attach.remote.call import Call
 from leakwatch.attach.remote.errors import CannotEnter, NotPython
 from leakwatch.attach.remote.interpreter import find_interpreter
 from leakwatch.model.codec import to_plain
-from leakwatch.probes import liveness, procfs
+from leakwatch.probes import exits, liveness, procfs
 from leakwatch.support.clock import monotonic
 from leakwatch.transports.spool import published_spool
 
@@ -49,15 +49,21 @@ class Entrance:
     def is_blocked(self) -> bool:
         return self.is_waiting and monotonic() - self._called_at > BLOCKED_SECONDS
 
+    @property
+    def has_other_watch(self) -> bool:
+        """Its own, or that of an earlier command, which may yet end."""
+        return not (self.is_entered or self.is_waiting) and published_spool(self.pid) is not None
+
     def enter(self, orders: Orders, is_under_a_program: bool) -> None:
         self.is_tried = True
         try:
             interpreter = find_interpreter(self.pid)
             self.is_python = True
-            if published_spool(self.pid) or startup.is_launcher(_arguments(self.pid)):
+            if startup.is_launcher(_arguments(self.pid)):
                 return
             self.is_program = not is_under_a_program
             if self.is_program:
+                exits.follow(self.pid)
                 _let_write(self.pid, Path(orders.folder))
             text = json.dumps(to_plain(orders._replace(is_program=self.is_program)))
             self._call, self._called_at = Call(interpreter, GUEST, text), monotonic()
@@ -102,7 +108,9 @@ class Entrances:
             # It may have run Python in its own place since, or that may have finished starting.
             may_be_python_now = isinstance(each.refusal, NotPython) and _runs_python(each.pid)
             if each.enter_at <= now and (not each.is_tried or may_be_python_now):
-                above = filter(None, map(self.by_pid.get, procfs.ancestors(each.pid)))
+                above = list(filter(None, map(self.by_pid.get, procfs.ancestors(each.pid))))
+                if any(it.has_other_watch for it in (each, *above)):
+                    continue
                 name = startup.program_name(_arguments(each.pid))
                 orders = self._orders._replace(name=None if each.pid == self._root else name)
                 each.refusal = None

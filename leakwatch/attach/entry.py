@@ -183,13 +183,11 @@ def _after_fork() -> None:
     global _agent, _has_other_watch
     if _importing_threads:
         _abandon_imports()
-    if routes.guest_in is not None:
-        leave()
     _agent, _has_other_watch = None, False
     routes.upwards, routes.far_link, routes.hosts_watch = routes.offered, None, False
     routes.far_refusals = None
     _start_recorder(routes.offered)
-    _listen()
+    _stop_listening() if _is_switched_off else _listen()  # a thread of ours may have been working
     if routes.offered and not AVAILABLE and (workers := sys.modules.get("multiprocessing.util")):
         # Only if it turns out to be one of multiprocessing's, rather than a bare fork.
         workers.register_after_fork(_after_fork, lambda _: expect(routes.offered))

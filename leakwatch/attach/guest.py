@@ -16,7 +16,7 @@ from pathlib import Path
 from leakwatch.attach import entry
 from leakwatch.attach.orders import Orders
 from leakwatch.model.codec import from_plain
-from leakwatch.probes import procfs, ranks, recorder
+from leakwatch.probes import liveness, procfs, ranks, recorder
 from leakwatch.process import agent
 from leakwatch.run.member import Subject
 from leakwatch.run.publisher import Publisher
@@ -26,8 +26,9 @@ from leakwatch.startup.program import ProgramWatch, subfolder_name
 from leakwatch.support import background, messages
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.extension import native
+from leakwatch.support.forks import register_at_fork
 from leakwatch.transports import routes
-from leakwatch.transports.spool import SpoolLink, published_spool
+from leakwatch.transports.spool import SpoolLink, owner_of, published_spool, remove
 
 # It looks this often whether it is still wanted.
 LOOK_SECONDS = 0.2
@@ -42,6 +43,8 @@ def serve(text: str) -> None:
         if not Session.current:  # the program may have just begun a watch of its own
             with _as_guest(), Boundary():
                 _watch_program(orders) if orders.is_program else _watch_worker(orders)
+        if liveness.exists(owner_of(orders.spool)) is False:  # the command was killed
+            remove(orders.spool)
 
 
 @contextlib.contextmanager
@@ -50,11 +53,20 @@ def _as_guest() -> Iterator[None]:
     try:
         yield
     finally:
-        routes.guest_in = messages.muted_in = None
         if not Session.current:
             entry.leave()
-            native.disarm()  # a forked child has its parent's hooks
+            native.disarm()
             recorder.stop()
+        routes.guest_in = messages.muted_in = None
+
+
+def _leave_child() -> None:
+    """The command may never enter a child, which then has no thread to take the hooks out later."""
+    if routes.guest_in is not None:
+        native.unhook_child()
+        recorder.stop()
+        entry.leave()
+        routes.guest_in = None
 
 
 def _watch_program(orders: Orders) -> None:
@@ -111,3 +123,6 @@ def _agent_reporting_to(spool: str) -> Iterator[None]:
         is_wanted, routes.upwards = False, None
         agent.wake()
         thread.wait()
+
+
+register_at_fork(after_in_child=_leave_child)

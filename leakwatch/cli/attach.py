@@ -58,12 +58,14 @@ def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **g
     from leakwatch.cli.attached_run import AttachedRun
 
     try:
-        folder, found = AttachedRun(pid, settings, duration, as_json).watch()
+        run = AttachedRun(pid, settings, duration, as_json)
+        folder, found = run.watch()
     except (OSError, ValueError) as error:
         raise Failure(str(error)) from None
     wait_for_messages()
     if as_json:
         click.echo(found.to_json())
     else:
-        show(f"{plain(str(folder))}: {text.circumstances(found)}\n{text.diagnosis(found)}")
+        circumstances = text.circumstances(found, run.status)
+        show(f"{plain(str(folder))}: {circumstances}\n{text.diagnosis(found)}")
     exit_like(int(fail_on_leak and may_leak(found)))

@@ -23,7 +23,7 @@ from leakwatch.cli.finding_runs import folder_of_process
 from leakwatch.outputs.console import Console
 from leakwatch.outputs.phrases import first_few, plain
 from leakwatch.outputs.usage_now import usage_now
-from leakwatch.probes import limits, liveness, procfs
+from leakwatch.probes import exits, limits, liveness
 from leakwatch.report import Report
 from leakwatch.run.asking import Asker
 from leakwatch.settings import Settings
@@ -46,7 +46,8 @@ class AttachedRun:
         self._pid, self._identity, self._settings = pid, liveness.identity_of(pid), settings
         self._ends_at, self._as_json = monotonic() + (seconds or math.inf), as_json
         self._is_interrupted = False
-        self._status: int | None = None
+        self.status: int | None = None  # negative for a signal; it may stay unknown
+        exits.follow(pid)
         self._heard: set[object] = set()  # the findings that `on_finding` has had
         self._told: set[str] = set()
         self._boundary = Boundary()
@@ -111,7 +112,8 @@ class AttachedRun:
                 self._follow(entrances, Asker(watch.folder), orders.request)
             self._wait_for_leaving(entrances)
         finally:
-            last, _ = watch.close(self._status or 0)
+            self._has_ended()
+            last, _ = watch.close(self.status or 0)
         self._call_hook(last)
         if liveness.exists(self._identity) is False:
             remove_spool_of(self._identity)
@@ -158,9 +160,9 @@ class AttachedRun:
             self._wait_until(self._has_ended, 5 * HURRIED_SECONDS if is_awaited else CALM_SECONDS)
 
     def _has_ended(self) -> bool:
-        """Its exit status can be read only until its parent has asked for it."""
-        if self._status is None:
-            self._status = procfs.read_exit_status(self._pid)
+        """Before Linux 6.15, its exit status can be read only until its parent has asked for it."""
+        if self.status is None:
+            self.status = exits.status_of(self._identity)
         return not self._goes_on
 
     def _wait_for_leaving(self, entrances: Entrances) -> None:

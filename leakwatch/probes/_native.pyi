@@ -15,6 +15,9 @@ def renew(interval_bytes: int, lease_seconds: float, /) -> bool:
 def disarm() -> None:
     """Drop the trace and take the hooks out."""
 
+def unhook_child() -> None:
+    """In a fork hook: drop the trace, and take the parent's hooks out of the import tables."""
+
 def search_new_libraries() -> None:
     """Look for the functions that a new library has brought, such as C++'s `new`, and hook them."""
 

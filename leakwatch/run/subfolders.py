@@ -10,6 +10,7 @@ from typing import NamedTuple
 from leakwatch.analysis.job import ranks_in
 from leakwatch.analysis.roster import Departed, ended
 from leakwatch.outputs.report_file import REPORT, read_report
+from leakwatch.probes import exits
 from leakwatch.report import OutOfMemory, Report
 from leakwatch.run.folder import state_of_run
 from leakwatch.run.killed_run import with_true_state
@@ -62,7 +63,8 @@ class Subfolders:
         if before and is_replaced and (before.findings or before.out_of_memory):
             self._replaced.add(before)
         if part and not part.has_ended and (is_unchanged or is_last):
-            last, part = part, with_true_state(folder, part)
+            status = exits.status_of(part.processes[0].identity)
+            last, part = part, with_true_state(folder, part, status)
             part = ended(part) if part.has_ended else part
             if part.out_of_memory and not last.out_of_memory:
                 self.untold_deaths.append(part.out_of_memory)

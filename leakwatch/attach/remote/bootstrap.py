@@ -63,7 +63,7 @@ class _Entrance:
         self._request, self._argument, self._main_thread_id = request, argument, main_thread_id
         self._module, _, self._function = function.partition(":")
         self._python, self._version, self._files = python, version, files
-        self._resume_collections, self._has_loaded_leakwatch = resume_collections, False
+        self._resume_collections = resume_collections
         self._guard, self._is_done = _ImportGuard(), _thread.allocate_lock()
 
     def enter(self) -> None:
@@ -73,6 +73,7 @@ class _Entrance:
             if not all(name in sys.modules for name in (*self._files, self._module)):
                 self._guard.begin()
                 _check_nothing_is_hidden()
+            self._guard.check_is_not_exiting()
             self._import_leakwatch()
             if not _import("leakwatch.support.background").start_thread(self._finish):
                 raise _Refusal("It is exiting, or may not start another thread.")
@@ -82,13 +83,15 @@ class _Entrance:
             self._guard.end()
 
     def _import_leakwatch(self) -> None:
+        file = self._files["leakwatch"]
         uses_its_own = "leakwatch" in sys.modules or self._python != PYTHON
         if uses_its_own:
-            _check_its_own_leakwatch(self._files["leakwatch"], self._version)
+            _check_its_own_leakwatch(file, self._version)
         _import_threading(self._main_thread_id)
-        if not uses_its_own:
-            _import_from("leakwatch", self._files["leakwatch"])
-            self._has_loaded_leakwatch = True
+        if "leakwatch" not in sys.modules:
+            self._guard.loads_leakwatch = True
+            _import("leakwatch") if uses_its_own else _import_from("leakwatch", file)
+            _stop_listening()
 
     def _finish(self) -> None:
         function = None
@@ -100,7 +103,9 @@ class _Entrance:
                     _import(name)
                 else:
                     _import_from(name, file)
-            function = getattr(_import(self._module), self._function)
+            module = _import(self._module)
+            self._guard.check_is_not_exiting()
+            function = getattr(module, self._function)
         except BaseException as error:  # noqa: BLE001 - it is told to whoever asked
             self._fail(error)
         _hide_from_threading()
@@ -109,8 +114,6 @@ class _Entrance:
             self._request[STATE] = STARTED
         else:
             function = None
-            if self._has_loaded_leakwatch:  # which has begun to listen for an invitation
-                _import("leakwatch.attach.entry").leave()
         self._is_done.release()  # the request's memory may go now
         try:
             if function:
@@ -133,6 +136,7 @@ class _ImportGuard:
 
     def __init__(self) -> None:
         self._threads: set[int] = set()
+        self.loads_leakwatch = self._has_held_up_exit = False
 
     def begin(self) -> None:
         self._threads.add(_thread.get_ident())
@@ -141,8 +145,16 @@ class _ImportGuard:
         # Python ends our thread as it exits, and would then wait for ever for an import lock of ours.
         self._is_importing = _thread.allocate_lock()
         self._is_importing.acquire()
-        self._at_exit = _functools.partial(self._is_importing.acquire, True, _EXIT_PATIENCE_SECONDS)
         atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        self._has_held_up_exit = True
+        self._is_importing.acquire(True, _EXIT_PATIENCE_SECONDS)
+
+    def check_is_not_exiting(self) -> None:
+        """Exit handlers that we register from now on would not run, and they make the exit safe."""
+        if self._has_held_up_exit or getattr(sys.modules.get("threading"), "_SHUTTING_DOWN", False):
+            raise _Refusal("It is exiting.")
 
     def cover_this_thread(self) -> None:
         if self._threads:
@@ -159,6 +171,8 @@ class _ImportGuard:
 
     def _abandon(self) -> None:
         """A forked child lacks our threads, and would wait for ever for a module that they had begun."""
+        if self.loads_leakwatch:
+            _stop_listening()
         locks = machinery._module_locks  # type: ignore[attr-defined]
         for name, reference in list(locks.items()):
             if (lock := reference()) and lock.owner in (
@@ -170,6 +184,12 @@ class _ImportGuard:
                 if getattr(spec, "_initializing", False):
                     _forget(name)
         self.end()
+
+
+def _stop_listening() -> None:
+    """`import leakwatch` hooks Python's allocator, to wait for an invitation from a run."""
+    if leave := getattr(sys.modules.get("leakwatch.attach.entry"), "leave", None):
+        leave()
 
 
 def _forget(module: str) -> None:

@@ -47,6 +47,12 @@ PyObject *disarm(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+PyObject *unhook_child(PyObject *self, PyObject *unused) {
+    close_trace();
+    patch_undo_in_child();
+    Py_RETURN_NONE;
+}
+
 PyObject *search_new_libraries(PyObject *self, PyObject *unused) {
     if (patch_has_unsearched_libraries()) WITHOUT_GIL(patch_new_libraries(true));
     Py_RETURN_NONE;
@@ -195,6 +201,7 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
     X(arm, METH_VARARGS) \
     X(renew, METH_VARARGS) \
     X(disarm, METH_NOARGS) \
+    X(unhook_child, METH_NOARGS) \
     X(search_new_libraries, METH_NOARGS) \
     X(start_thread, METH_O) \
     X(call_while_idle, METH_VARARGS) \

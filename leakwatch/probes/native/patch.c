@@ -11,7 +11,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "kernel.h"
+
 #define WANTED_BITS 12
+#define MOST_HOOKED 8192
 
 #ifdef __aarch64__
 #define IS_IMPORT(type) ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT)
@@ -28,6 +31,14 @@ static struct {
     size_t libraries;
 } patched;
 static unsigned long long searched_loads; /* when the real functions were last looked for */
+
+/* Each slot that has had a hook since the last time that all were removed, for `patch_undo_in_child`. */
+static struct {
+    void **slot;
+    const Redirect *to;
+    int protection; /* of its page, or 0 if that is writable */
+} hooked[MOST_HOOKED];
+static size_t hooked_count;
 
 static bool is_runtime(const Library *library) {
     return is_named(library, "libc.so") || is_named(library, "libstdc++.so") ||
@@ -137,6 +148,17 @@ static bool open_page_of(const Library *library, Pass *pass, void **slot) {
     return true;
 }
 
+static void note_hook(const Library *library, void **slot, const Redirect *to) {
+    uintptr_t page = (uintptr_t)slot & -(uintptr_t)getpagesize();
+    size_t at = 0;
+    while (at < hooked_count && hooked[at].slot != slot) at++;
+    if (at == MOST_HOOKED) return;
+    hooked[at].slot = slot;
+    hooked[at].to = to;
+    hooked[at].protection = page >= library->read_only_start && page < library->read_only_end ? protection_of(library, page) : 0;
+    if (at == hooked_count) STORE_IN_ORDER(hooked_count, at + 1);
+}
+
 static void write_slot(const Library *library, Pass *pass, void **slot, void *value) {
     if (open_page_of(library, pass, slot)) __atomic_store_n(slot, value, __ATOMIC_RELEASE);
 }
@@ -147,8 +169,9 @@ static void patch_variable(const Library *library, Pass *pass, void **slot) {
     if (protection_of(library, (uintptr_t)slot & -(uintptr_t)getpagesize()) & PROT_EXEC) return;
     for (const Redirect *to = redirects; to < redirects + redirect_count; to++) {
         void *old = to < pass->end ? *to->real : to->hook, *new = to < pass->end ? to->hook : *to->real;
-        if (*to->real && LOAD(*slot) == old && open_page_of(library, pass, slot))
-            __atomic_compare_exchange_n(slot, &old, new, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+        if (!*to->real || LOAD(*slot) != old || !open_page_of(library, pass, slot)) continue;
+        if (to < pass->end) note_hook(library, slot, to);
+        __atomic_compare_exchange_n(slot, &old, new, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
     }
 }
 
@@ -186,6 +209,7 @@ static void patch_table(const Library *library, Pass *pass, const ElfW(Rela) *en
             bool install = to < pass->end;
             if (value == (install ? *to->real : to->hook) ||
                 (install && unbound && !strcmp(unbound, to->name) && would_bind_to_real(library, pass, to))) {
+                if (install) note_hook(library, slot, to);
                 write_slot(library, pass, slot, install ? to->hook : *to->real);
                 if (install && is_named(library, "libstdc++.so")) hooks_note_runtimes_import(to->hook, library);
                 break;
@@ -210,6 +234,7 @@ static void patch_by_name(const Library *library, Pass *pass, LibraryRedirect *r
         if (!patch_serves_devices()) {
             if (value == to->hook) write_slot(library, pass, slot, *to->real);
         } else if ((*to->real || dl_iterate_phdr(find_definition, (void *)to)) && (value == *to->real || contains(library, value))) {
+            note_hook(library, slot, to);
             write_slot(library, pass, slot, to->hook);
         }
         STORE(redirect->is_in, LOAD(*slot) == to->hook);
@@ -280,7 +305,28 @@ void patch_for(const Table *table, bool is_wanted) {
     find_real_functions();
     patched.libraries = 0;
     patch_libraries();
+    if (!for_trace && !for_coarse_table) hooked_count = 0;
     pthread_mutex_unlock(&mutex);
+}
+
+/* Removes every hook in a child that has just been forked. It stays out of the loader, whose lock a thread of the
+ * parent's may have held. A slot's library may have been unloaded, so the kernel reads it first. */
+void patch_undo_in_child(void) {
+    size_t page_size = (size_t)getpagesize();
+    pid_t pid = getpid();
+    for_trace = for_coarse_table = false;
+    patched.libraries = 0;
+    for (LibraryRedirect *each = device_redirects; each->library; each++) each->is_in = false;
+    for (; hooked_count; hooked_count--) {
+        void **slot = hooked[hooked_count - 1].slot, *page = (void *)((uintptr_t)slot & -page_size), *value;
+        const Redirect *to = hooked[hooked_count - 1].to;
+        int protection = hooked[hooked_count - 1].protection;
+        if (!copy_own_memory(pid, &value, (uintptr_t)slot, sizeof value) || value != to->hook) continue;
+        if (protection && mprotect(page, page_size, protection | PROT_WRITE)) continue;
+        /* This fails, where a store would crash, if another tool has protected the page. */
+        syscall(SYS_process_vm_writev, (long)pid, &(struct iovec){to->real, sizeof value}, 1L, &(struct iovec){slot, sizeof value}, 1L, 0L);
+        if (protection) mprotect(page, page_size, protection);
+    }
 }
 
 /* New libraries are found by polling, since a hook on dlopen would break its caller's RUNPATH. A new one may be the C++

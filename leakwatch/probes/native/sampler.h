@@ -307,6 +307,7 @@ void hooks_claim_process(void);
 void note_shared_file(int descriptor);
 void patch_init(void);
 void patch_for(const Table *table, bool is_wanted);
+void patch_undo_in_child(void);
 void patch_new_libraries(bool may_allocate);
 bool patch_has_unsearched_libraries(void);
 bool patch_serves_coarse_table(void);
