@@ -45,6 +45,7 @@ SUITES = {
     "peers": "peers:peers",
     "harmless": "harmless.suite:harmless",
     "stress": "stress.suite:stress",
+    "attach-stress": "attach.stress:attach_stress",
 }
 
 

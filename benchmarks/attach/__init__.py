@@ -1,0 +1,1 @@
+"""`leakwatch attach` under stress, and beside `memray attach`."""
