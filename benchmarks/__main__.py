@@ -46,6 +46,7 @@ SUITES = {
     "harmless": "harmless.suite:harmless",
     "stress": "stress.suite:stress",
     "attach-stress": "attach.stress:attach_stress",
+    "attach-memray": "attach.memray_peer:attach_memray",
 }
 
 

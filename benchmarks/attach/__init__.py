@@ -1,1 +1,0 @@
-"""`leakwatch attach` under stress, and beside `memray attach`."""

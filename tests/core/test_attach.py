@@ -95,7 +95,9 @@ class Command:
 
     def wait_until_inside(self, *pids):
         def has_them(report):
-            return set(pids) <= {it["pid"] for it in report["processes"] if it["watched"] == "inside"}
+            return set(pids) <= {
+                it["pid"] for it in report["processes"] if it["watched"] == "inside"
+            }
 
         return self.wait_for_report(has_them)
 
@@ -112,7 +114,16 @@ class Command:
 @contextlib.contextmanager
 def attach(pid, *options, folder="logs", variables=os.environ):
     folder = Path(folder).absolute()
-    arguments = [sys.executable, "-m", "leakwatch", "attach", str(pid), "--log-dir", folder, *options]
+    arguments = [
+        sys.executable,
+        "-m",
+        "leakwatch",
+        "attach",
+        str(pid),
+        "--log-dir",
+        folder,
+        *options,
+    ]
     with (
         open(f"{folder}.output", "w") as output,
         open(f"{folder}.errors", "w") as errors,
@@ -151,7 +162,10 @@ def test_the_first_account_names_what_was_there_before():
 def test_a_leak_has_its_line_and_holder_and_reaches_the_hook_and_the_status():
     write("def note(finding): print(finding.holder, file=open('heard', 'a'))", "hooks.py")
     options = "--fail-on-leak", "--on-finding", "hooks:note", "--json"
-    with program(LEAKING.format(is_leaky=True)) as running, attach(running.pid, *options) as command:
+    with (
+        program(LEAKING.format(is_leaky=True)) as running,
+        attach(running.pid, *options) as command,
+    ):
         command.wait_for_report(lambda it: it["verdict"] == "leak" and it["findings"][0]["holder"])
         (finding,) = json.loads(command.interrupt(status=1))["findings"]
         assert running.end() == ""
@@ -353,7 +367,9 @@ def test_a_blocked_program_is_watched_from_outside_until_it_runs():
     with program("say('ready'); os.read(0, 1); loop()") as running:
         running.wait_until_blocked()
         with attach(running.pid) as command:
-            command.wait_for_text("from outside, with no lines or holders. Its main thread is blocked")
+            command.wait_for_text(
+                "from outside, with no lines or holders. Its main thread is blocked"
+            )
             running.send()
             command.wait_until_inside(running.pid)
             command.interrupt()
