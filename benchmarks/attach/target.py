@@ -123,7 +123,7 @@ class Preempted(TimeoutError):
 
 
 def signals():
-    """Each step is tried until it gets through. The handler raises once for each try."""
+    """A timer's handler raises once in each step, and each of those must be caught."""
     may_raise = False
 
     def handle(number, frame):
@@ -133,15 +133,20 @@ def signals():
             counts["raised"] += 1
             raise Preempted
 
+    def work_until_interrupted(seed):
+        """On Python 3.13, a `try` around this loop would miss what is raised at its jump back."""
+        nonlocal may_raise
+        may_raise = True
+        while may_raise:
+            compute(seed)
+            time.sleep(0.0001)
+
     signal.signal(signal.SIGALRM, handle)
     while True:
         for seed in range(10):
             signal.setitimer(signal.ITIMER_REAL, SIGNAL_SECONDS, SIGNAL_SECONDS)
             try:
-                may_raise = True
-                while may_raise:
-                    compute(seed)
-                    time.sleep(0.0001)
+                work_until_interrupted(seed)
             except Preempted:
                 counts["caught"] += 1
             signal.setitimer(signal.ITIMER_REAL, 0)

@@ -7,6 +7,7 @@ command enters those too, so that each has a thread which will take the watch ou
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from leakwatch.startup.program import ProgramWatch, subfolder_name
 from leakwatch.support import background, messages
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.extension import native
+from leakwatch.support.files import plain_opener
 from leakwatch.support.forks import register_at_fork
 from leakwatch.transports import routes
 from leakwatch.transports.spool import SpoolLink, owner_of, published_spool, remove
@@ -45,6 +47,17 @@ def serve(text: str) -> None:
                 _watch_program(orders) if orders.is_program else _watch_worker(orders)
         if liveness.exists(owner_of(orders.spool)) is False:  # the command was killed
             remove(orders.spool)
+            _remove_lapsed_requests()
+
+
+def _remove_lapsed_requests() -> None:
+    """Those for processes that have ended or are blocked. A command locks each that it waits for."""
+    for path in Path(routes.invitation_path("")).parent.glob("leakwatch-call-*"):
+        with contextlib.suppress(OSError), open(path, "rb", opener=plain_opener) as file:
+            if os.fstat(file.fileno()).st_size:  # an empty one is about to be locked
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if os.path.samestat(os.fstat(file.fileno()), path.lstat()):
+                    path.unlink()
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from benchmarks.attach import leftovers, stress
@@ -233,6 +234,24 @@ def test_each_way_of_leaving_leaves_nothing(way, tmp_path):
         assert running.state() == before
         running.tell("return")
         assert running.outcome()[0][1:] == (0, "")
+
+
+def test_a_killed_command_leaves_no_request_for_a_blocked_worker(tmp_path):
+    source = """
+        if not (worker := os.fork()):
+            time.sleep(1000)
+        say("ready")
+        say(worker)
+        loop()
+    """
+    with program(source) as running:
+        worker = int(running.line())
+        until(lambda: psutil.Process(worker).status() == psutil.STATUS_SLEEPING)
+        with attach(running.pid) as command:
+            command.wait_until_inside(running.pid)
+            assert leftovers.links_and_requests([worker], tmp_path)
+        wait_until_left(running.pid)
+        assert not leftovers.links_and_requests([worker], tmp_path)
 
 
 # A child tells whether it has its parent's first allocator, and then blocks, so it is never entered.
