@@ -104,6 +104,11 @@ def _watch_program(orders: Orders) -> None:
             background.sleep(LOOK_SECONDS)
     finally:
         watch.stop(for_good=True)
+        # That does not wait if the program's exit has stopped it first, and its last words are muted
+        # only until we return.
+        while watch.is_running:
+            background.sleep(LOOK_SECONDS)
+        watch_thread.wait()
         if watch.stop_signal:
             watch.stop_signal.close()
         if watch.session and not Session.current:

@@ -63,8 +63,8 @@ class Subfolders:
         if before and is_replaced and (before.findings or before.out_of_memory):
             self._replaced.add(before)
         if part and not part.has_ended and (is_unchanged or is_last):
-            status = exits.status_of(part.processes[0].identity)
-            last, part = part, with_true_state(folder, part, status)
+            exit_status = exits.status_of(part.processes[0].identity)
+            last, part = part, with_true_state(folder, part, exit_status)
             part = ended(part) if part.has_ended else part
             if part.out_of_memory and not last.out_of_memory:
                 self.untold_deaths.append(part.out_of_memory)

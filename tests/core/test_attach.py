@@ -322,6 +322,25 @@ def test_no_watch_starts_once_the_exit_has_begun(begins):
         assert "finished after" in command.finish()
 
 
+def test_nothing_is_printed_if_the_command_leaves_while_the_exit_ends_the_watch():
+    """The last report is held up until the guest has seen that it must leave."""
+    source = """
+        say("ready")
+        loop()
+        from leakwatch.attach import orders
+        from leakwatch.run.session import Session
+        def leave(*arguments, leave=Session.leave):
+            orders.Orders.still_hold = False
+            time.sleep(0.5)
+            leave(*arguments)
+        Session.leave = leave
+    """
+    with program(source) as running, attach(running.pid) as command:
+        command.wait_until_inside(running.pid)
+        assert running.end() == ""
+        command.finish()
+
+
 def test_a_second_command_joins_and_goes_on_alone_when_the_first_is_killed():
     with program(IDLE) as running, attach(running.pid) as first:
         first.wait_until_inside(running.pid)
