@@ -328,9 +328,11 @@ def test_nothing_is_printed_if_the_command_leaves_while_the_exit_ends_the_watch(
         say("ready")
         loop()
         from leakwatch.attach import orders
+        from leakwatch.run import publisher
         from leakwatch.run.session import Session
         def leave(*arguments, leave=Session.leave):
             orders.Orders.still_hold = False
+            publisher.UNHEARD_SECONDS = 0  # as if the command had long been gone
             time.sleep(0.5)
             leave(*arguments)
         Session.leave = leave
