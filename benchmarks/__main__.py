@@ -47,6 +47,8 @@ SUITES = {
     "peers": "peers:peers",
     "harmless": "harmless.suite:harmless",
     "stress": "stress.suite:stress",
+    "attach-stress": "attach.stress:attach_stress",
+    "attach-memray": "attach.memray_peer:attach_memray",
 }
 
 
