@@ -32,6 +32,7 @@ SUITES = {
     "recordings": "recordings:recordings",
     "field": "field.suite:field",
     "soak": "field.suite:soak",
+    "top-field": "field.top:top_field",
     "wild": "wild.suite:wild",
     "unseen-healthy": "healthy.suite:unseen_healthy",
     "simulate": "simulate:simulate",
