@@ -43,9 +43,12 @@ def _answer(path, process):
 def _ask(folder, library, name):
     """The account of the process that was launched."""
     command = [sys.executable, "-m", "leakwatch", "top", "--json", folder]
-    text = subprocess.check_output(command, cwd=library)
-    (folder / name).write_bytes(text)
-    return next(it for it in json.loads(text)["usage"] if it["process"] == "main")
+    (folder / name).write_bytes(subprocess.check_output(command, cwd=library))
+    return _main_account(folder / name)
+
+
+def _main_account(path):
+    return next(it for it in json.loads(path.read_text())["usage"] if it["process"] == "main")
 
 
 def _largest_holder(account):
@@ -74,12 +77,11 @@ def _measure(program, folder, home, seconds):
         training = _ask(folder, library, "top-training.json")
         os.kill(training["pid"], STOP_SIGNAL)
         _answer(folder / "modules.json", process)
-        holder, freed = _largest_holder(_ask(folder, library, "top-stopped.json")), None
-        if holder:
+        if holder := _largest_holder(_ask(folder, library, "top-stopped.json")):
             (folder / "holder.draft").write_text(json.dumps(holder["holder"]))
             (folder / "holder.draft").replace(folder / "holder.json")
-            freed = _answer(folder / "freed.json", process)
-    return training, holder, freed, _imported_bytes(start, folder, source)
+            _answer(folder / "freed.json", process)
+    (folder / "imports.json").write_text(str(_imported_bytes(start, folder, source)))
 
 
 def _imported_bytes(start, folder, source):
@@ -110,31 +112,39 @@ def run(program, folder, *, seconds, checkout):
         shutil.copytree(checkout / "leakwatch", home / "library" / "leakwatch")
         staging.copy_source(program, home / "source", is_planted=False)
         shutil.copy(staging.HERE / "top_inside.py", home / "library" / "sitecustomize.py")
-        return _mark(*_measure(program, folder, home, seconds))
+        _measure(program, folder, home, seconds)
+    return mark(folder)
 
 
-def _named_bytes(use):
-    """Of a row such as "native memory that torch keeps", only what has a line: the remainder may
-    date from the import."""
-    if use.get("detail"):
+def _named_bytes(use, modules):
+    """Of a module's global, or of a row such as "native memory that torch keeps", only what has a
+    line: the remainder may date from the import."""
+    first, _, _ = (use["holder"] or "").partition(".")
+    if use.get("detail") and (first not in modules or " (local of " in use["holder"]):
         return use["bytes"]
     return 0 if use.get("kind") else sum(site["bytes"] or 0 for site in use["sites"])
 
 
-def _mark(account, holder, freed, imports):
-    uses = account["uses"]
+def mark(folder):
+    """From the files that a run has left."""
+
+    def read(name):
+        return json.loads((folder / name).read_text())
+
+    account, imports = _main_account(folder / "top-training.json"), read("imports.json")
+    uses, modules = account["uses"], set(read("modules.json"))
     files = sum(it["bytes"] for it in uses if it.get("kind") == "mapped" and not it.get("detail"))
     above = account["bytes"] - files - imports
-    named = sum(map(_named_bytes, uses))
+    named = sum(_named_bytes(use, modules) for use in uses)
     unused = (NAMES["allocator"], NAMES["garbage"])
     holes = sum(it["bytes"] for it in uses if it["holder"] in unused)
     values = {"above": above, "named": named / above, "with holes": (named + holes) / above}
     checks = {key: values[key] >= LEAST_NAMED for key in ("named", "with holes")}
     checks |= {"deleting": False, "deleting, as said": False}
-    if holder:
+    if holder := _largest_holder(_main_account(folder / "top-stopped.json")):
         size, elsewhere = holder["bytes"], _held_elsewhere(holder)
         values |= {"holder": holder["holder"], "bytes": size, "elsewhere": elsewhere}
-        values["freed"] = freed
+        freed = values["freed"] = read("freed.json")
         if isinstance(freed, int):
             checks["deleting"] = is_near(size, freed, TOLERANCE)
             # A row that says that some of it is held elsewhere promises only the remainder.

@@ -17,6 +17,7 @@ import signal
 import sys
 import time
 import types
+import weakref
 
 FOLDER_VARIABLE = "FIELD_TOP_FOLDER"
 STEP = re.compile(r"\.<\w+>|\.?\w+|\[(?:'[^']*'|[^\]])*\]")
@@ -133,15 +134,27 @@ def empty(target):
             ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(clear)(target)
 
 
+def weights_of(targets):
+    """A model's parameters have a second name, in its optimizer, and so outlive the model."""
+    torch = sys.modules.get("torch")
+    models = (it for it in targets if torch and isinstance(it, torch.nn.Module))
+    return [weakref.ref(it) for model in models for it in (*model.parameters(), *model.buffers())]
+
+
 def stop_and_delete(*_):
     del _  # the interrupted frame
     write("modules.json", list(sys.modules))
     try:
         targets = objects_named(read("holder.json"))
-        before = settled_bytes()
+        weights, before = weights_of(targets), settled_bytes()
         for each in targets:
             empty(each)
-        write("freed.json", before - settled_bytes() if targets else "its name leads to no object")
+        freed = before - settled_bytes()
+        for each in weights:
+            if (tensor := each()) is not None:
+                empty(tensor)
+        write("weights.json", before - settled_bytes())
+        write("freed.json", freed if targets else "its name leads to no object")
     except Exception as error:
         write("freed.json", repr(error))
     time.sleep(3600)  # the program cannot go on

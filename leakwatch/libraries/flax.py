@@ -7,6 +7,7 @@ _COUNT = ("flax.nnx.training.optimizer", "OptState")
 
 LIBRARY = Library(
     "flax",
+    model_types=("flax.nnx.module.Module",),
     state_methods=(
         # `update` without a jit, and `nnx.jit` on a graph, write the new count into the variable.
         StateMethod(*_COUNT, "__setattr__", ignored_callers=("update_from_state",)),

@@ -13,6 +13,7 @@ _TRACED_WHEN_NEW = (
 
 LIBRARY = Library(
     "keras",
+    model_types=("keras.src.layers.layer.Layer",),
     step_methods=(
         *(StepMethod(each, "CallbackList", "on_train_batch_begin") for each in _CALLBACKS),
         *(StepMethod(each, "CallbackList", "on_epoch_end", ends_cycle=True) for each in _CALLBACKS),

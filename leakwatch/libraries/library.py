@@ -174,6 +174,7 @@ class Library(NamedTuple):
     generated_files: tuple[str, ...] = ()  # parts of the names of the code that it generates
     caps: tuple[Cap, ...] = ()
     rollout_types: tuple[str, ...] = ()  # what it gathers during a cycle and then releases
+    model_types: tuple[str, ...] = ()  # the bases of its models, which are named as a whole
     array_types: tuple[str, ...] = ()
     array_binaries: tuple[str, ...] = ()  # native libraries that allocate its arrays
     opaque_types: tuple[str, ...] = ()  # containers whose entries only its native code can see

@@ -43,6 +43,7 @@ LIBRARY = Library(
     compiler_files=(_TRACING, "tensorflow/python/framework/func_graph.py"),
     compiler_binaries=("tensorflow",),
     generated_files=("__autograph_generated_",),
+    model_types=("tensorflow.python.module.module.Module",),
     array_types=("tensorflow.python.framework.ops.EagerTensor",),
     array_binaries=("tensorflow",),
     errors=(ErrorText(rf"{_TENSOR} on \S*device:CPU"),),

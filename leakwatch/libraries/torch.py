@@ -78,6 +78,7 @@ LIBRARY = Library(
     wrapper_functions=(r"^c10::.*([aA]lloc|intrusive_ptr|make_storage)",),
     owned_binaries=("libc10",),
     generated_files=("torchinductor_",),
+    model_types=MODELS.module_types,
     array_types=("torch._C.TensorBase", "torch._C._TensorBase"),
     graph_binaries=("libtorch_cpu", "libtorch_python", "libc10"),
     errors=(

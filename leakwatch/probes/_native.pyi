@@ -204,7 +204,7 @@ def scan_pointers(
     sizes: array[int],
     seconds: float,
     most_bytes: int,
-    weighing: tuple[tuple[Any, Any], bytes, memoryview[float]] = ...,
+    weighing: tuple[tuple[Any, Any], bytes, memoryview[float], bytes, tuple[int, int, int]] = ...,
     /,
 ) -> Any:
     """An `Answer` of scan.c for each sought block. `maps_path` leads to the list of mappings.

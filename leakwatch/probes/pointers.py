@@ -18,6 +18,8 @@ from leakwatch.model.readings import Keeper, KeeperKind
 from leakwatch.model.usage import NativeWeights
 from leakwatch.probes import packages, symbols
 from leakwatch.probes.demangling import readable
+from leakwatch.probes.heap import pyarrow_buffers
+from leakwatch.probes.heap.offsets import BufferClass
 from leakwatch.probes.pages import PageTable
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.support.extension import native
@@ -67,8 +69,11 @@ def weigh_native(
     by_node = memoryview(mmap.mmap(-1, 4 * len(copy.types) + 4, mmap.MAP_PRIVATE)).cast("f")[:-1]
     handles = zip(copy.handles[::2], copy.handles[1::2], strict=True)
     owned = [it for it in handles if copy.object_types[copy.types[it[1]]].is_instance]
+    are_arrays = bytes(kind.is_unsized for kind in copy.object_types)
+    buffer_class = pyarrow_buffers.buffer_class() or BufferClass()
+    weighing = (pages.buffers, copy.own_buffers, by_node, are_arrays, buffer_class)
     answers, variables, free_bytes, is_whole = _scan(
-        copy, most_bytes, sizes, owned, left_out, (pages.buffers, copy.own_buffers, by_node)
+        copy, most_bytes, sizes, owned, left_out, weighing
     )
     by_library = Counter[str]()
     for inverted, size in struct.iter_unpack("QQ", variables):
@@ -120,9 +125,10 @@ def _has_swapped_pages() -> bool:
 
 def _size_as_owner(kind: ObjectType, size: int) -> int:
     """Python's own containers and classes own no library's memory, but their spare room has stale
-    pointers. A weak reference keeps nothing."""
+    pointers. A weak reference keeps nothing, and the copy has counted a stream's text."""
     is_weak = any(name.startswith("weakref.") for name in kind.lineage)
-    return size * ((kind.is_instance or kind.owns_native or kind.role == "buffer") and not is_weak)
+    is_array = kind.role == "buffer" and not any(name.startswith("_io.") for name in kind.lineage)
+    return size * ((kind.is_instance or kind.owns_native or is_array) and not is_weak)
 
 
 def _keeper(kind: int, root: int, *objects: int) -> Keeper:

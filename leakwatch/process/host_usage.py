@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -51,6 +52,7 @@ class HostLook:
                 is_users_only=not is_thorough,
             )
             self.copy = copy if copy.roots else None
+            self._record_after = recorder.record_now()
 
     def usage(self, vitals: Vitals) -> Usage:
         if self.copy:
@@ -59,12 +61,12 @@ class HostLook:
         else:
             heap, note = by_line(self._record), NO_ROOM if AVAILABLE else NO_EXTENSION
         background, small = known_background(self._record), self._small_objects
+        # The copy leaves out the modules' code, so their estimate is needed even with a whole one.
+        background["imports"] = max(background.get("imports", 0), vitals.imported_bytes or 0)
         if heap.free_bytes is None or note:
             holes = vitals.allocator_free_bytes or 0
-            background["imports"] = max(background.get("imports", 0), vitals.imported_bytes or 0)
-        else:  # both were measured, and need no estimate
+        else:  # measured, where the vitals have an estimate
             holes = heap.free_bytes + (small.held_bytes - small.used_bytes if small else 0)
-            background["imports"] = 0
         if not self._counts_inherited:  # what a buffer lacks may be the parent's, and not unwritten
             heap = replace(heap, uses=[replace(use, ceiling=None) for use in heap.uses])
         family = regions.fork_family(os.getpid())
@@ -72,7 +74,8 @@ class HostLook:
         return replace(found, note=note)
 
     def _rows(self, copy: HeapCopy) -> tuple[HeapRows, bool]:
-        record = self._record or Record(0, 0, 0, 0)
+        record = self._record or Record(0, 0, 0, 0, older_bytes=sys.maxsize)
+        record = _with_later_lines(record, self._record_after)
         lines = {site: number for number, line in enumerate(record.lines) for site in line.numbers}
         recorded = {
             address: RecordedBlock(lines[site], size, weight, not address % mmap.PAGESIZE)
@@ -88,6 +91,15 @@ class HostLook:
             self.unpaused_seconds = time.thread_time() - began
             return found
 
-        survey = UsageSurvey(copy, record.lines, recorded, weigh if self._scans_native else None)
+        survey = UsageSurvey(copy, record, recorded, weigh if self._scans_native else None)
         rows = survey.rows(HolderSearch(survey.survey).roots, self._pages.unclaimed_bytes)
         return rows, copy.was_cut_short or not (survey.native is None or survey.native.is_whole)
+
+
+def _with_later_lines(record: Record, later: Record | None) -> Record:
+    """A step's blocks come and go, so the copy may have some whose line had none a moment before."""
+    if later is None or later.generation != record.generation:
+        return record
+    known = {number for line in record.lines for number in line.numbers}
+    new = (it for it in later.lines if not (it.is_in_arenas or known.issuperset(it.numbers)))
+    return replace(record, lines=(*record.lines, *new))

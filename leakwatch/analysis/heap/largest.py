@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from leakwatch.analysis.heap import choice
 from leakwatch.analysis.heap.holders import FILLED, MOST_HOLDERS
@@ -27,37 +27,34 @@ def largest_holders(
     return sorted(holdings, key=lambda it: -(it.ceiling_bytes or it.resident_bytes))[:MOST_HOLDERS]
 
 
-def holders_by_size(
-    roots: Iterable[PathNode],
-    most_entries: int = FEW,
-    is_whole: Callable[[PathNode], bool] = lambda _: False,
-) -> Iterator[PathNode]:
-    """The nodes whose bytes spread over more entries than these, or lie in one buffer, or that are
-    said to be whole."""
+def holders_by_size(roots: Iterable[PathNode], most_entries: int = FEW) -> Iterator[PathNode]:
+    """The nodes whose bytes spread over more entries than these, or lie in one buffer."""
     tops = (child for root in roots for child in root.children)
-    return (node for top in tops for node in _holders_beneath(top, most_entries, is_whole))
+    return (node for top in tops for node in _holders_beneath(top, most_entries))
 
 
-def _holders_beneath(
-    node: PathNode, most_entries: int, is_whole: Callable[[PathNode], bool]
-) -> Iterator[PathNode]:
+def _holders_beneath(node: PathNode, most_entries: int) -> Iterator[PathNode]:
+    if is_in_few_fields(node, most_entries):
+        for child in node.children:
+            yield from _holders_beneath(child, most_entries)
+    else:
+        yield node
+
+
+def is_in_few_fields(node: PathNode, most_entries: int = FEW) -> bool:
     fields = [
         child
         for child in node.children
         if not choice.NUMBERED_KEY.fullmatch(child.label) or child.type.role == "other"
     ]
     fields = sorted(fields, key=lambda child: -child.contents.bytes)[:FEW]
-    is_plain = node.cap is None and node.seen.buffer_bytes is None and not is_whole(node)
+    is_plain = node.cap is None and node.seen.buffer_bytes is None
     is_list = node.length is not None and any(
         choice.NUMBERED_KEY.fullmatch(it.label) for it in fields
     )
     in_few = sum(child.contents.bytes for child in fields[: most_entries if is_list else FEW])
     is_in_few = in_few > choice.DOMINANT * node.contents.bytes
-    if is_plain and is_in_few and (not is_list or all(map(_has_fields, fields))):
-        for child in node.children:
-            yield from _holders_beneath(child, most_entries, is_whole)
-    else:
-        yield node
+    return is_plain and is_in_few and (not is_list or all(map(_has_fields, fields)))
 
 
 def _has_fields(node: PathNode) -> bool:

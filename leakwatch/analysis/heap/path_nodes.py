@@ -32,6 +32,7 @@ class PathNode:
     later_length: int | None = None
     cap: int | None = None
     is_graph: bool = False
+    is_remainder: bool = False  # its largest parts have been taken out, to be named apart
     resident: int | None = None
     later_resident: int | None = None
     # Weak, or the tree would be garbage for the collector, and for the next copy to find.
@@ -48,6 +49,12 @@ class PathNode:
     @property
     def is_one_of_many(self) -> bool:
         return any((above.length or 0) > SHORT for above in self.path()[-3:-1])
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether most of it lies in another of its own class, as a linked list does."""
+        largest = max(self.children, key=lambda child: child.contents.bytes, default=None)
+        return self.type.is_instance and largest is not None and largest.type == self.type
 
     def below(self) -> Iterator[PathNode]:
         yield self

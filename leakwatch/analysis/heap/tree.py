@@ -62,13 +62,14 @@ class HeapTree:
         self,
         copy: HeapCopy,
         is_final: bool = False,
-        comes_later: Callable[[ObjectType], bool] | None = None,
+        comes_later: Callable[[ObjectType], Level] | None = None,
     ) -> None:
         """`is_final` says that the paths are followed at once and never again. A variable of an inner
         frame is then preferred to an outer frame's nameless temporary, which would last longer.
 
-        An object of a type that `comes_later` gets only what the user's other names do not lead to,
-        and the libraries' frames then get only what is left after that.
+        `comes_later` gives the level before which the search enters no object of a type. With it, the
+        libraries' frames get only what the user's names do not lead to, and their modules what is
+        left after that: the list of threads, say, leads to all that a thread works on.
         """
         self.copy = copy
         self.roots = dict(copy.roots)
@@ -80,15 +81,17 @@ class HeapTree:
             is_late = comes_later and root.owner == "library"
             return Level.LIBRARY if is_late else _level_of_root(root, is_final)
 
-        ordered = sorted(
-            copy.roots, key=lambda it: (level_of(it[1]), it[1].kind != RootKind.MODULE)
-        )
+        def place_of(root: Root) -> tuple[Level, int]:
+            is_after_frames = comes_later and root.owner == "library"
+            return level_of(root), 1 if root.kind != RootKind.MODULE else 2 * bool(is_after_frames)
+
+        ordered = sorted(copy.roots, key=lambda it: place_of(it[1]))
         entries = array("I")
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
             entries.extend([node, level_of(root), together])
         levels = (
-            Level.CAPPED if comes_later and comes_later(it) else _level_of_type(it)
+            max(comes_later(it) if comes_later else Level.USER, _level_of_type(it))
             for it in copy.object_types
         )
         _, self.users_end, libraries_end, self.named_end, self.garbage_start = _graph.trace(

@@ -17,7 +17,12 @@ LEAST_SHARE, NEARLY_ALL = 0.02, 0.95
 
 
 def detail_of(nodes: Sequence[PathNode]) -> str:
-    text = _described(nodes[0]) if len(nodes) == 1 else f"{len(nodes)} like {_described(nodes[0])}"
+    first, *others = [node for node in nodes if not node.is_remainder] or nodes
+    text = f"{len(others) + 1} like {_described(first)}" if others else _described(first)
+    if first.is_remainder:
+        text = f"the rest of {text}"
+    elif any(node.contents.has_graph for node in nodes):
+        text += ", with the autograd graph behind it"
     whole = sum(node.contents.bytes for node in nodes)
     alone = sum(node.contents.own_bytes for node in nodes)
     if alone < DOMINANT * whole:
@@ -26,7 +31,11 @@ def detail_of(nodes: Sequence[PathNode]) -> str:
 
 
 def _described(node: PathNode) -> str:
-    seen, name = node.seen, node.type.name
+    seen, name = node.seen, node.type.name.replace("_lru_cache_wrapper", "cache")
+    if node.is_chain:
+        return f"a chain of {name}"
+    if base := next((it for it in node.children if _is_viewed(it, node)), None):
+        return f"a view of {_described(base)}"
     if seen.shape is not None:
         noun = "array" if name == "ndarray" else name.lower() if name == "Tensor" else name
         sizes = " x ".join(f"{size:,}" for size in seen.shape)
@@ -35,6 +44,11 @@ def _described(node: PathNode) -> str:
         return f"one {name}"
     entries = seen.element_type or ("entry" if seen.length == 1 else "entries")
     return f"one {name} of {seen.length:,} {entries}"
+
+
+def _is_viewed(child: PathNode, node: PathNode) -> bool:
+    are_arrays = child.seen.shape is not None and node.seen.shape is not None
+    return are_arrays and not node.seen.buffer_bytes and child.seen.shape != node.seen.shape
 
 
 def ceiling_of(nodes: Sequence[PathNode]) -> int | None:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 from leakwatch.analysis.heap import choice
-from leakwatch.analysis.heap.device_roles import is_module, is_optimizer
+from leakwatch.analysis.heap.device_roles import is_optimizer
 from leakwatch.analysis.heap.keepers import OBJECT_HEAD_BYTES
-from leakwatch.analysis.heap.largest import holders_by_size
 from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.analysis.heap.survey import garbage_in, owners_of_samples, survey_of
-from leakwatch.analysis.heap.tree import NO_PARENT, HeapTree
-from leakwatch.analysis.leaks.ownership import is_named_in
+from leakwatch.analysis.heap.tree import NO_PARENT, HeapTree, Level
 from leakwatch.analysis.usage.details import ceiling_of, detail_of, pieces_of
-from leakwatch.model.flight import RecordedLine
-from leakwatch.model.heap import HeapCopy
+from leakwatch.analysis.usage.division import holders_beneath
+from leakwatch.model.flight import Record
+from leakwatch.model.heap import HeapCopy, ObjectType
 from leakwatch.model.readings import MIB
 from leakwatch.model.usage import HeapRows, MappedBuffer, NativeWeights
 from leakwatch.report import Site, Use
@@ -32,6 +32,12 @@ LEAST_SHARE = 0.0005
 LEAST_LIBRARY_BYTES = 16 * MIB
 ARENA_BYTES = MIB  # of Python's allocator, since 3.10
 NAMELESS = "Python objects that only native code refers to"
+# An allocator other than malloc maps at least this much at once. Its line is only the first to use it.
+LEAST_POOL_BYTES, POOL = 64 * MIB, "a pool that a library manages itself"
+# A row's lines are left out unless they have allocated this share of it.
+LEAST_EXPLAINED = 0.2
+# What follows a name in a line that assigns to it, or calls a method such as `append`.
+_STORING = r"(\s*(:[^=]+|[+|])?=(?!=)|\.\w+\()"
 
 
 class RecordedBlock(NamedTuple):
@@ -39,6 +45,10 @@ class RecordedBlock(NamedTuple):
     size: int
     weight: float  # how many such blocks it stands for
     is_mapping: bool  # it is none of malloc's
+
+    @property
+    def bytes(self) -> float:
+        return self.size * self.weight
 
 
 # Takes the blocks whose keepers are wanted, with their sizes, and the nodes to leave out as keepers.
@@ -51,13 +61,13 @@ class UsageSurvey:
     def __init__(
         self,
         copy: HeapCopy,
-        lines: Sequence[RecordedLine],
+        record: Record,
         blocks: Mapping[int, RecordedBlock],
         weigh: Weigh | None,
     ) -> None:
-        # A model's weights are also in its optimizer, often by a shorter path.
-        self._tree = tree = HeapTree(copy, is_final=True, comes_later=is_optimizer)
-        self._lines, self._blocks = lines, blocks
+        self._tree = tree = HeapTree(copy, is_final=True, comes_later=_level_of)
+        self._lines, self._older_bytes, self._blocks = record.lines, record.older_bytes, blocks
+        self._claimed: set[int] = set()  # the blocks that are in a row
         self._mapped = {
             address ^ (2**64 - 1): (tree.ranks[node], size)
             for address, node, size in struct.iter_unpack("QQQ", copy.shared_buffers)
@@ -66,12 +76,12 @@ class UsageSurvey:
         self.native = self._weigh_native(weigh) if weigh else None
         weights = self._weights()
         self._garbage_bytes, self._nameless_bytes, self._library_bytes = (
-            round(sum(weights[ranks.start : ranks.stop]))
+            sum(weights[ranks.start : ranks.stop])
             for ranks in (garbage_in(tree), tree.unowned, range(tree.users_end, tree.named_end))
         )
         totals = tree.beneath(weights)
         frames = (tree.ranks[node] for node, root in copy.roots if root.is_local)
-        self._library_bytes -= round(sum(totals[it] for it in frames if it >= tree.users_end))
+        self._library_bytes -= sum(totals[it] for it in frames if it >= tree.users_end)
         owners = self._owners | {address: rank for address, (rank, _) in self._mapped.items()}
         self.survey = survey_of(tree, _heaviest(tree, totals), owners, totals)
         del weights, totals
@@ -103,22 +113,11 @@ class UsageSurvey:
 
     def rows(self, roots: Sequence[PathNode], unclaimed: Callable[[int, int], int]) -> HeapRows:
         """`unclaimed` gives the bytes of a block that lie in pages which no object has been given."""
-        found = holders_by_size(
-            (it for it in roots if it.root and it.root.owner != "leakwatch"), is_whole=_is_whole
-        )
-        uses, mapped, library_bytes = [], [], self._library_bytes
-        named: set[int] = set()  # the blocks that are in a row
-        for name, nodes in choice.by_name(found, choice.name_by_variable).items():
+        uses, mapped = [], []
+        for name, nodes in self._holders(roots):
             size = round(sum(node.contents.bytes for node in nodes))
-            ranks = [self.survey.ranks[node.step] for node in nodes]
-            if min(ranks) >= self._tree.users_end:
-                is_local = self._is_in_a_frame(ranks[0])
-                if (size < LEAST_LIBRARY_BYTES and not is_local) or _is_ours(nodes[0]):
-                    continue
-                library_bytes -= size * (not is_local)
             inside = {address for node in nodes for address in node.samples()}
-            named |= inside
-            use = Use(0, None, name, self._sites(inside, name), detail=detail_of(nodes))
+            use = Use(0, None, name, self._claim(inside, size, name), detail=detail_of(nodes))
             buffers = [
                 MappedBuffer(at, self._mapped[at][1], replace(use, sites=()))
                 for at in inside & self._mapped.keys()
@@ -127,68 +126,90 @@ class UsageSurvey:
             ceiling = None if buffers else ceiling_of(nodes)
             uses.append(replace(use, bytes=size, ceiling=ceiling, pieces=pieces_of(nodes)))
             mapped += buffers
-        for library, size in self.native.by_library.items() if self.native else ():
-            if size >= LEAST_LIBRARY_BYTES:
-                uses.append(self._kept_by(library, size))
-            else:
-                library_bytes += size
-        nameless = [at for at, rank in self._owners.items() if rank in self._tree.unowned]
-        if self._nameless_bytes >= LEAST_LIBRARY_BYTES:
-            uses.append(Use(self._nameless_bytes, None, NAMELESS, self._sites(nameless)))
-        else:
-            library_bytes += self._nameless_bytes
-        uses += self._lines_with_no_holder(named, unclaimed)
+        uses += [*self._kept_natively(), *self._lines_with_no_holder(unclaimed)]
         return HeapRows(
             [_with_sites_in_scale(use) for use in uses if use.bytes > 0],
             mapped,
-            self._garbage_bytes,
-            max(library_bytes, 0),
+            round(self._garbage_bytes),
+            max(round(self._library_bytes), 0),
             self.native.free_bytes if self.native else None,
         )
 
-    def _kept_by(self, library: str, size: int) -> Use:
-        assert self.native
-        kept = [
-            at
-            for at, keeper in self.native.keepers.items()
-            if keeper == library and at not in self._owners
-        ]
-        return Use(size, None, f"native memory that {library} keeps", self._sites(kept))
+    def _holders(self, roots: Sequence[PathNode]) -> Iterator[tuple[str, list[PathNode]]]:
+        """Moves the bytes of each out of the libraries', and those of the user's code into them."""
+        tops = (it for root in roots for it in root.children)
+        found = (it for top in tops for it in holders_beneath(top) if not _is_ours(it))
+        for name, nodes in choice.by_name(found, choice.name_by_variable).items():
+            size = sum(node.contents.bytes for node in nodes)
+            is_listed = size >= LEAST_LIBRARY_BYTES or not all(map(_dates_from_import, nodes))
+            for node in nodes:
+                was_librarys = self._is_librarys(self.survey.ranks[node.step])
+                self._library_bytes += node.contents.bytes * ((not is_listed) - was_librarys)
+            if is_listed:
+                yield name, nodes
 
-    def _sites(self, addresses: Iterable[int], holder: str = "") -> tuple[Site, ...]:
-        """Small objects have no blocks of their own. Their lines go to a holder that their code names."""
+    def _is_librarys(self, rank: int) -> bool:
+        """Whether it was counted in `_library_bytes` at first."""
+        *_, top = islice(self._tree.upwards(rank), MOST_DEPTH + 2)
+        root = self._tree.roots.get(self._tree.nodes[top])
+        is_in_their_frame = root and root.is_local and top >= self._tree.users_end
+        return self._tree.users_end <= rank < self._tree.garbage_start and not is_in_their_frame
+
+    def _kept_natively(self) -> Iterator[Use]:
+        keepers = self.native.keepers if self.native else {}
+        for library, size in self.native.by_library.items() if self.native else ():
+            kept = [at for at, it in keepers.items() if it == library and at not in self._owners]
+            yield from self._unless_imported(f"native memory that {library} keeps", size, kept)
+        nameless = [at for at, rank in self._owners.items() if rank in self._tree.unowned]
+        yield from self._unless_imported(NAMELESS, self._nameless_bytes, nameless)
+
+    def _unless_imported(self, name: str, size: float, addresses: Sequence[int]) -> Iterator[Use]:
+        """What no line has allocated came with an import, unless it may be older than the watch."""
+        recorded = sum(self._blocks[at].bytes for at in addresses if at in self._blocks)
+        later = size if size - recorded <= self._older_bytes else min(recorded, size)
+        listed = round(later) if later >= LEAST_LIBRARY_BYTES else 0
+        self._library_bytes += size - listed
+        if listed:
+            yield Use(listed, None, name, self._claim(addresses, listed))
+
+    def _claim(self, addresses: Iterable[int], size: int, holder: str = "") -> tuple[Site, ...]:
+        """Takes these blocks for a row of this size, and returns its lines.
+
+        Small objects have no blocks of their own. Their line goes to a holder that it assigns or fills.
+        """
         amounts = Counter[int]()
-        for block in filter(None, map(self._blocks.get, addresses)):
-            amounts[block.line] += round(block.size * block.weight)
+        for address in addresses:
+            if block := self._blocks.get(address):
+                self._claimed.add(address)
+                amounts[block.line] += round(block.bytes)
         for number, line in enumerate(self._lines):
-            if line.is_in_arenas and is_named_in(holder, line.site.source or ""):
+            if line.is_in_arenas and _is_stored_to(holder, line.site.source or ""):
                 amounts[number] = line.resident_bytes
+        if amounts.total() < LEAST_EXPLAINED * size:
+            return ()
         return tuple(replace(self._lines[at].site, bytes=size) for at, size in amounts.items())
 
-    def _lines_with_no_holder(
-        self, named: Container[int], unclaimed: Callable[[int, int], int]
-    ) -> Iterator[Use]:
-        tree, amounts = self._tree, Counter[int]()
+    def _lines_with_no_holder(self, unclaimed: Callable[[int, int], int]) -> Iterator[Use]:
+        """Their holders are too small to name, or in a function that has returned since the copy."""
+        tree, amounts = self._tree, Counter[tuple[int, str | None]]()
         keepers = self.native.keepers if self.native else {}
         for address, block in self._blocks.items():
             rank, line = self._owners.get(address), self._lines[block.line]
-            if rank is not None and address not in named and self._is_in_a_frame(rank):
-                # Its function has returned since the copy, as those within a step soon do.
-                size = block.size * line.resident_bytes // max(line.allocated_bytes, 1)
-            elif address in keepers or (rank is not None and not tree.type_at(rank).owns_native):
-                continue
-            elif block.is_mapping and block.size == ARENA_BYTES and self.survey.is_whole:
-                continue  # what a whole copy has not found in one of Python's arenas is free
-            else:
+            size, holder = block.size * line.resident_bytes // max(line.allocated_bytes, 1), None
+            is_weighed = address in keepers or not (rank is None or tree.type_at(rank).owns_native)
+            if not is_weighed:
+                if block.is_mapping and block.size == ARENA_BYTES and self.survey.is_whole:
+                    continue  # what a whole copy has not found in one of Python's arenas is free
                 size = unclaimed(address, block.size)
-            amounts[block.line] += round(size * block.weight)
-        for number, size in amounts.items():
-            yield Use(size, sites=(replace(self._lines[number].site, bytes=size),))
-
-    def _is_in_a_frame(self, rank: int) -> bool:
-        *_, top = islice(self._tree.upwards(rank), MOST_DEPTH)
-        root = self._tree.roots.get(self._tree.nodes[top])
-        return root is not None and root.is_local
+                is_pool = block.is_mapping and block.size >= max(LEAST_POOL_BYTES, 2 * size)
+                holder = POOL if is_pool and rank is None else None
+            elif address in self._claimed or (rank is not None and rank >= tree.garbage_start):
+                continue
+            elif rank is None or self._is_librarys(rank):
+                self._library_bytes -= size * block.weight
+            amounts[block.line, holder] += round(size * block.weight)
+        for (number, holder), size in amounts.items():
+            yield Use(size, None, holder, (replace(self._lines[number].site, bytes=size),))
 
 
 def _heaviest(tree: HeapTree, totals: memoryview[float]) -> set[int]:
@@ -213,18 +234,28 @@ def _heaviest(tree: HeapTree, totals: memoryview[float]) -> set[int]:
     return {rank for rank in wanted if tree.parents[rank] != NO_PARENT}
 
 
-def _is_whole(node: PathNode) -> bool:
-    """Whether the names within it would mean less to the user than its own."""
-    largest = max(node.children, key=lambda child: child.contents.bytes, default=None)
-    if largest is None or is_module(node.type):
-        return True
-    is_private = largest.label.startswith("._") and node.type.owner == "library"
-    is_chain = node.type.is_instance and largest.type == node.type
-    return is_private or is_chain or (largest.label.startswith("<") and node.type.is_instance)
+def _level_of(kind: ObjectType) -> Level:
+    """A model's weights are also in its optimizer, and an object in any callback that is bound to it,
+    often by a shorter path."""
+    if "builtins.method" in kind.lineage:
+        return Level.LAST
+    return Level.CAPPED if is_optimizer(kind) else Level.USER
+
+
+def _dates_from_import(node: PathNode) -> bool:
+    """As far as its path tells: it is code, or a library's module keeps it."""
+    root = node.path()[0].root
+    is_code = node.type.role in ("class", "module") or node.type.lineage == ("builtins.function",)
+    return is_code or bool(root and root.owner == "library" and not root.is_local)
+
+
+def _is_stored_to(holder: str, code: str) -> bool:
+    names = re.findall(r"[A-Za-z_]\w*", holder.partition(" (local")[0].partition("[")[0])
+    return bool(names and re.search(rf"\b{names[-1]}(\[.*\])?{_STORING}", code))
 
 
 def _is_ours(node: PathNode) -> bool:
-    return any(each.type.owner == "leakwatch" for each in node.path())
+    return any((each.root or each.type).owner == "leakwatch" for each in node.path())
 
 
 def _with_sites_in_scale(use: Use) -> Use:

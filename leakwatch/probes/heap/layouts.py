@@ -47,11 +47,12 @@ def _simple_queue() -> Iterator[Layout]:
 
 def _buffers() -> Iterator[Layout]:
     yield Layout(array.array, Kind.TYPED_ARRAY, length=bytes([_LENGTH]))
-    for example in (bytearray(MARK), io.BytesIO(bytes(MARK)), io.StringIO(" " * MARK)):
-        yield Layout(type(example), size=bytes([find_in(example)]))
+    for stream in (io.BytesIO(bytes(MARK)), io.StringIO(" " * MARK)):
+        yield Layout(type(stream), size=bytes([find_in(stream)]))
     with mmap.mmap(-1, MARK, mmap.MAP_PRIVATE) as mapping:
-        data = find_in(mapping, ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
-        yield Layout(type(mapping), size=bytes([find_in(mapping)]), data=bytes([data]))
+        for example in (bytearray(MARK), mapping):
+            data = find_in(example, ctypes.addressof(ctypes.c_char.from_buffer(example)))
+            yield Layout(type(example), size=bytes([find_in(example)]), data=bytes([data]))
 
 
 _VALUES = (int, float, complex, str, bytes, range, types.NoneType, types.CodeType)

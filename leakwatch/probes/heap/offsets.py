@@ -45,6 +45,14 @@ class Layout(NamedTuple):
     element_type: bytes = b""  # in its lowest two bytes
 
 
+class BufferClass(NamedTuple):
+    """A C++ class whose objects own data in an allocator other than malloc."""
+
+    table: int = 0  # the address of its table of virtual functions
+    data: int = 0  # the word of an object that has the data's address
+    size: int = 0  # and the one that has its size in bytes
+
+
 def read_word(address: int, index: int) -> int:
     return ctypes.c_size_t.from_address(address + WORD_BYTES * index).value
 

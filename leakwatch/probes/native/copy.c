@@ -266,7 +266,7 @@ static int add_reference(PyObject *child, Py_ssize_t position, PyObject *key, vo
     Copy *copy = context;
     if (copy->is_cut_short) return 1; /* an extension's `tp_traverse` may ignore our request to stop */
     if (key == copy->self_name) ITEMS(copy->nodes, Node)[copy->expanded].flags |= LIKE_LOCALS;
-    if (position == NAME_POSITION && !sample_at(copy, (uintptr_t)child)) return 0;
+    if (position == NAME_POSITION && !copy->weighs_names && !sample_at(copy, (uintptr_t)child)) return 0;
     position = position < 0 ? NO_POSITION : Py_MIN(position, NO_POSITION);
     copy->batch[copy->batched++] = (Reference){child, (uint32_t)copy->expanded, (uint32_t)position};
     __builtin_prefetch(child, 0, 2);
@@ -459,14 +459,18 @@ void copy_take(Copy *copy, PyObject *modules, PyObject *users) {
         claim_module(copy, modules, name);
     size_t module_count = COUNT(copy->roots, Root);
 
+    copy->weighs_names = copy->pages.flags.buf;
     add_modules(copy, modules, 0, user_count);
     each_frame(add_frame, copy);
     expand(copy);
+    copy->weighs_names = false;
     if (!copy->is_users_only) add_modules(copy, modules, user_count, module_count);
     if (copy->has_repeats || copy->postponed.size) expand(copy);
     memset(copy->table->frames_of_code, 0, sizeof copy->table->frames_of_code);
     if (copy->has_repeats && !copy->is_cut_short) each_frame(add_repeat, copy);
+    copy->weighs_names = copy->pages.flags.buf;
     add_postponed(copy);
+    copy->weighs_names = false;
     /* Take the rest in the collector's order, which is close to their order in memory and so much faster. */
     copy->follows_lists = true;
     if (!copy->is_cut_short && !copy->is_users_only) each_tracked(add_unreached, copy);

@@ -103,6 +103,7 @@ typedef struct {
     uintptr_t heap_end;
     double deadline;
     int is_users_only; /* it leaves out what neither the user's modules nor any frame leads to */
+    bool weighs_names; /* the keys of short dicts, which in a library are names, but in the user's data may be most of it */
     bool is_cut_short, follows_lists, has_repeats, has_own_frames;
     PyObject *self_name;
 } Copy;

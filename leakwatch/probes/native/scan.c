@@ -20,6 +20,8 @@
 #define MOST_CLASSES 8
 /* A block's owner points this near to its start, after any header or alignment. */
 #define NEAR_START_BYTES 64
+/* An array of JAX's or a variable of TensorFlow's is fewer pointers than this away from its data. */
+#define ARRAY_DEPTH 10
 
 /* The cache of spans covers a gigabyte. It saves about a quarter of the time with torch loaded. */
 #define SPAN_BITS 14
@@ -32,7 +34,7 @@ typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
 typedef struct {
     uintptr_t address;
     uint32_t chunk, node;
-    bool is_inner;
+    bool is_inner, is_of_array;
 } Pointer;
 
 /* The chunks among which to look for any address that has these high bits. */
@@ -134,9 +136,15 @@ static void add_pointer(Scan *scan, Pointer pointer) {
     else scan->has_given_up = true;
 }
 
-/* Both queues have room for every chunk. */
+static uint32_t node_of(const Scan *scan, uint32_t root) { return ITEMS(scan->roots, Pointer)[root].node; }
+
+/* Both queues have room for every chunk, and `put_off` for each a second time, when it turns out to be shared. */
 static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner) {
     Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
+    if (scan->is_at_arrays && chunk->root != NONE) {
+        chunk->is_shared |= chunk->is_queued && !is_inner && node_of(scan, chunk->root) != node_of(scan, root);
+        if (chunk->is_shared) return;
+    }
     if (chunk->is_queued || (is_inner && chunk->root != NONE)) return;
     chunk->root = root;
     chunk->object = object;
@@ -172,7 +180,7 @@ static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t
         if (chunk->is_sought && !chunk->is_queued && !is_inner && is_hash(scan, words, count, at)) continue;
         found++;
         if (from) reach(scan, index, from->root, from->object, is_inner);
-        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner});
+        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner, false});
     }
     return found;
 }
@@ -221,9 +229,13 @@ static void find_nodes(Scan *scan, const Py_buffer *nodes, const Py_buffer *size
             if (pointers[middle].address < start) low = middle + 1;
             else high = middle;
         }
-        for (; low < count && pointers[low].address < end; low++) pointers[low].node = (uint32_t)node;
+        bool is_array = scan->weighing && end > start && ((char *)scan->weighing->are_arrays.buf)[word >> 48];
+        for (; low < count && pointers[low].address < end; low++) {
+            pointers[low].node = (uint32_t)node;
+            pointers[low].is_of_array = is_array;
+        }
         uint32_t own = end > start ? chunk_at(scan, start) : NONE;
-        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false});
+        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false, is_array});
         if (scan->weighing && end == start) leave_alone(scan, start);
         if (node % ITERATIONS_PER_CLOCK_READ == 0 && scan_is_over(scan)) return;
     }
@@ -239,6 +251,7 @@ static KeeperKind kind_of(const Scan *scan, const Pointer *pointer) {
 static void note_class(Scan *scan, Chunk *chunk, uintptr_t first_word) {
     const Region *region = scan_region_at(scan, first_word);
     if (!region || region->kind != CONSTANTS) return;
+    chunk->is_buffer = scan->weighing && first_word == scan->weighing->buffer_class.table;
     if (chunk->object != NONE && ITEMS(scan->objects, NativeObject)[chunk->object].table == first_word) return;
     NativeObject *added = column_add(&scan->objects, sizeof *added);
     if (!added) return;
@@ -258,11 +271,11 @@ static void follow_large(Scan *scan, Chunk *chunk) {
 
 static Chunk *queued(const Scan *scan, size_t place) { return &ITEMS(scan->chunks, Chunk)[ITEMS(scan->queue, uint32_t)[place]]; }
 
-/* Reads the small blocks from this place in the queue on, and returns how many it is done with. */
-static size_t follow_small(Scan *scan, size_t first) {
+/* Reads the small blocks from one place in the queue up to another, and returns how many it is done with. */
+static size_t follow_small(Scan *scan, size_t first, size_t end) {
     struct iovec *pieces = (struct iovec *)(scan->window.data + WINDOW_BYTES);
     size_t count = 0, total = 0, done = 0;
-    for (; count < MOST_PIECES && first + count < COUNT(scan->queue, uint32_t); count++) {
+    for (; count < MOST_PIECES && first + count < end; count++) {
         const Chunk *chunk = queued(scan, first + count);
         if (chunk->size > SMALL_BLOCK_BYTES || (total += bytes_of(chunk)) > WINDOW_BYTES) break;
         bool is_readable = chunk->has_tail || scan_region_at(scan, chunk->start); /* a sought mapping may be of a device */
@@ -289,12 +302,46 @@ static void take_up_inner_pointers(Scan *scan) {
     scan->put_off.size = 0;
 }
 
+/* Returns how many blocks it is done with. */
+static size_t follow_next(Scan *scan, size_t next, size_t end) {
+    if (queued(scan, next)->size <= SMALL_BLOCK_BYTES) return follow_small(scan, next, end);
+    follow_large(scan, queued(scan, next));
+    return 1;
+}
+
 static void follow_queue(Scan *scan, size_t next) {
     while ((next < COUNT(scan->queue, uint32_t) || scan->put_off.size) && !scan_is_over(scan)) {
         if (next == COUNT(scan->queue, uint32_t)) take_up_inner_pointers(scan);
-        else if (queued(scan, next)->size > SMALL_BLOCK_BYTES) follow_large(scan, queued(scan, next++));
-        else next += follow_small(scan, next);
+        else next += follow_next(scan, next, COUNT(scan->queue, uint32_t));
     }
+}
+
+/* Takes the blocks from this place on out of the queue: all of them, or those that are shared. */
+static void put_off_queued(Scan *scan, size_t first, bool all) {
+    uint32_t *queue = ITEMS(scan->queue, uint32_t);
+    size_t kept = first;
+    for (size_t at = first; at < COUNT(scan->queue, uint32_t); at++) {
+        Chunk *chunk = queued(scan, at);
+        chunk->is_queued = !all && !chunk->is_shared;
+        if (chunk->is_queued) queue[kept++] = queue[at];
+        else *(uint32_t *)column_add(&scan->put_off, sizeof *queue) = queue[at];
+    }
+    scan->queue.size = kept * sizeof *queue;
+}
+
+/* Arrays get a head start, or a stale pointer in some cache would be nearer to their data than they are. It does not
+ * extend to what several of them lead to, such as their device. */
+static void follow_from_arrays(Scan *scan) {
+    scan->is_at_arrays = true;
+    for (uint32_t root = 0; root < COUNT(scan->roots, Pointer); root++) {
+        const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
+        if (pointer->is_of_array) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
+    }
+    for (size_t depth = 0, next = 0; depth <= ARRAY_DEPTH; depth++) {
+        put_off_queued(scan, next, depth == ARRAY_DEPTH);
+        for (size_t end = COUNT(scan->queue, uint32_t); next < end && !scan_is_over(scan);) next += follow_next(scan, next, end);
+    }
+    scan->is_at_arrays = false;
 }
 
 static void follow_from_roots(Scan *scan, bool of_other_memory) {
@@ -387,10 +434,20 @@ static Answer answer_for(const Scan *scan, uintptr_t address) {
     return answer;
 }
 
+/* The data of an object of the `buffer_class`, unless that is one of malloc's blocks too. */
+static size_t take_buffer(Scan *scan, Weighing *weighing, const Chunk *chunk) {
+    uintptr_t words[8];
+    if (scan_read(scan, &(struct iovec){(void *)chunk->start, sizeof words}, 1, words) < sizeof words) return 0;
+    uintptr_t data = words[weighing->buffer_class.data % 8], size = words[weighing->buffer_class.size % 8];
+    bool is_still_there = words[0] == weighing->buffer_class.table;
+    return is_still_there && chunk_at(scan, data) == NONE ? pages_take(&weighing->pages, data, size).own : 0;
+}
+
 /* Even a search that ran out of time has given the nearest blocks their right owners. */
 static void weigh(Scan *scan, Weighing *weighing) {
     const uint64_t *counted = weighing->counted.buf;
     for (size_t at = 0; at < (size_t)weighing->counted.len / sizeof *counted; at += 3) leave_alone(scan, ~counted[at]);
+    follow_from_arrays(scan);
     follow_from_roots(scan, false);
     if (!column_add(&weighing->variables, COUNT(scan->regions, Region) * sizeof(Given))) return;
     enum { UNIT_BYTES = 16 };
@@ -398,6 +455,7 @@ static void weigh(Scan *scan, Weighing *weighing) {
     for (const Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk); chunk < last; chunk++) {
         if (!chunk->is_free && chunk->root == NONE) continue;
         size_t bytes = pages_take(&weighing->pages, chunk->start - 16, chunk->size + 16).own;
+        if (chunk->is_buffer) bytes += take_buffer(scan, weighing, chunk);
         const Pointer *root = chunk->is_free ? NULL : &ITEMS(scan->roots, Pointer)[chunk->root];
         if (!root) {
             weighing->free_bytes += bytes;
@@ -420,14 +478,14 @@ static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, cons
     scan_each_chunk(scan, add_chunk);
     if (!scan->has_given_up) add_sought(scan, sought->buf, (size_t)sought->len / sizeof(Given));
     size_t queue_bytes = COUNT(scan->chunks, Chunk) * sizeof(uint32_t);
-    if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, queue_bytes)) return;
+    if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, 2 * queue_bytes)) return;
     column_reserve(&scan->spans, SPANS * sizeof(Span));
     exclude_our_own(scan);
     find_roots(scan);
     find_nodes(scan, nodes, sizes);
     for (const Given *each = handles->buf; (char *)each < (char *)handles->buf + handles->len; each++) {
         uint32_t index = chunk_at(scan, ~each->inverted_address);
-        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false});
+        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false, false});
     }
     if (scan->weighing) return weigh(scan, scan->weighing);
     follow_from_roots(scan, false);
@@ -452,8 +510,9 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     PyObject *addresses, *result = NULL;
     Py_ssize_t most_bytes;
     Weighing weighing = {0};
-    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*)", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
-                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes))
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*y*(KKK))", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
+                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes, &weighing.are_arrays,
+                          &weighing.buffer_class.table, &weighing.buffer_class.data, &weighing.buffer_class.size))
         return NULL;
     if (weighing.node_bytes.buf) scan.weighing = &weighing;
     size_t count = (size_t)sought.len / sizeof(Given);
@@ -471,6 +530,7 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     pages_release(&weighing.pages);
     PyBuffer_Release(&weighing.counted);
     PyBuffer_Release(&weighing.node_bytes);
+    PyBuffer_Release(&weighing.are_arrays);
     PyBuffer_Release(&sought);
     PyBuffer_Release(&handles);
     PyBuffer_Release(&sizes);

@@ -27,9 +27,11 @@ typedef struct {
 /* One of malloc's blocks, or a block that is sought. */
 typedef struct {
     uintptr_t start;
-    size_t size : 58, is_free : 1, is_sought : 1, is_queued : 1;
+    size_t size : 56, is_free : 1, is_sought : 1, is_queued : 1;
     size_t is_skipped : 1;   /* it is large, and was taken for an array's data */
     size_t is_unchanged : 1; /* the second walk of the heap met it again */
+    size_t is_shared : 1;    /* more than one array leads to it */
+    size_t is_buffer : 1;    /* it is an object of the weighing's `buffer_class` */
     size_t has_tail : 1;     /* it also owns the word after its end, where the next chunk's header starts */
     uint32_t root, object; /* the root that first led to it, and the nearest C++ object on that path */
 } Chunk;
@@ -39,6 +41,10 @@ typedef struct {
     Pages pages;
     Py_buffer counted;    /* the copy's buffers, three words each, whose blocks are left alone */
     Py_buffer node_bytes; /* a float for each node, all 0 at first */
+    Py_buffer are_arrays; /* a byte for each type: whether it is an array whose data only this scan can find */
+    struct {
+        unsigned long long table, data, size;
+    } buffer_class;       /* `BufferClass` in offsets.py */
     Column variables;     /* for each region, the address of one of its variables and the bytes that they all keep */
     size_t free_bytes;
 } Weighing;
@@ -56,6 +62,7 @@ typedef struct {
     double deadline;
     pid_t pid;
     bool is_window_empty, has_given_up;
+    bool is_at_arrays; /* it is within `follow_from_arrays` */
 } Scan;
 
 typedef void (*VisitChunk)(Scan *scan, Chunk chunk);
