@@ -155,7 +155,7 @@ def stop_and_delete(*_):
                 empty(tensor)
         write("weights.json", before - settled_bytes())
         write("freed.json", freed if targets else "its name leads to no object")
-    except Exception as error:
+    except (ValueError, RuntimeError) as error:  # an array that cannot be resized
         write("freed.json", repr(error))
     time.sleep(3600)  # the program cannot go on
 

@@ -68,9 +68,10 @@ class UsageSurvey:
         self._tree = tree = HeapTree(copy, is_final=True, comes_later=_level_of)
         self._lines, self._older_bytes, self._blocks = record.lines, record.older_bytes, blocks
         self._claimed: set[int] = set()  # the blocks that are in a row
+        # An array and the mapping beneath it have one address. The first has nearly all the pages.
         self._mapped = {
             address ^ (2**64 - 1): (tree.ranks[node], size)
-            for address, node, size in struct.iter_unpack("QQQ", copy.shared_buffers)
+            for address, node, size in reversed([*struct.iter_unpack("QQQ", copy.shared_buffers)])
         }
         self._owners = owners_of_samples(tree)
         self.native = self._weigh_native(weigh) if weigh else None
