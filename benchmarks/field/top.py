@@ -24,7 +24,7 @@ from leakwatch.support.boundary import RAISE_VARIABLE
 LEAST_NAMED, TOLERANCE = 0.8, 0.2
 LONGEST_START_SECONDS, LONGEST_WAIT_SECONDS = 300, 90
 STOP_SIGNAL = signal.SIGRTMIN + 5  # as in top_inside.py
-UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+MOST_ASKS = 3  # on a busy machine, an answer can take longer than the command waits
 
 
 def _wait_until(is_done, process, seconds=LONGEST_WAIT_SECONDS):
@@ -43,7 +43,8 @@ def _answer(path, process):
 def _ask(folder, library, name):
     """The account of the process that was launched."""
     command = [sys.executable, "-m", "leakwatch", "top", "--json", folder]
-    (folder / name).write_bytes(subprocess.check_output(command, cwd=library))
+    answers = (subprocess.run(command, cwd=library, capture_output=True) for _ in range(MOST_ASKS))
+    (folder / name).write_bytes(next(it.stdout for it in answers if it.returncode == 0))
     return _main_account(folder / name)
 
 
@@ -54,11 +55,6 @@ def _main_account(path):
 def _largest_holder(account):
     """Of those that are an object. Such a row says what the object is."""
     return next((use for use in account["uses"] if use.get("detail")), None)
-
-
-def _held_elsewhere(use):
-    said = re.search(r"([\d.,]+) (\w+) of it is held elsewhere", use["detail"])
-    return round(float(said[1].replace(",", "")) * UNITS[said[2]]) if said else 0
 
 
 def _measure(program, folder, home, seconds):
@@ -140,16 +136,15 @@ def mark(folder):
     holes = sum(it["bytes"] for it in uses if it["holder"] in unused)
     values = {"above": above, "named": named / above, "with holes": (named + holes) / above}
     checks = {key: values[key] >= LEAST_NAMED for key in ("named", "with holes")}
-    checks |= {"deleting": False, "deleting, as said": False}
+    checks |= {"deleting": False, "deleting, with parameters": False}
     if holder := _largest_holder(_main_account(folder / "top-stopped.json")):
-        size, elsewhere = holder["bytes"], _held_elsewhere(holder)
-        values |= {"holder": holder["holder"], "bytes": size, "elsewhere": elsewhere}
-        freed = values["freed"] = read("freed.json")
+        size, freed = holder["bytes"], read("freed.json")
+        values |= {"holder": holder["holder"], "bytes": size, "freed": freed}
+        values["is shared"] = "held elsewhere" in holder["detail"]
         if isinstance(freed, int):
+            values["with parameters"] = read("weights.json")
             checks["deleting"] = is_near(size, freed, TOLERANCE)
-            # A row that says that some of it is held elsewhere promises only the remainder.
-            is_as_said = abs(size - elsewhere - freed) <= TOLERANCE * size
-            checks["deleting, as said"] = checks["deleting"] or (bool(elsewhere) and is_as_said)
+            checks["deleting, with parameters"] = is_near(size, read("weights.json"), TOLERANCE)
     result = Result("", failed(checks), values)
     result.said = ", ".join(f"{column} {text}" for column, text in _cells([result]).items())
     return result
@@ -164,13 +159,19 @@ def _cells(results):
     }
     if "holder" not in values:
         return cells | {"largest holder": "none"}
-    freed, elsewhere = values["freed"], values["elsewhere"]
+    freed = values["freed"]
+    if isinstance(freed, int):
+        whole = values["with parameters"]
+        freed = _mib(freed) + f", or {_mib(whole)} with its parameters" * (whole - freed > MIB / 4)
     return cells | {
         "largest holder": f"`{values['holder']}`",
-        "its row": f"{values['bytes'] / MIB:.1f} MiB"
-        + f", {elsewhere / MIB:.1f} held elsewhere" * bool(elsewhere),
-        "deleting frees": f"{freed / MIB:.1f} MiB" if isinstance(freed, int) else freed,
+        "its row": _mib(values["bytes"]) + ", held elsewhere too" * values["is shared"],
+        "deleting frees": freed,
     }
+
+
+def _mib(size):
+    return f"{max(size, 0) / MIB:.1f} MiB"
 
 
 def _totals(results):
@@ -178,7 +179,7 @@ def _totals(results):
         "80% named": count_right(results, "named"),
         "80% with holes": count_right(results, "with holes"),
         "within 20% of what deleting frees": count_right(results, "deleting"),
-        "or as its row says": count_right(results, "deleting, as said"),
+        "with a model's parameters": count_right(results, "deleting, with parameters"),
     }
 
 

@@ -21,7 +21,7 @@ LEAST_LINKS = 8
 # A path through a library that has more names than this is given from its last object on.
 LONGEST_PATH = 5
 # Such an object only has an address, so its owner is named in its place.
-_BARE_POINTERS = ("ctypes", "_ctypes", "_cffi_backend")
+BARE_POINTERS = ("ctypes", "_ctypes", "_cffi_backend")
 
 
 def grew(node: PathNode) -> bool:
@@ -50,7 +50,7 @@ def is_in_doubt(node: PathNode) -> bool:
 
 def is_native_container(node: PathNode) -> bool:
     """Whether most of its samples hang from its own native pointers."""
-    parts = (child for child in node.children if not child.type.module.startswith(_BARE_POINTERS))
+    parts = (child for child in node.children if not child.type.module.startswith(BARE_POINTERS))
     own = node.contents.native_hits - sum(child.contents.native_hits for child in parts)
     return node.root is None and node.length is None and own > node.hits / 2
 

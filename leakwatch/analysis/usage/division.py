@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from leakwatch.analysis.heap.choice import DOMINANT, NUMBERED_KEY
+from leakwatch.analysis.heap.choice import BARE_POINTERS, DOMINANT, NUMBERED_KEY
 from leakwatch.analysis.heap.device_roles import is_one_of, is_optimizer
 from leakwatch.analysis.heap.largest import FEW, is_in_few_fields
 from leakwatch.analysis.heap.path_nodes import PathNode
@@ -37,6 +37,8 @@ def _parts_to_name(node: PathNode) -> Sequence[PathNode]:
     if node.is_chain:
         return ()
     largest = max(node.children, key=lambda child: child.contents.bytes)
+    if largest.type.module.startswith(BARE_POINTERS):
+        return ()
     is_internal = (_is_private(largest) and node.type.owner == "library") or (
         largest.label.startswith("<") and node.type.is_instance
     )
