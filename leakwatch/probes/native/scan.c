@@ -138,13 +138,11 @@ static void add_pointer(Scan *scan, Pointer pointer) {
 
 static uint32_t node_of(const Scan *scan, uint32_t root) { return ITEMS(scan->roots, Pointer)[root].node; }
 
-/* Both queues have room for every chunk, and `put_off` for each a second time, when it turns out to be shared. */
+/* Both queues have room for every chunk. */
 static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner) {
     Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
-    if (scan->is_at_arrays && chunk->root != NONE) {
-        chunk->is_shared |= chunk->is_queued && !is_inner && node_of(scan, chunk->root) != node_of(scan, root);
-        if (chunk->is_shared) return;
-    }
+    if (scan->is_at_arrays && chunk->is_queued && chunk->root != NONE && !is_inner)
+        chunk->is_shared |= node_of(scan, chunk->root) != node_of(scan, root);
     if (chunk->is_queued || (is_inner && chunk->root != NONE)) return;
     chunk->root = root;
     chunk->object = object;
@@ -170,6 +168,7 @@ static bool is_hash(Scan *scan, const uintptr_t *words, size_t count, size_t at)
 /* Follows the words at `address`, which belong to `from` or to no block. Returns how many point into a block. */
 static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t address, const Chunk *from) {
     size_t found = 0;
+    if (scan->is_at_arrays && from->is_shared && from->size <= SMALL_BLOCK_BYTES) return 0;
     for (size_t at = 0; at < count; at++) {
         /* An int's digits can equal a low address. The heap's copy lists the ints that may be handles. */
         if (at >= 2 && words[at - 2] == (uintptr_t)&PyLong_Type) continue;
@@ -263,8 +262,9 @@ static void follow_large(Scan *scan, Chunk *chunk) {
     uintptr_t start = chunk->start, end = start + bytes_of(chunk), middle = start + chunk->size / 2;
     const uintptr_t *words = scan_window(scan, start);
     if (words) note_class(scan, chunk, words[start % WINDOW_BYTES / 8]);
-    if (chunk->size < LARGE_BLOCK_BYTES || follow_range(scan, start, start + WINDOW_BYTES, chunk) ||
-        follow_range(scan, middle, middle + WINDOW_BYTES, chunk) || follow_range(scan, end - WINDOW_BYTES, end, chunk))
+    size_t window = Py_MIN(WINDOW_BYTES, chunk->size / 16 * 8);
+    if ((chunk->size < LARGE_BLOCK_BYTES && !scan->is_at_arrays) || follow_range(scan, start, start + window, chunk) ||
+        follow_range(scan, middle, middle + window, chunk) || follow_range(scan, end - window, end, chunk))
         follow_range(scan, start, end, chunk);
     else chunk->is_skipped = true;
 }
@@ -316,31 +316,22 @@ static void follow_queue(Scan *scan, size_t next) {
     }
 }
 
-/* Takes the blocks from this place on out of the queue: all of them, or those that are shared. */
-static void put_off_queued(Scan *scan, size_t first, bool all) {
-    uint32_t *queue = ITEMS(scan->queue, uint32_t);
-    size_t kept = first;
-    for (size_t at = first; at < COUNT(scan->queue, uint32_t); at++) {
-        Chunk *chunk = queued(scan, at);
-        chunk->is_queued = !all && !chunk->is_shared;
-        if (chunk->is_queued) queue[kept++] = queue[at];
-        else *(uint32_t *)column_add(&scan->put_off, sizeof *queue) = queue[at];
-    }
-    scan->queue.size = kept * sizeof *queue;
-}
-
-/* Arrays get a head start, or a stale pointer in some cache would be nearer to their data than they are. It does not
- * extend to what several of them lead to, such as their device. */
+/* Arrays get the first claim to large blocks with no pointers, or a stale pointer in some cache would be nearer to their
+ * data than they are. They do not search through what several of them lead to, such as their device. */
 static void follow_from_arrays(Scan *scan) {
     scan->is_at_arrays = true;
     for (uint32_t root = 0; root < COUNT(scan->roots, Pointer); root++) {
         const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
         if (pointer->is_of_array) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
     }
-    for (size_t depth = 0, next = 0; depth <= ARRAY_DEPTH; depth++) {
-        put_off_queued(scan, next, depth == ARRAY_DEPTH);
+    for (size_t depth = 0, next = 0; depth < ARRAY_DEPTH; depth++)
         for (size_t end = COUNT(scan->queue, uint32_t); next < end && !scan_is_over(scan);) next += follow_next(scan, next, end);
+    for (Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk); chunk < last; chunk++) {
+        if (chunk->root == NONE || chunk->is_skipped) continue;
+        chunk->root = chunk->object = NONE;
+        chunk->is_queued = false;
     }
+    scan->queue.size = scan->put_off.size = 0;
     scan->is_at_arrays = false;
 }
 
@@ -478,7 +469,7 @@ static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, cons
     scan_each_chunk(scan, add_chunk);
     if (!scan->has_given_up) add_sought(scan, sought->buf, (size_t)sought->len / sizeof(Given));
     size_t queue_bytes = COUNT(scan->chunks, Chunk) * sizeof(uint32_t);
-    if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, 2 * queue_bytes)) return;
+    if (scan->has_given_up |= !column_reserve(&scan->queue, queue_bytes) || !column_reserve(&scan->put_off, queue_bytes)) return;
     column_reserve(&scan->spans, SPANS * sizeof(Span));
     exclude_our_own(scan);
     find_roots(scan);
