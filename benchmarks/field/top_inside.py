@@ -153,7 +153,7 @@ def stop_and_delete(*_):
         for each in weights:
             if (tensor := each()) is not None:
                 empty(tensor)
-        write("weights.json", before - settled_bytes())
+        write("weights.json", before - settled_bytes() if weights else freed)
         write("freed.json", freed if targets else "its name leads to no object")
     except (ValueError, RuntimeError) as error:  # an array that cannot be resized
         write("freed.json", repr(error))
