@@ -15,6 +15,7 @@ NO_PARENT = 2**32 - 1
 MOST_ENTRIES = 1000  # that are looked at in each container
 _NOTHING = memoryview(array("I"))
 _FLAGS = [Flag(number) for number in range(2 ** len(Flag))]
+_FRAMES_FIRST = (RootKind.LOCALS, RootKind.MODULE, RootKind.GLOBALS, RootKind.TEMPORARIES)
 
 
 class Level(IntEnum):
@@ -62,14 +63,14 @@ class HeapTree:
         self,
         copy: HeapCopy,
         is_final: bool = False,
-        comes_later: Callable[[ObjectType], Level] | None = None,
+        comes_later: Callable[[ObjectType], bool] | None = None,
     ) -> None:
         """`is_final` says that the paths are followed at once and never again. A variable of an inner
         frame is then preferred to an outer frame's nameless temporary, which would last longer.
 
-        `comes_later` gives the level before which the search enters no object of a type. With it, the
-        libraries' frames get only what the user's names do not lead to, and their modules what is
-        left after that: the list of threads, say, leads to all that a thread works on.
+        An object of a type that `comes_later` gets only what no other name leads to. The libraries'
+        frames then come after the user's names, and before the libraries' modules: the list of
+        threads, say, leads to all that a thread works on.
         """
         self.copy = copy
         self.roots = dict(copy.roots)
@@ -82,8 +83,9 @@ class HeapTree:
             return Level.LIBRARY if is_late else _level_of_root(root, is_final)
 
         def place_of(root: Root) -> tuple[Level, int]:
-            is_after_frames = comes_later and root.owner == "library"
-            return level_of(root), 1 if root.kind != RootKind.MODULE else 2 * bool(is_after_frames)
+            if comes_later and level_of(root) == Level.LIBRARY:
+                return Level.LIBRARY, _FRAMES_FIRST.index(root.kind)
+            return level_of(root), root.kind != RootKind.MODULE
 
         ordered = sorted(copy.roots, key=lambda it: place_of(it[1]))
         entries = array("I")
@@ -91,7 +93,7 @@ class HeapTree:
             together = root.kind == following.kind == RootKind.MODULE
             entries.extend([node, level_of(root), together])
         levels = (
-            max(comes_later(it) if comes_later else Level.USER, _level_of_type(it))
+            Level.LAST if comes_later and comes_later(it) else _level_of_type(it)
             for it in copy.object_types
         )
         _, self.users_end, libraries_end, self.named_end, self.garbage_start = _graph.trace(

@@ -15,7 +15,7 @@ from leakwatch.analysis.heap.device_roles import is_optimizer
 from leakwatch.analysis.heap.keepers import OBJECT_HEAD_BYTES
 from leakwatch.analysis.heap.path_nodes import PathNode
 from leakwatch.analysis.heap.survey import garbage_in, owners_of_samples, survey_of
-from leakwatch.analysis.heap.tree import NO_PARENT, HeapTree, Level
+from leakwatch.analysis.heap.tree import NO_PARENT, HeapTree
 from leakwatch.analysis.usage.details import ceiling_of, detail_of, pieces_of
 from leakwatch.analysis.usage.division import holders_beneath
 from leakwatch.model.flight import Record
@@ -65,7 +65,7 @@ class UsageSurvey:
         blocks: Mapping[int, RecordedBlock],
         weigh: Weigh | None,
     ) -> None:
-        self._tree = tree = HeapTree(copy, is_final=True, comes_later=_level_of)
+        self._tree = tree = HeapTree(copy, is_final=True, comes_later=_only_borrows)
         self._lines, self._older_bytes, self._blocks = record.lines, record.older_bytes, blocks
         self._claimed: set[int] = set()  # the blocks that are in a row
         # An array and the mapping beneath it have one address. The first has nearly all the pages.
@@ -235,12 +235,10 @@ def _heaviest(tree: HeapTree, totals: memoryview[float]) -> set[int]:
     return {rank for rank in wanted if tree.parents[rank] != NO_PARENT}
 
 
-def _level_of(kind: ObjectType) -> Level:
+def _only_borrows(kind: ObjectType) -> bool:
     """A model's weights are also in its optimizer, and an object in any callback that is bound to it,
     often by a shorter path."""
-    if "builtins.method" in kind.lineage:
-        return Level.LAST
-    return Level.CAPPED if is_optimizer(kind) else Level.USER
+    return is_optimizer(kind) or "builtins.method" in kind.lineage
 
 
 def _dates_from_import(node: PathNode) -> bool:
