@@ -120,7 +120,10 @@ def empty(target):
         target.grad = None
         if target.grad_fn is not None:
             target.detach_()
-        target.untyped_storage().resize_(0)
+        if target.untyped_storage().resizable():
+            target.untyped_storage().resize_(0)
+        else:
+            target.data = target.new_empty(0)
     elif isinstance(target, dict | list | set | bytearray | collections.deque):
         target.clear()
     elif isinstance(target, tuple):

@@ -9,7 +9,9 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
+from leakwatch.analysis.oom.account import scaled_to_fit
 from leakwatch.analysis.usage.host import by_line, known_background, usage_of
 from leakwatch.model.flight import Record
 from leakwatch.model.heap import HeapCopy
@@ -20,11 +22,11 @@ from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS, copy_heap
 from leakwatch.probes.pages import PageTable
 from leakwatch.process.heights import PAUSE_SECONDS
 from leakwatch.process.holder_search import HolderSearch
-from leakwatch.report import Usage, Vitals
+from leakwatch.report import Usage, Use, Vitals
 from leakwatch.support.extension import AVAILABLE
 
 if AVAILABLE:
-    from leakwatch.analysis.usage.holders import RecordedBlock, UsageSurvey
+    from leakwatch.analysis.usage.holders import RecordedBlock, UsageSurvey, freed_since
 
 NO_EXTENSION = "Holders and lines need leakwatch's C extension, which is not loaded."
 NO_ROOM = "Too little memory is free for a look at the heap, so there are lines but no holders."
@@ -41,6 +43,7 @@ class HostLook:
         self._scans_native = is_thorough and is_malloc_glibcs()
         self._record, self._regions = recorder.record_now(), regions.read_regions(os.getpid())
         self._small_objects = read_small_objects()[0] if self._scans_native else None
+        self._freed_meanwhile: list[Use] = []
         self.copy: HeapCopy | None = None
         if AVAILABLE:
             self._pages = PageTable(self._regions, counts_inherited)
@@ -70,7 +73,10 @@ class HostLook:
         if not self._counts_inherited:  # what a buffer lacks may be the parent's, and not unwritten
             heap = replace(heap, uses=[replace(use, ceiling=None) for use in heap.uses])
         family = regions.fork_family(os.getpid())
-        found = usage_of(self._regions, family, self._counts_inherited, heap, background, holes)
+        account_of = partial(usage_of, self._regions, family, self._counts_inherited)
+        found = account_of(heap, background, holes)
+        if freed := scaled_to_fit(self._freed_meanwhile, found.uses[-1].bytes):
+            found = account_of(replace(heap, uses=[*heap.uses, *freed]), background, holes)
         return replace(found, note=note)
 
     def _rows(self, copy: HeapCopy) -> tuple[HeapRows, bool]:
@@ -84,6 +90,8 @@ class HostLook:
             )
             if site in lines and generation == record.generation
         }
+        if self._record:
+            self._freed_meanwhile = list(freed_since(self._record, recorded.values()))
 
         def weigh(sizes: Mapping[int, int], left_out: Iterable[int]) -> NativeWeights:
             began = time.thread_time()

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from leakwatch.analysis.usage.holders import RecordedBlock, freed_since
+from leakwatch.model.flight import Record, RecordedLine
+from leakwatch.report import Site
 from tests.programs import run
 
 MIB = 1024**2
@@ -157,7 +160,7 @@ def test_an_object_whose_parts_are_held_elsewhere_is_divided_into_them():
     rows.check("alone", 65, "one Trainer")
 
 
-def test_native_memory_goes_to_its_owner_or_else_to_its_line_and_garbage_to_neither():
+def test_native_memory_goes_to_its_owner_and_garbage_to_none():
     rows = Rows("""
         import ctypes, sqlite3
         database = sqlite3.connect(":memory:")
@@ -165,7 +168,6 @@ def test_native_memory_goes_to_its_owner_or_else_to_its_line_and_garbage_to_neit
         database.executemany("insert into rows values (?)", [(b"x" * 1000,)] * 20_000)
         malloc = ctypes.pythonapi.PyMem_RawMalloc
         malloc.restype = ctypes.c_void_p
-        ctypes.memset(malloc(40 * MIB), 1, 40 * MIB)
         class Booster:
             def __init__(self):
                 self.handle = ctypes.c_void_p(ctypes.memset(malloc(25 * MIB), 1, 25 * MIB))
@@ -179,8 +181,13 @@ def test_native_memory_goes_to_its_owner_or_else_to_its_line_and_garbage_to_neit
     rows.check("database", 21, "one Connection", tolerance=0.15)
     rows.check("booster", 25, "one Booster")  # and not its bare pointer
     rows.check("garbage that waits for a collection", 30)
-    (lost,) = (it for it in rows.uses[:-1] if not it["holder"] and it["bytes"] > 10 * MIB)
-    assert "malloc(40 * MIB)" in lost["sites"][0]["source"]
+
+
+def test_blocks_that_were_freed_while_the_heap_was_copied_keep_their_line():
+    site = Site("train.py", 7, "step")
+    record = Record(1, 0, 0, 0, lines=[RecordedLine(site, 30 * MIB, 30 * MIB)])
+    (use,) = freed_since(record, [RecordedBlock(0, 10 * MIB, 1, False)])
+    assert (use.bytes, use.holder, use.sites[0].line) == (20 * MIB, None, 7)
 
 
 def test_what_is_older_than_the_watch_has_holders_but_no_lines():

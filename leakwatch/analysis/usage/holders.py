@@ -213,6 +213,16 @@ class UsageSurvey:
             yield Use(size, None, holder, (replace(self._lines[number].site, bytes=size),))
 
 
+def freed_since(record: Record, blocks: Iterable[RecordedBlock]) -> Iterator[Use]:
+    """What each line had when the kernel's figures were read, and had freed by the time of the copy."""
+    left = Counter[int]()
+    for block in blocks:
+        left[block.line] += round(block.bytes)
+    for number, line in enumerate(record.lines):
+        if (size := line.resident_bytes - left[number]) > 0 and not line.is_in_arenas:
+            yield Use(size, sites=(replace(line.site, bytes=size),))
+
+
 def _heaviest(tree: HeapTree, totals: memoryview[float]) -> set[int]:
     """So that neither a long list nor a long chain crowds out what lies beside it."""
     roots = [rank for rank in map(tree.ranks.__getitem__, tree.roots) if rank < tree.named_end]

@@ -47,8 +47,11 @@ def _simple_queue() -> Iterator[Layout]:
 
 def _buffers() -> Iterator[Layout]:
     yield Layout(array.array, Kind.TYPED_ARRAY, length=bytes([_LENGTH]))
-    for stream in (io.BytesIO(bytes(MARK)), io.StringIO(" " * MARK)):
-        yield Layout(type(stream), size=bytes([find_in(stream)]))
+    text, stream = io.StringIO(" " * MARK), io.BytesIO(content := bytes(MARK))
+    yield Layout(type(text), size=bytes([find_in(text)]))
+    # With its address, the `bytes` inside counts once even where the collector is shown it too.
+    data = find_in(stream, id(content))
+    yield Layout(type(stream), size=bytes([find_in(stream)]), data=bytes([data]))
     with mmap.mmap(-1, MARK, mmap.MAP_PRIVATE) as mapping:
         for example in (bytearray(MARK), mapping):
             data = find_in(example, ctypes.addressof(ctypes.c_char.from_buffer(example)))
