@@ -15,6 +15,7 @@ NO_PARENT = 2**32 - 1
 MOST_ENTRIES = 1000  # that are looked at in each container
 _NOTHING = memoryview(array("I"))
 _FLAGS = [Flag(number) for number in range(2 ** len(Flag))]
+_FRAMES_FIRST = (RootKind.LOCALS, RootKind.MODULE, RootKind.GLOBALS, RootKind.TEMPORARIES)
 
 
 class Level(IntEnum):
@@ -67,8 +68,9 @@ class HeapTree:
         """`is_final` says that the paths are followed at once and never again. A variable of an inner
         frame is then preferred to an outer frame's nameless temporary, which would last longer.
 
-        An object of a type that `comes_later` gets only what the user's other names do not lead to,
-        and the libraries' frames then get only what is left after that.
+        An object of a type that `comes_later` gets only what no other name leads to. The libraries'
+        frames then come after the user's names, and before the libraries' modules: the list of
+        threads, say, leads to all that a thread works on.
         """
         self.copy = copy
         self.roots = dict(copy.roots)
@@ -80,15 +82,18 @@ class HeapTree:
             is_late = comes_later and root.owner == "library"
             return Level.LIBRARY if is_late else _level_of_root(root, is_final)
 
-        ordered = sorted(
-            copy.roots, key=lambda it: (level_of(it[1]), it[1].kind != RootKind.MODULE)
-        )
+        def place_of(root: Root) -> tuple[Level, int]:
+            if comes_later and level_of(root) == Level.LIBRARY:
+                return Level.LIBRARY, _FRAMES_FIRST.index(root.kind)
+            return level_of(root), root.kind != RootKind.MODULE
+
+        ordered = sorted(copy.roots, key=lambda it: place_of(it[1]))
         entries = array("I")
         for (node, root), (_, following) in zip(ordered, [*ordered[1:], *ordered[:1]], strict=True):
             together = root.kind == following.kind == RootKind.MODULE
             entries.extend([node, level_of(root), together])
         levels = (
-            Level.CAPPED if comes_later and comes_later(it) else _level_of_type(it)
+            Level.LAST if comes_later and comes_later(it) else _level_of_type(it)
             for it in copy.object_types
         )
         _, self.users_end, libraries_end, self.named_end, self.garbage_start = _graph.trace(

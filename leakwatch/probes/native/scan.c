@@ -20,6 +20,8 @@
 #define MOST_CLASSES 8
 /* A block's owner points this near to its start, after any header or alignment. */
 #define NEAR_START_BYTES 64
+/* An array of JAX's or a variable of TensorFlow's is fewer pointers than this away from its data. */
+#define ARRAY_DEPTH 10
 
 /* The cache of spans covers a gigabyte. It saves about a quarter of the time with torch loaded. */
 #define SPAN_BITS 14
@@ -32,7 +34,7 @@ typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
 typedef struct {
     uintptr_t address;
     uint32_t chunk, node;
-    bool is_inner;
+    bool is_inner, is_of_array;
 } Pointer;
 
 /* The chunks among which to look for any address that has these high bits. */
@@ -134,9 +136,13 @@ static void add_pointer(Scan *scan, Pointer pointer) {
     else scan->has_given_up = true;
 }
 
+static uint32_t node_of(const Scan *scan, uint32_t root) { return ITEMS(scan->roots, Pointer)[root].node; }
+
 /* Both queues have room for every chunk. */
 static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner) {
     Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
+    if (scan->is_at_arrays && chunk->is_queued && chunk->root != NONE && !is_inner)
+        chunk->is_shared |= node_of(scan, chunk->root) != node_of(scan, root);
     if (chunk->is_queued || (is_inner && chunk->root != NONE)) return;
     chunk->root = root;
     chunk->object = object;
@@ -162,6 +168,7 @@ static bool is_hash(Scan *scan, const uintptr_t *words, size_t count, size_t at)
 /* Follows the words at `address`, which belong to `from` or to no block. Returns how many point into a block. */
 static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t address, const Chunk *from) {
     size_t found = 0;
+    if (scan->is_at_arrays && from->is_shared && from->size <= SMALL_BLOCK_BYTES) return 0;
     for (size_t at = 0; at < count; at++) {
         /* An int's digits can equal a low address. The heap's copy lists the ints that may be handles. */
         if (at >= 2 && words[at - 2] == (uintptr_t)&PyLong_Type) continue;
@@ -172,7 +179,7 @@ static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t
         if (chunk->is_sought && !chunk->is_queued && !is_inner && is_hash(scan, words, count, at)) continue;
         found++;
         if (from) reach(scan, index, from->root, from->object, is_inner);
-        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner});
+        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner, false});
     }
     return found;
 }
@@ -221,9 +228,13 @@ static void find_nodes(Scan *scan, const Py_buffer *nodes, const Py_buffer *size
             if (pointers[middle].address < start) low = middle + 1;
             else high = middle;
         }
-        for (; low < count && pointers[low].address < end; low++) pointers[low].node = (uint32_t)node;
+        bool is_array = scan->weighing && end > start && ((char *)scan->weighing->are_arrays.buf)[word >> 48];
+        for (; low < count && pointers[low].address < end; low++) {
+            pointers[low].node = (uint32_t)node;
+            pointers[low].is_of_array = is_array;
+        }
         uint32_t own = end > start ? chunk_at(scan, start) : NONE;
-        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false});
+        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false, is_array});
         if (scan->weighing && end == start) leave_alone(scan, start);
         if (node % ITERATIONS_PER_CLOCK_READ == 0 && scan_is_over(scan)) return;
     }
@@ -239,6 +250,7 @@ static KeeperKind kind_of(const Scan *scan, const Pointer *pointer) {
 static void note_class(Scan *scan, Chunk *chunk, uintptr_t first_word) {
     const Region *region = scan_region_at(scan, first_word);
     if (!region || region->kind != CONSTANTS) return;
+    chunk->is_buffer = scan->weighing && first_word == scan->weighing->buffer_class.table;
     if (chunk->object != NONE && ITEMS(scan->objects, NativeObject)[chunk->object].table == first_word) return;
     NativeObject *added = column_add(&scan->objects, sizeof *added);
     if (!added) return;
@@ -250,19 +262,20 @@ static void follow_large(Scan *scan, Chunk *chunk) {
     uintptr_t start = chunk->start, end = start + bytes_of(chunk), middle = start + chunk->size / 2;
     const uintptr_t *words = scan_window(scan, start);
     if (words) note_class(scan, chunk, words[start % WINDOW_BYTES / 8]);
-    if (chunk->size < LARGE_BLOCK_BYTES || follow_range(scan, start, start + WINDOW_BYTES, chunk) ||
-        follow_range(scan, middle, middle + WINDOW_BYTES, chunk) || follow_range(scan, end - WINDOW_BYTES, end, chunk))
+    size_t window = Py_MIN(WINDOW_BYTES, chunk->size / 16 * 8);
+    if ((chunk->size < LARGE_BLOCK_BYTES && !scan->is_at_arrays) || follow_range(scan, start, start + window, chunk) ||
+        follow_range(scan, middle, middle + window, chunk) || follow_range(scan, end - window, end, chunk))
         follow_range(scan, start, end, chunk);
     else chunk->is_skipped = true;
 }
 
 static Chunk *queued(const Scan *scan, size_t place) { return &ITEMS(scan->chunks, Chunk)[ITEMS(scan->queue, uint32_t)[place]]; }
 
-/* Reads the small blocks from this place in the queue on, and returns how many it is done with. */
-static size_t follow_small(Scan *scan, size_t first) {
+/* Reads the small blocks from one place in the queue up to another, and returns how many it is done with. */
+static size_t follow_small(Scan *scan, size_t first, size_t end) {
     struct iovec *pieces = (struct iovec *)(scan->window.data + WINDOW_BYTES);
     size_t count = 0, total = 0, done = 0;
-    for (; count < MOST_PIECES && first + count < COUNT(scan->queue, uint32_t); count++) {
+    for (; count < MOST_PIECES && first + count < end; count++) {
         const Chunk *chunk = queued(scan, first + count);
         if (chunk->size > SMALL_BLOCK_BYTES || (total += bytes_of(chunk)) > WINDOW_BYTES) break;
         bool is_readable = chunk->has_tail || scan_region_at(scan, chunk->start); /* a sought mapping may be of a device */
@@ -289,12 +302,37 @@ static void take_up_inner_pointers(Scan *scan) {
     scan->put_off.size = 0;
 }
 
+/* Returns how many blocks it is done with. */
+static size_t follow_next(Scan *scan, size_t next, size_t end) {
+    if (queued(scan, next)->size <= SMALL_BLOCK_BYTES) return follow_small(scan, next, end);
+    follow_large(scan, queued(scan, next));
+    return 1;
+}
+
 static void follow_queue(Scan *scan, size_t next) {
     while ((next < COUNT(scan->queue, uint32_t) || scan->put_off.size) && !scan_is_over(scan)) {
         if (next == COUNT(scan->queue, uint32_t)) take_up_inner_pointers(scan);
-        else if (queued(scan, next)->size > SMALL_BLOCK_BYTES) follow_large(scan, queued(scan, next++));
-        else next += follow_small(scan, next);
+        else next += follow_next(scan, next, COUNT(scan->queue, uint32_t));
     }
+}
+
+/* Arrays get the first claim to large blocks with no pointers, or a stale pointer in some cache would be nearer to their
+ * data than they are. They do not search through what several of them lead to, such as their device. */
+static void follow_from_arrays(Scan *scan) {
+    scan->is_at_arrays = true;
+    for (uint32_t root = 0; root < COUNT(scan->roots, Pointer); root++) {
+        const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
+        if (pointer->is_of_array) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
+    }
+    for (size_t depth = 0, next = 0; depth < ARRAY_DEPTH; depth++)
+        for (size_t end = COUNT(scan->queue, uint32_t); next < end && !scan_is_over(scan);) next += follow_next(scan, next, end);
+    for (Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk); chunk < last; chunk++) {
+        if (chunk->root == NONE || chunk->is_skipped) continue;
+        chunk->root = chunk->object = NONE;
+        chunk->is_queued = false;
+    }
+    scan->queue.size = scan->put_off.size = 0;
+    scan->is_at_arrays = false;
 }
 
 static void follow_from_roots(Scan *scan, bool of_other_memory) {
@@ -387,10 +425,20 @@ static Answer answer_for(const Scan *scan, uintptr_t address) {
     return answer;
 }
 
+/* The data of an object of the `buffer_class`, unless that is one of malloc's blocks too. */
+static size_t take_buffer(Scan *scan, Weighing *weighing, const Chunk *chunk) {
+    uintptr_t words[8];
+    if (scan_read(scan, &(struct iovec){(void *)chunk->start, sizeof words}, 1, words) < sizeof words) return 0;
+    uintptr_t data = words[weighing->buffer_class.data % 8], size = words[weighing->buffer_class.size % 8];
+    bool is_still_there = words[0] == weighing->buffer_class.table;
+    return is_still_there && chunk_at(scan, data) == NONE ? pages_take(&weighing->pages, data, size).own : 0;
+}
+
 /* Even a search that ran out of time has given the nearest blocks their right owners. */
 static void weigh(Scan *scan, Weighing *weighing) {
     const uint64_t *counted = weighing->counted.buf;
     for (size_t at = 0; at < (size_t)weighing->counted.len / sizeof *counted; at += 3) leave_alone(scan, ~counted[at]);
+    follow_from_arrays(scan);
     follow_from_roots(scan, false);
     if (!column_add(&weighing->variables, COUNT(scan->regions, Region) * sizeof(Given))) return;
     enum { UNIT_BYTES = 16 };
@@ -398,6 +446,7 @@ static void weigh(Scan *scan, Weighing *weighing) {
     for (const Chunk *chunk = ITEMS(scan->chunks, Chunk), *last = chunk + COUNT(scan->chunks, Chunk); chunk < last; chunk++) {
         if (!chunk->is_free && chunk->root == NONE) continue;
         size_t bytes = pages_take(&weighing->pages, chunk->start - 16, chunk->size + 16).own;
+        if (chunk->is_buffer) bytes += take_buffer(scan, weighing, chunk);
         const Pointer *root = chunk->is_free ? NULL : &ITEMS(scan->roots, Pointer)[chunk->root];
         if (!root) {
             weighing->free_bytes += bytes;
@@ -427,7 +476,7 @@ static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, cons
     find_nodes(scan, nodes, sizes);
     for (const Given *each = handles->buf; (char *)each < (char *)handles->buf + handles->len; each++) {
         uint32_t index = chunk_at(scan, ~each->inverted_address);
-        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false});
+        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false, false});
     }
     if (scan->weighing) return weigh(scan, scan->weighing);
     follow_from_roots(scan, false);
@@ -452,8 +501,9 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     PyObject *addresses, *result = NULL;
     Py_ssize_t most_bytes;
     Weighing weighing = {0};
-    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*)", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
-                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes))
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*y*(KKK))", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
+                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes, &weighing.are_arrays,
+                          &weighing.buffer_class.table, &weighing.buffer_class.data, &weighing.buffer_class.size))
         return NULL;
     if (weighing.node_bytes.buf) scan.weighing = &weighing;
     size_t count = (size_t)sought.len / sizeof(Given);
@@ -471,6 +521,7 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     pages_release(&weighing.pages);
     PyBuffer_Release(&weighing.counted);
     PyBuffer_Release(&weighing.node_bytes);
+    PyBuffer_Release(&weighing.are_arrays);
     PyBuffer_Release(&sought);
     PyBuffer_Release(&handles);
     PyBuffer_Release(&sizes);
