@@ -17,7 +17,9 @@ from leakwatch.attach.remote.errors import CannotEnter, NotPython
 from leakwatch.attach.remote.interpreter import find_interpreter
 from leakwatch.model.codec import to_plain
 from leakwatch.probes import exits, liveness, procfs
+from leakwatch.run.outside_usage import LEAST_BYTES
 from leakwatch.support.clock import monotonic
+from leakwatch.transports.routes import invitation_path
 from leakwatch.transports.spool import published_spool
 
 GUEST = "leakwatch.attach.guest:serve"
@@ -103,7 +105,7 @@ class Entrances:
             if pid not in self.by_pid and pid != os.getpid():
                 delay = 0 if self._is_first_search else NEW_CHILD_SECONDS
                 self.by_pid[pid] = Entrance(pid, now + delay)
-        self._is_first_search = False
+        is_first, self._is_first_search = self._is_first_search, False
         for each in self.by_pid.values():
             # It may have run Python in its own place since, or that may have finished starting.
             may_be_python_now = isinstance(each.refusal, NotPython) and _runs_python(each.pid)
@@ -111,10 +113,13 @@ class Entrances:
                 above = list(filter(None, map(self.by_pid.get, procfs.ancestors(each.pid))))
                 if any(it.has_other_watch for it in (each, *above)):
                     continue
+                is_worker = any(it.is_program and not it.refusal for it in above)
+                if is_worker and not _is_worth_entering(each.pid, is_first):
+                    continue
                 name = startup.program_name(_arguments(each.pid))
                 orders = self._orders._replace(name=None if each.pid == self._root else name)
                 each.refusal = None
-                each.enter(orders, any(it.is_program and not it.refusal for it in above))
+                each.enter(orders, is_worker)
 
     def follow(self) -> None:
         for each in self.by_pid.values():
@@ -131,6 +136,15 @@ class Entrances:
     @property
     def still_watched(self) -> list[int]:
         return [it.pid for it in self.by_pid.values() if it.is_entered and _has_our_threads(it.pid)]
+
+
+def _is_worth_entering(worker: int, is_first_search: bool) -> bool:
+    """As under `leakwatch run`, the watch above it invites it. One that is large enough for the first
+    account need not wait for that. Entering them all would multiply a leak of small workers."""
+    if os.path.islink(invitation_path(worker)):
+        return True
+    rollup = procfs.read_rollup(worker) if is_first_search else None
+    return rollup is not None and rollup.private_bytes >= LEAST_BYTES
 
 
 def _arguments(pid: int) -> list[str]:

@@ -12,6 +12,7 @@ import sys
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 
 from leakwatch.model.usage import Region
 from leakwatch.support.files import opener
@@ -25,18 +26,16 @@ _PAGES_AT_ONCE = 2**15
 MOST_ADDRESS_SPACE_BYTES = 2**40
 
 
-def _meanings(counts_inherited: bool) -> bytes:
+@cache
+def _meanings(counts_inherited: bool, has_file_pages: bool) -> bytes:
     def meaning(bits: int) -> int:
         if not bits & (_PRESENT | _SWAPPED):
             return 0
         if bits & _OF_A_FILE:
-            return SHARED
+            return SHARED * has_file_pages  # the kernel's huge page of zeros has this bit too
         return OWN if counts_inherited or bits & (_EXCLUSIVE | _SWAPPED) else 0
 
     return bytes(map(meaning, range(256)))
-
-
-_WITH_INHERITED, _WITHOUT_INHERITED = _meanings(True), _meanings(False)
 
 
 class PageTable:
@@ -50,8 +49,8 @@ class PageTable:
         self._flags = mmap.mmap(-1, self._firsts[-1] + 1, mmap.MAP_PRIVATE)
         for region, first in zip(self._regions, self._firsts, strict=False):
             # A page that was only ever read is the kernel's page of zeros, which is not exclusive either.
-            has_inherited = counts_inherited and region.inherited_bytes
-            self._read(region, first, _WITH_INHERITED if has_inherited else _WITHOUT_INHERITED)
+            has_inherited = counts_inherited and region.inherited_bytes > 0
+            self._read(region, first, _meanings(has_inherited, region.file_bytes > 0))
 
     @property
     def buffers(self) -> tuple[array[int], mmap.mmap]:

@@ -190,24 +190,28 @@ def test_growth_that_is_ignored_is_no_leak():
     assert report["verdict"] != "leak"
 
 
-def test_a_worker_from_before_and_one_from_after_are_entered_and_left():
+def test_a_large_worker_and_one_that_grows_later_are_entered_and_left_but_not_a_small_one():
     source = """
-        def start_worker():
+        def start_worker(at_first, each_turn):
             if not (pid := os.fork()):
+                kept = [b"x" * at_first]
                 while True:
+                    kept.append(b"x" * each_turn)
                     time.sleep(0.005)
             return pid
-        first = start_worker()
+        small, large = start_worker(0, 0), start_worker(32 << 20, 0)
         say("ready")
         loop()
-        say(first, start_worker())
+        say(small, large, start_worker(0, 4096))
         loop()
     """
     with program(source) as running, attach(running.pid) as command:
         command.wait_until_inside(running.pid)
         running.send()
-        pids = running.pid, *map(int, running.line().split())
+        small, *workers = map(int, running.line().split())
+        pids = running.pid, *workers
         command.wait_until_inside(*pids)
+        assert psutil.Process(small).num_threads() == 1
         command.interrupt()
         wait_until_left(*pids)
         assert not any(map(leftovers.hooked_libraries, pids))
@@ -239,6 +243,7 @@ def test_each_way_of_leaving_leaves_nothing(way, tmp_path):
 def test_a_killed_command_leaves_no_request_for_a_blocked_worker(tmp_path):
     source = """
         if not (worker := os.fork()):
+            enough_to_be_entered = b"x" * (32 << 20)
             time.sleep(1000)
         say("ready")
         say(worker)

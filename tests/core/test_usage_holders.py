@@ -52,6 +52,7 @@ def test_arrays_and_buffers_count_once_and_only_where_they_are_written():
         dataset = Dataset()
         replay = np.zeros(400 * MIB, np.uint8)
         replay[: 40 * MIB] = 1
+        replay.max()  # what is only read is the kernel's page of zeros
         every_other = ones(24)[::2]
         ones(20).tofile("table")
         table = np.memmap("table", np.float64, "r")
@@ -65,6 +66,7 @@ def test_arrays_and_buffers_count_once_and_only_where_they_are_written():
     """)
     rows.check("dataset.images", 39, "one array of float64, 5,000 x 1,024", "np.ones((5000, 1024))")
     assert rows.check("replay", 40)["ceiling"] == 400 * MIB
+    assert [use["holder"] for use in rows.uses].count("replay") == 1
     rows.check("every_other", 24, "a view of one array of float64, 3,145,728")
     assert "mapped from" in rows.check("table", 20)["detail"]
     rows.check("stream", 16)
