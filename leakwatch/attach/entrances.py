@@ -48,13 +48,17 @@ class Entrance:
         return self._call is not None
 
     @property
+    def is_called(self) -> bool:
+        return self.is_entered or self.is_waiting
+
+    @property
     def is_blocked(self) -> bool:
         return self.is_waiting and monotonic() - self._called_at > BLOCKED_SECONDS
 
     @property
     def has_other_watch(self) -> bool:
         """Its own, or that of an earlier command, which may yet end."""
-        return not (self.is_entered or self.is_waiting) and published_spool(self.pid) is not None
+        return not self.is_called and published_spool(self.pid) is not None
 
     def enter(self, orders: Orders, is_under_a_program: bool) -> None:
         self.is_tried = True

@@ -152,7 +152,10 @@ class AttachedRun:
                     report = asker.read()
                     self._call_hook(report)
                     heard = {it.pid for it in report.processes if it.watched == "inside"}
-                    is_whole = inside <= heard and not unanswered(report, request)
+                    # A new watch takes a few readings to list its workers.
+                    called = {it.pid for it in entrances.by_pid.values() if it.is_called}
+                    is_listed = called <= {it.pid for it in report.processes}
+                    is_whole = inside <= heard and is_listed and not unanswered(report, request)
                     is_late = shown is None and monotonic() - asked_at > PATIENCE_SECONDS
                     if is_awaited and (is_whole or is_late):
                         shown = inside

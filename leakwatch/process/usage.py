@@ -49,8 +49,7 @@ class ProcessAccounts:
         self.entries = tuple(replace(each, request=request) for each in self.entries)
 
     def look_if_due(self, step: int | None, vitals: Vitals, room: int | None) -> None:
-        has_grown = vitals.anonymous_bytes >= UNASKED_FACTOR * self._looked_at_bytes
-        if has_grown and monotonic() - self._began >= UNASKED_AFTER_SECONDS:
+        if self._has_grown(vitals) and monotonic() - self._began >= UNASKED_AFTER_SECONDS:
             self.entries = self._look_unasked(step, vitals, room) or self.entries
 
     def look_at_end(
@@ -58,11 +57,16 @@ class ProcessAccounts:
     ) -> None:
         """`freed` is what the program has let go of since its last reading, as it does on returning
         from its main function. If that was most of its data, an earlier account says more."""
+        if self.request and not self._has_grown(vitals):
+            return  # an answer names more than the quicker look would
         last = self._look_unasked(step, vitals, room)
         if last and freed <= named_bytes(last[0]):
             self.entries = last
         elif not self.entries:
             self.entries = (at_peak(peak), *last[1:]) if peak and peak.lines else last
+
+    def _has_grown(self, vitals: Vitals) -> bool:
+        return vitals.anonymous_bytes >= UNASKED_FACTOR * self._looked_at_bytes
 
     def _look_unasked(
         self, step: int | None, vitals: Vitals, room: int | None
@@ -72,9 +76,8 @@ class ProcessAccounts:
         most = max(int(BORROWED_SHARE * vitals.rss_bytes), LEAST_BORROWED_BYTES)
         with self._unasked.spending():
             (host,) = self._look(step, vitals, min(most, _share_of(room)), is_asked=False)
-        return host, *self.entries[
-            1:
-        ]  # a GPU's account is only taken on request, as its peak has one
+        # A GPU's account is only taken on request, as its peak has one.
+        return host, *self.entries[1:]
 
     def _look(
         self, step: int | None, vitals: Vitals, most_bytes: int, is_asked: bool

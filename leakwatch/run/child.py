@@ -25,6 +25,7 @@ from leakwatch.report import Peak, Process, Report, Vitals
 from leakwatch.run.outside_usage import OutsideUsage
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.masking import masked_source
+from leakwatch.transports import routes
 from leakwatch.transports.flight_files import read_record
 from leakwatch.transports.spool import nearest_spool, owner_of
 
@@ -114,9 +115,9 @@ class Child:
         if self._rollup is None:
             return
         if self._copying is None:
-            self._copying = CopyOnWriteTracker(
-                self._inherited_at_fork() if self._rollup.inherited_bytes else 0
-            )
+            # Under `attach` the fork may be days old, and today's sizes tell nothing of it.
+            is_recent_fork = self._rollup.inherited_bytes and routes.guest_in is None
+            self._copying = CopyOnWriteTracker(self._inherited_at_fork() if is_recent_fork else 0)
         ours = self.inside.processes[0].own_faults if self.inside else 0
         page = mmap.PAGESIZE
         self._copying.add(moment, self._rollup.inherited_bytes, faults * page, ours * page)

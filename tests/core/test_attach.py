@@ -160,6 +160,24 @@ def test_the_first_account_names_what_was_there_before():
     assert (report["state"], report["processes"][0]["pid"]) == ("finished", running.pid)
 
 
+def test_what_an_older_worker_has_allocated_is_not_taken_for_copies_of_its_parents_pages():
+    source = """
+        if not (worker := os.fork()):
+            own = b"x" * (100 << 20)
+            say("ready")
+            while True:
+                time.sleep(0.005)
+        loaded_after_the_fork = b"x" * (200 << 20)
+        loop()
+    """
+    with program(source) as running, attach(running.pid, "--json") as command:
+        command.wait_for_text("own: ")  # the first account has the worker too
+        command.interrupt()
+        report = json.loads(command.finish())
+    assert len(report["processes"]) == 2
+    assert not report["findings"]
+
+
 def test_a_leak_has_its_line_and_holder_and_reaches_the_hook_and_the_status():
     write("def note(finding): print(finding.holder, file=open('heard', 'a'))", "hooks.py")
     options = "--fail-on-leak", "--on-finding", "hooks:note", "--json"

@@ -87,9 +87,11 @@ def test_a_level_run_says_what_takes_its_memory_by_folder_and_by_pid_and_after_i
         assert entry["limit"]["bytes"] > entry["bytes"]
 
         for pid in (entry["pid"], program.process.pid):  # the program, and `leakwatch run` above it
-            assert entries_until(has_images, pid)[0]["request"] > entry["request"]
+            (last,) = entries_until(has_images, pid)
+            assert last["request"] > entry["request"]
         Path("end").touch()
         program.finish()
+    assert read_report(program.folder).usage[0].time == last["time"]  # no quicker look replaced it
     row = "78 MiB   dataset.images: one array of float64, 10,000 x 1,024, from program.py:5"
     assert row in top(program.folder)
     assert row in CliRunner().invoke(main, ["report", str(program.folder)]).output
