@@ -26,7 +26,7 @@ REST_SECONDS = 0.004
 SIGNAL_SECONDS = 0.0005
 LONGEST_BLOCK_SECONDS = 0.15
 LONGEST_EXIT_STEPS = 50
-# A pool's worker is replaced this often, so that some are older than a watch and some younger.
+# The worker is replaced this often, so that some are older than a watch and some younger.
 WORKER_SECONDS = 1.0
 
 state_readers = {}  # what a kind of target adds to `state`
@@ -83,7 +83,7 @@ def forking():
     import subprocess
     import warnings
 
-    # From Python 3.12, for the pool's own threads.
+    # From Python 3.12 a fork warns of any other thread, and so of the watch's. See docs/limits.md.
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     context = multiprocessing.get_context("fork")
 

@@ -55,7 +55,8 @@ def program(source, **more):
     """It is in program.py, so that its lines have a name. Its children end with it."""
     path = write(source)
     running = f"exec(compile(open({str(path)!r}).read(), {str(path)!r}, 'exec'))"
-    with target(LOOP, running, start_new_session=True, **more) as started:
+    options = "-W", "ignore:This process"  # from Python 3.12, a fork warns of the watch's threads
+    with target(LOOP, running, options=options, start_new_session=True, **more) as started:
         try:
             yield started
         finally:
