@@ -63,7 +63,8 @@ def exists(identity: str | None, locked_folder: Path | None = None) -> bool | No
         return None
     if now := identity_of(pid):
         return now == identity
-    is_hidden = psutil.pid_exists(pid) and procfs.read_exit_status(pid) is None
+    # In this order, since its parent may reap it between the two.
+    is_hidden = procfs.read_exit_status(pid) is None and psutil.pid_exists(pid)
     return None if is_hidden and procfs.HAS_PROC else False
 
 
