@@ -87,8 +87,8 @@ floors-%: FLOOR_TEST = PYTHONDONTWRITEBYTECODE= $(ISOLATE) $(<D)/bin/python -m p
 
 floors-torch: .venv-floor-torch/ready
 	$(FLOOR_TEST) $(call tests_of,sb3 lightning transformers stopping_ranks gym page)
-	$(FLOOR_TEST) tests/core/test_command_line.py tests/core/test_watch.py \
-		-k 'bad_input or test_help or python_child or survives'
+	$(FLOOR_TEST) tests/core/test_command_line.py tests/core/test_watch.py tests/core/test_live_view.py \
+		-k 'bad_input or test_help or python_child or survives or test_live_view'
 	$(FLOOR_TEST) $(call tests_of,scenarios steps) \
 		-k 'sb3_workers or lightning_fit or transformers_train or stable-baselines3'
 	LIGHTNING_PACKAGE=pytorch_lightning $(FLOOR_TEST) $(call tests_of,lightning)
