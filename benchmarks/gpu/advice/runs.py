@@ -62,9 +62,8 @@ def _measure(case, folder, card_mib, change, has_failed=False):
                 raise CannotRun("a larger GPU")
             raise BrokenProgram(f"{case.command}, with {change}:\n{output_in(folder)}")
     measured = output_in(folder).rpartition("\nmeasured ")[2].splitlines()[0]
-    neighbour = (
-        (DEVICE_MIB - case.room_mib) * MIB if case.room_mib else 0
-    )  # whatever the card's size
+    # Whatever the card's size.
+    neighbour = (DEVICE_MIB - case.room_mib) * MIB if case.room_mib else 0
     return scoring.Heights(fits, neighbour=neighbour, **json.loads(measured))
 
 
