@@ -120,7 +120,7 @@ def _cells(results):
     }
 
 
-def attach_memray(runs=3):
+def attach_memray(runs=1):
     """`leakwatch attach` beside `memray attach`: the time to the first answer, and what it names."""
     for loop, description in LOOPS.items():
         for tool in TOOLS:
