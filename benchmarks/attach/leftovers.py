@@ -38,7 +38,9 @@ def open_files(pid):
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             found.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-    return sorted(it for it in found if not it.startswith(("pipe:", "socket:", "/dev/shm/torch_")))
+    # From Python 3.12, `os.fork` reads the last to count the threads.
+    passing = "pipe:", "socket:", "/dev/shm/torch_", f"/proc/{pid}/stat"
+    return sorted(it for it in found if not it.startswith(passing))
 
 
 @cache
