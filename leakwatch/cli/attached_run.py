@@ -62,7 +62,8 @@ class AttachedRun:
 
     @property
     def _goes_on(self) -> bool:
-        if liveness.exists(self._identity) is False:
+        # With no identity it ended as we began, and its pid may be given to another process.
+        if self._identity is None or liveness.exists(self._identity) is False:
             return False
         return not self._is_interrupted and monotonic() < self._ends_at
 

@@ -425,6 +425,19 @@ def test_what_is_no_python_is_watched_from_outside():
     assert "Python" in command.errors
 
 
+def test_it_ends_if_the_process_has_ended_just_as_it_begins():
+    source = """if True:
+        import os, subprocess
+        from leakwatch.cli.attached_run import AttachedRun
+        from leakwatch.settings import Settings
+        ended = subprocess.Popen(["true"])
+        os.waitid(os.P_PID, ended.pid, os.WEXITED | os.WNOWAIT)
+        AttachedRun(ended.pid, Settings(), None, False).watch()
+    """
+    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", source], env=variables, timeout=PATIENCE, check=True)
+
+
 def test_no_such_process():
     with attach(2**31 - 1) as command:
         assert command.finish(status=2) == ""
