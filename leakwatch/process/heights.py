@@ -70,7 +70,7 @@ class Heights:
 
     @property
     def peak_record(self) -> Record | None:
-        return self._high_water.record
+        return self._high_water.completed_record
 
     def imported_bytes(self, modules: int, vitals: Vitals) -> int | None:
         """Measured once many new modules have stopped coming. What no line accounts for by then

@@ -281,6 +281,7 @@ class Monitor:
             now = self._own_vitals.read(None, Precision.EXACT)
             freed = _in_use(last) - _in_use(now)
             now = replace(now, imported_bytes=last.imported_bytes)
+            self.heights.add(step, now)
             self._accounts.look_at_end(step, now, room, freed, self.heights.peak_record)
 
         self._take_account(look)

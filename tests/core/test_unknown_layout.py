@@ -12,7 +12,7 @@ LATER = "sys.version_info = (3, 99, 0, 'final', 0)"
 FREE_THREADED = "sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1"
 
 
-@pytest.mark.parametrize(("pretence", "count"), [("", 2), (LATER, 0), (FREE_THREADED, 0)])
+@pytest.mark.parametrize(("pretence", "count"), [("", 3), (LATER, 0), (FREE_THREADED, 0)])
 def test_the_extensions_are_built_only_for_a_known_layout(pretence, count):
     source = f"""
 import runpy, sys, sysconfig

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leakwatch.analysis.usage.host import usage_of
+from leakwatch.analysis.oom.peaks import HighWater
+from leakwatch.analysis.usage.host import at_peak, usage_of
 from leakwatch.analysis.usage.sharing import count_once
+from leakwatch.model.flight import Record, RecordedLine
 from leakwatch.model.usage import HeapRows, MappedBuffer, Region
 from leakwatch.outputs.usage_now import accounts
-from leakwatch.report import Limit, Process, Report, Site, Use
+from leakwatch.report import Limit, Process, Report, Site, Use, Vitals
 from leakwatch.run import asking
 
 MIB = 1024**2
@@ -51,6 +53,15 @@ def test_a_mapped_file_goes_to_the_arrays_in_it_and_the_remainder_to_its_path():
     assert (first.holder, first.bytes) == ("images", 60 * MIB)
     assert first.detail == "one memmap of uint8, mapped from /data/images.npy"
     assert (second.holder, second.bytes) == ("/data/images.npy", 30 * MIB)
+
+
+def test_a_block_that_was_half_written_at_the_last_record_counts_whole_at_the_peak():
+    water = HighWater()
+    water.add(1, None, Vitals(20 * MIB, 20 * MIB, high_water_bytes=100 * MIB))
+    line = RecordedLine(Site("train.py", 3, "load"), 50 * MIB, allocated_bytes=80 * MIB)
+    water.record = Record(1, 0.5, 70 * MIB, 70 * MIB, lines=[line], recorded_bytes=50 * MIB)
+    found = at_peak(water.completed_record)
+    assert (found.bytes, found.uses[0].bytes) == (100 * MIB, 80 * MIB)
 
 
 sizes = st.integers(0, 4000)

@@ -170,7 +170,8 @@ def name_by_variable(node: PathNode) -> str:
     top, *path = node.path()
     root, labels = top.root, [each.label for each in path]
     assert root is not None
-    is_plain = all(it.startswith((".", "[")) and not it.startswith((".<", ".__")) for it in labels)
+    opaque = (".<", "[<", ".__")  # an object with no name, a key with no text, or plumbing
+    is_plain = all(it.startswith((".", "[")) and not it.startswith(opaque) for it in labels)
     is_known = root.owner == "user" and labels[0] not in (".self", ".cls")
     if not (is_known and is_plain and len(labels) <= LONGEST_PATH) or shell_cache_of(node):
         return name_of(node)

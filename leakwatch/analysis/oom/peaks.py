@@ -47,6 +47,19 @@ class HighWater:
             self._has_stepped, self._floor_bytes = True, vitals.rss_bytes
         self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
 
+    @property
+    def completed_record(self) -> Record | None:
+        """With the pages that the kernel counted after it was written."""
+        record = self.record
+        if record is None or self._peak is None:
+            return record
+        missed = max(self._peak.bytes - record.rss_bytes, 0)
+        return replace(
+            _completed(record, missed),
+            rss_bytes=record.rss_bytes + missed,
+            anonymous_bytes=record.anonymous_bytes + missed,
+        )
+
     def peak(
         self,
         pid: int,
