@@ -163,16 +163,20 @@ def test_the_first_account_names_what_was_there_before():
 
 def test_what_an_older_worker_has_allocated_is_not_taken_for_copies_of_its_parents_pages():
     source = """
-        if not (worker := os.fork()):
+        reading, writing = os.pipe()
+        if not os.fork():
             own = b"x" * (100 << 20)
-            say("ready")
+            os.write(writing, b".")
             while True:
                 time.sleep(0.005)
         loaded_after_the_fork = b"x" * (200 << 20)
+        os.read(reading, 1)
+        say("ready")
         loop()
     """
     with program(source) as running, attach(running.pid, "--json") as command:
-        command.wait_for_text("own: ")  # the first account has the worker too
+        command.wait_for_text("loaded_after_the_fork")
+        assert "2 processes have" in command.errors  # the first account has the worker too
         command.interrupt()
         report = json.loads(command.finish())
     assert len(report["processes"]) == 2
