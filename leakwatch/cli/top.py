@@ -38,10 +38,10 @@ def top(target: str, as_json: bool) -> None:
             report = asker.wait_for_answers()
     except (OSError, ValueError) as error:
         raise Failure(str(error)) from None
-    if not RunAccounts.of(report):
+    if not (accounts := RunAccounts.of(report)):
         raise Failure(f"{folder}: {text.circumstances(report)}, {_why_none(report)}")
     if as_json:
-        click.echo(RunAccounts.of(report).to_json())
+        click.echo(accounts.to_json())
     else:
         show(f"{plain(str(folder))}: {text.circumstances(report)}\n{usage_now(report)}")
     return None

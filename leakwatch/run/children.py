@@ -144,13 +144,15 @@ class ChildProcesses:
         self._read_private(self._moment(progress))
         # One that was seen only once, such as a shell command, is not worth a line.
         lasting = [c for c in self._children.values() if c.readings > 1 or c.pid in self._roles]
-        for child in lasting if self._spool else ():
-            child.account_from_outside(self._request, self._spool.path)  # type: ignore[union-attr]
+        if self._spool:
+            for child in lasting:
+                child.account_from_outside(self._request, self._spool.path)
         return [child.snapshot(self._roles.get(child.pid)) for child in lasting]
 
     def account_at_end(self) -> None:
-        for child in self._children.values() if self._spool else ():
-            child.account_at_end(self._spool.path)  # type: ignore[union-attr]
+        if self._spool:
+            for child in self._children.values():
+                child.account_at_end(self._spool.path)
 
     def search_now(self, progress: Progress) -> None:
         self._adopt(self.descendants.find())
