@@ -38,6 +38,7 @@ from leakwatch.run.session import Session, Stack, watch_thread
 from leakwatch.settings import Options, Settings, unknown_variables
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
+from leakwatch.support.buckets import Bucket
 from leakwatch.support.clock import monotonic
 from leakwatch.support.messages import say, wait_for_messages
 from leakwatch.transports import routes
@@ -261,7 +262,8 @@ class Attachment:
                 return other.publisher
         if self.publisher:
             return self.publisher
-        wanted = startup.job_folder_for(wanted) if rank else wanted
+        if rank and not isinstance(wanted, Bucket):
+            wanted = startup.job_folder_for(wanted)
         if wanted is None and (parent := framework_dir()) and "://" not in str(parent):
             wanted = Path(parent).absolute() / subfolder
         return session.publishers.for_folder(wanted, rank, self.boundary)

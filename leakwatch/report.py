@@ -389,6 +389,9 @@ class Report:
     peaks: tuple[Peak, ...] = ()
     out_of_memory: OutOfMemory | None = None
     usage: tuple[Usage, ...] = ()  # the last that was taken of each process and GPU
+    command: str | None = None  # as a shell would take it, with secrets masked
+    python: str | None = None  # its version
+    packages: tuple[Package, ...] = ()
 
     @property
     def has_ended(self) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from leakwatch.report import Finding
 from leakwatch.startup import OFF_WORDS
+from leakwatch.support.buckets import Bucket, bucket_named
 from leakwatch.support.masking import masked
 
 # No count or time that a run can reach is this large, and more would not fit a 64-bit integer.
@@ -45,7 +46,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    log_dir: Path | None = None
+    log_dir: Path | Bucket | None = None
     enabled: bool = True
     snapshots: Literal["auto", "always"] = "auto"
     ignore: tuple[str, ...] = ()
@@ -146,13 +147,30 @@ def _seconds(value: object) -> float:
     raise _Invalid("must be a positive number, and a time that ends")
 
 
-def _folder(value: object) -> Path:
-    path = os.fsdecode(value).strip("\r\n") if isinstance(value, (str, os.PathLike)) else ""
-    if not path.strip() or "\0" in path:
-        raise _Invalid("must be the path of a folder")
-    if _URL.search(path):
-        raise _Invalid("must be a local folder")
-    return Path(os.path.abspath(os.path.expanduser(path)))
+def place_named(name: str, value: object) -> Path | Bucket:
+    """A folder or a bucket, as a command is given it. A relative path stays one."""
+    return _parsed(name, _place, value)
+
+
+def _place(value: object) -> Path | Bucket:
+    # The path classes for clouds give their URL as `str`, and a local copy's path as `os.fspath`.
+    is_path = isinstance(value, os.PathLike) and "://" not in str(value)
+    path = os.fsdecode(value) if isinstance(value, os.PathLike) and is_path else str(value)
+    path = path.strip("\r\n").removeprefix("file://")
+    if not (isinstance(value, str) or is_path or "://" in path) or not path.strip() or "\0" in path:
+        raise _Invalid("must be the path of a folder, or a bucket's URL")
+    try:
+        bucket = bucket_named(path)
+    except ValueError as error:
+        raise _Invalid(f"must be a URL that can be used ({error})") from None
+    if bucket is None and _URL.search(path):
+        raise _Invalid("must be a folder, or a URL as a string, such as 's3://bucket/logs'")
+    return bucket or Path(os.path.expanduser(path))
+
+
+def _folder(value: object) -> Path | Bucket:
+    place = _place(value)
+    return Path(os.path.abspath(place)) if isinstance(place, Path) else place
 
 
 def _switch(value: object) -> bool:

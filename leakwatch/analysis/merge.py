@@ -76,6 +76,10 @@ def merge(
         notes=tuple(dict.fromkeys(note for snapshot in snapshots for note in snapshot.notes)),
         peaks=tuple(peak for snapshot in snapshots for peak in snapshot.peaks),
         out_of_memory=_first_death(snapshots),
+        # A launcher, or a shell script, starts before what it launches.
+        command=min(runs, key=lambda run: run.started or 0).command if runs else None,
+        python=next((run.python for run in runs if run.python), None),
+        packages=tuple(dict.fromkeys(package for run in runs for package in run.packages)),
     )
     usage = count_once((each for snapshot in snapshots for each in snapshot.usage), merged.nodes)
     return replace(merged, forecast=_soonest(merged, snapshots, pace), usage=usage)

@@ -41,6 +41,7 @@ from leakwatch.run.publisher import Publisher
 from leakwatch.settings import Settings
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
+from leakwatch.support.buckets import Bucket
 from leakwatch.support.extension import AVAILABLE
 from leakwatch.support.messages import wait_for_messages
 
@@ -85,7 +86,7 @@ class Checker:
         self,
         settings: Settings,
         seconds: float,
-        folder: Path | None,
+        folder: Path | Bucket | None,
         say: Callable[[str], object] = lambda line: None,
     ) -> None:
         self._settings, self._seconds, self._say = settings, seconds, say

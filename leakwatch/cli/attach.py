@@ -23,8 +23,10 @@ from leakwatch.cli.supervisor import exit_like
 from leakwatch.outputs import text
 from leakwatch.outputs.phrases import plain
 from leakwatch.probes import liveness, procfs
+from leakwatch.run.bucket.client import wait_for_upload
 from leakwatch.settings import count_of_seconds
 from leakwatch.support.messages import wait_for_messages
+from leakwatch.transports.bucket.staging import name_of
 
 
 @click.command()
@@ -67,5 +69,6 @@ def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **g
         click.echo(found.to_json())
     else:
         circumstances = text.circumstances(found, run.status)
-        show(f"{plain(str(folder))}: {circumstances}\n{text.diagnosis(found)}")
+        show(f"{plain(name_of(folder))}: {circumstances}\n{text.diagnosis(found)}")
+    wait_for_upload()
     exit_like(int(fail_on_leak and may_leak(found)))

@@ -43,7 +43,11 @@ stop_option = click.option(
 
 def settings_options(command: _Command) -> _Command:
     options = [
-        click.option("--log-dir", metavar="DIR", help="The folder for the report and history."),
+        click.option(
+            "--log-dir",
+            metavar="DIR",
+            help="The folder or bucket for the report.",
+        ),
         click.option("--ignore", metavar="PATTERN", multiple=True, help="Growth that is intended."),
         click.option("--snapshots", metavar="auto|always", help="When tracemalloc runs."),
         click.option("--memory-limit", metavar="SIZE", help="A further limit, such as 16GiB."),
@@ -58,7 +62,7 @@ def read_settings(given: dict[str, Any]) -> Settings:
     sys.path.insert(0, "")  # as under `python -c`, for the user's own modules
     try:
         return Settings.read(cast(Options, {name: value or None for name, value in given.items()}))
-    except ValueError as error:
+    except (ValueError, ModuleNotFoundError) as error:
         raise Failure(str(error)) from None
 
 

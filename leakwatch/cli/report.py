@@ -7,20 +7,19 @@ from pathlib import Path
 import click
 
 from leakwatch.cli.common import Failure, json_option, show
-from leakwatch.cli.finding_runs import find_run
+from leakwatch.cli.finding_runs import StoredRun, stored_run
 from leakwatch.outputs import text
 from leakwatch.outputs.blocks_file import read_blocks
 from leakwatch.outputs.html.page import render
-from leakwatch.outputs.ignore_rules import SUBFOLDER, make_folder
-from leakwatch.outputs.phrases import plain
-from leakwatch.outputs.report_file import read_report
+from leakwatch.outputs.ignore_rules import DEFAULT_FOLDER, SUBFOLDER, make_folder
+from leakwatch.outputs.markdown import as_markdown
+from leakwatch.outputs.phrases import indented, plain, what_was_run
 from leakwatch.outputs.torch_snapshot import SNAPSHOT_OPTION, torch_snapshot
-from leakwatch.run.post_mortem import as_it_stands
 from leakwatch.support.files import read_plain, refuse_planted_links, write_bytes
 
 
 @click.command()
-@click.argument("folder", metavar="[DIR]", default="leakwatch_logs", type=Path)
+@click.argument("place", metavar="[DIR]", default=DEFAULT_FOLDER)
 @click.option(
     "--html",
     metavar="[FILE]",
@@ -35,32 +34,44 @@ from leakwatch.support.files import read_plain, refuse_planted_links, write_byte
     type=Path,
     help="Write the GPU's blocks at the failure, or else at the peak, for PyTorch's memory viewer.",
 )
+@click.option("--markdown", is_flag=True, help="Print it for an issue or a pull request.")
 @json_option
-def report(folder: Path, html: str | None, snapshot: Path | None, as_json: bool) -> None:
-    """Print the diagnosis of the run in DIR, or of the latest run under it."""
-    if html and Path(html).is_dir() and folder == Path("leakwatch_logs"):  # `--html DIR`
-        folder, html = Path(html), ""
-    try:
-        folder = find_run(folder)
-        found = as_it_stands(folder, read_report(folder))
-        if html is not None:
-            page = Path(html) if html else _default_page(folder)
-            refuse_planted_links(page)
-            # A file that the user names may be a link of their own, or /dev/stdout.
-            write = Path.write_bytes if html else write_bytes
-            write(page, render(found, folder).encode(errors="backslashreplace"))
-            click.echo(f"leakwatch: wrote {plain(str(page))}", err=True)
-        if snapshot is not None:
-            data = torch_snapshot(read_blocks(folder, found))
-            refuse_planted_links(snapshot)
-            snapshot.write_bytes(data)
-            click.echo(f"leakwatch: wrote {plain(str(snapshot))}", err=True)
-    except (OSError, ValueError) as error:
-        raise Failure(str(error)) from None
+def report(
+    place: str, html: str | None, snapshot: Path | None, markdown: bool, as_json: bool
+) -> None:
+    """Print the diagnosis of the run in DIR, or of the latest run under it. DIR may be a bucket's URL."""
+    if markdown and as_json:
+        raise Failure("--markdown and --json both print the report: choose one")
+    if html and (Path(html).is_dir() or "://" in html) and place == DEFAULT_FOLDER:  # `--html DIR`
+        place, html = html, ""
+    with stored_run(place) as run:
+        try:
+            if html is not None:
+                _write_page(run, html)
+            if snapshot is not None:
+                data = torch_snapshot(read_blocks(run.folder, run.report))
+                refuse_planted_links(snapshot)
+                snapshot.write_bytes(data)
+                click.echo(f"leakwatch: wrote {plain(str(snapshot))}", err=True)
+        except (OSError, ValueError) as error:
+            raise Failure(str(error)) from None
+    found = run.report
     if as_json:
         click.echo(found.to_json())
+    elif markdown:
+        click.echo(as_markdown(found))
     else:
-        show(f"{plain(str(folder))}: {text.circumstances(found)}\n{text.diagnosis(found)}")
+        heading = f"{plain(run.name)}: {text.circumstances(found)}"
+        show("\n".join([heading, *indented(what_was_run(found)), text.diagnosis(found)]))
+
+
+def _write_page(run: StoredRun, name: str) -> None:
+    page = Path(name) if name else _default_page(Path() if run.is_copy else run.folder)
+    refuse_planted_links(page)
+    # A file that the user names may be a link of their own, or /dev/stdout.
+    write = Path.write_bytes if name else write_bytes
+    write(page, render(run.report, run.folder).encode(errors="backslashreplace"))
+    click.echo(f"leakwatch: wrote {plain(str(page))}", err=True)
 
 
 def _default_page(folder: Path) -> Path:

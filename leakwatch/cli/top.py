@@ -9,12 +9,13 @@ import click
 import psutil
 
 from leakwatch.cli.common import Failure, show
-from leakwatch.cli.finding_runs import find_run, folder_of_process
+from leakwatch.cli.finding_runs import find_run, folder_of_process, stored_run
 from leakwatch.outputs import text
 from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.usage_now import RunAccounts, usage_now
 from leakwatch.report import Report
 from leakwatch.run.asking import Asker
+from leakwatch.transports.bucket.staging import name_of
 
 
 @click.command()
@@ -25,6 +26,9 @@ def top(target: str, as_json: bool) -> None:
 
     On a terminal this is a live view. Elsewhere it prints once.
     """
+    if "://" in target:  # a run cannot be asked through a bucket
+        with stored_run(target) as run:
+            return _show_once(run.name, run.report, as_json, could_ask=False)
     try:
         folder = _folder_of(target)
         asker = Asker(folder)
@@ -34,17 +38,20 @@ def top(target: str, as_json: bool) -> None:
             if not as_json and all(map(os.isatty, range(3))):
                 from leakwatch.outputs.live_view import show_live  # slow to load
 
-                return show_live(str(folder), asker.read_and_renew, asker.ask)
+                return show_live(name_of(folder), asker.read_and_renew, asker.ask)
             report = asker.wait_for_answers()
     except (OSError, ValueError) as error:
         raise Failure(str(error)) from None
+    return _show_once(name_of(folder), report, as_json, could_ask=not report.has_ended)
+
+
+def _show_once(name: str, report: Report, as_json: bool, could_ask: bool) -> None:
     if not (accounts := RunAccounts.of(report)):
-        raise Failure(f"{folder}: {text.circumstances(report)}, {_why_none(report)}")
+        raise Failure(f"{name}: {text.circumstances(report)}, {_why_none(could_ask)}")
     if as_json:
         click.echo(accounts.to_json())
     else:
-        show(f"{plain(str(folder))}: {text.circumstances(report)}\n{usage_now(report)}")
-    return None
+        show(f"{plain(name)}: {text.circumstances(report)}\n{usage_now(report)}")
 
 
 def _folder_of(target: str) -> Path:
@@ -70,7 +77,7 @@ def _ask(asker: Asker, folder: Path) -> None:
         raise Failure(f"only those who may write to {folder} can ask its run: {error}") from None
 
 
-def _why_none(report: Report) -> str:
-    if report.has_ended:
+def _why_none(could_ask: bool) -> str:
+    if not could_ask:
         return "and no account of its memory was taken. `leakwatch report` has what is known."
     return "and it has not answered. A long call may be keeping the GIL, or its leakwatch is older."

@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -16,12 +17,14 @@ from leakwatch.cli.common import show
 from leakwatch.cli.supervisor import Supervisor, close_inherited_descriptors
 from leakwatch.outputs import text
 from leakwatch.outputs.report_file import read_report
-from leakwatch.probes import liveness
+from leakwatch.probes import liveness, ranks
 from leakwatch.report import Report
+from leakwatch.run.bucket.client import local_folder, wait_for_upload
 from leakwatch.settings import Settings
 from leakwatch.startup.command import Command
 from leakwatch.support import background
 from leakwatch.support.boundary import Boundary
+from leakwatch.support.buckets import Bucket
 from leakwatch.support.messages import say, wait_for_messages
 from leakwatch.transports import refusals
 from leakwatch.transports.spool import remove_spool_of
@@ -35,6 +38,10 @@ class WatchedRun:
         _require_threads()
         if not settings.log_dir:
             _require_working_folder()
+        if isinstance(settings.log_dir, Bucket):
+            # This process outlives the command, and its Python has the bucket's library.
+            settings = replace(settings, log_dir=local_folder(settings.log_dir, ranks.current()))
+            environment = {**environment, "LEAKWATCH_LOG_DIR": str(settings.log_dir)}
         self._has_hook = settings.on_finding is not None
         self._watch = None
         with contextlib.ExitStack() as cleanup:
@@ -70,6 +77,8 @@ class WatchedRun:
         with boundary:
             if found and as_json:
                 click.echo(found.to_json())
+        with boundary:
+            wait_for_upload()
         wait_for_messages()
         return status, found
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from leakwatch.report import Site
+from leakwatch.report import Report, Site
 
 MOST_NAMES = 3
 # The part of a path before a package's name: site-packages, or the standard library's folder.
@@ -48,6 +48,14 @@ def node_name(node: str) -> str:
 
 def indented(rows: Iterable[tuple[str, str]]) -> list[str]:
     return [plain(f"  {name:<8} {text}".rstrip()) for name, text in rows]
+
+
+def what_was_run(report: Report) -> list[tuple[str, str]]:
+    """Rows for the command and the versions. An older report has neither."""
+    versions = [f"Python {report.python}"] if report.python else []
+    versions += (f"{each.name} {each.version}" for each in report.packages)
+    rows = {"command": report.command, "versions": ", ".join(versions)}
+    return [(label, text) for label, text in rows.items() if text]
 
 
 def first_few(names: Sequence[str]) -> str:

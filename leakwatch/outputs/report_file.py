@@ -24,9 +24,17 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
 
 
+class NotAReport(ValueError):
+    """The file is damaged, or someone else's."""
+
+
+def starts_like_ours(data: bytes) -> bool:
+    return bool(_OUR_START.match(data))
+
+
 def is_foreign(folder: Path, name: str = REPORT) -> bool:
     try:
-        if _OUR_START.match(read_plain(folder / name, 100)):
+        if starts_like_ours(read_plain(folder / name, 100)):
             return False
         # Ours too, if another tool has saved it again with its keys sorted, or as UTF-16.
         stored = json.loads(read_plain(folder / name, _LARGEST_RESAVED_BYTES))
@@ -69,13 +77,16 @@ def _swap(first: Path, second: Path) -> bool:
 
 
 def read_report(folder: Path) -> Report:
-    path = folder / REPORT
+    path = folder / REPORT  # DVC and others store it as a link
+    return parse_report(read_plain(os.path.realpath(path)), str(path))
+
+
+def parse_report(data: bytes, name: str) -> Report:
     try:
-        stored = json.loads(read_plain(os.path.realpath(path)))  # DVC and others store it as a link
-        report = Report.from_dict(from_plain(dict, stored, "a report"))
+        report = Report.from_dict(from_plain(dict, json.loads(data), "a report"))
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError, UnicodeDecodeError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise ValueError(f"{path} is not a leakwatch report: {reason}") from None
+        raise NotAReport(f"{name} is not a leakwatch report: {reason}") from None
     if not report.processes:
-        raise ValueError(f"{path} is not a leakwatch report: it lists no process")
+        raise NotAReport(f"{name} is not a leakwatch report: it lists no process")
     return report

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from types import ModuleType
 
@@ -21,6 +22,8 @@ HEADER_BYTES = 8192
 _TOP_LEVEL = re.compile(r'\n"?([^/,\n]+)')
 _CODE = re.compile(r'\n"?([^,\n]+\.(?:py|pyx|pxi|so[.\d]*))"?,')
 _EDITABLE = re.compile(r'"editable":\s*true')
+_ENTRY_POINT = re.compile(rb"^from ([\w.]+) import", re.MULTILINE)
+_OUR_METADATA = re.compile(r"/leakwatch_ml-([^/]+)\.dist-info$")
 # A lazy module runs its code on any attribute lookup, even that of `__dict__`.
 _namespace_of = vars(ModuleType)["__dict__"].__get__
 
@@ -39,6 +42,24 @@ def of_module(name: str) -> Package | None:
         if file := _file_of(name):
             return of_file(file)
         name = name.rpartition(".")[0]
+    return None
+
+
+def of_script(path: str) -> Package | None:
+    """The package that installed a command, such as `bin/torchrun`, by the module that it imports."""
+    with contextlib.suppress(OSError):
+        if os.path.basename(os.path.dirname(path)) == "bin":
+            imported = _ENTRY_POINT.search(read_bytes(path, HEADER_BYTES))
+            return of_module(imported[1].decode()) if imported else None
+    return None
+
+
+@cache
+def our_own() -> Package | None:
+    for folder in (os.path.dirname(OURS.rstrip(os.sep)), *sys.path):
+        for metadata in _metadata_in(str(folder)):
+            if found := _OUR_METADATA.search(metadata):
+                return Package("leakwatch-ml", found[1])
     return None
 
 

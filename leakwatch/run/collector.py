@@ -26,6 +26,7 @@ from leakwatch.run.children import ChildProcesses
 from leakwatch.run.limit_response import LimitResponse
 from leakwatch.run.limit_watch import LimitWatch
 from leakwatch.run.member import Member, Subject
+from leakwatch.run.what_is_run import WhatIsRun
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.messages import say
@@ -43,7 +44,7 @@ class Collector:
 
     def __init__(self, monitor: Monitor, subject: Subject, boundary: Boundary) -> None:
         self._monitor, self._subject, self._attempt = monitor, subject, boundary.attempt
-        self._departed = Departed()
+        self._departed, self._what_is_run = Departed(), WhatIsRun(subject.watched_pid)
         self.children = ChildProcesses(self._departed, subject.watched_pid)
         self._cluster = Cluster(self._departed)
         self.limits = LimitWatch(self.children)
@@ -146,6 +147,7 @@ class Collector:
         report = merge(snapshots, _ignored_by(members), self._pace(), self.last.findings)
         death = self.limits.deaths.out_of_memory or report.out_of_memory
         report = with_death(report, death, _ignored_by(members))
+        report = self._described(report, is_brief=not with_children)
         self.last = replace(report, state="running", started=self._started, updated=timestamp())
         return self.last
 
@@ -155,7 +157,12 @@ class Collector:
         if not (raised and self.limits.run_usage):
             return finished
         examine = partial(self._examine, self.limits.deaths.examine_error, raised)
-        return with_death(finished, self._attempt("the post-mortem", examine), _ignored_by(members))
+        death = self._attempt("the post-mortem", examine)
+        return self._described(with_death(finished, death, _ignored_by(members)))
+
+    def _described(self, report: Report, is_brief: bool = False) -> Report:
+        describe = partial(self._what_is_run.added_to, report, is_brief)
+        return self._attempt("the command and the versions", describe) or report
 
     def standing_failure(self) -> OutOfMemory | None:
         """The failure on a GPU that will have ended the run if its exit status proves not to be 0."""

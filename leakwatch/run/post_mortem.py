@@ -72,13 +72,15 @@ def tell_of_earlier_run(folder: Path, moved_from: Path | None = None) -> None:
     """Says that the earlier run was killed, and why, unless that has been said already."""
     last, is_news = close_run(folder, moved_from=moved_from)
     if last and is_news and last.state == "killed":
-        heading = (
-            f"leakwatch: the earlier run, in {plain(str(folder))}, was {text.circumstances(last)}"
-        )
-        if last.out_of_memory:
-            say(logging.WARNING, f"{heading}\n{usage_text.post_mortem(last.out_of_memory)}")
-        else:
-            say(logging.INFO, heading)
+        say(*news_of_earlier_run(str(folder), last))
+
+
+def news_of_earlier_run(place: str, last: Report) -> tuple[int, str]:
+    """The level and the text of the message about a run that was killed."""
+    heading = f"leakwatch: the earlier run, in {plain(place)}, was {text.circumstances(last)}"
+    if last.out_of_memory:
+        return logging.WARNING, f"{heading}\n{usage_text.post_mortem(last.out_of_memory)}"
+    return logging.INFO, heading
 
 
 def tell_of_main_process(spool_path: str) -> None:

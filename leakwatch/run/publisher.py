@@ -30,6 +30,7 @@ from leakwatch.probes.ranks import Rank
 from leakwatch.process import saved_blocks
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
+from leakwatch.run.bucket.client import local_folder, pass_on_messages
 from leakwatch.run.folder import (
     Folder,
     default_path,
@@ -43,8 +44,10 @@ from leakwatch.run.post_mortem import tell_of_earlier_run
 from leakwatch.run.subfolders import PROGRAM, RANK
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
+from leakwatch.support.buckets import Bucket
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.messages import say
+from leakwatch.transports.bucket.staging import name_of
 from leakwatch.transports.flight_files import FlightKeeper, lead_workers_to, remove_flight
 from leakwatch.transports.requests import read_request, remove_request
 
@@ -68,13 +71,14 @@ class Publisher:
 
     def __init__(
         self,
-        place: Path | None,
+        place: Path | Bucket | None,
         rank: Rank | None,
         boundary: Boundary,
         program: str | None = None,
     ) -> None:
         """A rank, or a `program` of a job, writes to a subfolder of `place`."""
-        self._base, self._rank = place or default_path(rank and rank.launch), rank
+        self._base = local_folder(place or default_path(rank and rank.launch), rank)
+        self._rank = rank
         part = f"{RANK}{rank.number}" if rank else program and f"{PROGRAM}{program}-{os.getpid()}"
         self._home = self._base / part if part else None
         self._folder = Folder(self._home or self._base)
@@ -225,6 +229,7 @@ class Publisher:
                 if path != self._home:
                     self._announce(path)
                 self.on_new_folder(path)
+            pass_on_messages(path)
         if not self._is_running:
             remove_flight(self.path)
             remove_request(self.path)
@@ -276,5 +281,5 @@ class Publisher:
     @staticmethod
     def _announce(path: Path) -> None:
         if path != Publisher._last_said:
-            Publisher._last_said, where = path, plain(str(path))
+            Publisher._last_said, where = path, plain(name_of(path))
             say(logging.INFO, f"leakwatch: watching; report and TensorBoard events in {where}")

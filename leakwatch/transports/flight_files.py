@@ -88,6 +88,13 @@ class FlightKeeper:
         return kept
 
 
+def highest_in(name: str, data: bytes) -> int | None:
+    """How much memory was in use when this file was saved. None for a list of holders."""
+    if name.endswith(_RUN_USAGE):
+        return sum(each.used_bytes for each in _load(RunUsage, data).gauges)
+    return int(json.loads(data)["rss"]) if name.endswith(".record") else None
+
+
 def remove_flight(folder: Path) -> None:
     with contextlib.suppress(OSError):
         refuse_planted_links(folder)

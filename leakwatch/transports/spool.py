@@ -34,12 +34,12 @@ _first_users: dict[str, int] = {}  # who owned each spool when this process firs
 
 
 @cache
-def _temporary_folder() -> str:
+def temporary_folder() -> str:
     """`gettempdir` would keep its answer for the program too, which may yet set TMPDIR."""
     return tempfile.tempdir or tempfile._get_default_tempdir()  # type: ignore[attr-defined]
 
 
-def _is_this_users(path: str | Path) -> bool:
+def is_this_users(path: str | Path) -> bool:
     """Does not follow links, since anyone may make one in /tmp or /dev/shm."""
     with contextlib.suppress(OSError):
         return not hasattr(os, "geteuid") or os.lstat(path).st_uid == os.geteuid()
@@ -48,7 +48,7 @@ def _is_this_users(path: str | Path) -> bool:
 
 def _spools() -> dict[str, str]:
     """This user's spools, by their collectors' identities."""
-    found = filter(_is_this_users, Path(_temporary_folder()).glob(f"{_PREFIX}*"))
+    found = filter(is_this_users, Path(temporary_folder()).glob(f"{_PREFIX}*"))
     return {owner_of(path): str(path) for path in found}
 
 
@@ -86,6 +86,17 @@ def is_independent(pid: int) -> bool:
     return _is_made_by(pid, _independence_path(pid))
 
 
+def declare_independent(while_exists: str | Path) -> None:
+    """Makes `is_independent` true of this process."""
+    _link(_independence_path(os.getpid()), while_exists)
+
+
+def _link(path: str, target: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        Path(path).unlink(missing_ok=True)
+        os.symlink(target, path)
+
+
 def _is_made_by(pid: int, link: str) -> bool:
     """Only a process's own user may say anything in its name."""
     if os.path.exists(link):
@@ -121,7 +132,7 @@ class Spool:
     def __init__(self) -> None:
         _remove_old_spools()
         prefix = f"{_PREFIX}{liveness.own_identity()}-"
-        self.path = tempfile.mkdtemp(prefix=prefix, dir=_temporary_folder())
+        self.path = tempfile.mkdtemp(prefix=prefix, dir=temporary_folder())
         self._versions: dict[int, tuple[int, int]] = {}
         self._told: Instructions | None = None
 
@@ -151,27 +162,19 @@ class Spool:
 
     def invite(self, pid: int) -> None:
         """Asks a child to start its watch. One that has no leakwatch in it never notices."""
-        self._link_from(invitation_path(pid))
+        _link(invitation_path(pid), self.path)
 
     def withdraw_invitation(self, pid: int) -> None:
         with contextlib.suppress(OSError):
             os.unlink(invitation_path(pid))
 
     def declare_independent(self) -> None:
-        """Makes `is_independent` true of this process, for as long as this spool lasts."""
-        self._link_from(_independence_path(os.getpid()))
+        declare_independent(self.path)
 
     def publish_folder(self, folder: Path) -> None:
         """Lets `published_folder` find the run from this process's pid, whatever its TMPDIR."""
-        with contextlib.suppress(OSError):
-            Path(self.path, "home").unlink(missing_ok=True)
-            os.symlink(folder, f"{self.path}/home")
-        self._link_from(_publication_path(os.getpid()))
-
-    def _link_from(self, path: str) -> None:
-        with contextlib.suppress(OSError):
-            Path(path).unlink(missing_ok=True)
-            os.symlink(self.path, path)
+        _link(f"{self.path}/home", folder)
+        _link(_publication_path(os.getpid()), self.path)
 
     def keep_only(self, pids: set[int]) -> None:
         with contextlib.suppress(OSError):
@@ -237,7 +240,7 @@ def remove(spool: str) -> None:
     links = Path(invitation_path("*"))
     for link in links.parent.glob(links.name):
         with contextlib.suppress(OSError):
-            if _is_this_users(link) and not link.exists():  # its spool has gone
+            if is_this_users(link) and not link.exists():  # its spool has gone
                 link.unlink()
 
 

@@ -155,7 +155,7 @@ def test_a_log_dir_that_the_projects_owner_made_a_link_is_followed(owner, tmp_pa
 
 @as_root
 def test_another_users_link_is_no_spool(thesis, monkeypatch):
-    monkeypatch.setattr(spool, "_temporary_folder", lambda: os.path.abspath("shared"))
+    monkeypatch.setattr(spool, "temporary_folder", lambda: os.path.abspath("shared"))
     others_link(f"shared/leakwatch-spool-{own_identity()}-planted", thesis.parent)
     assert "planted" not in str(spool.nearest_spool(os.getpid()))
 

@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from leakwatch.outputs import room_text, text, usage_text
+from leakwatch.outputs.headline import headline_of
 from leakwatch.outputs.history import HISTORY, read_history
 from leakwatch.outputs.html.bar import Bar, death_bar, device_peak_bar, host_peak_bar, usage_bars
 from leakwatch.outputs.html.charts import Chart, chart
@@ -20,7 +21,7 @@ from leakwatch.outputs.html.picture import picture
 from leakwatch.outputs.html.processes import process_rows
 from leakwatch.outputs.html.series import Series, read_series
 from leakwatch.outputs.html.total import forecast_chart, total_chart
-from leakwatch.outputs.phrases import node_name, place, short_path
+from leakwatch.outputs.phrases import node_name, place, short_path, what_was_run
 from leakwatch.report import Report, Site
 from leakwatch.support import units
 from leakwatch.support.masking import masked_lines, masked_source
@@ -28,19 +29,6 @@ from leakwatch.support.masking import masked_lines, masked_source
 SOURCE_MARGIN = 3
 MOST_LISTED = 10  # of findings, and of notes
 MOST_CURVES = 8
-
-_VERDICTS = {
-    "leak": "Leak",
-    "bounded": "Bounded growth",
-    "stable": "Stable",
-    "undecided": "Undecided",
-}
-_DEATHS = {
-    "gpu": "Out of GPU memory",
-    "shared_memory": "Out of shared memory",
-    "descriptors": "Out of descriptors",
-    "mappings": "Out of mappings",
-}
 
 
 @cache
@@ -55,7 +43,7 @@ def _template() -> jinja2.Template:
     environment.filters["with_code"] = _with_code
     helpers = (
         text.keeping_rows, leading_and_other_sites, masked_source, node_name, picture, place,
-        process_rows, short_path, source_lines,
+        process_rows, short_path, source_lines, what_was_run,
     )  # fmt: skip
     environment.globals.update({each.__name__: each for each in helpers})
     environment.globals.update(text=text, room_text=room_text, usage_text=usage_text, units=units)
@@ -71,7 +59,7 @@ def render(report: Report, folder: Path | None, whole_page: bool = True) -> str:
     focus = [*growing, *(process.name for process in report.processes), ""][0]
     unreadable: list[int] = []
     series = read_series(read_history(folder, unreadable.append) if folder else (), focus)
-    style, headline = _headline(report)
+    style, headline = headline_of(report)
     leading, later = _pictures(report, series)
     if folder and not series.total:
         series = _series_of_rank(report, folder, focus)
@@ -122,17 +110,6 @@ def _history_notes(unreadable: list[int]) -> list[str]:
         f"The charts leave out line {unreadable[0]}{more} of {HISTORY}, which could not be read. "
         "That file should have its header, and then one JSON record a line."
     ]
-
-
-def _headline(report: Report) -> tuple[str, str]:
-    """The header's style and its words. A run that died is never shown as healthy."""
-    if report.out_of_memory:
-        return "death", _DEATHS.get(report.out_of_memory.resource, "Out of memory")
-    if report.state == "killed" and report.verdict != "leak":
-        return "killed", "Killed"
-    if text.is_suspicion(report.findings):
-        return "suspected", "Suspected leak"
-    return report.verdict, _VERDICTS[report.verdict]
 
 
 def _with_code(sentence: str) -> Markup:

@@ -7,6 +7,14 @@ masking takes time linear in the text's length.
 from leakwatch.support.masking.forms import MASK
 from leakwatch.support.masking.names import holds_secrets
 from leakwatch.support.masking.source import masked_lines, masked_source
-from leakwatch.support.masking.text import masked, masked_items
+from leakwatch.support.masking.text import masked, masked_command, masked_items
 
-__all__ = ["MASK", "holds_secrets", "masked", "masked_items", "masked_lines", "masked_source"]
+__all__ = [
+    "MASK",
+    "holds_secrets",
+    "masked",
+    "masked_command",
+    "masked_items",
+    "masked_lines",
+    "masked_source",
+]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from leakwatch.support.masking.forms import MASK, is_secret, mask_for, masked_by_form
 from leakwatch.support.masking.names import Secrecy, secrecy_of
 
 # An escape such as \n or %26 is no part of the name that follows it.
 _NAME = re.compile(r"\\[nrt]|%[\dA-F]{2}|(?P<name>[\w.-]+)")
+_WHOLE_NAME = re.compile(r"[\w.+/-]+")
 _QUOTE = r"""(?:\\{0,15}["'])"""
 _SPACE = r"(?:\s|\\{1,15}[nrt])"  # also as it is written within a quoted string
 _SEPARATOR = re.compile(
@@ -50,6 +53,25 @@ def masked_items(items: Iterable[object]) -> Iterator[object]:
     for item in items:
         yield MASK if isinstance(item, str) and is_secret(item, secrecy) else item
         secrecy = secrecy_of(item) if isinstance(item, str) else Secrecy.NONE
+
+
+def masked_command(words: Sequence[str]) -> str:
+    """As a shell would take it. A secret is a whole word, or all that follows its `=`, whatever is in it."""
+    shown = []
+    for before, word in pairwise(["", *words]):
+        name, equals, value = word.partition("=")
+        if before.startswith("-") and not word.startswith("--") and _is_secret_of(before, word):
+            shown.append(MASK)
+        elif equals and _is_secret_of(name, value):
+            shown.append(f"{name}={MASK}")
+        else:
+            shown.append(shlex.quote(masked(word)))
+    return masked_by_form(" ".join(shown))  # some forms span two words
+
+
+def _is_secret_of(name: str, value: str) -> bool:
+    secrecy = secrecy_of(name) if _WHOLE_NAME.fullmatch(name) else Secrecy.NONE
+    return bool(secrecy) and is_secret(value, max(secrecy, Secrecy.LIKELY))
 
 
 def _value_after(name: re.Match[str]) -> tuple[int, int, Secrecy] | None:

@@ -1,0 +1,97 @@
+"""What a watched process does for a bucket: it starts the uploader, and waits for it at the exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from leakwatch import startup
+from leakwatch.outputs.phrases import plain
+from leakwatch.probes import liveness
+from leakwatch.probes.ranks import Rank
+from leakwatch.support.buckets import Bucket
+from leakwatch.support.messages import say, wait_for_messages
+from leakwatch.transports.bucket.staging import Staging
+
+# A pod ends with its first process, so the exit waits this long at most for the last upload.
+EXIT_SECONDS = 10.0
+LOOK_SECONDS = 0.02
+# It leaves its parent at once, so that the program has no child that it did not start, and lets go
+# of the descriptors that it has inherited. The working folder may hide modules, so it is not searched.
+_LAUNCH = """\
+import os, sys
+if os.fork():
+    os._exit(0)
+os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+sys.path[:] = filter(None, sys.path + sys.argv[2:])
+from leakwatch.run.bucket.uploader import main
+main(sys.argv[1])
+"""
+
+_areas: dict[int, Staging] = {}  # by pid, since a forked child has not joined its parent's
+
+
+def local_folder(place: Path | Bucket, rank: Rank | None) -> Path:
+    """Where to write what is meant for this place."""
+    if isinstance(place, Path):
+        return place
+    if os.getpid() not in _areas:
+        area = Staging.join(rank.launch if rank else liveness.own_identity())
+        _start_uploader(area)
+        _areas[os.getpid()] = area
+    return _areas[os.getpid()].folder_for(place)
+
+
+def _start_uploader(area: Staging) -> None:
+    import posix  # gevent replaces these two functions in `os`
+
+    variables = {name: it for name, it in os.environ.items() if name not in startup.VARIABLES}
+    # What the program has put in fsspec's settings, such as an endpoint, goes along.
+    for scheme, options in getattr(sys.modules.get("fsspec.config"), "conf", {}).items():
+        with contextlib.suppress(TypeError):  # an object cannot
+            variables[f"FSSPEC_{scheme.upper()}"] = json.dumps(options)
+    command = [sys.executable, "-c", _LAUNCH, str(area.path), *map(str, sys.path)]
+    pid = posix.posix_spawn(
+        sys.executable,
+        command,
+        variables,
+        file_actions=[(os.POSIX_SPAWN_OPEN, it, os.devnull, os.O_RDWR, 0) for it in range(3)],
+        setsid=True,
+        setsigmask=signal.valid_signals(),  # a scheduler signals each process of a job that it ends
+    )
+    with contextlib.suppress(ChildProcessError):  # the program reaps all its children
+        posix.waitpid(pid, 0)
+
+
+def pass_on_messages(folder: Path) -> None:
+    """Prints what the uploader has to say, if this folder has one."""
+    if area := Staging.around(folder):
+        for level, text in area.take_messages():
+            say(level, text)
+
+
+@atexit.register  # before any watch's own handler, and so run after it
+def wait_for_upload() -> None:
+    if (area := _areas.pop(os.getpid(), None)) is None:
+        return
+    with contextlib.suppress(OSError):  # the program has cleared the temporary folder
+        request = area.request_upload()
+        for _ in range(int(EXIT_SECONDS / LOOK_SECONDS)):
+            if not request.exists():
+                break
+            time.sleep(LOOK_SECONDS)
+        pass_on_messages(request)
+        for folder in sorted(area.folders())[-1:] if request.exists() else ():
+            late = (
+                f"leakwatch: the last files have not reached {area.destination(folder).bucket} yet. "
+                f"They are in {area.path}, and their upload goes on for as long as it can."
+            )
+            say(logging.WARNING, plain(late))
+    wait_for_messages()

@@ -1,0 +1,1 @@
+"""How a run's files travel to a bucket: through a local folder, which another process uploads."""
