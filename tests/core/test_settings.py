@@ -11,13 +11,14 @@ from leakwatch.settings import Settings
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"snapshots": "sometimes"}, {"enabled": "maybe"}, {"log_dir": 3}, {"log_dir": "s3://b/logs"},
+        {"snapshots": "sometimes"}, {"enabled": "maybe"}, {"log_dir": 3}, {"log_dir": "s3://"},
         {"ignore": [1]}, {"ignore": 1}, {"memory_limit": "lots"}, {"memory_limit": 16},
         {"memory_limit": "1,5GB"}, {"memory_limit": -1}, {"on_finding": "no.such:function"},
         {"on_finding": 3}, {"stop_before_limit": 2}, {"planned_steps": 0}, {"planned_steps": "many"},
         {"planned_steps": [1]}, {"planned_steps": "1,5"}, {"planned_steps": "nan"},
         {"log_dir": Path("s3://b/logs")}, {"log_dir": "a\0b"}, {"memory_limit": 1e308},
-        {"memory_limit": "0,500GB"},
+        {"memory_limit": "0,500GB"}, {"log_dir": "memory://logs"}, {"log_dir": "https://b.example/logs"},
+        {"log_dir": "s3:/b/logs"}, {"log_dir": "simplecache::s3://b/logs"},
     ],
     ids=str,
 )  # fmt: skip
@@ -104,8 +105,8 @@ def test_variables_from_an_env_file_that_keeps_its_quotes(form, monkeypatch):
 
 
 def test_an_error_does_not_repeat_a_password():
-    with pytest.raises(ValueError, match=r"sftp://ann:\*\*\*@host"):
-        LeakWatch(log_dir="sftp://ann:letmein@host/logs")
+    with pytest.raises(ValueError, match=r"https://ann:\*\*\*@host"):
+        LeakWatch(log_dir="https://ann:letmein@host/logs")
 
 
 def test_a_check_takes_its_arguments_as_a_config_file_gives_them():

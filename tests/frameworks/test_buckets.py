@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from benchmarks.catalog import RUN
 from benchmarks.made_up import process_report
+from leakwatch import LeakWatch
 from leakwatch.cli import main
 from leakwatch.run.bucket import mirror
 from leakwatch.run.bucket.mirror import Mirror
@@ -22,7 +23,7 @@ from leakwatch.transports.bucket.staging import Destination
 from tests.buckets import bucket, minio  # noqa: F401
 from tests.core.test_launching import needs_namespaces
 from tests.core.test_liveness import CONTAINER, TRAINS, executing
-from tests.programs import PATIENCE, ROOT, run, start, write
+from tests.programs import PATIENCE, ROOT, start, write
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("buckets")
@@ -235,7 +236,7 @@ class Staged:
         self.written.clear()
         for name, text in {
             "report.json": made_up(1, 1e9).to_json(),
-            "history.jsonl": " " * history_bytes,
+            "history.jsonl": "x" * history_bytes,
             ".leakwatch.flight/1.record": json.dumps({"rss": rss_bytes}),
         }.items():
             write(text, self.folder / "draft").replace(self.folder / name)
@@ -263,13 +264,10 @@ def test_files_at_the_top_that_are_not_our_copy_are_left_alone(bucket, theirs):
     assert until_report(bucket.url)["processes"][0]["pid"] == 1
 
 
-def test_a_missing_library_is_named_with_its_install_command():
-    source = """
-        import sys, leakwatch
-        sys.modules["s3fs"] = None
-        leakwatch.LeakWatch(log_dir="s3://bucket/logs")
-    """
-    assert "pip install '.[s3]'" in run(source, status=1).output
-    for words in (["run", "--log-dir", "gs://bucket", "true"], ["report", "gs://bucket"]):
+def test_a_missing_library_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(ModuleNotFoundError, match=r"'s3fs'.*pip install '.\[s3\]'"):
+        LeakWatch(log_dir="s3://bucket/logs")
+    for words in (["check-env", "--log-dir", "s3://bucket", "env"], ["report", "s3://bucket"]):
         result = leakwatch(*words)
-        assert (result.exit_code, "pip install '.[gcs]'" in result.stderr) == (2, True)
+        assert (result.exit_code, "pip install '.[s3]'" in result.stderr) == (2, True)
