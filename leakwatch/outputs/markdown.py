@@ -20,9 +20,9 @@ _CUT = "... (cut short here)"
 
 def fenced(block: str) -> str:
     """A code block that no text within it can end."""
-    if len(block) > LONGEST_BLOCK:
-        block = f"{block[:LONGEST_BLOCK]}{_CUT}"
     lines = "\n".join(map(plain, block.split("\n")))
+    lines = re.sub(r"(`{20})`+", r"\1...", lines)  # the fences must be longer still
+    lines = lines[:LONGEST_BLOCK] + _CUT * (len(lines) > LONGEST_BLOCK)
     fence = "`" * max([3, *(len(each) + 1 for each in re.findall("`+", lines))])
     return f"{fence}text\n{lines}\n{fence}"
 

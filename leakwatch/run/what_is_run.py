@@ -17,15 +17,11 @@ from leakwatch.report import Package, Report
 from leakwatch.support.masking import masked_command
 
 LONGEST_COMMAND = 2000  # a whole program may follow `-c`
-# The libraries that train, or that make the arrays. Advice may name them with no line of theirs.
+# The libraries that train, launch or make the arrays. Advice may name them with no line of theirs.
 _FRAMEWORKS = {
-    each.package
-    for each in LIBRARIES
-    if each.step_methods
-    or each.state_methods
-    or each.array_types
-    or each.launchers
-    or each.remedies
+    it.package
+    for it in LIBRARIES
+    if any([it.step_methods, it.state_methods, it.launchers, it.remedies, it.object_binaries])
 }
 
 
