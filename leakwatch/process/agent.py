@@ -92,9 +92,9 @@ def _measure(told: Instructions, monitor: Monitor) -> float:
     wait = monitor.tick()
     monitor.read_peak()
     monitor.answer(told.request)
-    size, usage = monitor.vitals.anonymous_bytes if monitor.vitals else 0, monitor.heights
-    if usage.look_if_grown(size, told.look_bytes) and usage.holdings and routes.upwards:
-        save_holdings(routes.upwards, usage.holdings)
+    size, heights = monitor.vitals.anonymous_bytes if monitor.vitals else 0, monitor.heights
+    if heights.look_if_grown(size, told.look_bytes) and heights.holdings and routes.upwards:
+        save_holdings(routes.upwards, heights.holdings)
     return wait
 
 

@@ -63,9 +63,9 @@ class LimitResponse:
 
     def _look_for_holders(self) -> bool:
         """Looks for the main process's largest holders, if that is due. Returns whether it did."""
-        run_usage, usage = self._limits.run_usage, self._monitor.heights
+        run_usage, heights = self._limits.run_usage, self._monitor.heights
         size = run_usage.processes[0].anonymous_bytes if run_usage else 0
-        has_looked = usage.look_if_grown(size, self._limits.look_bytes)
-        if has_looked and usage.holdings and run_usage and run_usage.spool:
-            flight_files.save_holdings(run_usage.spool, usage.holdings)
+        has_looked = heights.look_if_grown(size, self._limits.look_bytes)
+        if has_looked and heights.holdings and run_usage and run_usage.spool:
+            flight_files.save_holdings(run_usage.spool, heights.holdings)
         return has_looked

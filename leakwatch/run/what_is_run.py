@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 import psutil
 
@@ -17,34 +15,37 @@ from leakwatch.report import Package, Report
 from leakwatch.support.masking import masked_command
 
 LONGEST_COMMAND = 2000  # a whole program may follow `-c`
-# The libraries that train, launch or make the arrays. Advice may name them with no line of theirs.
+# The libraries that train, or that advice may name with no line of theirs in the report.
 _FRAMEWORKS = {
     it.package
     for it in LIBRARIES
-    if any([it.step_methods, it.state_methods, it.launchers, it.remedies, it.object_binaries])
+    if it.step_methods or it.state_methods or it.launchers or it.causes or it.wrapper_functions
 }
 
 
 class WhatIsRun:
     def __init__(self, watched_pid: int | None = None) -> None:
         """With `watched_pid`, the run is that process's, and not this one's."""
-        self._is_inside, self._words = watched_pid is None, sys.orig_argv
-        if watched_pid:
-            self._words = []
-            with contextlib.suppress(psutil.Error):
-                self._words = psutil.Process(watched_pid).cmdline()
+        self._watched_pid, self._is_inside = watched_pid, watched_pid is None
+        self._command: str | None = None
         self._packages: set[Package | None] = set()
         self._imported: set[str] = set()
 
-    @cached_property
-    def _command(self) -> str | None:
-        """Without the folder of the program, which says more about the machine than about the run."""
-        words = [*map(os.path.basename, self._words[:1]), *self._words[1:]]
-        command = masked_command(words)
+    def _read_command(self) -> str | None:
+        """None for a process that has ended, or is in the middle of its `exec`."""
+        try:
+            words = (
+                sys.orig_argv if self._is_inside else psutil.Process(self._watched_pid).cmdline()
+            )
+        except psutil.Error:
+            return None
+        # The program's folder says more about the machine than about the run.
+        command = masked_command([*map(os.path.basename, words[:1]), *words[1:]])
         return command[:LONGEST_COMMAND] + " ..." * (len(command) > LONGEST_COMMAND) or None
 
     def added_to(self, report: Report, is_brief: bool = False) -> Report:
         """With `is_brief` no package is looked up, since training is waiting for this report."""
+        self._command = self._command or self._read_command()
         if self._is_inside and not is_brief:
             self._packages.update(self._of_program(), _named_in(report))
         found = sorted(filter(None, {*self._packages, *report.packages}), key=_by_name)
