@@ -1,5 +1,7 @@
 from leakwatch.libraries.library import Cap, Library
 
 LIBRARY = Library(
-    "cachetools", caps=(Cap("cachetools.Cache", "_Cache__currsize", "_Cache__maxsize"),)
+    "cachetools",
+    is_utility=True,
+    caps=(Cap("cachetools.Cache", "_Cache__currsize", "_Cache__maxsize"),),
 )

@@ -164,6 +164,7 @@ def is_within(stack: Iterable[Frame], places: Iterable[str]) -> bool:
 
 class Library(NamedTuple):
     package: str
+    is_utility: bool = False  # a report gives its version only if it has a line of it
     step_methods: tuple[StepMethod, ...] = ()
     state_methods: tuple[StateMethod, ...] = ()
     # For `state_methods`: a module, and its function that is false while code is being traced.

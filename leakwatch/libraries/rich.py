@@ -1,5 +1,8 @@
 from leakwatch.libraries.library import Library
 
 LIBRARY = Library(
-    "rich", redrawing_modules=("rich.live",), stream_proxy_attributes=("rich_proxied_file",)
+    "rich",
+    is_utility=True,
+    redrawing_modules=("rich.live",),
+    stream_proxy_attributes=("rich_proxied_file",),
 )

@@ -1,3 +1,3 @@
 from leakwatch.libraries.library import Library
 
-LIBRARY = Library("tqdm", progress_bar_modules=("tqdm",))
+LIBRARY = Library("tqdm", is_utility=True, progress_bar_modules=("tqdm",))

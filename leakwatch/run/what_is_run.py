@@ -15,12 +15,8 @@ from leakwatch.report import Package, Report
 from leakwatch.support.masking import masked_command
 
 LONGEST_COMMAND = 2000  # a whole program may follow `-c`
-# The libraries that train, or that advice may name with no line of theirs in the report.
-_FRAMEWORKS = {
-    it.package
-    for it in LIBRARIES
-    if it.step_methods or it.state_methods or it.launchers or it.causes or it.wrapper_functions
-}
+# Advice may name these with no line of theirs in the report.
+_FRAMEWORKS = {each.package for each in LIBRARIES if not each.is_utility}
 
 
 class WhatIsRun:
