@@ -1,4 +1,4 @@
-"""The code in the docs runs, and their links lead somewhere."""
+"""The code in the docs runs, and their links lead somewhere. test_guides.py runs the guides."""
 
 import re
 
@@ -21,6 +21,7 @@ from leakwatch.report import (
     Vitals,
 )
 from leakwatch.settings import Settings
+from tests.guides.reader import GUIDES
 from tests.programs import ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,15 +37,30 @@ def test_the_code_runs(name):
     assert run(BLOCKS[name]).report["state"] == "finished"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, *sorted(GUIDES.glob("*.md")), ROOT / "CHANGELOG.md"],
+    ids=lambda page: page.name,
+)
 def test_the_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
-        assert (page.parent / target).exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
-            ]
+    text = page.read_text()
+    links = re.findall(r"\]\(([^):]+)\)", text) + re.findall(r'<img src="(.*?)"', text)
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not (target.exists() and anchor):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    names = [page.relative_to(ROOT) for page in (ROOT / "docs").rglob("*.md")]
+    assert [name for name in names if f"]({name})" not in readme] == []
 
 
 @pytest.mark.parametrize(

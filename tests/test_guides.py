@@ -58,7 +58,7 @@ def test_only_figures_and_gaps_may_differ(output, is_right):
     [
         ("```console\n$ echo new\nold\n```\n", "The page shows"),
         ("```console\n$ false\n```\n", "false"),
-        ("```console\n$ false\n$ echo $?\n2\n```\n", "2"),
+        ("```console\n$ false\n$ echo $?\n2\n```\n", "the status is 1"),
         ("```sh\nleakwatch run\n```\n", "would not be run"),
     ],
 )

@@ -109,12 +109,19 @@ def _run_limited(size, tasks, kills_all=False, **options):
                 while any(_size(victim) for victim in victims):
                     time.sleep(POLL_SECONDS)
             time.sleep(POLL_SECONDS)
-    return max(128 - each.returncode if each.returncode < 0 else each.returncode for each in started)
+    return max(
+        128 - each.returncode if each.returncode < 0 else each.returncode for each in started
+    )
 
 
 def _seeing(cgroup, command):
     """The command, in a mount namespace of its own where the made-up files hide the real ones."""
-    unshare = ["unshare", "--mount", "--propagation=private", *["--map-root-user"] * bool(os.getuid())]
+    unshare = [
+        "unshare",
+        "--mount",
+        "--propagation=private",
+        *["--map-root-user"] * bool(os.getuid()),
+    ]
     script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
     real = Path(kill_count_file()).parent
     return [*unshare, "sh", "-c", script, "sh", cgroup.folder, real, *command]

@@ -30,6 +30,8 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # The number of a line, as in `train.py:14`, is not a figure.
 FIGURE = re.compile(r"(?<!\.py:)(?<!\d)\d+(?:[.,]\d+)*(?: (?:[KMGT]i)?B\b|[kM]\b)?")
 DURATION = re.compile(r"# (?:days?|h|min|s)\b(?: # (?:h|min|s)\b)?")
+# Whether a leak has this row depends on where malloc happens to put its blocks.
+BY_CHANCE = "holes "
 # It marks the end of a command's output, and leaves `$?` as it was.
 SHOW_STATUS = 'status=$?; printf "<status $status>"; (exit $status)'
 STATUS = re.compile(r"<status (\d+)>")
@@ -62,7 +64,8 @@ def is_as_shown(output, shown):
 def _without_figures(text):
     """The lines, without their spacing either, since that depends on the figures' widths."""
     lines = (" ".join(line.split()) for line in text.splitlines())
-    return [DURATION.sub("#", FIGURE.sub("#", line)) for line in lines if line]
+    kept = (line for line in lines if line and not line.startswith(BY_CHANCE))
+    return [DURATION.sub("#", FIGURE.sub("#", line)) for line in kept]
 
 
 def _save(text):
@@ -88,7 +91,7 @@ def _type_commands(shell, text):
         print(f"$ {command}\n{output}", end="")  # `pytest -s` shows it, to paste into the page
         assert is_as_shown(output, shown), f"$ {command}\n{output}\nThe page shows:\n{shown}"
         if command == "echo $?":
-            assert output == shown
+            assert output == shown, f"the status is {output}"
         elif "echo $?" not in [later for later, _ in commands[number + 1 : number + 2]]:
             assert status == 0, f"$ {command}\n{output}"
 
