@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.out_of_memory import confinement
+from tests.buckets import bucket, minio  # noqa: F401
 from tests.guides.reader import BLOCK, GUIDES, follow, is_as_shown
 from tests.programs import ROOT
 
@@ -27,6 +28,12 @@ needs_a_made_up_cgroup = pytest.mark.skipif(
 )
 def test_the_guide(name):
     follow(GUIDES / f"{name}.md", memory_limit="1G" if name == "killed" else None)
+
+
+@needs_a_made_up_cgroup
+def test_the_guide_to_kubernetes(bucket):  # noqa: F811
+    bucket.files.mkdir("my-bucket")
+    follow(GUIDES / "kubernetes.md")
 
 
 def test_the_output_in_the_readme_is_from_a_guide():

@@ -4,6 +4,7 @@ They do only what the guides ask of them. No real cgroup is made, joined or chan
 """
 
 import contextlib
+import ctypes
 import os
 import re
 import subprocess
@@ -18,6 +19,7 @@ from leakwatch.probes.limits import kill_count_file
 
 JOB_ID = "4242"
 POLL_SECONDS = 0.1
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def limited(size, *command):
@@ -57,7 +59,8 @@ def kubectl(verb, *arguments):
     import yaml
 
     if verb == "wait":
-        return 0 if Path("job-failed").exists() else 1
+        print(f"job.batch/{Path('failed-job').read_text()} condition met")
+        return 0
     assert (verb, arguments[0]) == ("apply", "-f")
     job = yaml.safe_load(Path(arguments[1]).read_text())
     (container,) = job["spec"]["template"]["spec"]["containers"]
@@ -67,14 +70,14 @@ def kubectl(verb, *arguments):
             Path(disk, program).write_text(program.read_text())
         status = _run_limited(
             container["resources"]["limits"]["memory"],
-            [(container["command"], variables)],
+            [(container["command"], variables | {"TMPDIR": disk})],
             kills_all=True,
             cwd=disk,
             stdout=log,
             stderr=log,
         )
     if status:
-        Path("job-failed").touch()
+        Path("failed-job").write_text(job["metadata"]["name"])
     print(f"job.batch/{job['metadata']['name']} created")
     return 0
 
@@ -89,6 +92,7 @@ def _run_limited(size, tasks, kills_all=False, **options):
 
     At the limit, the largest process is killed or, as under `memory.oom.group`, all of them.
     """
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # no daemon leaves a cgroup
     limit, kills = _bytes(size), 0
     with tempfile.TemporaryDirectory() as folder:
         cgroup = MadeUpCgroup(folder, limit)
