@@ -1,25 +1,11 @@
 """The code in the docs runs, and their links lead somewhere. test_guides.py runs the guides."""
 
 import re
+from dataclasses import is_dataclass
 
 import pytest
 
-from leakwatch.report import (
-    Device,
-    Finding,
-    Fix,
-    Forecast,
-    HolderDetail,
-    OutOfMemory,
-    Peak,
-    Process,
-    Report,
-    Site,
-    StepMoment,
-    Tensors,
-    Use,
-    Vitals,
-)
+from leakwatch import report
 from leakwatch.settings import Settings
 from tests.guides.reader import GUIDES
 from tests.programs import ROOT, run
@@ -63,26 +49,7 @@ def test_the_readme_leads_to_every_page():
     assert [name for name in names if f"]({name})" not in readme] == []
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        Report,
-        Finding,
-        Site,
-        HolderDetail,
-        Process,
-        Vitals,
-        Device,
-        Forecast,
-        Peak,
-        Use,
-        OutOfMemory,
-        Fix,
-        StepMoment,
-        Tensors,
-        Settings,
-    ],
-)
+@pytest.mark.parametrize("record", [*filter(is_dataclass, vars(report).values()), Settings])
 def test_every_key_is_documented(record):
     page = (ROOT / "docs" / ("settings.md" if record is Settings else "formats.md")).read_text()
     assert [name for name in record.__dataclass_fields__ if f"`{name}`" not in page] == []
