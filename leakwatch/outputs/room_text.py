@@ -12,6 +12,8 @@ from leakwatch.support import units
 
 # Activations with less than this share of the peak say little of how a batch's memory grows.
 LEAST_ACTIVATIONS_SHARE = 0.001
+# Room for less than this much more is no room for a larger batch, given the allocator's gaps.
+LEAST_FACTOR = 1.1
 
 
 class Room(NamedTuple):
@@ -68,7 +70,7 @@ def peaks_in_brief(report: Report) -> list[str]:
     if room is None:
         return phrases
     spare = f"{_spare(room)} on {_name(report, room.peak)}"
-    if room.factor:
+    if room.factor and room.factor >= LEAST_FACTOR:
         spare += f", so the activations would fit about {_times(room.factor)}"
     return [*phrases, spare]
 
@@ -80,7 +82,9 @@ def room_rows(room: Room | None) -> list[tuple[str, str]]:
     others = room.limit_bytes - room.peak.bytes - room.spare_bytes
     if others > 0:
         rows = [("room", f"{_spare(room)}, after {units.size(others)} outside the allocator")]
-    if room.factor:
+    if room.factor and room.factor < LEAST_FACTOR:
+        rows.append(("batch", "There is no room for a larger one."))
+    elif room.factor:
         batch = (
             f"This step's activations would fit about {_times(room.factor)}. If they all grow with the "
             "batch, it can be up to that much larger. Start lower, since the allocator leaves gaps."
@@ -113,4 +117,4 @@ def _spare(room: Room) -> str:
 def _times(factor: float) -> str:
     """Rounded down, since a batch that is a little too large fails."""
     factor = math.floor(factor * 10) / 10 if factor < 10 else math.floor(factor)
-    return "once" if factor == 1 else f"{units.number(factor)} times"
+    return f"{units.number(factor)} times"

@@ -207,7 +207,9 @@ def limit_in_sight(report: Report, forecast: Forecast, uses: Sequence[Use]) -> s
         filling = [
             message([it]) for it in report.findings if it.active and it.device == forecast.device
         ]
-        return "\n".join([f"leakwatch: this run will not fit: {outlook(forecast)}", *filling[:1]])
+        doubt = "if it goes on, " * (forecast.fits is None)  # it is not known when it will end
+        heading = f"leakwatch: {doubt}this run will not fit: {outlook(forecast)}"
+        return "\n".join([heading, *filling[:1]])
     fastest = max(report.processes, key=lambda each: (each.alive and each.growth_per_second) or 0)
     measured = (
         f"leakwatch: {plain(fastest.name)} has been gaining "

@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -79,10 +80,15 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
     for site in filter(None, (*stored["sites"], stored.get("refusal"))):
         site["stack"] = tuple(frames[number] for number in site["stack"])
         site["binary"] = os.path.basename(site["binary"])
+
+    def as_run(site: Site) -> Site:
+        source = stored.get("sources", {}).get(f"{site.file}:{site.line}")
+        return replace(site, source=source) if source else site
+
     refusal = None
     if refused := stored.get("refusal"):
         origin = _origin(refused["stack"], refused["binary"])
-        refusal = Refusal(refused["bytes"], timestamp(refused["time"] / 1000), origin.site)
+        refusal = Refusal(refused["bytes"], timestamp(refused["time"] / 1000), as_run(origin.site))
     return Record(
         stored["pid"],
         timestamp(stored["time"] / 1000),
@@ -91,7 +97,7 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
         step=stored["step"] if stored["step"] >= 0 else None,
         address_space_bytes=stored["address_space"],
         inherited_bytes=stored["inherited"],
-        lines=_lines(stored["sites"]),
+        lines=[replace(line, site=as_run(line.site)) for line in _lines(stored["sites"])],
         recorded_bytes=_total(stored["sites"], "resident"),
         imported_bytes=_total(filter(_is_importing, stored["sites"]), "resident"),
         older_bytes=stored.get("older", 0),
@@ -100,6 +106,17 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
         leakwatch_resident_bytes=stored.get("own_resident"),
         leakwatch_address_space_bytes=stored.get("own_address_space"),
     )
+
+
+def with_sources(text: bytes) -> bytes:
+    """A record with the user's source lines in it, for a reader that does not have their files."""
+    stored = json.loads(text)
+    lines = {(file, line) for file, line, _ in stored["frames"].values() if code.is_users(file)}
+    stored["sources"] = {f"{file}:{line}": _shown_line(file, line) for file, line in lines}
+    return json.dumps(stored).encode()
+
+
+_shown_line = lru_cache(maxsize=1024)(code.shown_line)
 
 
 def _total(sites: Iterable[Any], key: str) -> int:

@@ -142,7 +142,8 @@ class LimitWatch:
         if not (usage and self.run_usage):
             return ()
         uses = uses_under(usage, recordings_at(self.run_usage), last)
-        return with_others(uses, usage) if usage.used_bytes > 2 * usage.own_bytes else uses
+        most_own = usage.own_bytes * (1 if self.run_usage.has_other_ranks else 2)
+        return with_others(uses, usage, self.run_usage) if usage.used_bytes > most_own else uses
 
     def leakwatch_bytes(self) -> int | None:
         usage = self.tightest

@@ -18,7 +18,7 @@ from leakwatch.support.files import read_plain, refuse_planted_links, remove_fol
 
 FORMAT = 1
 FLIGHT_FOLDER = ".leakwatch.flight"
-_RUN_USAGE = "run.flight"
+RUN_USAGE = "run.flight"
 
 _Stored = TypeVar("_Stored")
 
@@ -34,7 +34,7 @@ def _save(path: Path, value: RunUsage | Holdings) -> None:
 
 
 def save_run_usage(folder: str | Path, run_usage: RunUsage) -> None:
-    _save(Path(folder, _RUN_USAGE), run_usage)
+    _save(Path(folder, RUN_USAGE), run_usage)
 
 
 def save_holdings(spool: str, holdings: Holdings) -> None:
@@ -90,7 +90,7 @@ class FlightKeeper:
 
 def highest_in(name: str, data: bytes) -> int | None:
     """How much memory was in use when this file was saved. None for a list of holders."""
-    if name.endswith(_RUN_USAGE):
+    if name.endswith(RUN_USAGE):
         return sum(each.used_bytes for each in _load(RunUsage, data).gauges)
     return int(json.loads(data)["rss"]) if name.endswith(".record") else None
 

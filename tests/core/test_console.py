@@ -141,6 +141,15 @@ def test_a_buffer_that_will_not_fit_is_warned_of_at_once(said, gibibytes, warnin
     assert sum("will not fit" in message for message in said.messages) == warnings
 
 
+@pytest.mark.parametrize(
+    ("fits", "heading"), [(False, "this run"), (None, "if it goes on, this run")]
+)
+def test_only_a_run_whose_end_is_known_is_sure_not_to_fit(fits, heading):
+    report = with_workers(1, 1, verdict="bounded", ceiling=100 * 1024 * MIB)
+    warning = text.limit_in_sight(report, replace(report.forecast, fits=fits), ())
+    assert warning.startswith(f"leakwatch: {heading} will not fit")
+
+
 def test_a_callback_that_serves_many_calls_speaks_again_only_when_it_knows_more(said):
     console = Console(log.log)
     for verdict in ("undecided", "undecided", "stable", "undecided", "stable"):

@@ -122,7 +122,9 @@ def test_why(name):
 
 def test_other_ranks_are_not_called_neighbours():
     recordings = changed(RUNS["a neighbour that grows"][0], has_other_ranks=True)
-    assert explain_ending(recordings, KILLED, REPORT).why != "neighbours"
+    found = explain_ending(recordings, KILLED, REPORT)
+    assert found.why != "neighbours"
+    assert found.uses[0].holder == "other ranks and programs"
 
 
 @pytest.mark.parametrize(

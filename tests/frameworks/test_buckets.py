@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 from dataclasses import replace
@@ -102,8 +103,10 @@ def test_a_pod_that_is_killed_whole_is_explained_from_the_bucket_and_by_the_next
         until_report(bucket.url, lambda it: (it["step"] or 0) > 200)
         (first,) = psutil.Process(program.process.pid).children()
         first.kill()  # the kernel then kills the uploader too, and the pod's disk goes with the block
+    Path("train.py").write_text("another program\n" * 10)
     report = until_report(bucket.url, lambda it: it["state"] == "killed")
-    assert report["out_of_memory"]["uses"][0]["sites"][0]["line"] == 7
+    site = report["out_of_memory"]["uses"][0]["sites"][0]
+    assert (site["line"], site["source"]) == (7, "kept.append(os.urandom(2**20))")
     assert [it["role"] for it in report["processes"] if it["alive"]] == ["main"]
     assert "nothing more of it has reached the bucket" in report["notes"][-1]
 
@@ -237,7 +240,7 @@ class Staged:
         for name, text in {
             "report.json": made_up(1, 1e9).to_json(),
             "history.jsonl": "x" * history_bytes,
-            ".leakwatch.flight/1.record": json.dumps({"rss": rss_bytes}),
+            ".leakwatch.flight/1.record": json.dumps({"rss": rss_bytes, "frames": {}}),
         }.items():
             write(text, self.folder / "draft").replace(self.folder / name)
         self.mirror.update(is_wanted=False)
@@ -255,6 +258,16 @@ def test_only_a_new_height_is_uploaded_at_once_and_a_long_history_waits(monkeypa
     assert staged.after(1100) == []
     now += 50
     assert "/history.jso" in staged.after(500, history_bytes=10**6)
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_flight_files_leave_the_bucket_only_with_their_runs_end(has_ended):
+    staged = Staged(f"local://{os.getcwd()}/far")
+    staged.after(1000)
+    shutil.rmtree(staged.folder / ".leakwatch.flight" if has_ended else staged.folder)
+    staged.mirror.update(is_wanted=True)
+    kept = sorted(path.name for path in Path("far").glob("run-*/**/*.*") if path.is_file())
+    assert kept == ["1.record", "history.jsonl", "report.json"][has_ended:]
 
 
 @pytest.mark.parametrize("theirs", ["report.json", "history.jsonl"])

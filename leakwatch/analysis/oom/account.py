@@ -12,7 +12,7 @@ MOST_USES = 8
 MOST_SITES = 3
 # Anything smaller than this share of the program's own data is part of the rest.
 LEAST_SHARE = 0.02
-OTHERS = "processes outside the run"
+OTHERS, OTHER_RANKS = "processes outside the run", "other ranks and programs"
 NAMES: dict[UseKind, str] = {
     "allocator": "the allocator's holes",
     "garbage": "garbage that waits for a collection",

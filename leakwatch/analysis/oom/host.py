@@ -118,7 +118,10 @@ class HostMemory(MemorySource):
         return max(self._usage.own_bytes, shared + anonymous)
 
     def account(self, reason: Reason) -> tuple[Use, ...]:
-        return with_others(self._uses, self._usage) if reason.why == "neighbours" else self._uses
+        is_shared = self._run.has_other_ranks and self._usage.used_bytes > self._usage.own_bytes
+        if reason.why == "neighbours" or is_shared:
+            return with_others(self._uses, self._usage, self._run)
+        return self._uses
 
     def leak(self) -> Reason:
         worst = self._worst

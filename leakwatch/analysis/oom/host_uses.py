@@ -10,6 +10,7 @@ from leakwatch.analysis.leaks.ownership import is_named_in
 from leakwatch.analysis.oom.account import (
     MOST_SITES,
     NAMES,
+    OTHER_RANKS,
     OTHERS,
     account,
     line_of,
@@ -23,6 +24,7 @@ from leakwatch.model.flight import (
     Record,
     RecordedLine,
     Recordings,
+    RunUsage,
 )
 from leakwatch.model.readings import MIB
 from leakwatch.report import COUNTED_KINDS, Finding, Report, Site, Use, UseKind, Vitals
@@ -119,9 +121,10 @@ def leakwatch_bytes_under(usage: LimitUsage, recordings: Recordings) -> int | No
     return sum(amounts) or None
 
 
-def with_others(uses: Sequence[Use], usage: LimitUsage) -> tuple[Use, ...]:
-    """Takes what is not the run's out of the rest."""
-    others = Use(usage.used_bytes - usage.own_bytes, holder=OTHERS)
+def with_others(uses: Sequence[Use], usage: LimitUsage, run: RunUsage) -> tuple[Use, ...]:
+    """Takes what is not this run's, or this rank's, out of the rest."""
+    name = OTHER_RANKS if run.has_other_ranks else OTHERS
+    others = Use(usage.used_bytes - usage.own_bytes, holder=name)
     return account([others, *uses[:-1]], usage.used_bytes, uses[-1].processes)
 
 

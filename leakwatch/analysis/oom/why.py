@@ -32,7 +32,8 @@ class Reason(NamedTuple):
 PEAK = Reason(
     "peak",
     "The steps had been fitting, and then one phase or batch needed more.",
-    "Do that phase in smaller pieces, and reduce each piece, or write it to disk, instead of keeping it.",
+    "Do that phase in smaller pieces, and keep none: add each to a total, "
+    "copy it into one array made beforehand, or write it to disk.",
 )
 BUFFER = Reason(
     "size",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -18,12 +18,13 @@ from leakwatch.analysis.job import ranks_in
 from leakwatch.outputs.history import HISTORY
 from leakwatch.outputs.report_file import REPORT, read_report, starts_like_ours
 from leakwatch.outputs.tensorboard.events import EVENTS_SUFFIX
+from leakwatch.probes.recorder import with_sources
 from leakwatch.run.bucket.reading import is_run_file, with_other_hosts
 from leakwatch.support.clock import monotonic
 from leakwatch.support.files import read_plain
 from leakwatch.transports.bucket.files import BucketFiles
 from leakwatch.transports.bucket.staging import Destination
-from leakwatch.transports.flight_files import FLIGHT_FOLDER, highest_in
+from leakwatch.transports.flight_files import FLIGHT_FOLDER, RUN_USAGE, highest_in
 
 # What has changed is uploaded this often. A run that is not heard of for a minute counts as killed.
 CALM_SECONDS = 10.0
@@ -71,9 +72,9 @@ class Mirror:
             for name, version in found.items()
             if name not in self._sent or self._sent[name].version != version
         }
-        gone = self._sent.keys() - found.keys()
+        gone = {name for name in self._sent.keys() - found.keys() if FLIGHT_FOLDER in name}
         is_running = any(FLIGHT_FOLDER in name for name in found)
-        is_last = is_wanted or (bool(gone) and not is_running)
+        is_last = is_wanted or (bool(gone) and REPORT in changed and not is_running)
         if is_last or is_calm:
             due = [name for name in changed if is_last or self._is_due(name, found[name])]
         elif any(self._is_urgent(*each) for each in changed.items()):
@@ -83,7 +84,7 @@ class Mirror:
         self.files.for_each(lambda name: self._send(name, found[name]), due)
         if is_last or is_calm:
             self._copy_to_top(found.get(REPORT), is_last)
-            self.files.for_each(self._remove, gone)
+            self.files.for_each(self._remove, [it for it in gone if self._is_spent(it, changed)])
             self._next_calm = monotonic() + CALM_SECONDS
             self._at_rest_since = None if is_running else touched
         return bool(due)
@@ -109,10 +110,20 @@ class Mirror:
             data = read_plain(self.folder / name)
         except FileNotFoundError:
             return
+        data = with_sources(data) if name.endswith(".record") else data
         self.files.write(f"{self.destination.subfolder}/{name}", data)
         before = self._sent[name].highest_bytes if name in self._sent else 0
         highest = highest_in(name, data) if FLIGHT_FOLDER in name else None
         self._sent[name] = _Sent(version, monotonic(), max(before, highest or 0))
+
+    def _is_spent(self, name: str, changed: Container[str]) -> bool:
+        """Whether its run has dropped this flight file. If the local disk was only cleared, the
+        bucket's copy is all the evidence that is left."""
+        part = name.partition(FLIGHT_FOLDER)[0]
+        with contextlib.suppress(OSError):
+            is_alive = f"{part}{FLIGHT_FOLDER}/{RUN_USAGE}" in changed
+            return is_alive or read_report(self.folder / part).has_ended
+        return False
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError, PermissionError):  # it does no harm there
