@@ -90,8 +90,9 @@ def _taken_by(pod, case):
     sizes = []
     for each in psutil.Process(pod.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if each.cmdline()[1:2] == [str(case.script)]:
-                sizes.append(each.memory_full_info().uss if sizes else each.memory_info().rss)
+            words, memory = each.cmdline(), each.memory_info()
+            if words[1:2] == [str(case.script)] or "--multiprocessing-fork" in words:
+                sizes.append(memory.rss - memory.shared * bool(sizes))
     return sum(sizes)
 
 

@@ -254,10 +254,11 @@ def test_only_a_new_height_is_uploaded_at_once_and_a_long_history_waits(monkeypa
     assert len(staged.after(1000)) == 4
     assert [staged.after(size) for size in (500, 1000, 1100, 1105)] == [[], [], small, []]
     now += 10
-    assert staged.after(500, history_bytes=10**6) == [*small, "report.json"]
-    assert staged.after(1100) == []
-    now += 50
-    assert "/history.jso" in staged.after(500, history_bytes=10**6)
+    assert [staged.after(size) for size in (500, 1100)] == [small, []]
+    now += 60
+    assert staged.after(500, history_bytes=2 * 10**6) == [*small, "report.json"]
+    now += 40
+    assert "/history.jso" in staged.after(500, history_bytes=2 * 10**6)
 
 
 @pytest.mark.parametrize("has_ended", [False, True])

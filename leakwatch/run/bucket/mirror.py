@@ -28,7 +28,9 @@ from leakwatch.transports.flight_files import FLIGHT_FOLDER, RUN_USAGE, highest_
 
 # What has changed is uploaded this often. A run that is not heard of for a minute counts as killed.
 CALM_SECONDS = 10.0
-# A bucket cannot be appended to, so a long history goes less often, at this rate on average.
+# What no post-mortem needs goes this often: the history, the events and the copy at the top.
+SLOW_SECONDS = 60.0
+# A bucket cannot be appended to, so a long history goes even less often, at this rate on average.
 BYTES_PER_SECOND = 20_000
 # A file of the flight recorder's goes at once if its memory is this much above any that was sent.
 NEW_HEIGHT = 1.01
@@ -51,7 +53,7 @@ class Mirror:
         self.folder, self.destination = folder, destination
         self._sent: dict[str, _Sent] = {}
         self._weighed: dict[str, _Version] = {}  # the last version that was no new height
-        self._next_calm = 0.0
+        self._next_calm = self._next_copy = 0.0
         self._at_rest_since: int | None = None  # the folder's time, while no run is in it
         self._copied: _Version | None = None  # the report that was last copied to the top
 
@@ -91,7 +93,9 @@ class Mirror:
 
     def _is_due(self, name: str, version: _Version) -> bool:
         since = monotonic() - self._sent[name].at if name in self._sent else math.inf
-        return not _only_grows(name) or since >= version.size_bytes / BYTES_PER_SECOND
+        return not _only_grows(name) or since >= max(
+            SLOW_SECONDS, version.size_bytes / BYTES_PER_SECOND
+        )
 
     def _is_urgent(self, name: str, version: _Version) -> bool:
         if name not in self._sent:
@@ -133,7 +137,7 @@ class Mirror:
 
     def _copy_to_top(self, version: _Version | None, is_last: bool) -> None:
         """Of a job's hosts, only the first does so before the end."""
-        if version in (None, self._copied):
+        if version in (None, self._copied) or not (is_last or monotonic() >= self._next_copy):
             return
         report = read_report(self.folder)
         if is_last or min(ranks_in(report), default=0) == 0:
@@ -141,7 +145,7 @@ class Mirror:
                 if self._may_write_at_top():
                     whole = with_other_hosts(self.files, self.destination.subfolder, report)
                     self.files.write(REPORT, whole.to_json().encode())
-            self._copied = version
+            self._copied, self._next_copy = version, monotonic() + SLOW_SECONDS
 
     def _may_write_at_top(self) -> bool:
         """Not over the program's own file of that name, or over a run that was copied there."""
