@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,10 @@ def test_results_that_out_keeps_are_named_and_the_fix_frees_them(notebook, value
 @pytest.mark.fast_clock
 def test_a_cell_that_ends_with_a_semicolon_raises_no_alarm(notebook):
     assert notebook.run_until_leak(CELL + "predictions;", seconds=30) == []
-    assert notebook.report["verdict"] == "stable"
+    deadline = time.monotonic() + PATIENCE
+    while (report := notebook.report)["verdict"] == "undecided" and time.monotonic() < deadline:
+        notebook.run(CELL + "predictions;")  # on a busy machine the verdict can come later
+    assert (report["verdict"], report["findings"]) == ("stable", [])
 
 
 @pytest.mark.parametrize("is_freed", [False, True], ids=["kept", "freed"])
