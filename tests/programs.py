@@ -17,8 +17,11 @@ from leakwatch.support.clock import real_seconds
 ROOT = Path(__file__).parent.parent
 PATIENCE = 800
 IMPORT_PATH = f"{SCENARIOS}:{ROOT}"
-# What a framework imports only because it is installed. That can double the time of its import.
+QUICK_IMPORTS = f"{ROOT}/tests/quick_imports"
+# What each framework imports only because it is installed. That can double the time of its import.
 OPTIONAL_IMPORTS = {
+    "jax": "",
+    "ray": "",
     "torch": "tensorflow",
     "stable_baselines3": "tensorflow",
     "rllib": "tensorflow",
@@ -37,11 +40,12 @@ def variables_for(script, *arguments, **given):
         named.add("tensorflow")  # Keras's default back end, and what writes its events
     if "jax" in named:
         named.add("scipy")  # which it requires
-    optional = {each for name in named for each in OPTIONAL_IMPORTS.get(name, "").split()}
-    if not (hidden := optional - named):
-        return {"PYTHONPATH": IMPORT_PATH, **given}
-    path = f"{IMPORT_PATH}:{ROOT}/tests/quick_imports"
-    return {"PYTHONPATH": path, "HIDDEN_PACKAGES": " ".join(hidden), **given}
+    variables = {"PYTHONPATH": IMPORT_PATH, **given}
+    if frameworks := named & OPTIONAL_IMPORTS.keys():
+        optional = {each for name in frameworks for each in OPTIONAL_IMPORTS[name].split()}
+        variables["PYTHONPATH"] = f"{variables['PYTHONPATH']}:{QUICK_IMPORTS}"
+        variables.setdefault("HIDDEN_PACKAGES", " ".join(optional - named))
+    return variables
 
 
 def assert_right(case, folder, **environment):
@@ -56,7 +60,7 @@ def assert_explained(case, folder):
     """What is a race against the kill, which a busy machine can lose, is left to the benchmark."""
     if missing := confinement.missing(case):
         pytest.skip(f"this machine has no {missing}")
-    outcome = scoring.run(case, folder / "logs")
+    outcome = scoring.run(case, folder / "logs", **variables_for(case.script, *case.arguments))
     assert set(outcome.wrong) <= {"warning", "holder"}, f"{outcome.output}\n{outcome.printed}"
 
 

@@ -2,14 +2,16 @@
 
 The packages in HIDDEN_PACKAGES look as if they were not installed. And the garbage collector runs once
 at the end of a large import, instead of thousands of times during it, which saves a third of its time.
+Nor does it go through the frameworks' objects after the last exit handler, which takes a second.
 """
 
+import atexit
 import gc
 import os
 import sys
 from importlib.machinery import PathFinder
 
-HIDDEN = os.environ["HIDDEN_PACKAGES"].split()
+HIDDEN = os.environ.get("HIDDEN_PACKAGES", "").split()
 LARGE = (
     "jax", "keras", "lightning", "pandas", "ray", "ray.rllib", "ray.train", "stable_baselines3",
     "tensorflow", "torch", "torch._dynamo", "transformers", "transformers.trainer",
@@ -43,3 +45,4 @@ def execute_without_collections(module):
 
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = QuickFinder
+atexit.register(gc.freeze)
