@@ -13,7 +13,8 @@ endif
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard leakwatch/probes/native/* leakwatch/analysis/heap/*.c leakwatch/attach/remote/*.[ch])
 OTHERS := $(PYTHONS:%=.venv-python-%)
-# Hundreds of programs start, and under PYTHONDONTWRITEBYTECODE each would compile these again.
+# Hundreds of programs start, and none should compile what an earlier one has, or our own code.
+unexport PYTHONDONTWRITEBYTECODE
 compile = $1/bin/python -m compileall -q leakwatch benchmarks examples
 GPU_VENVS := .venv-gpu .venv-gpu-oldest
 FLOOR_VENVS := .venv-floor-torch .venv-floor-rllib .venv-floor-keras
@@ -35,7 +36,7 @@ demo: .venv/demo-ready
 # frameworks into pytest's own process are a group, so that only one worker does.
 test: setup
 	$(call compile,.venv)
-	$(ISOLATE) $(BIN)/python -m pytest -n 6 --dist loadgroup -m 'not slow' $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -n 8 --dist loadgroup -m 'not slow' $(ARGS)
 
 # A part of `make test` for use while editing: the analysis, and real leaks in programs with no framework.
 QUICK := account attribution blame causes console forecast heap_analysis holders job layout leaks \
@@ -82,8 +83,7 @@ bench: setup
 # The adapters and the dependencies, each on the oldest release that pyproject.toml allows.
 floors: floors-torch floors-rllib floors-keras
 
-# Nothing in these environments has been compiled, so the tests keep the bytecode of what they use.
-floors-%: FLOOR_TEST = PYTHONDONTWRITEBYTECODE= $(ISOLATE) $(<D)/bin/python -m pytest $(ARGS)
+floors-%: FLOOR_TEST = $(ISOLATE) $(<D)/bin/python -m pytest $(ARGS)
 
 floors-torch: .venv-floor-torch/ready
 	$(FLOOR_TEST) $(call tests_of,sb3 lightning transformers stopping_ranks gym page)

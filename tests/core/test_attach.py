@@ -161,6 +161,7 @@ def test_the_first_account_names_what_was_there_before():
     assert (report["state"], report["processes"][0]["pid"]) == ("finished", running.pid)
 
 
+@pytest.mark.fast_clock(speed=1)  # the first account waits only so long for the worker
 def test_what_an_older_worker_has_allocated_is_not_taken_for_copies_of_its_parents_pages():
     source = """
         reading, writing = os.pipe()
