@@ -5,12 +5,11 @@ from importlib import metadata
 
 import pytest
 
-from benchmarks.gpu import runs
 from leakwatch.probes.devices.cuda_counters import NO_LINES
 from tests.gpu.programs import BACKWARD_LINE, FORWARD_LINE, run_on_gpu
 
 pytestmark = pytest.mark.oldest
-NUMBERS = (0, 1)[: runs.device_count()]  # a real machine may have only one
+NUMBERS = "(0, 1)[: torch.cuda.device_count()]"  # a real machine may have only one
 
 BY_LINE = """
     from collections import Counter
@@ -93,7 +92,7 @@ def test_more_blocks_than_the_ledger_has_room_for_still_add_up():
 
 def test_the_programs_own_profiler_history_and_statistics_are_as_without_the_watch():
     source = f"""
-    device = gpu({NUMBERS[-1]})
+    device = gpu({NUMBERS}[-1])
     torch.cuda.set_device(device)
     torch.empty(300 * MIB, dtype=torch.uint8, device=device)  # a peak from before the watch
     torch.cuda.memory._record_memory_history(stacks="python")
