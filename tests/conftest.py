@@ -12,7 +12,9 @@ from leakwatch.support.boundary import RAISE_VARIABLE
 # How much faster leakwatch's clock runs in a test that is marked `fast_clock`.
 FAST_CLOCK_SPEED = 4
 # The files with the longest tests.
-LONGEST = ("out_of_memory", "leaks", "sampler", "ray", "rllib", "install", "docs", "scenarios")
+LONGEST = (
+    "out_of_memory", "leaks", "sampler", "ray", "rllib", "install", "docs", "guides", "trackers", "scenarios",
+)  # fmt: skip
 
 with contextlib.suppress(ImportError):  # `make check-real-gpu` does without it
     from hypothesis import Phase, settings
