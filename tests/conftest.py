@@ -12,7 +12,9 @@ from leakwatch.support.boundary import RAISE_VARIABLE
 # How much faster leakwatch's clock runs in a test that is marked `fast_clock`.
 FAST_CLOCK_SPEED = 4
 # The files with the longest tests.
-LONGEST = ("out_of_memory", "leaks", "ray", "rllib", "install", "scenarios")
+LONGEST = (
+    "out_of_memory", "leaks", "sampler", "ray", "rllib", "install", "docs", "guides", "trackers", "scenarios",
+)  # fmt: skip
 
 with contextlib.suppress(ImportError):  # `make check-real-gpu` does without it
     from hypothesis import Phase, settings
@@ -28,6 +30,7 @@ with contextlib.suppress(ImportError):  # `make check-real-gpu` does without it
     settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"  # saves ten seconds in each of Ray's processes
+os.environ["RLLIB_TEST_NO_JAX_IMPORT"] = "1"
 # And in each of pytest's: with this module, TensorBoard does not import TensorFlow.
 sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
