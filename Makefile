@@ -115,6 +115,11 @@ setup: .venv/ready
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 
+# An S3 server from conda-forge. The tests of buckets are skipped without it. It needs micromamba.
+.venv-minio/ready:
+	micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge minio-server
+	touch $@
+
 $(OTHERS:%=%/packages-ready): .venv-python-%/packages-ready: requirements-core.txt
 	test -d $(@D) || micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=$* pip
 	$(@D)/bin/python -m pip install -q -r requirements-core.txt

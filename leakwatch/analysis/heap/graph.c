@@ -246,8 +246,13 @@ static PyObject *largest(PyObject *self, PyObject *arguments) {
     for (Py_ssize_t place = 0; place < (in.nodes.count ? in.nodes.count : in.values.count); place++) {
         uint32_t value = VALUE(place);
         if (!value || (count == in.found.count && (!count || value <= VALUE(AT(in.found, count - 1))))) continue;
-        Py_ssize_t at = count < in.found.count ? count++ : count - 1;
-        for (; at && VALUE(AT(in.found, at - 1)) < value; at--) AT(in.found, at) = AT(in.found, at - 1);
+        Py_ssize_t last = count < in.found.count ? count++ : count - 1, at = 0;
+        for (Py_ssize_t end = last; at < end;) { /* its place is after those that are as large */
+            Py_ssize_t middle = (at + end) / 2;
+            if (VALUE(AT(in.found, middle)) < value) end = middle;
+            else at = middle + 1;
+        }
+        if (at < last) memmove(&AT(in.found, at + 1), &AT(in.found, at), (last - at) * sizeof(uint32_t));
         AT(in.found, at) = (uint32_t)place;
     }
     Py_END_ALLOW_THREADS
