@@ -1,4 +1,7 @@
-"""Finds memory leaks in ML and RL training: the process, the line and the holder."""
+"""Finds memory leaks in ML and RL training: the process, the line and the holder.
+
+PYTEST_DONT_REWRITE: without this word, pytest warns if leakwatch was imported before it started.
+"""
 
 from __future__ import annotations
 

@@ -27,7 +27,9 @@ from leakwatch.outputs import text
 from leakwatch.outputs.shown import ShownReport
 from leakwatch.probes.devices.counters import Counters, tracer_for
 from leakwatch.probes.limitations import LIMITATION_NOTES
-from leakwatch.probes.sampler import Sampler
+from leakwatch.probes.limits import read_limit
+from leakwatch.probes.sampler import LEASE_SECONDS, Sampler
+from leakwatch.probes.spare_memory import ROOM_SHARE
 from leakwatch.probes.tracemalloc_tracer import TracemallocTracer
 from leakwatch.probes.tracer import Tracer
 from leakwatch.probes.vitals import OwnVitals, Precision
@@ -80,6 +82,8 @@ class _Memory(NamedTuple):
 
 class Checker:
     SECONDS = 4.0
+    # Kept in the class, where freezegun does not replace it. A frozen clock would never end a warm-up.
+    now = staticmethod(time.monotonic)
 
     def __init__(
         self,
@@ -103,7 +107,8 @@ class Checker:
         self._started = time.time()
         # One thread stays for a whole check. New ones would show in the count of threads.
         self._is_checking = False
-        self._thread = BackgroundThread(lambda: 60.0 if self._is_checking else None, math.inf)
+        self._thread = BackgroundThread(self._keep_tracing, math.inf)
+        self._has_room = True  # for several more rounds like the last, under the tightest limit
 
     def check(
         self,
@@ -120,16 +125,12 @@ class Checker:
             self._is_checking = True
             self._on_own_thread(lambda: self._publish("running"))
             self._say(f"checking {name} ...")
-            first_step, began = self._progress.step, time.monotonic()
-            calls_per_round = self._warm_up(call)
-            if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
-                gc.collect()
-            self._on_own_thread(self._tracer.arm)
-            found = self._find_growth(call, calls_per_round, settle)
+            first_step, began = self._progress.step, self.now()
+            found = self._search(call, self._warm_up(call), settle)
         finally:
             self._is_checking = False
             self._on_own_thread(self._tracer.disarm)
-        calls, seconds = self._progress.step - first_step, time.monotonic() - began
+        calls, seconds = self._progress.step - first_step, self.now() - began
         for it in found:
             if not self._comes_from(inner_calls(), it):
                 # The judge's rates by time are of its own clock, which runs by the round.
@@ -151,6 +152,12 @@ class Checker:
         for finding in report.findings if self._settings.on_finding else ():
             self._settings.on_finding(finding)  # type: ignore[misc]
         return ShownReport.of(report, self._publisher.path if self._publisher else None)
+
+    def _keep_tracing(self) -> float | None:
+        """One call may take longer than the sampler's lease."""
+        if self._tracer.armed:
+            self._tracer.renew()
+        return LEASE_SECONDS / 2 if self._is_checking else None
 
     def _on_own_thread(self, measure: Callable[[], _Result]) -> _Result:
         """Probes catch errors, so they run on a thread of ours, where none can be the program's."""
@@ -190,23 +197,40 @@ class Checker:
             call()
         self._progress.step += times
 
+    def _run_round(self, call: Callable[[], object], calls: int) -> None:
+        before = self._on_own_thread(read_limit)
+        self._run(call, calls)
+        after = self._on_own_thread(read_limit)
+        room = after.bytes - after.used_bytes
+        self._has_room = after.used_bytes - before.used_bytes < ROOM_SHARE * room
+
     def _warm_up(self, call: Callable[[], object]) -> int:
         """Returns how many calls a round may have, for all rounds to keep within the time and caps."""
         self._run(call, 1)
-        before, began, done = self._on_own_thread(self._vitals), time.monotonic(), 0
+        before, began, done = self._on_own_thread(self._vitals), self.now(), 0
         while True:
             self._run(call, done + 1)
             done = 2 * done + 1
-            grown = _share_of_cap(before, self._on_own_thread(self._vitals))
-            spent = max(grown, (time.monotonic() - began) / self._seconds)
+            grown = share_of_cap(before, self._on_own_thread(self._vitals))
+            spent = max(grown, (self.now() - began) / self._seconds)
             if spent > 1 / 16:
                 return max(1, int(done / spent / MOST_ROUNDS))
+
+    def _search(
+        self, call: Callable[[], object], calls_per_round: int, settle: Callable[[], object]
+    ) -> list[Finding]:
+        if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
+            gc.collect()
+        self._on_own_thread(self._tracer.arm)
+        found = self._find_growth(call, calls_per_round, settle)
+        self._on_own_thread(self._tracer.disarm)
+        return found
 
     def _find_growth(
         self, call: Callable[[], object], calls_per_round: int, settle: Callable[[], object]
     ) -> list[Finding]:
         memories, first_step = self._on_own_thread(self._memories), self._progress.step
-        run_round = partial(self._run, call, calls_per_round)
+        run_round = partial(self._run_round, call, calls_per_round)
 
         def now() -> Moment:
             rounds = (self._progress.step - first_step) // calls_per_round
@@ -222,7 +246,8 @@ class Checker:
         for rounds in range(1, MOST_ROUNDS + 1):
             run_round()
             last = self._on_own_thread(tell_judges)
-            if rounds >= LEAST_ROUNDS and _share_of_cap(first[0].vitals, last[0].vitals) >= 1:
+            is_capped = share_of_cap(first[0].vitals, last[0].vitals) >= 1
+            if (is_capped and rounds >= LEAST_ROUNDS) or not self._has_room:
                 break
         suspects = self._on_own_thread(lambda: [memory.judge.review() for memory in memories])
         if any(suspects):
@@ -320,7 +345,7 @@ def _place(finding: Finding) -> object:
     return [(site.file, site.line) for site in finding.sites[:1]]
 
 
-def _share_of_cap(before: Vitals, after: Vitals) -> float:
+def share_of_cap(before: Vitals, after: Vitals) -> float:
     """The growth between two readings, as a share of `MOST_BYTES` or `MOST_HANDLES`."""
     return max(
         ((metric.read(after) or 0) - (metric.read(before) or 0))
