@@ -46,6 +46,7 @@ SUITES = {
     "top": "top:top",
     "attach": "attach.scenarios:attach",
     "peers": "peers:peers",
+    "pytest": "pytest_plugins.suite:pytest",
     "harmless": "harmless.suite:harmless",
     "stress": "stress.suite:stress",
     "attach-stress": "attach.stress:attach_stress",

@@ -21,3 +21,9 @@
 $(addsuffix /harmless-ready,.venv $(OTHERS)): %/harmless-ready: %/ready requirements-harmless.txt
 	$*/bin/python -m pip install -q -r requirements-harmless.txt
 	touch $@
+
+# pytest-memray's `limit_leaked_objects` needs Python 3.13.3. This needs micromamba.
+.venv-pytest-memray/ready: requirements-pytest-memray.txt $(SOURCES)
+	test -d $(@D) || micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=3.13 pip
+	$(@D)/bin/python -m pip install -q -e . -r requirements-pytest-memray.txt
+	touch $@

@@ -108,6 +108,7 @@ class Checker:
         # One thread stays for a whole check. New ones would show in the count of threads.
         self._is_checking = False
         self._thread = BackgroundThread(self._keep_tracing, math.inf)
+        self._fills_capped_holder = False
         self._has_room = True  # for several more rounds like the last, under the tightest limit
 
     def check(
@@ -280,6 +281,7 @@ class Checker:
         run_round()
         found = self._on_own_thread(lambda: inspector.look(copied, now(), conclusive=True))
         self._paths_to |= inspector.paths_to
+        self._fills_capped_holder |= any(holder.filled for holder in found.holders)
         return with_lines(found, described)
 
     def _with_types(self, finding: Finding, calls: int) -> Finding:

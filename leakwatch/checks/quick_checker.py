@@ -49,7 +49,8 @@ class QuickChecker(Checker):
                 return []
             pace = max(_pace(metric, readings[-1 - LEVEL_ROUNDS :]) for metric in _METRICS)
             calls_per_round *= math.ceil(MOST_STRETCH / max(pace, 1))
-            if found := super()._search(call, calls_per_round, thaw_and_settle):
+            found = super()._search(call, calls_per_round, thaw_and_settle)
+            if found or self._fills_capped_holder:  # one with a low cap is not worth a finding
                 return found
             _freeze_old_objects()
             if self._has_room:

@@ -1,0 +1,1 @@
+"""The pytest plugin beside pytest-memray."""
