@@ -19,6 +19,17 @@ PROGRAM = """
     assert "/fresh/" in leakwatch.__file__ and "<svg" in watch.report._repr_html_()
     print(watch.report.findings[0].sites[0].line, len(watch.report.notes))
 """
+MARKED_TESTS = """
+    import sys, pytest
+    @pytest.mark.leakwatch(seconds=0.4)
+    @pytest.mark.parametrize("size", [0, pytest.param(50_000, marks=pytest.mark.xfail(strict=True))])
+    def test_keeping(size, kept=[]):
+        kept += [bytearray(size)] * bool(size)
+    def test_nothing_of_leakwatch_is_rewritten():
+        checker = sys.modules["leakwatch.checks.checker"]
+        assert "/fresh/" in checker.__file__ and "@pytest_ar" not in vars(checker)
+"""
+BESIDE_THE_PACKAGE = "pyproject.toml setup.py leakwatch.pth pytest_leakwatch.py README.md LICENSE"
 
 
 def call(*command, **variables):
@@ -46,7 +57,7 @@ def test_installing(way):
         source / "leakwatch",
         ignore=shutil.ignore_patterns("*.so", "__pycache__"),
     )
-    for name in ("pyproject.toml", "setup.py", "leakwatch.pth", "README.md", "LICENSE"):
+    for name in BESIDE_THE_PACKAGE.split():
         shutil.copy(ROOT / name, source)
     target = source
     if way in ("wheel", "sdist"):
@@ -72,3 +83,7 @@ def test_installing(way):
     shutil.rmtree(source)
     assert (packages / "leakwatch.pth").exists()
     assert call("fresh/bin/leakwatch", "run", write(PROGRAM)) == f"6 {2 * len(compiler)}\n"
+    under_a_watch = ["fresh/bin/leakwatch", "run"] * (way == "wheel")
+    pytest_command = ["fresh/bin/python", "-m", "pytest", "-Werror", "-pno:asyncio"]
+    output = call(*under_a_watch, *pytest_command, write(MARKED_TESTS, "test_marked.py"))
+    assert "2 passed, 1 xfailed" in output

@@ -47,7 +47,7 @@ class HighWater:
         start, end, before = self._start, _status(), self._before
         self._is_looking = False
         self._thread.wait()
-        records = [recorder.record_of_peak(start.rss_bytes)]
+        records = [recorder.record_of_peak(start.rss_bytes), recorder.record_now()]
         if before:
             records += [recorder.parse_record(self._highest[1])] if self._highest[1] else []
         else:
