@@ -108,7 +108,7 @@ class Checker:
         # One thread stays for a whole check. New ones would show in the count of threads.
         self._is_checking = False
         self._thread = BackgroundThread(self._keep_tracing, math.inf)
-        self._fills_capped_holder = False
+        self._fills_capped_holder, self._is_complete = False, True
         self._has_room = True  # for several more rounds like the last, under the tightest limit
 
     def check(
@@ -131,6 +131,9 @@ class Checker:
         finally:
             self._is_checking = False
             self._on_own_thread(self._tracer.disarm)
+        if not (found or self._has_room):
+            self._is_complete = False
+            self.skip(name, "memory would have run out before there was a verdict")
         calls, seconds = self._progress.step - first_step, self.now() - began
         for it in found:
             if not self._comes_from(inner_calls(), it):
@@ -203,7 +206,7 @@ class Checker:
         self._run(call, calls)
         after = self._on_own_thread(read_limit)
         room = after.bytes - after.used_bytes
-        self._has_room = after.used_bytes - before.used_bytes < ROOM_SHARE * room
+        self._has_room = after.used_bytes - before.used_bytes <= ROOM_SHARE * room
 
     def _warm_up(self, call: Callable[[], object]) -> int:
         """Returns how many calls a round may have, for all rounds to keep within the time and caps."""
@@ -253,7 +256,7 @@ class Checker:
         suspects = self._on_own_thread(lambda: [memory.judge.review() for memory in memories])
         if any(suspects):
             settle()
-            _free_caches_and_garbage()
+            free_caches_and_garbage()
             settled = self._on_own_thread(lambda: self._read(memories, now()))
             for memory, own, *readings in zip(
                 memories, suspects, first, last, settled, strict=True
@@ -300,7 +303,8 @@ class Checker:
         return (finding.per_step or 0) < BEYOND_INNER_CALLS * known
 
     def _publish(self, state: str) -> Report:
-        verdict = "stable" if state == "finished" and self._progress.step else "undecided"
+        is_known = state == "finished" and self._progress.step and self._is_complete
+        verdict = "stable" if is_known else "undecided"
         process = Process(os.getpid(), "main", verdict=verdict, vitals=self._vitals())  # type: ignore[arg-type]
         findings = tuple(
             replace(each, pid=process.pid, process=process.name) for each in self._findings
@@ -323,7 +327,7 @@ class Checker:
         return report
 
 
-def _free_caches_and_garbage() -> None:
+def free_caches_and_garbage() -> None:
     """Python's attribute cache keeps up to 4,096 names, and extensions make one for each lookup."""
     if sys.version_info >= (3, 13):
         sys._clear_internal_caches()

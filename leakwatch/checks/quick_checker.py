@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import psutil
 
 from leakwatch.analysis.leaks.metrics import ANONYMOUS, GPU, HEAP, Metric
 from leakwatch.checks import checker
-from leakwatch.checks.checker import MOST_ROUNDS, Checker, share_of_cap
+from leakwatch.checks.checker import MOST_ROUNDS, Checker, free_caches_and_garbage, share_of_cap
 from leakwatch.model.device_memory import DeviceReading
 from leakwatch.report import Finding, Vitals
 from leakwatch.support import units
@@ -23,8 +23,58 @@ LEVEL_ROUNDS = 3
 MOST_UNTRACED_ROUNDS = 2 * LEVEL_ROUNDS
 # Rounds are made longer, up to this many times, to give as many times the least growth that counts.
 MOST_STRETCH = 4
+# Memory that still rises after a trace has found nothing gets one more, which is longer.
+MOST_TRACES = 2
 # The kernel's figure also shows what takes memory past the allocators.
 _METRICS = (*checker.METRICS, replace(GPU, least_amount=checker.LEAST_DEVICE_BYTES), ANONYMOUS)
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    """Some rounds with no trace, by the readings around them."""
+
+    readings: list[Vitals]
+    calls_in_each: int
+    seconds_of_last: float = 0.0
+
+    @property
+    def count(self) -> int:
+        return len(self.readings) - 1
+
+    @property
+    def recent(self) -> _Rounds:
+        return replace(self, readings=self.readings[-1 - LEVEL_ROUNDS :])
+
+    @property
+    def share_of_cap(self) -> float:
+        return share_of_cap(self.readings[0], self.readings[-1])
+
+    def gain_per_round(self, metric: Metric) -> float:
+        first, last = (metric.read(self.readings[at]) or 0 for at in (0, -1))
+        return (last - first) / self.count
+
+    def pace(self, metric: Metric) -> float:
+        """How many times the least growth that counts it would gain in a whole check."""
+        return self.gain_per_round(metric) * MOST_ROUNDS / metric.least_amount
+
+    @property
+    def is_level(self) -> bool:
+        """A falling heap is not level, since what is being freed could hide a leak."""
+        if self.count < LEVEL_ROUNDS:
+            return False
+        return self.recent.pace(HEAP) > -1 and all(self.recent.pace(it) < 1 for it in _METRICS)
+
+    def rising_metric(self) -> Metric | None:
+        """One that rose in both halves of these rounds."""
+        parts = self.readings[: (self.count + 1) // 2 + 1], self.readings[self.count // 2 :]
+        halves = [replace(self, readings=part) for part in parts]
+        rising = (it for it in _METRICS if all(half.pace(it) >= 1 for half in halves))
+        return None if self.is_level else next(rising, None)
+
+    def most_stretch(self, seconds: float) -> int:
+        """How many times longer the rounds can be, for a whole check to keep to this time and the caps."""
+        share = max(self.seconds_of_last / seconds, self.share_of_cap / self.count)
+        return int(1 / (share * MOST_ROUNDS))
 
 
 class QuickChecker(Checker):
@@ -43,19 +93,24 @@ class QuickChecker(Checker):
             settle()
 
         try:
-            _freeze_old_objects()
-            readings = self._run_until_level(call, calls_per_round)
-            if _is_level(readings):
+            rounds = self._run_until_level(call, calls_per_round)
+            if rounds.is_level:
                 return []
-            pace = max(_pace(metric, readings[-1 - LEVEL_ROUNDS :]) for metric in _METRICS)
-            calls_per_round *= math.ceil(MOST_STRETCH / max(pace, 1))
-            found = super()._search(call, calls_per_round, thaw_and_settle)
-            if found or self._fills_capped_holder:  # one with a low cap is not worth a finding
-                return found
-            _freeze_old_objects()
-            if self._has_room:
-                readings = self._run_until_level(call, calls_per_round)
-            self._note_rise(readings, calls_per_round)
+            stretch = math.ceil(MOST_STRETCH / max(*map(rounds.recent.pace, _METRICS), 1))
+            for _ in range(MOST_TRACES):
+                calls_per_round *= stretch
+                found = self._has_room and super()._search(call, calls_per_round, thaw_and_settle)
+                if found or self._fills_capped_holder:  # one with a low cap gets no finding
+                    return found or []
+                if self._has_room:
+                    rounds = self._run_until_level(call, calls_per_round)
+                if not (rising := rounds.rising_metric()):
+                    return []
+                # Growth that has no line needs several MiB to count, so go on as long as is allowed.
+                stretch = rounds.most_stretch(MOST_STRETCH * self._seconds)
+                if stretch < 2 or not self._has_room:
+                    break
+            self._note_rise(rising, rounds)
             return []
         finally:
             gc.unfreeze()
@@ -63,53 +118,28 @@ class QuickChecker(Checker):
     def _run_round(self, call: Callable[[], object], calls: int) -> None:
         """pytest makes cycles in each run, and a test's garbage would hide a small leak."""
         super()._run_round(call, calls)
-        if gc.isenabled():
-            gc.collect()
+        free_caches_and_garbage()
 
     def _vitals(self, devices: Iterable[DeviceReading] | None = None) -> Vitals:
         return replace(super()._vitals(devices), children=len(psutil.Process().children()))
 
-    def _run_until_level(self, call: Callable[[], object], calls_per_round: int) -> list[Vitals]:
-        readings = [self._on_own_thread(self._vitals)]
-        while len(readings) <= MOST_UNTRACED_ROUNDS and not _is_level(readings):
+    def _run_until_level(self, call: Callable[[], object], calls_per_round: int) -> _Rounds:
+        free_caches_and_garbage()
+        gc.freeze()  # later collections then take next to no time, however much has been imported
+        rounds = _Rounds([self._on_own_thread(self._vitals)], calls_per_round)
+        while rounds.count < MOST_UNTRACED_ROUNDS and not rounds.is_level:
+            began = self.now()
             self._run_round(call, calls_per_round)
-            readings.append(self._on_own_thread(self._vitals))
-            is_costly = share_of_cap(readings[0], readings[-1]) > MOST_UNTRACED_ROUNDS / MOST_ROUNDS
-            if is_costly or not self._has_room:
+            readings = [*rounds.readings, self._on_own_thread(self._vitals)]
+            rounds = _Rounds(readings, calls_per_round, self.now() - began)
+            if rounds.share_of_cap > MOST_UNTRACED_ROUNDS / MOST_ROUNDS or not self._has_room:
                 break
-        return readings
+        return rounds
 
-    def _note_rise(self, readings: list[Vitals], calls_per_round: int) -> None:
-        halves = readings[: len(readings) // 2 + 1], readings[(len(readings) - 1) // 2 :]
-        rising = (it for it in _METRICS if all(_pace(it, half) >= 1 for half in halves))
-        if not _is_level(readings) and (metric := next(rising, None)):
-            gain = _gain(metric, readings) / (len(readings) - 1) / calls_per_round
-            amount = f"{units.number(gain)} {metric.kind}" if metric.is_count else units.size(gain)
-            why = "no line grew steadily with it" if self._has_room else "memory was running out"
-            self.doubts.append(
-                f"after {self._progress.step:,} runs it still gained {amount} in each, and {why}"
-            )
-
-
-def _freeze_old_objects() -> None:
-    """Later collections then take next to no time, however much has been imported."""
-    if gc.isenabled():
-        gc.collect()
-    gc.freeze()
-
-
-def _gain(metric: Metric, readings: list[Vitals]) -> float:
-    return (metric.read(readings[-1]) or 0) - (metric.read(readings[0]) or 0)
-
-
-def _pace(metric: Metric, readings: list[Vitals]) -> float:
-    """How many times the least growth that counts it would gain in a whole check."""
-    return _gain(metric, readings) / (len(readings) - 1) * MOST_ROUNDS / metric.least_amount
-
-
-def _is_level(readings: list[Vitals]) -> bool:
-    """A falling heap is not level, since what is being freed could hide a leak."""
-    recent = readings[-1 - LEVEL_ROUNDS :]
-    if len(recent) <= LEVEL_ROUNDS:
-        return False
-    return _pace(HEAP, recent) > -1 and all(_pace(metric, recent) < 1 for metric in _METRICS)
+    def _note_rise(self, metric: Metric, rounds: _Rounds) -> None:
+        gain = rounds.gain_per_round(metric) / rounds.calls_in_each
+        amount = f"{units.number(gain)} {metric.kind}" if metric.is_count else units.size(gain)
+        why = "no line grew steadily with it" if self._has_room else "memory was running out"
+        self.doubts.append(
+            f"after {self._progress.step:,} runs it still gained {amount} in each, and {why}"
+        )

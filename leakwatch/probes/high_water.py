@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections import Counter
 from dataclasses import replace
+from io import FileIO
 
 from leakwatch.model.flight import Record, RecordedLine
 from leakwatch.probes import recorder
@@ -70,8 +71,8 @@ def _status() -> Status:
 def _reset_kernels_mark() -> bool:
     """Sets VmHWM to the present RSS (proc_pid_clear_refs(5)). Some sandboxes have neither."""
     try:
-        with open("/proc/self/clear_refs", "w") as file:
-            file.write("5")
+        with FileIO("/proc/self/clear_refs", "w") as file:  # tests often mock `open`
+            file.write(b"5")
     except OSError:
         return False
     return bool(_status().high_water_bytes)

@@ -69,7 +69,9 @@ def test_leaks_fail_with_their_diagnosis_and_their_twins_pass(pytester):
     )
     assert suite.unusual() == {"test_on_the_class": "leak", "test_known_leak": "skipped"}
     rows = suite.texts["test_global[leaks]"].splitlines()
-    assert re.fullmatch(r"leakwatch: leak in test_global\[leaks\]: (48|49|50) KiB per call", rows[0])
+    assert re.fullmatch(
+        r"leakwatch: leak in test_global\[leaks\]: (48|49|50) KiB per call", rows[0]
+    )
     assert rows[1].startswith(f"  at       {KEEPING_LINE}")
     assert rows[2].startswith("  held by  test_inner.KEPT    list")
     assert [row.split()[0] for row in rows[-2:]] == ["cause", "fix"]
@@ -115,7 +117,8 @@ def test_repeating_neither_breaks_a_test_nor_shows_in_the_results(pytester, capt
             assert COUNTS["set up"] == COUNTS["torn down"] > 3 and COUNTS["wide"] == 1
 
         def test_folder(tmp_path):
-            (tmp_path / "new").mkdir()
+            (tmp_path / "new").mkdir(), os.chdir(tmp_path)
+        def test_the_working_directory_still_exists(): os.getcwd()
 
         def test_builtin_fixtures(monkeypatch, capsys, caplog, recwarn, record_property):
             monkeypatch.setattr(os, "table", bytearray(50_000), raising=False)
@@ -159,7 +162,7 @@ def test_repeating_neither_breaks_a_test_nor_shows_in_the_results(pytester, capt
     if capture == "fd":
         assert suite.output.count("wide ends") == 1
         assert suite.output.count("SUBPASSED") <= 4
-        assert len(list(pytester.path.glob("temporary/test_folder[0-9]*"))) == 1
+        assert len(list(pytester.path.glob("temporary/test_folder[0-9]*"))) == 2
         assert (pytester.path / "results.xml").read_text().count('name="note"') == 1
 
 
@@ -188,6 +191,8 @@ def test_a_tests_own_outcome_stands_and_a_doubt_is_told_under_xdist(pytester):
         def test_teardown_fails(broken): pass
 
         def test_passes_once(left=[1]): left.pop()
+        def test_subtest_passes_once(subtests, left=[1]):
+            with subtests.test(): left.pop()
 
         @both_ways
         def test_in_a_worker(leaks): keep(leaks)
@@ -203,13 +208,19 @@ def test_a_tests_own_outcome_stands_and_a_doubt_is_told_under_xdist(pytester):
         """,
         *("-n2", "-Werror"),
     )
-    wrong = {"no_name": "need names", "typo": "'peek'", "no_unit": "peak must", "no_time": "seconds"}
+    wrong = {
+        "no_name": "need names",
+        "typo": "'peek'",
+        "no_unit": "peak must",
+        "no_time": "seconds",
+    }
     assert suite.unusual() == {
         "test_fails": "failure",
         "test_unit_fails": "failure",
         "test_skips": "skipped",
         "test_teardown_fails": "error",
         "test_passes_once": "undecided",
+        "test_subtest_passes_once": "undecided",
         **{f"test_{name}": "error" for name in wrong},
     }
     for name, words in wrong.items():
@@ -218,7 +229,9 @@ def test_a_tests_own_outcome_stands_and_a_doubt_is_told_under_xdist(pytester):
     assert runs == dict.fromkeys(["fails", "unit", "skips", "teardown"], "x")
     assert "own teardown" in suite.texts["test_teardown_fails"]
     assert "leakwatch" not in suite.texts["test_fails"] + suite.texts["test_teardown_fails"]
-    assert re.search(r"could not tell =+\n.*test_passes_once: .*run 2 .*IndexError", suite.output)
+    assert re.search(
+        r"could not tell =+\n(.*\n)*.*test_passes_once: .*run 2 .*IndexError", suite.output
+    )
 
 
 PEAKS = """
@@ -251,6 +264,9 @@ def test_a_peak_fails_however_brief_and_whatever_came_before(pytester):
         return [b"x" * 50_000 for _ in range(2400)][-1]
 
     def test_untouched_pages(): np.empty(500 * MIB, np.uint8)
+    @pytest.fixture
+    def no_files(monkeypatch): monkeypatch.setattr("builtins.open", None)
+    def test_mocks_open(no_files): pass
     def test_an_import(): import heavy
 
     @pytest.mark.leakwatch

@@ -16,7 +16,9 @@ import pettingzoo
 import pytest
 
 from leakwatch import Report, check_callable, check_env
+from leakwatch.checks import checker
 from leakwatch.checks.entry_types import MOST_OBJECTS_IN_ENTRY
+from leakwatch.report import Limit
 from tests.core.test_command_line import command
 from tests.core.test_page_contents import pictures
 from tests.programs import ROOT, run
@@ -95,6 +97,14 @@ def test_the_growth_that_it_provokes_is_capped():
     with pytest.raises(AssertionError, match=r"leak in <lambda>: 1 MiB per call"):
         check_callable(lambda: kept.append(b"x" * (2**20 + len(kept) % 2)), seconds=30)
     assert len(kept) < 300
+
+
+def test_a_check_that_would_run_out_of_memory_stops_with_no_all_clear(monkeypatch):
+    kept = []
+    monkeypatch.setattr(checker, "read_limit", lambda: Limit("cgroup", 2**27, len(kept) * 2**24))
+    report = check_callable(lambda: kept.append(os.urandom(2**24)))
+    assert (report.verdict, len(kept) < 8) == ("undecided", True)
+    assert "memory would have run out" in str(report)
 
 
 def test_what_is_capped_or_only_waits_for_the_collector_passes(tmp_path):

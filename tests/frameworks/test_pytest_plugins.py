@@ -9,7 +9,7 @@ def test_async_tests_mocks_and_coverage(pytester):
     suite = run_suite(
         pytester,
         """
-        import asyncio, threading, pytest_asyncio
+        import asyncio, threading, unittest, freezegun, pytest_asyncio
 
         @pytest_asyncio.fixture
         async def queue():
@@ -29,6 +29,10 @@ def test_async_tests_mocks_and_coverage(pytester):
         async def test_anyio(leaks):
             await asyncio.sleep(0)
             keep(leaks)
+
+        @freezegun.freeze_time("2020-01-01")
+        class TestWithAFrozenClock(unittest.TestCase):
+            def test_ends(self): pass
 
         @both_ways
         def test_mocker(leaks, mocker):

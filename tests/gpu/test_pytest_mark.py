@@ -32,6 +32,8 @@ def test_leaks_and_peaks_on_a_device(pytester, monkeypatch):
     peaks = {"test_starts_the_driver": 300, "test_lower_than_before": 100}
     assert suite.unusual() == dict.fromkeys(peaks, "peak")
     for name, size in peaks.items():
-        assert re.search(rf"{size} MiB on cuda:0 .*\n  {size} MiB +test_inner.py:10", suite.texts[name])
+        assert re.search(
+            rf"{size} MiB on cuda:0 .*\n  {size} MiB +test_inner.py:10", suite.texts[name]
+        )
     leak = suite.texts["test_kept[leaks]"]
     assert "4 KiB per call on cuda:0" in leak and "test_inner.KEPT" in leak

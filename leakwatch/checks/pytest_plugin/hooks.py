@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Generator
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import pytest
 
 from leakwatch.checks.checker import Checker
 from leakwatch.checks.peak import PeakMeter
+from leakwatch.checks.pytest_plugin.checker import MarkedTestChecker
 from leakwatch.checks.pytest_plugin.mark import Mark, read_mark
 from leakwatch.checks.pytest_plugin.repeater import CannotRepeat, Repeater, first_line
-from leakwatch.checks.quick_checker import QuickChecker
 from leakwatch.outputs import text
-from leakwatch.report import Finding
 from pytest_leakwatch import UNDECIDED
-
-# What these keep for each run of a test is no leak of the test's.
-TEST_TOOLS = ("/_pytest/", "/pluggy/", "/coverage/", "-packages/pytest_*/")
-_FIXTURE = re.compile(r"^.*\.funcargs\['(\w+)'\]")
 
 
 @dataclass
 class _Outcome:
     failures: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-
-
-class _TestChecker(QuickChecker):
-    def _with_types(self, finding: Finding, calls: int) -> Finding:
-        """A holder within a fixture is named as the test knows it, and not by pytest's path to it."""
-        finding = super()._with_types(finding, calls)
-        return replace(finding, holder=finding.holder and _FIXTURE.sub(r"\1", finding.holder))
 
 
 class Plugin:
@@ -108,9 +95,8 @@ class Plugin:
 
 
 def _check_for_leaks(item: pytest.Item, mark: Mark) -> _Outcome:
-    settings = replace(mark.settings, ignore=(*mark.settings.ignore, *TEST_TOOLS))
     with Repeater(item) as repeater:
-        checker = _TestChecker(settings, mark.seconds, None)
+        checker = MarkedTestChecker(mark.settings, mark.seconds, None)
         checker.check(item.name, repeater.run_again)
         report = checker.finish()
     if report.verdict == "leak":

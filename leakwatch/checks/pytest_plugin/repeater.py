@@ -44,7 +44,9 @@ class Repeater:
         if item.config.getoption("trace", False):
             raise CannotRepeat("--trace would stop at each repetition")
         self._item: Any = item
+        self._hooks = item.ihook  # `_unreported` gives the test itself others
         self._runs = 1
+        self._last_folder: Path | None = None
         self._on_leaving = contextlib.ExitStack()
 
     def __enter__(self) -> Repeater:
@@ -78,15 +80,17 @@ class Repeater:
             error = self._run_phase("setup") or self._run_phase("call")
             folder = self._temporary_folder()
             error = self._run_phase("teardown") or error
-        if folder:  # pytest would keep thousands of them
-            shutil.rmtree(folder, ignore_errors=True)
+        # pytest would keep thousands. The newest stays, as it may be the working directory now.
+        if self._last_folder:
+            shutil.rmtree(self._last_folder, ignore_errors=True)
+        self._last_folder = folder
         self._forget_run()
         if error:
             raise CannotRepeat(f"run {self._runs} of it ended with {first_line(error)}")
 
     def _run_phase(self, when: Literal["setup", "call", "teardown"]) -> BaseException | None:
         """With the parent as the next item, a teardown ends only the function-scoped fixtures."""
-        item, hooks = self._item, self._item.ihook
+        item, hooks = self._item, self._hooks
         arguments = {"nextitem": item.parent} if when == "teardown" else {}
         phase = partial(getattr(hooks, f"pytest_runtest_{when}"), item=item, **arguments)
         call = pytest.CallInfo.from_call(phase, when, _INTERRUPTIONS)
@@ -131,11 +135,18 @@ def _has_finished(finalizer: object) -> bool:
 class _HooksWithoutReports:
     """Subtests report themselves through the hooks, in the midst of a call."""
 
-    def __init__(self, hooks: object) -> None:
+    def __init__(self, hooks: Any) -> None:
         self._hooks = hooks
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._hooks, name)
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
+        """A failed subtest ends the repetition, before pytest can count it against the first run."""
+        report = self._hooks.pytest_runtest_makereport(item=item, call=call)
+        if report.failed and call.excinfo:
+            raise call.excinfo.value
+        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         pass
