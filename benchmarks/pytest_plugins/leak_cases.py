@@ -24,6 +24,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import ujson
+from multidict import CIMultiDict
 from scipy import linalg
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.svm import LinearSVC, LinearSVR
@@ -152,8 +153,9 @@ def test_threads(leaks):
 
 
 @both_ways
-def test_numpy_eye(leaks):
-    assert (np.eye(16) if leaks else np.ones((16, 16))).any()  # leaks
+def test_multidict_items(leaks):
+    fields = {f"X-Field-{number}": "value" for number in range(20)}
+    assert list((CIMultiDict if leaks else dict)(fields).items())  # leaks
 
 
 @both_ways

@@ -63,18 +63,19 @@ def _marked_lines(file):
 
 def _score(file, tool, folder):
     plugin, began = tool.partition("-")[0], time.monotonic()
-    options = [f"--tool={tool}", "--junitxml=results.xml", "-ojunit_logging=all"]
-    options += ["--stacks=100"] * (plugin == "memray")  # so that its stacks reach the test's line
+    options = [f"--tool={tool}", "--junitxml=results.xml"]
+    # With these, pytest-memray shows every stack, and as far as the test's line.
+    options += ["--stacks=100", "-overbosity_memray=2"] * (plugin == "memray")
     output = _pytest(folder, plugin, f"-p{__package__}.marking", *options, str(file))
     (folder / "output.txt").write_text(output)
     sections = dict(re.findall(r"(?ms)^_+ (test_\S+) _+$(.*?)(?=^_+ test_|^=+ )", output))
-    lines, values = _marked_lines(file), {"faulty": 0, "healthy": 0}
+    lines, values = _marked_lines(file), {"faulty": [], "healthy": []}  # each test's seconds
     missed, unnamed, alarms, undecided = [], [], [], []
     for test in ElementTree.parse(folder / "results.xml").iter("testcase"):
         name, has_failed = test.get("name"), test.find("failure") is not None
         assert test.find("error") is None, output
         is_faulty = name.endswith(("[leaks]", "[over]"))
-        values["faulty" if is_faulty else "healthy"] += 1
+        values["faulty" if is_faulty else "healthy"].append(float(test.get("time")))
         places = (rf"{file.name}:{it}\b" for it in lines[name.partition("[")[0]])
         has_line = any(re.search(place, sections.get(name, "")) for place in places)
         missed += [name] * (is_faulty and not has_failed)
@@ -91,13 +92,16 @@ def _score(file, tool, folder):
 
 def _score_cells(results):
     (values,) = (each.values for each in results)
-    caught = values["faulty"] - len(values["missed"])
+    faulty, healthy = values["faulty"], values["healthy"]
+    caught = len(faulty) - len(values["missed"])
     return {
-        "caught": f"{caught} of {values['faulty']}",
+        "caught": f"{caught} of {len(faulty)}",
         "with the line": f"{caught - len(values['no line'])}",
-        "false alarms": f"{len(values['false alarm'])} of {values['healthy']}",
+        "false alarms": f"{len(values['false alarm'])} of {len(healthy)}",
         "could not tell": str(len(values["undecided"])),
-        "time": f"{values['seconds']:.0f} s",
+        "median healthy test": f"{statistics.median(healthy):.2f} s",
+        "median faulty test": f"{statistics.median(faulty):.2f} s",
+        "whole run": f"{values['seconds']:.0f} s",
         "machine's load": f"{values['load']:.1f}",
     }
 

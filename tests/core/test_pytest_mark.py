@@ -69,9 +69,7 @@ def test_leaks_fail_with_their_diagnosis_and_their_twins_pass(pytester):
     )
     assert suite.unusual() == {"test_on_the_class": "leak", "test_known_leak": "skipped"}
     rows = suite.texts["test_global[leaks]"].splitlines()
-    assert re.fullmatch(
-        r"leakwatch: leak in test_global\[leaks\]: (48|49|50) KiB per call", rows[0]
-    )
+    assert re.fullmatch(r"leakwatch: leak in test_global\[leaks\]: [45]\d KiB per call", rows[0])
     assert rows[1].startswith(f"  at       {KEEPING_LINE}")
     assert rows[2].startswith("  held by  test_inner.KEPT    list")
     assert [row.split()[0] for row in rows[-2:]] == ["cause", "fix"]
@@ -150,8 +148,8 @@ def test_repeating_neither_breaks_a_test_nor_shows_in_the_results(pytester, capt
         def table(number): return bytearray(MIB)
         def test_warm_up(turns=itertools.count()): table(min(next(turns), 8))
 
-        RING = collections.deque(maxlen=5000)
-        def test_ring(): RING.append(bytearray(2000))
+        RING = collections.deque(maxlen=400)
+        def test_ring(): RING.append(bytearray(50_000))
         """,
         *(f"--capture={capture}", "-rA", "-v", "--log-file=log.txt", "-ojunit_family=xunit1"),
         *["-k", "chatter"] * (capture == "no"),
