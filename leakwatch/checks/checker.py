@@ -82,6 +82,7 @@ class _Memory(NamedTuple):
 
 class Checker:
     SECONDS = 4.0
+    SAMPLER = Sampler
     # Kept in the class, where freezegun does not replace it. A frozen clock would never end a warm-up.
     now = staticmethod(time.monotonic)
 
@@ -98,7 +99,7 @@ class Checker:
         self._counters = Counters(self._boundary.attempt)
         self._publisher = Publisher(folder, None, self._boundary) if folder else None
         self._tracer: Tracer = (
-            Sampler(SAMPLE_BYTES) if AVAILABLE else TracemallocTracer(always=True)
+            self.SAMPLER(SAMPLE_BYTES) if AVAILABLE else TracemallocTracer(always=True)
         )
         self._progress = Progress()
         self._findings: list[Finding] = []

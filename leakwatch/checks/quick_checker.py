@@ -14,6 +14,7 @@ from leakwatch.analysis.leaks.metrics import ANONYMOUS, GPU, HEAP, Metric
 from leakwatch.checks import checker
 from leakwatch.checks.checker import MOST_ROUNDS, Checker, free_caches_and_garbage, share_of_cap
 from leakwatch.model.device_memory import DeviceReading
+from leakwatch.probes.sampler import Sampler
 from leakwatch.report import Finding, Vitals
 from leakwatch.support import units
 
@@ -65,11 +66,11 @@ class _Rounds:
         return self.recent.pace(HEAP) > -1 and all(self.recent.pace(it) < 1 for it in _METRICS)
 
     def rising_metric(self) -> Metric | None:
-        """One that rose in both halves of these rounds."""
+        """Of those that rose in both halves of these rounds, the one that gained the most."""
         parts = self.readings[: (self.count + 1) // 2 + 1], self.readings[self.count // 2 :]
         halves = [replace(self, readings=part) for part in parts]
         rising = (it for it in _METRICS if all(half.pace(it) >= 1 for half in halves))
-        return None if self.is_level else next(rising, None)
+        return None if self.is_level else max(rising, key=self.gain_per_round, default=None)
 
     def most_stretch(self, seconds: float) -> int:
         """How many times longer the rounds can be, for a whole check to keep to this time and the caps."""
@@ -77,8 +78,17 @@ class _Rounds:
         return int(1 / (share * MOST_ROUNDS))
 
 
+class _FineSampler(Sampler):
+    """It never samples less often to save time. Few calls are traced, and those may leak very little."""
+
+    def arm(self) -> None:
+        super().arm()
+        self._counted = math.inf, 0  # so the rate of samples is never due to be measured
+
+
 class QuickChecker(Checker):
     SECONDS = 2.0
+    SAMPLER = _FineSampler
 
     @cached_property
     def doubts(self) -> list[str]:

@@ -41,6 +41,11 @@ def test_leaks_fail_with_their_diagnosis_and_their_twins_pass(pytester):
             cycle = [bytearray(4 * MIB)]
             cycle.append(cycle), keep(leaks)
 
+        @both_ways
+        def test_faint_among_many_allocations(leaks):
+            [str(number) for number in range(20_000)]
+            KEPT.extend([os.urandom(8000)] * leaks)
+
         SLOW_RUNS = []
         @both_ways
         def test_slow(leaks):
