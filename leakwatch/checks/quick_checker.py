@@ -114,13 +114,13 @@ class QuickChecker(Checker):
                     return found or []
                 if self._has_room:
                     rounds = self._run_until_level(call, calls_per_round)
-                if not (rising := rounds.rising_metric()):
+                if not rounds.rising_metric():
                     return []
                 # Growth that has no line needs several MiB to count, so go on as long as is allowed.
                 stretch = rounds.most_stretch(MOST_STRETCH * self._seconds)
                 if stretch < 2 or not self._has_room:
                     break
-            self._note_rise(rising, rounds)
+            self._note_rise(rounds)
             return []
         finally:
             gc.unfreeze()
@@ -146,7 +146,8 @@ class QuickChecker(Checker):
                 break
         return rounds
 
-    def _note_rise(self, metric: Metric, rounds: _Rounds) -> None:
+    def _note_rise(self, rounds: _Rounds) -> None:
+        metric = rounds.rising_metric() or HEAP
         gain = rounds.gain_per_round(metric) / rounds.calls_in_each
         amount = f"{units.number(gain)} {metric.kind}" if metric.is_count else units.size(gain)
         why = "no line grew steadily with it" if self._has_room else "memory was running out"

@@ -96,7 +96,7 @@ class Plugin:
 
 def _check_for_leaks(item: pytest.Item, mark: Mark) -> _Outcome:
     with Repeater(item) as repeater:
-        checker = MarkedTestChecker(mark.settings, mark.seconds, None)
+        checker = MarkedTestChecker(mark, item.name.partition("[")[0])
         checker.check(item.name, repeater.run_again)
         report = checker.finish()
     if report.verdict == "leak":
