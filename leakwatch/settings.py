@@ -110,6 +110,10 @@ def count_of_seconds(value: object) -> float:
     return _parsed("seconds", _seconds, value)
 
 
+def size_in_bytes(name: str, value: object) -> int:
+    return _parsed(name, _size, value)
+
+
 def is_on(name: str, value: object) -> bool:
     return _parsed(name, _switch, value)
 

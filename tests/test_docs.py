@@ -20,7 +20,10 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_the_code_runs(name):
-    assert run(BLOCKS[name]).report["state"] == "finished"
+    if tests := BLOCKS[name].count("def test_"):
+        assert f"{tests} passed in" in run(BLOCKS[name], launcher=("-m", "pytest")).output
+    else:
+        assert run(BLOCKS[name]).report["state"] == "finished"
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ class Checker:
         self._counters = Counters(self._boundary.attempt)
         self._publisher = Publisher(folder, None, self._boundary) if folder else None
         self._tracer: Tracer = (
-            self.SAMPLER(SAMPLE_BYTES) if AVAILABLE else TracemallocTracer(always=True)
+            self.SAMPLER(SAMPLE_BYTES, is_check=True)
+            if AVAILABLE
+            else TracemallocTracer(always=True)
         )
         self._progress = Progress()
         self._findings: list[Finding] = []

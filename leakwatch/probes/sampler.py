@@ -30,8 +30,8 @@ _OWNED_BINARIES = tuple(name for library in LIBRARIES for name in library.owned_
 class Sampler:
     _owner: ClassVar[Sampler | None] = None  # there is one set of hooks; the last to arm owns it
 
-    def __init__(self, least_interval: int = LEAST_INTERVAL_BYTES) -> None:
-        self._least_interval = least_interval
+    def __init__(self, least_interval: int = LEAST_INTERVAL_BYTES, is_check: bool = False) -> None:
+        self._least_interval, self._is_check = least_interval, is_check
         self.sample_bytes = self._interval = 2 * least_interval
         self.thinned = False
         self._sources: dict[int, Source] = {}
@@ -43,6 +43,9 @@ class Sampler:
         return Sampler._owner is self
 
     def arm(self) -> None:
+        """A watch goes without while a check has the hooks, since a check cannot start again."""
+        if Sampler._owner and Sampler._owner._is_check and not self._is_check:
+            return
         self._sources, self._frames, self._counted = {}, {}, (time.monotonic(), 0)
         native.arm(self._interval, LEASE_SECONDS)
         Sampler._owner = self

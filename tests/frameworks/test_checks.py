@@ -18,6 +18,7 @@ import pytest
 from leakwatch import Report, check_callable, check_env
 from leakwatch.checks import checker
 from leakwatch.checks.entry_types import MOST_OBJECTS_IN_ENTRY
+from leakwatch.probes.sampler import Sampler
 from leakwatch.report import Limit
 from tests.core.test_command_line import command
 from tests.core.test_page_contents import pictures
@@ -105,6 +106,15 @@ def test_a_check_that_would_run_out_of_memory_stops_with_no_all_clear(monkeypatc
     report = check_callable(lambda: kept.append(os.urandom(2**24)))
     assert (report.verdict, len(kept) < 8) == ("undecided", True)
     assert "memory would have run out" in str(report)
+
+
+def test_a_watch_that_starts_a_trace_does_not_end_a_checks():
+    kept, of_watch = [], Sampler()
+    try:
+        report, _ = by_type(lambda: (kept.append(os.urandom(50_000)), of_watch.arm()))
+    finally:
+        of_watch.disarm()
+    assert [finding.sites[0].function for finding in report.findings] == ["<lambda>"]
 
 
 def test_what_is_capped_or_only_waits_for_the_collector_passes(tmp_path):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import pytest
 
 from leakwatch.checks.quick_checker import QuickChecker
-from leakwatch.settings import Settings, count_of_seconds
+from leakwatch.settings import Settings, count_of_seconds, size_in_bytes
 from pytest_leakwatch import MARK
 
 KEYWORDS = ("peak", "seconds", "ignore")
@@ -38,18 +37,10 @@ def _combined(marks: list[pytest.Mark]) -> Mark | None:
         raise ValueError("its arguments need names, as in peak='100MiB'")
     if unknown := given.keys() - KEYWORDS:
         raise ValueError(f"it has no argument {min(unknown)!r}, only {', '.join(KEYWORDS)}")
-    seconds = given.get("seconds")
+    peak, seconds = given.get("peak"), given.get("seconds")
     mark = Mark(
-        _size(given.get("peak")),
+        None if peak is None else size_in_bytes("peak", peak),
         QuickChecker.SECONDS if seconds is None else count_of_seconds(seconds),
         Settings.read({"ignore": given.get("ignore")}),
     )
     return mark if mark.settings.enabled else None
-
-
-def _size(peak: Any) -> int | None:
-    """It is written as `memory_limit` is."""
-    try:
-        return None if peak is None else Settings.read({"memory_limit": peak}).memory_limit
-    except ValueError as error:
-        raise ValueError(str(error).replace("memory_limit must", "peak must")) from None
