@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -67,6 +67,8 @@ class Attachment:
         self.should_stop = False
         self.can_stop = True  # whether the framework lets its adapter end the present call
         self.headline: dict[str, float] = {}
+        self.loggers: Sequence[object] = ()
+        self.logs_headline_to_events = False
         self._report = Report()
         self.first_step = 0  # of this call, which counts on from the last one in its folder
         self._starts = 0
@@ -127,6 +129,10 @@ class Attachment:
         def join() -> None:
             self._join(lines, framework_dir, subfolder, rank or ranks.current(), step, steps_to_go)
 
+        if self.settings.send_to:
+            from leakwatch.run.tracking import before_watch
+
+            before_watch(self.settings.send_to)
         try:
             self._started_in = os.getpid()
             watch_thread.submit(partial(self.boundary.run, join))
@@ -169,6 +175,13 @@ class Attachment:
     @property
     def is_running(self) -> bool:
         return self.session is not None and self.session.is_ours and self in self.session.members
+
+    @property
+    def send_to(self) -> set[str]:
+        """The trackers that get the headline figures from any watch in this process. An adapter does
+        not give them to those again."""
+        members = self.session.members if self.session else ()
+        return {tracker for each in members for tracker in each.settings.send_to}
 
     def follow(self, step: int) -> None:
         """Counts the steps that the framework has made since `start`, or since the last call."""

@@ -28,6 +28,8 @@ else:
 
 __all__ = ["LeakWatchCallback"]
 
+_TRACKER_LOGGERS = {"wandb": "WandbLogger", "mlflow": "MLFlowLogger"}
+
 
 class LeakWatchCallback(Adapter, Callback):
     """Pass it to the `Trainer`. A step is one of `trainer.global_step`."""
@@ -48,7 +50,11 @@ class LeakWatchCallback(Adapter, Callback):
             else None
         )
         folder = trainer.log_dir if trainer.loggers else None  # a collective call on all ranks
-        self._watch.start(step, to_go, lambda: folder, within=("_run",), rank=rank)
+        watch, kinds = self._watch, loggers.TensorBoardLogger
+        watch.logs_headline_to_events = any(isinstance(it, kinds) for it in trainer.loggers)
+        watch.loggers = trainer.loggers
+        watch.start(step, to_go, lambda: folder, within=("_run",), rank=rank)
+        watch.loggers = ()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._watch.follow(trainer.global_step)
@@ -57,7 +63,7 @@ class LeakWatchCallback(Adapter, Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_due = getattr(getattr(trainer, "_logger_connector", None), "should_update_logs", False)
         if is_due and trainer.loggers and trainer.is_global_zero and self._watch.headline:
-            self._watch.boundary.run_on_own_thread(_log, trainer, self._watch.headline)
+            self._watch.boundary.run_on_own_thread(_log, trainer, self._watch)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         """Stop here if due: waiting for the next batch would run another validation first."""
@@ -101,13 +107,14 @@ class LeakWatchCallback(Adapter, Callback):
             self._minimums = None
 
 
-def _log(trainer: Trainer, headline: dict[str, float]) -> None:
+def _log(trainer: Trainer, watch: Attachment) -> None:
     """Logs our figures when Lightning logs, at its step. `LightningModule.log` would also add them
     to the metrics that other callbacks read."""
     if trainer.fit_loop._should_accumulate():
         return
-    for logger in trainer.loggers:
-        figures = {f"leakwatch/{name}": value for name, value in headline.items()}
+    served = tuple(getattr(loggers, _TRACKER_LOGGERS[tracker]) for tracker in watch.send_to)
+    for logger in (each for each in trainer.loggers if not isinstance(each, served)):
+        figures = {f"leakwatch/{name}": value for name, value in watch.headline.items()}
         if isinstance(logger, loggers.WandbLogger):
             # W&B counts each row as a step, so add the figures to its next row.
             logger.experiment.log(figures, commit=False)

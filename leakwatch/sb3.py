@@ -11,7 +11,7 @@ from leakwatch.support.extras import needs
 
 with needs("sb3"):
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.logger import HumanOutputFormat
+    from stable_baselines3.common.logger import HumanOutputFormat, TensorBoardOutputFormat
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnvWrapper
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ class LeakWatchCallback(Adapter, BaseCallback):
     def _on_training_start(self) -> None:
         model, watch = self.model, self._watch
         to_go = model._total_timesteps - model.num_timesteps
+        formats = self.logger.output_formats
+        watch.logs_headline_to_events = any(type(it) is TensorBoardOutputFormat for it in formats)
         watch.start(model.num_timesteps, int(to_go), self._log_dir, within=("learn",))
         if watch.is_running:
             watch.boundary.run_on_own_thread(self._enter_envs)
@@ -40,9 +42,11 @@ class LeakWatchCallback(Adapter, BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self._watch.progress.cycle += 1
+        # The console's table shortens long keys, and raises an error when two of them collide.
+        # SB3's recipe for MLflow is an output format that leaves out what is excluded from "mlflow".
+        excluded = ("stdout", "log", *self._watch.send_to)
         for name, value in self._watch.headline.items():
-            # The console's table shortens long keys, and raises an error when two of them collide.
-            self.logger.record(f"leakwatch/{name}", value, exclude=("stdout", "log"))
+            self.logger.record(f"leakwatch/{name}", value, exclude=excluded)
 
     def _on_training_end(self) -> None:
         self._watch.stop()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
+from leakwatch.libraries.trackers import TRACKER_TITLES
 from leakwatch.report import Finding
 from leakwatch.startup import OFF_WORDS
 from leakwatch.support.masking import masked
@@ -41,6 +42,7 @@ class Options(TypedDict, total=False):
     memory_limit: int | float | str | None
     on_finding: Callable[[Finding], object] | str | None
     stop_before_limit: bool | None
+    send_to: str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Settings:
     memory_limit: int | None = None
     on_finding: Callable[[Finding], object] | None = None
     stop_before_limit: bool = False
+    send_to: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, options: Options) -> Settings:
@@ -107,6 +110,11 @@ def count_of_steps(value: object) -> int | None:
 
 def count_of_seconds(value: object) -> float:
     return _parsed("seconds", _seconds, value)
+
+
+def send_to_variable() -> tuple[str, ...]:
+    """For a worker, which has no settings of its own."""
+    return _parsed("LEAKWATCH_SEND_TO", _trackers, read_variable("LEAKWATCH_SEND_TO"))
 
 
 def is_on(name: str, value: object) -> bool:
@@ -207,6 +215,17 @@ def _function(value: object) -> object:
     return value
 
 
+def _trackers(value: object) -> tuple[str, ...]:
+    """Also takes a list as a variable would hold it, such as "[wandb, mlflow]"."""
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    words = {
+        word for each in given for word in re.findall(r"[^\s,;+'\"()\[\]]+", str(each).lower())
+    }
+    if words - {*TRACKER_TITLES, "both", "none", *OFF_WORDS}:
+        raise _Invalid(f"must be {', '.join(map(repr, TRACKER_TITLES))} or both")
+    return tuple(name for name in TRACKER_TITLES if words & {name, "both"})
+
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "log_dir": _folder,
     "enabled": _switch,
@@ -215,4 +234,5 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "memory_limit": _size,
     "on_finding": _function,
     "stop_before_limit": _switch,
+    "send_to": _trackers,
 }

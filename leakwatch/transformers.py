@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 __all__ = ["LeakWatchCallback"]
 
+_TRACKER_CALLBACKS = {"wandb": "WandbCallback", "mlflow": "MLflowCallback"}
+
 
 class LeakWatchCallback(Adapter, TrainerCallback):
     """Pass it to the `Trainer`. A step is one of `state.global_step`."""
@@ -101,10 +103,12 @@ class LeakWatchCallback(Adapter, TrainerCallback):
     def _join_reporters(self, frame: FrameType) -> None:
         """Adds our figures to the logs of the `report_to` callbacks. They get each log before this
         callback does, and a separate log of ours would advance W&B's step."""
+        served = {_TRACKER_CALLBACKS[tracker] for tracker in self._watch.send_to}
         for callback in _siblings(frame):
             modules = [kind.__module__ for kind in type(callback).__mro__]
             is_reporter = any(each.startswith("transformers.integrations") for each in modules)
-            if is_reporter and "on_log" not in vars(callback):
+            is_served = any(kind.__name__ in served for kind in type(callback).__mro__)
+            if is_reporter and not is_served and "on_log" not in vars(callback):
                 callback.on_log = partial(self._log_with_figures, callback.on_log)
                 self._reporters.append(callback)
 

@@ -89,6 +89,7 @@ def _watch_program(orders: Orders) -> None:
         ignore=orders.ignore,
         memory_limit=orders.memory_limit,
         stop_before_limit=orders.stop_before_limit,
+        send_to=orders.send_to,
     )
     watch = ProgramWatch(settings, counts_steps=False, is_inferred=True)
     watch.given_publisher = Publisher(folder, rank, watch.boundary, subfolder_name())

@@ -21,6 +21,7 @@ class Orders(NamedTuple):
     ignore: tuple[str, ...] = ()
     memory_limit: int | None = None
     stop_before_limit: bool = False
+    send_to: tuple[str, ...] = ()
 
     @property
     def lease(self) -> str:

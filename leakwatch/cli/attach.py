@@ -15,6 +15,7 @@ from leakwatch.cli.common import (
     json_option,
     may_leak,
     read_settings,
+    send_to_option,
     settings_options,
     show,
     stop_option,
@@ -33,6 +34,7 @@ from leakwatch.support.messages import wait_for_messages
 @fail_on_leak_option
 @stop_option
 @settings_options
+@send_to_option
 @json_option
 def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **given: Any) -> None:
     """Watch the running process PID and its descendants, until Ctrl-C or its end.
@@ -68,4 +70,9 @@ def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **g
     else:
         circumstances = text.circumstances(found, run.status)
         show(f"{plain(str(folder))}: {circumstances}\n{text.diagnosis(found)}")
+    if settings.send_to:
+        from leakwatch.cli.sending import finish_sending
+
+        finish_sending(folder, found, settings.send_to, run.status, speaks_for_job=True)
+        wait_for_messages()
     exit_like(int(fail_on_leak and may_leak(found)))

@@ -106,6 +106,7 @@ class AttachedRun:
                 ignore=settings.ignore,
                 memory_limit=settings.memory_limit,
                 stop_before_limit=settings.stop_before_limit,
+                send_to=settings.send_to,
             )
             with contextlib.closing(Entrances(self._pid, orders)) as entrances:
                 self._enter(entrances)

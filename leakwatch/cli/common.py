@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import click
 
+from leakwatch.libraries.trackers import TRACKER_TITLES
 from leakwatch.outputs.phrases import plain
 from leakwatch.report import Report
 from leakwatch.settings import Options, Settings
@@ -38,6 +39,12 @@ fail_on_leak_option = click.option(
 )
 stop_option = click.option(
     "--stop-before-limit", is_flag=True, help="Send Ctrl-C shortly before memory ends."
+)
+send_to_option = click.option(
+    "--send-to",
+    metavar="|".join(TRACKER_TITLES),
+    multiple=True,
+    help="Send the curves and the diagnosis to the run that the program has open there.",
 )
 
 

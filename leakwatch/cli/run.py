@@ -18,6 +18,7 @@ from leakwatch.cli.common import (
     json_option,
     may_leak,
     read_settings,
+    send_to_option,
     settings_options,
     stop_option,
 )
@@ -31,6 +32,7 @@ from leakwatch.startup.unwatched import become, say_why
 @fail_on_leak_option
 @stop_option
 @settings_options
+@send_to_option
 @json_option
 @click.argument("program", metavar="COMMAND")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)

@@ -36,7 +36,7 @@ class WatchedRun:
         if not settings.log_dir:
             _require_working_folder()
         self._has_hook = settings.on_finding is not None
-        self._watch = None
+        self._watch, self._send_to = None, settings.send_to
         with contextlib.ExitStack() as cleanup:
             scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leakwatch-run-"))
             self._note = Path(scratch, "folder")
@@ -54,6 +54,7 @@ class WatchedRun:
         """Waits for the command. No fault of ours from here on changes its status, which is
         negative for a signal."""
         boundary, found, identity = Boundary(), None, liveness.identity_of(self._supervisor.pid)
+        folder = None
         with boundary:
             close_inherited_descriptors(keeps_stdout=as_json or self._has_hook)
         with boundary:
@@ -67,16 +68,27 @@ class WatchedRun:
             if found and is_news:  # the program died before it could print this itself
                 _show_last_report(found, status)
             remove_spool_of(identity)
+            folder = self._watch.folder if self._watch else self._folder()
         with boundary:
             if found and as_json:
                 click.echo(found.to_json())
+        with boundary:
+            if found and folder and self._send_to:
+                from leakwatch.cli.sending import finish_sending
+
+                finish_sending(folder, found, self._send_to, status, bool(self._watch))
         wait_for_messages()
         return status, found
 
     def _last_report(self) -> tuple[Path, Report] | None:
         with contextlib.suppress(OSError, ValueError):  # the program could not write there
-            folder = Path(os.fsdecode(self._note.read_bytes()))
-            return folder, read_report(folder)
+            if folder := self._folder():
+                return folder, read_report(folder)
+        return None
+
+    def _folder(self) -> Path | None:
+        with contextlib.suppress(OSError):
+            return Path(os.fsdecode(self._note.read_bytes()))
         return None
 
     def _tell_if_silent(self) -> float | None:

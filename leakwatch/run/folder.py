@@ -22,6 +22,7 @@ from leakwatch.probes import liveness
 from leakwatch.report import Report, State
 from leakwatch.support.clock import timestamp
 from leakwatch.support.files import opener, read_plain, touch
+from leakwatch.trackers import NOTES
 from leakwatch.transports.flight_files import FLIGHT_FOLDER
 
 if sys.platform != "win32":
@@ -143,7 +144,7 @@ class Folder:
         make_folder(subfolder)
         history.move_ours(self.path, subfolder)
         report = [] if report_file.is_foreign(self.path) else [self.path / report_file.REPORT]
-        hidden = (self.path / name for name in (BLOCKS, FLIGHT_FOLDER, _LOCK))
+        hidden = (self.path / name for name in (BLOCKS, FLIGHT_FOLDER, NOTES, _LOCK))
         for file in (*report, *_events(self.path), *hidden):
             with contextlib.suppress(FileNotFoundError):
                 file.rename(subfolder / file.name)
@@ -243,6 +244,7 @@ def _move_aside(folder: Path, name: str) -> Path | None:
         folder / history.HISTORY,
         folder / BLOCKS,
         folder / FLIGHT_FOLDER,
+        folder / NOTES,
         *_events(folder),
     ]
     if files := [file for file in files if os.path.lexists(file)]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from leakwatch.process.progress import Progress
@@ -28,6 +28,8 @@ class Member(Protocol):
     publisher: Publisher | None
     actors: NamedActors | None
     subject: Subject
+    loggers: Sequence[object]  # the framework's own, of which some may have a tracker's run
+    logs_headline_to_events: bool  # through the framework's own TensorBoard logger
 
     def receive(self, report: Report) -> None: ...
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections import deque
 from pathlib import Path
 
 from leakwatch.analysis.job import in_job_order
@@ -18,8 +19,13 @@ from leakwatch.report import OutOfMemory, Report
 from leakwatch.run.deaths import ended_by
 from leakwatch.run.killed_run import with_true_state
 from leakwatch.run.subfolders import ALL_RANKS, Subfolders
+from leakwatch.settings import send_to_variable
 from leakwatch.support.messages import say, wait_for_messages
 from leakwatch.transports import spool
+
+# The folders of earlier runs that ended badly, each with the folder that it was moved from. With
+# `send_to`, their trackers get the post-mortem once this run has shown which servers to trust.
+earlier_runs: deque[tuple[Path, Path | None]] = deque(maxlen=4)
 
 
 def as_it_stands(
@@ -71,6 +77,8 @@ def add_standing_failure(
 def tell_of_earlier_run(folder: Path, moved_from: Path | None = None) -> None:
     """Says that the earlier run was killed, and why, unless that has been said already."""
     last, is_news = close_run(folder, moved_from=moved_from)
+    if last and (last.state == "killed" or last.out_of_memory):
+        earlier_runs.append((folder, moved_from))
     if last and is_news and last.state == "killed":
         heading = (
             f"leakwatch: the earlier run, in {plain(str(folder))}, was {text.circumstances(last)}"
@@ -85,8 +93,12 @@ def tell_of_main_process(spool_path: str) -> None:
     """Prints the post-mortem of a main process that has died. Of its workers, only the first does."""
     pid, folder = liveness.local_pid(spool.owner_of(spool_path)), spool.claim_folder(spool_path)
     if pid and folder:
-        last, is_news = close_run(folder, procfs.read_exit_status(pid))
+        last, is_news = close_run(folder, status := procfs.read_exit_status(pid))
         spool.remove(spool_path)
         if last and is_news and last.out_of_memory:
             say(logging.ERROR, usage_text.post_mortem(last.out_of_memory))
             wait_for_messages()
+        if send_to := send_to_variable():
+            from leakwatch.run.last_diagnosis import send_last_diagnosis
+
+            send_last_diagnosis(folder, send_to, status)

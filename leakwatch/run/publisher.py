@@ -162,6 +162,10 @@ class Publisher:
 
         self._background.submit(keep, key="flight")
 
+    def in_folder(self, job: Callable[[Path], object], key: str | None = None) -> None:
+        """Runs other work with the disk on this thread, after the reports that are waiting."""
+        self._background.submit(lambda: self._boundary.run(job, self.path), key)
+
     def _look_for_request(self) -> float | None:
         if not self._is_running:
             return None

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import time
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from leakwatch import startup
 from leakwatch.model.flight import DeviceRefusal, Raised
@@ -32,6 +32,9 @@ from leakwatch.support.messages import wait_for_messages
 from leakwatch.transports import refusals, routes
 from leakwatch.transports.spool import SpoolLink, find_ancestors_spool
 
+if TYPE_CHECKING:
+    from leakwatch.run.tracking import Tracking
+
 # A report is made this often, and at once when this process's findings change or memory leaps.
 REPORT_SECONDS = 3.0
 # The second report comes sooner, but not at once: a program may begin by clearing its log folder.
@@ -47,6 +50,8 @@ LAST_REPORT_SECONDS = 10.0
 # each call, since a search often allocates the next trial's data in between. For the trace only CPU
 # time counts, so that it lasts while a notebook waits for the next cell.
 LINGER_SECONDS = 60.0
+# With `send_to`, the program's runs are looked for this often. A shorter one may be missed.
+TRACKER_LOOK_SECONDS = 0.25
 
 Stack = tuple[tuple[str, int], ...]  # files and lines, innermost first
 
@@ -59,6 +64,7 @@ class Session:
 
     current: ClassVar[Session | None] = None  # while it has members
     latest: ClassVar[Session | None] = None
+    tracking: ClassVar[Tracking | None] = None  # once a watch has had `send_to`
 
     @classmethod
     def for_call(cls, member: Member, stack: Stack | None, boundary: Boundary) -> Session:
@@ -130,6 +136,9 @@ class Session:
             watch_thread.wait()
         else:
             Session.latest = None
+        if tracking := Session.tracking:
+            Session.tracking = None
+            tracking.end()
         wait_for_messages()
 
     def _retire(self) -> None:
@@ -157,10 +166,24 @@ class Session:
         if member.publisher and member.publisher.is_part:
             self.collector.children.declare_independent()
         recorder.follow_steps(member.progress)
+        if member.settings.send_to and not member.subject.watched_pid:
+            self._boundary.run(self._start_sending, member)
         is_first = self._monitor.vitals is None
         if is_first:
             self._monitor.read()
         self._publish(is_brief=is_first)
+
+    def _start_sending(self, member: Member) -> None:
+        from leakwatch.run.tracking import Tracking
+
+        Session.tracking = Tracking.of_process()
+        Session.tracking.join(member, self.collector.rank)
+
+    def _look_for_tracker_runs(self) -> None:
+        if Session.tracking and Session.tracking.look(self._monitor.progress.step):
+            # The last to register is the first to run, and the watch must end before W&B does.
+            atexit.unregister(self.end)
+            atexit.register(self.end)
 
     def leave(self, member: Member, may_return: bool, raised: Raised | None) -> None:
         """With `may_return`, the workers may serve another call."""
@@ -235,6 +258,7 @@ class Session:
             self._infer_steps()
             self.ask()
             collector.instruct()
+            self._boundary.attempt("the tracker's runs", self._look_for_tracker_runs)
             if monotonic() >= self._next_tick or self._monitor.has_unread_first_step:
                 self._next_tick = monotonic() + REPORT_SECONDS  # in case the tick raises
                 self._next_tick = self._tick() + monotonic()
@@ -248,6 +272,8 @@ class Session:
         is_hurried = collector.children.size or (progress.is_inferred and not progress.step)
         is_hurried = is_hurried or collector.awaits_answers
         due = min(self._next_tick, limits.next_look)
+        if Session.tracking:
+            due = min(due, monotonic() + TRACKER_LOOK_SECONDS)
         return min(due - monotonic(), INSTRUCT_SECONDS if is_hurried else math.inf)
 
     def ask(self, request: int = 0) -> None:
@@ -307,6 +333,11 @@ class Session:
             collector.console.tell_only_of_death(whole)
         else:
             collector.console.update(whole, monotonic())
+        if tracking := Session.tracking:
+            self._boundary.attempt("the tracker's runs", self._look_for_tracker_runs)
+            with self._boundary:
+                step, rank = monitor.progress.step, collector.rank
+                tracking.publish(report, step, rank, self.members, leaving, finished)
         for member in self.members:
             member.receive(finished if member is leaving else report)
         if not leaving:
@@ -325,7 +356,7 @@ def _when_idle() -> float | None:
 def _forget_in_child() -> None:
     if Session.latest and routes.guest_in is not None:  # nobody would put them back later
         Session.latest._imported_steps.restore()
-    Session.current = Session.latest = None
+    Session.current = Session.latest = Session.tracking = None
 
 
 # Watches start and end on this one thread, in order, so sessions need no lock.

@@ -18,8 +18,11 @@ ALLOWED = {
     "outputs": BASE,
     "transports": {*BASE, "probes", "analysis"},
     "process": {*BASE, "probes", "analysis", "transports"},
-    "run": {*BASE, "probes", "analysis", "outputs", "transports", "process", "settings", "startup"},
-}
+    "trackers": {*BASE, "outputs", "startup"},
+    "run": {
+        *BASE, "probes", "analysis", "outputs", "trackers", "transports", "process", "settings", "startup"
+    },
+}  # fmt: skip
 IMPURE = {"time", "os", "sys", "threading", "pathlib", "psutil", "logging", "random", "gc"}
 FRAMEWORKS = {
     "torch",

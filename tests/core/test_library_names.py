@@ -29,6 +29,7 @@ NAMES = {library.package.lower(): "" for library in LIBRARIES} | {
     "huggingface_hub": "huggingface",
     "jax": "jaxlib",
     "lightning": "",
+    "mlflow": "",
     "numpy": "multiarray",
     "ray": "raylet rllib plasma",
     "stable_baselines3": "sb3",
@@ -38,8 +39,9 @@ NAMES = {library.package.lower(): "" for library in LIBRARIES} | {
     "wandb": "",
 }
 # Other files that are one library's own: CUDA is reached through torch, and the heap's copy reads
-# NumPy's arrays as it reads Python's own types. The live view draws with Rich.
+# NumPy's arrays as it reads Python's own types. The live view draws with Rich. W&B can sync TensorBoard.
 HOMES = {"torch": "/cuda_", "numpy": "probes/heap/", "rich": "outputs/live_view/"}
+HOMES |= {"tensorboard": "trackers/wandb_"}
 LEAST_WORDS_IN_A_SENTENCE = 4
 LIBRARY_OF = {name: library for library, more in NAMES.items() for name in (library, *more.split())}
 A_NAME = re.compile(rf"(?<![a-z])({'|'.join(LIBRARY_OF)})(?![a-z])")

@@ -1,0 +1,270 @@
+"""Follows the program's runs in one tracker, and sends to them from a thread of its own."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from leakwatch.libraries.trackers import TRACKER_TITLES
+from leakwatch.outputs.phrases import plain
+from leakwatch.outputs.tensorboard.writer import GAP_SHARE, LONGEST_GAP_SECONDS
+from leakwatch.report import Report
+from leakwatch.support.background import BackgroundThread, get_ident, sleep
+from leakwatch.support.clock import monotonic, real_seconds, timestamp
+from leakwatch.support.messages import say
+from leakwatch.trackers.client import Point, TrackerRun, client_for, reason_of
+from leakwatch.trackers.notes import Note
+from leakwatch.trackers.wording import Alerts, diagnosis_of, news_in, trouble_in
+
+# The pause between two rounds of requests. It doubles after each round that fails.
+PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 120.0
+# A diagnosis with no news is sent again this often, since its rates and forecast change.
+REFRESH_SECONDS = 600.0
+# A watched call's end waits this long at most, and only for a tracker that was as quick the last time.
+# A fork waits as long for a database. The exit and the end of a W&B run wait as they would for a disk.
+BRIEF_WAIT_SECONDS = 1.0
+# So many runs are followed, with the closed ones that have something unsent. The oldest are dropped.
+MOST_RUNS = 16
+MOST_UNSENT_ALERTS = 10
+_FORK_LOOK_SECONDS = 0.002
+
+
+class Latest(NamedTuple):
+    report: Report
+    figures: Mapping[str, float]  # empty if the framework's own logger takes them to this tracker
+
+
+class _Feed:
+    """One run, and what it has yet to get."""
+
+    def __init__(self, run: TrackerRun, first_step: int) -> None:
+        self.run = run
+        self.is_open = True
+        self.gets_last_word = True  # it is open, or no other has been since it was closed
+        self.wanted: Report | None = None
+        self.sent: Report | None = None
+        self.told = ""
+        self.has_points = False
+        self.alerts: deque[tuple[str, str]] = deque(maxlen=MOST_UNSENT_ALERTS)
+        self._first_step, self._axis = first_step, -1
+        self._opened_at = self._next_point_at = self._refresh_at = monotonic()
+
+    @property
+    def is_behind(self) -> bool:
+        return self.has_points or bool(self.alerts) or self.wanted is not self.sent
+
+    def offer_point(self, figures: Mapping[str, float], step: int | None, is_last: bool) -> None:
+        """Until steps are counted, the points are numbered. The axis never goes back."""
+        now = monotonic()
+        if figures and (is_last or now >= self._next_point_at):
+            gap = min((now - self._opened_at) * GAP_SHARE, LONGEST_GAP_SECONDS)
+            self._next_point_at = now + gap
+            wanted = step - self._first_step if step else self._axis + 1
+            self._axis = max(self._axis, wanted, 0)
+            self.run.add_point(Point(self._axis, timestamp(), figures))
+            self.has_points = True
+
+    def offer_report(self, report: Report, is_last: bool) -> None:
+        is_news = self.wanted is None or news_in(report) != news_in(self.wanted)
+        if is_last or is_news or monotonic() >= self._refresh_at:
+            self.wanted, self._refresh_at = report, monotonic() + REFRESH_SECONDS
+
+    def send(self, is_last: bool) -> None:
+        """What fails stays, and is sent with the next round."""
+        if self.has_points:
+            self.has_points = False
+            try:
+                self.run.send_points(is_last or not self.is_open)
+            except BaseException:
+                self.has_points = True
+                raise
+        while self.alerts:
+            self.run.send_alert(*self.alerts[0])
+            self.alerts.popleft()
+        if (report := self.wanted) and report is not self.sent:
+            if self.run.send_diagnosis(diagnosis_of(report)):
+                self.told = trouble_in(report)
+            self.sent = report
+
+
+class Sender:
+    """The watch's thread calls it, and nothing here blocks that thread, except the waits."""
+
+    def __init__(self, tracker: str, on_delivery: Callable[[], None]) -> None:
+        self.tracker, self.client = tracker, client_for(tracker)
+        self.has_seen_a_run = False
+        self._on_delivery = on_delivery
+        self._feeds: dict[str, _Feed] = {}  # replaced as a whole, since two threads read it
+        self._latest: Latest | None = None
+        self._alerts = Alerts()
+        self._pause_seconds, self._next_round_at = PAUSE_SECONDS, 0.0
+        self._next_flush_at = 0.0
+        self._is_quick = True
+        self._is_answering = True
+        self._has_warned = self._is_released = False
+        self._delays_forks = False
+        self._forking: set[int] = set()  # the threads that are about to
+        self._thread = BackgroundThread(self._when_idle)
+
+    @property
+    def open_runs(self) -> list[TrackerRun]:
+        return [feed.run for feed in self._feeds.values() if feed.is_open]
+
+    def notes(self, identity: str) -> list[Note]:
+        return [
+            Note(feed.run.address, identity, feed.told, self._is_answering)
+            for feed in self._feeds.values()
+            if feed.gets_last_word
+        ]
+
+    def begin_call(self) -> None:
+        """A run that was closed before this call has nothing to do with how it ends."""
+        still_open = self.client.open_runs()
+        for run_id, feed in self._feeds.items():
+            if run_id not in still_open:
+                self._close(feed)
+                feed.gets_last_word = False
+        self._latest = None
+        self._thread.submit(lambda: None)  # it stays, or the count of threads would go up and down
+
+    def look(self, step: int | None) -> bool:
+        """Notices runs that were opened or closed. True if there are any."""
+        found = dict(list(self.client.open_runs().items())[-MOST_RUNS:])
+        if found.keys() == {run_id for run_id, feed in self._feeds.items() if feed.is_open}:
+            return False
+        feeds = self._feeds.copy()
+        for run_id, feed in feeds.items():
+            if run_id not in found:
+                # Of an outer run and those that were nested in it, the outer one is the last.
+                feed.gets_last_word = feed.is_open and not found
+                if feed.is_open and self._latest:
+                    feed.offer_report(self._latest.report, is_last=True)
+                self._close(feed)
+        for run_id in found:
+            if run_id not in feeds:
+                run = self.client.join(found[run_id], partial(self._before_finish, run_id))
+                # A search's trials each count from 0, while the watch counts on.
+                feeds[run_id] = _Feed(run, (step or 0) if self.has_seen_a_run else 0)
+            feeds[run_id].is_open = feeds[run_id].gets_last_word = True
+        kept = [(key, it) for key, it in feeds.items() if it.gets_last_word or it.is_behind]
+        self._feeds = dict(sorted(kept, key=lambda it: it[1].is_open)[-MOST_RUNS:])
+        self.has_seen_a_run = True
+        if self._latest:
+            self.offer(self._latest, step, is_last=False)
+        return True
+
+    @staticmethod
+    def _close(feed: _Feed) -> None:
+        feed.is_open = False
+        feed.run.release()
+
+    def offer(self, latest: Latest, step: int | None, is_last: bool) -> None:
+        self._latest, feeds = latest, self._feeds.values()
+        for feed in feeds:
+            if feed.is_open:
+                feed.offer_point(latest.figures, step, is_last)
+            if feed.is_open or (is_last and feed.gets_last_word):
+                feed.offer_report(latest.report, is_last)
+        for newest in [feed for feed in feeds if feed.is_open][-1:]:
+            newest.alerts.extend(self._alerts.new_in(latest.report))
+        if any(feed.is_behind for feed in feeds):
+            self._thread.submit(lambda: None, key="wake")
+
+    def end_call(self) -> None:
+        """A program may make many short calls, so only news of trouble skips the pause each time."""
+        feeds = self._feeds.values()
+        has_trouble = any(it.wanted and trouble_in(it.wanted) != it.told for it in feeds)
+        if self._is_quick and (has_trouble or monotonic() >= self._next_flush_at):
+            self._next_flush_at = monotonic() + PAUSE_SECONDS
+            self.flush()
+            self._thread.wait(BRIEF_WAIT_SECONDS)
+
+    def flush(self) -> None:
+        self._thread.submit(partial(self._send_all, is_last=True), key="flush")
+
+    def wait(self) -> None:
+        self._thread.wait()
+
+    def release(self) -> None:
+        self._is_released = True
+        self.remove_hooks()
+        self._thread.sleeper.wake()
+
+    def remove_hooks(self) -> None:
+        self.client.release()
+        for feed in self._feeds.values():
+            feed.run.release()
+
+    def submit(self, run: TrackerRun, job: Callable[[], object]) -> None:
+        """For other work with that run's server."""
+        self._thread.submit(partial(self._attempt, run, job))
+
+    def _before_finish(self, run_id: str) -> None:
+        """On the program's thread."""
+        if (feed := self._feeds.get(run_id)) and (latest := self._latest):
+            feed.wanted = latest.report
+            self.flush()
+            self._thread.wait()
+
+    def before_fork(self) -> None:
+        """On the program's thread. SQLite keeps its locks' state in memory, so a child that is forked
+        during our transaction would find the database locked for ever."""
+        self._forking.add(get_ident())
+        for _ in range(int(BRIEF_WAIT_SECONDS / _FORK_LOOK_SECONDS)):
+            if not self._delays_forks:
+                return
+            time.sleep(_FORK_LOOK_SECONDS)
+        self._delays_forks = False  # it is stuck, and the next forks need not wait for it too
+
+    def after_fork(self) -> None:
+        self._forking.discard(get_ident())
+
+    def _when_idle(self) -> float | None:
+        if self._is_released:
+            return None
+        if not any(feed.is_behind for feed in self._feeds.values()):
+            return LONGEST_PAUSE_SECONDS
+        if monotonic() >= self._next_round_at:
+            self._send_all(is_last=False)
+        return max(self._next_round_at - monotonic(), 0.0)
+
+    def _send_all(self, is_last: bool) -> None:
+        """The newest run comes first, since the exit may not wait for the others."""
+        behind = [feed for feed in reversed(self._feeds.values()) if feed.is_behind]
+        if not behind:
+            return
+        began, self._is_answering = monotonic(), False
+        arrived = [self._attempt(feed.run, partial(feed.send, is_last)) for feed in behind]
+        self._is_answering = all(arrived)
+        self._is_quick = all(arrived) and real_seconds(monotonic() - began) < BRIEF_WAIT_SECONDS
+        longer = min(2 * self._pause_seconds, LONGEST_PAUSE_SECONDS)
+        self._pause_seconds = PAUSE_SECONDS if any(arrived) else longer
+        self._next_round_at = monotonic() + self._pause_seconds
+        self._on_delivery()
+
+    def _attempt(self, run: TrackerRun, job: Callable[[], object]) -> bool:
+        self._delays_forks = run.has_local_locks
+        while self._delays_forks and self._forking:
+            self._delays_forks = False
+            sleep(_FORK_LOOK_SECONDS)
+            self._delays_forks = True
+        try:
+            job()
+        except Exception as error:  # noqa: BLE001 - a tracker's failure is no fault of ours
+            self.warn(f"({reason_of(error)})")
+            return False
+        finally:
+            self._delays_forks = False
+        return True
+
+    def warn(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned, title = True, TRACKER_TITLES[self.tracker]
+            say(
+                logging.WARNING,
+                plain(f"leakwatch: cannot send to {title} {why}. Training goes on."),
+            )
