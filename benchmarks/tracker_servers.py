@@ -1,7 +1,9 @@
 """Real trackers that stay on this host, and what they have stored. The tests use these too."""
 
 import contextlib
+import gzip
 import json
+import re
 import socket
 import sqlite3
 import struct
@@ -9,6 +11,7 @@ import threading
 import time
 import urllib.request
 from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from benchmarks import trial
@@ -84,7 +87,9 @@ def mlflow_runs(database):
     """By their names, read from the tables, which spares the import of MLflow."""
     runs = {}
     with contextlib.closing(sqlite3.connect(database, timeout=60)) as tables:
-        for run_id, name, status in tables.execute("SELECT run_uuid, name, status FROM runs").fetchall():
+        for run_id, name, status in tables.execute(
+            "SELECT run_uuid, name, status FROM runs"
+        ).fetchall():
             metrics = defaultdict(list)
             query = "SELECT key, step, value FROM metrics WHERE run_uuid = ? ORDER BY timestamp"
             for key, step, value in tables.execute(query, [run_id]):
@@ -98,7 +103,9 @@ def mlflow_runs(database):
 
 def wandb_runs(folder):
     """The offline runs there, by their ids."""
-    return {log.stem.removeprefix("run-"): _wandb_run(log) for log in folder.glob("offline-*/*.wandb")}
+    return {
+        log.stem.removeprefix("run-"): _wandb_run(log) for log in folder.glob("offline-*/*.wandb")
+    }
 
 
 def _wandb_run(log):
@@ -138,3 +145,74 @@ def _records(data):
         if kind in (1, 4) and at <= len(data):  # a whole record, or the last piece of one
             yield Record.FromString(pieces)
             pieces = b""
+
+
+class MockWandb(ThreadingHTTPServer):
+    """Gives W&B's online client the least that it needs, and keeps what it is sent."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _WandbHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.variables = {
+            "WANDB_MODE": "online",
+            "WANDB_BASE_URL": self.url,
+            "WANDB_API_KEY": "k" * 40,
+        }
+        self.queries, self.streamed, self.files = (
+            [],
+            [],
+            {},
+        )  # each query is a name and its variables
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def answer(self, query, variables):
+        self.queries.append((re.search(r"\w+(?=\s*[({])", query)[0], variables))
+        name = variables.get("name") or variables.get("run") or "run"
+        project = {"name": "project", "entity": {"name": "team"}}
+        run = {
+            "id": "stored",
+            "name": name,
+            "displayName": name,
+            "project": project,
+            "config": "{}",
+        }
+        run |= {"state": "crashed", "summaryMetrics": '{"loss": 1}', "fileCount": 1}
+        files = [
+            {"id": it, "name": it, "uploadUrl": f"{self.url}/files/{it}"}
+            for it in variables.get("files") or variables.get("fileNames") or ()
+        ]
+        run["files"] = {"edges": [{"node": it} for it in files], "pageInfo": {"hasNextPage": False}}
+        return {
+            "viewer": {"id": "user", "entity": "team", "username": "user", "teams": {"edges": []}},
+            "upsertBucket": {"bucket": run, "inserted": True},
+            "project": {"run": run},
+            "createRunFiles": {"runID": "stored", "uploadHeaders": [], "files": files},
+        }
+
+
+class _WandbHandler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self._body())
+        if self.path.endswith("/graphql"):
+            self._reply({"data": self.server.answer(body["query"], body.get("variables") or {})})
+        else:
+            self.server.streamed.append(body)
+            self._reply({})
+
+    def do_PUT(self):
+        self.server.files[self.path.removeprefix("/files/")] = self._body()
+        self._reply({})
+
+    def _body(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        return gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+
+    def _reply(self, answer):
+        body = json.dumps(answer).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

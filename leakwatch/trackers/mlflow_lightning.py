@@ -10,7 +10,9 @@ from leakwatch.trackers.client import loaded
 
 
 def _logger_classes() -> set[type]:
-    return {kind for it in MLFLOW_LOGGER_MODULES if isinstance(kind := loaded(it, "MLFlowLogger"), type)}
+    return {
+        kind for it in MLFLOW_LOGGER_MODULES if isinstance(kind := loaded(it, "MLFlowLogger"), type)
+    }
 
 
 def is_mlflow_logger(logger: object) -> bool:

@@ -1,5 +1,6 @@
 """`send_to` with the real clients. Each program answers many questions, since they are slow to load."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,8 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.tracker_servers import ON_THIS_HOST, Proxy, mlflow_runs, mlflow_server, wandb_runs
-from tests.programs import PATIENCE, run, start, write
+from benchmarks.tracker_servers import (
+    ON_THIS_HOST,
+    MockWandb,
+    Proxy,
+    mlflow_runs,
+    mlflow_server,
+    wandb_runs,
+)
+from tests.programs import PATIENCE, ROOT, run, start, write
 
 pytestmark = [pytest.mark.xdist_group("trackers"), pytest.mark.fast_clock]
 
@@ -126,11 +134,14 @@ def test_wandb_rows_and_steps_are_those_of_a_bare_run_and_a_leak_has_one_alert()
             trial(style, style, 0.05)
         with wandb.init(id="leaking") as run:
             is_confirmed = lambda: "confirmed" in [it.confidence for it in watch.report.findings]
-            leak_until(lambda: is_confirmed() and reported_leak(), watch.step)
+            leak_until(lambda: is_confirmed() and reported_leak(), lambda: [watch.step(), watch.end_cycle()])
         run = wandb.init(id="unfinished")
         wait_until(lambda: is_noted("unfinished"))
     """
-    program = run(script(source))
+    # Otherwise W&B imports TensorFlow, to patch its writer too.
+    program = run(
+        script(source), PYTHONPATH=f"{ROOT}/tests/quick_imports", HIDDEN_PACKAGES="tensorflow torch"
+    )
     runs = wandb_runs(Path("wandb"))
     assert len(runs) == 14 and "cannot send" not in program.output
     for style in ("counted", "stepped", "sparse", "silent", "beside", "synced"):
@@ -233,6 +244,42 @@ def test_leakwatch_run_sends_the_post_mortem_and_keeps_the_password_to_itself(se
     assert not any(b"letmein" in each for each in stored if b"View run" not in each)
 
 
+def test_a_worker_sends_to_an_online_wandb_run_without_ending_or_resuming_it():
+    source = """
+    import multiprocessing, leakwatch, wandb
+    def work():
+        leak_until(reported_leak)
+        time.sleep(600)
+
+    with leakwatch.LeakWatch() as watch, wandb.init(id="online"):
+        multiprocessing.get_context("fork").Process(target=work).start()
+        wait_until(watch.step)
+    """
+
+    def sent(name):
+        return [variables for each, variables in mock.queries if each.lower() == name]
+
+    with (
+        MockWandb() as mock,
+        start(script(source), LEAKWATCH_SEND_TO="wandb", **mock.variables) as program,
+    ):
+        wait_until(lambda: b"kept" in mock.files.get("leakwatch/diagnosis.txt", b""))
+        os.kill(program.process.pid, signal.SIGKILL)
+        program.process.wait()
+        wait_until(
+            lambda: (
+                b"killed" in mock.files["leakwatch/diagnosis.txt"] or "did not" in program.output
+            )
+        )
+        mock.shutdown()
+    assert len(sent("notifyscriptablerunalert")) == 1, program.output
+    summary = json.loads(sent("upsertbucket")[-1]["summaryMetrics"])
+    assert summary["loss"] == 1 and "killed" in summary[DIAGNOSIS]
+    assert {it.get("name") for it in sent("upsertbucket")} <= {"online", None}
+    assert not any(it.get("state") for it in sent("upsertbucket"))
+    assert not any(it.get("complete") for it in mock.streamed)
+
+
 def test_the_next_run_sends_the_post_mortem_and_an_outage_loses_nothing(server, proxy):
     source = """
     import leakwatch, mlflow
@@ -264,8 +311,33 @@ def test_the_next_run_sends_the_post_mortem_and_an_outage_loses_nothing(server, 
         program.finish()  # while the server has yet to answer
     runs = mlflow_runs(server[1])
     assert runs["earlier"]["status"] == "RUNNING" and before["tags"].get(VERDICT) != "leak"
-    assert len(runs["later"]["metrics"]["leakwatch/rss"]) > len(before["metrics"]["leakwatch/rss"]) + 3
+    assert (
+        len(runs["later"]["metrics"]["leakwatch/rss"]) > len(before["metrics"]["leakwatch/rss"]) + 3
+    )
     assert program.output.count("cannot send to MLflow") == 1
+
+
+def test_attach_sends_to_the_run_and_leaves_no_hook():
+    source = """
+    import wandb
+    with wandb.init(id="attached") as run:
+        hooks = lambda: (len(run._teardown_hooks), sorted(vars(run)))
+        before = hooks()
+        print("opened", flush=True)
+        while not pathlib.Path("left").exists():
+            run.log({"loss": 1})
+            time.sleep(0.05)
+        assert hooks() == before
+    """
+    with start(script(source)) as program:
+        program.wait_for_output("opened")
+        command = ("-m", "leakwatch", "attach", "--send-to", "wandb", "--seconds", 20)
+        attach = run(Path(str(program.process.pid)), launcher=command, folder="attach")
+        Path("left").touch()
+        program.finish()
+    attached = wandb_runs(Path("wandb"))["attached"]
+    assert any(row.keys() >= CURVES for row in attached["rows"]), attach.output
+    assert "finished after" in attached["summary"][DIAGNOSIS] and "nothing was" not in attach.output
 
 
 def test_rank_0s_run_gets_the_leak_of_rank_1(database):
@@ -351,5 +423,5 @@ def test_the_frameworks_loggers_get_each_curve_once(database):
     for name, each in offline.items():
         assert {key for row in each["rows"] for key in row if "leakwatch" in key} == CURVES, name
         assert all(programs_part(row).keys() > {"_step"} for row in each["rows"])
-        assert "finished after" in each["summary"][DIAGNOSIS], name
+        assert ("finished after" in each["summary"][DIAGNOSIS]) == (name != "plain"), name
     assert sum("leakwatch/rss" in row for row in offline["sb3"]["rows"]) == 10
