@@ -176,16 +176,23 @@ class MockWandb(ThreadingHTTPServer):
             "project": project,
             "config": "{}",
         }
-        run |= {"state": "crashed", "summaryMetrics": '{"loss": 1}', "fileCount": 1}
+        run |= {
+            "state": "crashed",
+            "summaryMetrics": '{"loss": 1}',
+            "fileCount": 1,
+            "sweepName": None,
+        }
         files = [
             {"id": it, "name": it, "uploadUrl": f"{self.url}/files/{it}"}
             for it in variables.get("files") or variables.get("fileNames") or ()
         ]
         run["files"] = {"edges": [{"node": it} for it in files], "pageInfo": {"hasNextPage": False}}
+        run["files"]["uploadHeaders"] = []
         return {
             "viewer": {"id": "user", "entity": "team", "username": "user", "teams": {"edges": []}},
             "upsertBucket": {"bucket": run, "inserted": True},
             "project": {"run": run},
+            "model": {"bucket": run},  # the older names
             "createRunFiles": {"runID": "stored", "uploadHeaders": [], "files": files},
         }
 

@@ -7,13 +7,19 @@ mlflow ui
 import time
 
 import mlflow
-import numpy as np
+import torch
 
-predictions = []
+model = torch.nn.Linear(256, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+batches = []
 with mlflow.start_run():
     for step in range(3_000):
-        batch = np.random.rand(64, 128)  # leaks
-        predictions.append(batch)  # stores
+        batch = torch.randn(64, 256)  # leaks
+        batches.append(batch)  # stores
+        loss = model(batch).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
         if step % 100 == 0:
-            mlflow.log_metric("loss", batch.mean() / (1 + step), step=step)
+            mlflow.log_metric("loss", loss.item(), step=step)
         time.sleep(0.01)

@@ -168,7 +168,6 @@ class Tracking:
         for sender in self._senders.values():
             sender.flush()
         for sender in self._senders.values():
-            sender.wait()
             sender.release()
         self._keep_notes()
         if self._publisher:

@@ -59,6 +59,10 @@ class TrackerRun(Protocol):
         """Takes our hooks out of the program's objects."""
 
 
+# Runs a job for a run on the thread that sends.
+CallSoon = Callable[[TrackerRun, Callable[[], object]], None]
+
+
 class Client(Protocol):
     """Finds the program's runs. It imports the tracker's library only to send."""
 
@@ -71,7 +75,9 @@ class Client(Protocol):
     def reads_events(self) -> bool:
         """Whether the tracker gets what the program writes for TensorBoard."""
 
-    def join(self, found: Any, before_finish: Callable[[], None]) -> TrackerRun:
+    def join(
+        self, found: Any, before_finish: Callable[[], None], call_soon: CallSoon
+    ) -> TrackerRun:
         """If the run takes nothing once it is finished, `before_finish` is called just before that."""
 
     def release(self) -> None: ...

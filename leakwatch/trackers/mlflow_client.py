@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -38,6 +38,7 @@ _SQLITE = "sqlite:///"
 class Client:
     def __init__(self) -> None:
         self._loggers = LightningLoggers()
+        self._uri_from_variable = os.environ.get("MLFLOW_TRACKING_URI", "")
 
     def before_watch(self) -> None:
         """In a forked child, this makes MLflow forget the runs of the parent."""
@@ -52,7 +53,7 @@ class Client:
         runs = dict.fromkeys(active) | self._loggers.open_runs()
         return {run_id: (run_id, uri) for run_id, uri in runs.items()}
 
-    def join(self, found: tuple[str, str | None], before_finish: Callable[[], None]) -> Run:
+    def join(self, found: tuple[str, str | None], *_: object) -> Run:
         run_id, uri = found
         return Run(run_id, str(uri or loaded("mlflow", "get_tracking_uri")()))
 
@@ -71,9 +72,11 @@ class Client:
         """The address has no password, so this process's own URI is used if it names that server."""
         os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = str(ANSWER_SECONDS)
         os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "1"
-        own = os.environ.get("MLFLOW_TRACKING_URI", "")
+        own = self._uri_from_variable
         is_same = not _local_path(address.server) and without_secrets(own) == address.server
-        Run(address.run, own if is_same else address.server).send_diagnosis(diagnosis)
+        # Older releases take the server for artifacts from the variable, whatever the client has.
+        uri = os.environ["MLFLOW_TRACKING_URI"] = own if is_same else address.server
+        Run(address.run, uri).send_diagnosis(diagnosis)
 
 
 class Run:

@@ -2,52 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from leakwatch.libraries.trackers import MLFLOW_LOGGER_MODULES
 from leakwatch.trackers.client import loaded
+from leakwatch.trackers.method_hooks import MethodHook
 
 
 def _logger_classes() -> set[type]:
-    return {
-        kind for it in MLFLOW_LOGGER_MODULES if isinstance(kind := loaded(it, "MLFlowLogger"), type)
-    }
+    found = (loaded(module, "MLFlowLogger") for module in MLFLOW_LOGGER_MODULES)
+    return {kind for kind in found if isinstance(kind, type)}
 
 
 def is_mlflow_logger(logger: object) -> bool:
     return isinstance(logger, tuple(_logger_classes()))
 
 
-class _NotingDescriptor:
-    """Replaces a method, notes who looks it up, and returns the original."""
-
-    def __init__(self, original: Any, is_inherited: bool, note: Callable[[object], None]) -> None:
-        self.original, self.is_inherited, self._note = original, is_inherited, note
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is not None:
-            self._note(instance)
-        return self.original.__get__(instance, owner)
-
-
 class LightningLoggers:
     def __init__(self) -> None:
         self._uris: dict[str, str | None] = {}  # by the ids of the open runs
-        self._classes: set[type] = set()
-        # The trainer calls the first as each of its calls begins, and the last as it ends.
-        self._notes = {
-            "log_graph": self.note_use,
-            "log_metrics": self.note_use,
-            "finalize": self._note_end,
-        }
+        self._hooks: dict[type, list[MethodHook]] = {}
 
     def open_runs(self) -> dict[str, str | None]:
-        for kind in _logger_classes() - self._classes:
-            self._classes.add(kind)
-            for name, note in self._notes.items():
-                is_inherited = name not in vars(kind)
-                setattr(kind, name, _NotingDescriptor(getattr(kind, name), is_inherited, note))
+        for kind in _logger_classes() - self._hooks.keys():
+            self._hooks[kind] = [
+                MethodHook(kind, "log_graph", self.note_use),  # as each of a trainer's calls begins
+                MethodHook(kind, "log_metrics", self.note_use),
+                MethodHook(kind, "finalize", self._note_end),
+            ]
         return self._uris.copy()
 
     def note_use(self, logger: object) -> None:
@@ -60,8 +40,6 @@ class LightningLoggers:
         self._uris.pop(vars(logger).get("_run_id", ""), None)
 
     def release(self) -> None:
-        while self._classes:
-            kind = self._classes.pop()
-            for name in self._notes:
-                if isinstance(ours := vars(kind).get(name), _NotingDescriptor):
-                    delattr(kind, name) if ours.is_inherited else setattr(kind, name, ours.original)
+        while self._hooks:
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()

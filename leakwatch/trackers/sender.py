@@ -146,7 +146,9 @@ class Sender:
                 self._close(feed)
         for run_id in found:
             if run_id not in feeds:
-                run = self.client.join(found[run_id], partial(self._before_finish, run_id))
+                run = self.client.join(
+                    found[run_id], partial(self._before_finish, run_id), self.submit
+                )
                 # A search's trials each count from 0, while the watch counts on.
                 feeds[run_id] = _Feed(run, (step or 0) if self.has_seen_a_run else 0)
             feeds[run_id].is_open = feeds[run_id].gets_last_word = True
@@ -186,10 +188,11 @@ class Sender:
     def flush(self) -> None:
         self._thread.submit(partial(self._send_all, is_last=True), key="flush")
 
-    def wait(self) -> None:
-        self._thread.wait()
-
     def release(self) -> None:
+        """On the program's thread, after a `flush`."""
+        self._thread.wait()
+        if not self._is_answering:
+            self._warn("(no answer came in time)")
         self._is_released = True
         self.remove_hooks()
         self._thread.sleeper.wake()
@@ -200,7 +203,7 @@ class Sender:
             feed.run.release()
 
     def submit(self, run: TrackerRun, job: Callable[[], object]) -> None:
-        """For other work with that run's server."""
+        """For other work with that run or its server."""
         self._thread.submit(partial(self._attempt, run, job))
 
     def _before_finish(self, run_id: str) -> None:
@@ -255,16 +258,16 @@ class Sender:
         try:
             job()
         except Exception as error:  # noqa: BLE001 - a tracker's failure is no fault of ours
-            self.warn(f"({reason_of(error)})")
+            self._warn(f"({reason_of(error)})")
             return False
         finally:
             self._delays_forks = False
         return True
 
-    def warn(self, why: str) -> None:
+    def _warn(self, why: str) -> None:
         if not self._has_warned:
             self._has_warned, title = True, TRACKER_TITLES[self.tracker]
             say(
                 logging.WARNING,
-                plain(f"leakwatch: cannot send to {title} {why}. Training goes on."),
+                plain(f"leakwatch: cannot send to {title} {why}. The report is not affected."),
             )

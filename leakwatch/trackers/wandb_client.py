@@ -20,11 +20,13 @@ from leakwatch.trackers.client import (
     DIAGNOSIS_KEY,
     VERDICT_KEY,
     Address,
+    CallSoon,
     Diagnosis,
     Point,
     loaded,
     without_secrets,
 )
+from leakwatch.trackers.method_hooks import MethodHook
 
 OFFLINE = "offline"
 # W&B takes 4,096 characters.
@@ -36,7 +38,7 @@ _ADD_ROW = "_partial_history_callback"  # the method through which `log` hands o
 
 class Client:
     def before_watch(self) -> None:
-        """A run knows which process has opened it."""
+        """A run knows which process it belongs to."""
 
     def open_runs(self) -> dict[str, Any]:
         """`wandb.run` is not set for a run that was opened beside another."""
@@ -48,27 +50,30 @@ class Client:
         """Their runs are found like any other."""
 
     def reads_events(self) -> bool:
-        return _is_syncing_events()
+        return bool(_event_writers())
 
-    def join(self, found: Any, before_finish: Callable[[], None]) -> Run:
-        return Run(found, before_finish)
+    def join(self, found: Any, before_finish: Callable[[], None], call_soon: CallSoon) -> Run:
+        return Run(found, before_finish, call_soon)
 
     def release(self) -> None:
         """Only its runs have hooks."""
 
     def send_to_ended(self, address: Address, diagnosis: Diagnosis) -> None:
         os.environ.pop("WANDB_SERVICE", None)  # the dead program's
+        if not address.folder:  # older releases upload to this, whatever `Api` is given
+            os.environ["WANDB_BASE_URL"] = address.server
         _send_to_ended(address, diagnosis)
 
 
-def _is_syncing_events() -> bool:
-    return bool((loaded("wandb", "patched") or {}).get("tensorboard"))
+def _event_writers() -> list[Any]:
+    """The classes and functions that `sync_tensorboard` has replaced."""
+    return [loaded(*each) for each in (loaded("wandb", "patched") or {}).get("tensorboard", ())]
 
 
 def _is_open(run: Any) -> bool:
     state = vars(run)
     # `wandb.init` sets this flag just before it returns, unless the mode is "disabled".
-    is_ready = state.get("_telemetry_obj_active") and state.get("_init_pid") == os.getpid()
+    is_ready = state.get("_telemetry_obj_active") and state.get("_attach_pid") == os.getpid()
     # The exit ends a run without `finish`, by closing the connection.
     connection = getattr(state.get("_wl"), "_connection", None)
     return bool(is_ready) and not (
@@ -79,10 +84,10 @@ def _is_open(run: Any) -> bool:
 class Run:
     has_local_locks = False
 
-    def __init__(self, run: Any, before_finish: Callable[[], None]) -> None:
+    def __init__(self, run: Any, before_finish: Callable[[], None], call_soon: CallSoon) -> None:
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
-        self._run, settings = run, run._settings
+        self._run, self._call_soon, settings = run, call_soon, run._settings
         self._files = Path(settings.files_dir).absolute()
         if settings._offline:
             self.address = Address(WANDB, OFFLINE, settings.run_id, str(self._files))
@@ -91,11 +96,15 @@ class Run:
             self.address = Address(WANDB, without_secrets(settings.base_url), path)
         self._latest: Mapping[str, float] = {}
         self._for_next_row: Mapping[str, float] = {}
-        self._has_missed_rows = False  # whether the last point was still waiting when this one came
+        self._has_missed_point = False  # the last one was still waiting when this one came
+        self._has_seen_events = self._is_handing_over = False
+        self._step = 0
         self._add_row = getattr(run, _ADD_ROW)
         vars(run)[_ADD_ROW] = self._add_row_with_figures
         self._hook = TeardownHook(before_finish, TeardownStage.EARLY)
         run._teardown_hooks.append(self._hook)
+        writers = [it for it in _event_writers() if isinstance(it, type)]
+        self._event_hooks = [MethodHook(it, "add_event", self._before_event) for it in writers]
 
     def _add_row_with_figures(self, row: Mapping[str, Any], *given: Any, **named: Any) -> Any:
         """On the program's thread."""
@@ -103,25 +112,40 @@ class Run:
             self._for_next_row, row = {}, {**figures, **row}
         return self._add_row(row, *given, **named)
 
+    def _before_event(self, writer: object) -> None:
+        """On the program's thread. With `sync_tensorboard`, W&B's own process makes a row of each
+        event a few seconds later, and adds what is waiting there."""
+        self._has_seen_events = True
+        if self._for_next_row and not self._is_handing_over:
+            self._is_handing_over = True
+            self._call_soon(self, self._hand_over_figures)
+
+    def _hand_over_figures(self) -> None:
+        figures, self._for_next_row, self._is_handing_over = self._for_next_row, {}, False
+        if figures and _is_open(self._run):
+            self._run.log(dict(figures), commit=False)
+
     def add_point(self, point: Point) -> None:
-        self._has_missed_rows = bool(self._for_next_row)
+        self._has_missed_point = bool(self._for_next_row)
         self._latest = self._for_next_row = point.figures
 
     def send_points(self, is_last: bool) -> None:
-        """With `sync_tensorboard`, W&B's own process makes the rows, so the figures wait there."""
-        if _is_syncing_events() and self._has_missed_rows and not is_last and _is_open(self._run):
-            figures, self._for_next_row, self._has_missed_rows = self._for_next_row, {}, False
-            if figures:
-                self._run.log(dict(figures), commit=False)
+        """TensorFlow writes its events with no Python code, so only W&B's step shows that they come."""
+        is_unseen = _event_writers() and self._has_missed_point and not self._has_seen_events
+        if is_unseen and not is_last and _is_open(self._run) and not self._run._settings._shared:
+            step_before, self._step = self._step, self._run.step
+            if self._step > step_before:
+                self._hand_over_figures()
 
     def send_diagnosis(self, diagnosis: Diagnosis) -> bool:
         if not _is_open(self._run):
             if self.address.folder:
                 _send_to_ended(self.address, diagnosis)
             return bool(self.address.folder)
-        path = _write_file(self._files, diagnosis)
         self._run.summary.update({**self._latest, **_summary(diagnosis)})
-        self._run.save(str(path), base_path=str(self._files), policy="now")
+        if self._files.is_dir():  # a process that was handed the run may not know its folder
+            path = _write_file(self._files, diagnosis)
+            self._run.save(str(path), base_path=str(self._files), policy="now")
         return True
 
     def send_alert(self, title: str, text: str) -> None:
@@ -134,6 +158,8 @@ class Run:
 
     def release(self) -> None:
         """The list of hooks is replaced, not changed, since `finish` may be going through it."""
+        for hook in self._event_hooks:
+            hook.remove()
         state = vars(self._run)
         if state.get(_ADD_ROW) == self._add_row_with_figures:
             del state[_ADD_ROW]

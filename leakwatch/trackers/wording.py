@@ -10,7 +10,9 @@ from leakwatch.trackers.client import Diagnosis
 
 
 def diagnosis_of(report: Report, status: int | None = None) -> Diagnosis:
-    words = f"leakwatch: {text.circumstances(report, status)}\n{text.diagnosis(report)}\n"
+    # It may be the last that a tracker's run gets, and be read long afterwards.
+    heading = text.circumstances(report, status).replace("running for", "watched for")
+    words = f"leakwatch: {heading}\n{text.diagnosis(report)}\n"
     verdict = "out_of_memory" if report.out_of_memory else report.verdict
     return Diagnosis(verdict, words.encode(errors="backslashreplace").decode())
 

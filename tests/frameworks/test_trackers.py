@@ -123,6 +123,7 @@ def test_wandb_rows_and_steps_are_those_of_a_bare_run_and_a_leak_has_one_alert()
                 time.sleep(pause * (3 if writer else 1))
                 STYLES[style](run, step)
             run.summary["best"] = 1
+            time.sleep(pause and writer and 7)  # W&B reads events every 5 s, and finds no more
             if writer:
                 writer.close()
         wandb.tensorboard.unpatch()
@@ -140,7 +141,9 @@ def test_wandb_rows_and_steps_are_those_of_a_bare_run_and_a_leak_has_one_alert()
     """
     # Otherwise W&B imports TensorFlow, to patch its writer too.
     program = run(
-        script(source), PYTHONPATH=f"{ROOT}/tests/quick_imports", HIDDEN_PACKAGES="tensorflow torch"
+        script(source),
+        PYTHONPATH=f"{ROOT}:{ROOT}/tests/quick_imports",
+        HIDDEN_PACKAGES="tensorflow torch",
     )
     runs = wandb_runs(Path("wandb"))
     assert len(runs) == 14 and "cannot send" not in program.output
@@ -272,6 +275,7 @@ def test_a_worker_sends_to_an_online_wandb_run_without_ending_or_resuming_it():
             )
         )
         mock.shutdown()
+    assert "did not reach" not in program.output
     assert len(sent("notifyscriptablerunalert")) == 1, program.output
     summary = json.loads(sent("upsertbucket")[-1]["summaryMetrics"])
     assert summary["loss"] == 1 and "killed" in summary[DIAGNOSIS]
