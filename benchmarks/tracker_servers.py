@@ -191,6 +191,7 @@ class MockWandb(ThreadingHTTPServer):
         return {
             "viewer": {"id": "user", "entity": "team", "username": "user", "teams": {"edges": []}},
             "upsertBucket": {"bucket": run, "inserted": True},
+            "serverInfo": {"features": []},
             "project": {"run": run},
             "model": {"bucket": run},  # the older names
             "createRunFiles": {"runID": "stored", "uploadHeaders": [], "files": files},

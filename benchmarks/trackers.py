@@ -96,7 +96,7 @@ def _has_curves(folder):
     return "leakwatch/rss" in mlflow_runs(folder / "mlflow.db")["mlflow"]["metrics"]
 
 
-def trackers(seconds=40):
+def trackers(seconds=30):
     """What `send_to` costs training, with a tracker that is healthy, slow, hung or dead."""
     for name, row in ROWS.items():
         case = Case(name, partial(_measure, *name.split(), seconds))

@@ -4,91 +4,35 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from leakwatch.libraries.trackers import TRACKER_TITLES
 from leakwatch.outputs.phrases import plain
-from leakwatch.outputs.tensorboard.writer import GAP_SHARE, LONGEST_GAP_SECONDS
 from leakwatch.report import Report
 from leakwatch.support.background import BackgroundThread, get_ident, sleep
-from leakwatch.support.clock import monotonic, real_seconds, timestamp
+from leakwatch.support.clock import monotonic, real_seconds
 from leakwatch.support.messages import say
-from leakwatch.trackers.client import Point, TrackerRun, client_for, reason_of
+from leakwatch.trackers.client import TrackerRun, client_for, reason_of
+from leakwatch.trackers.feed import Feed
 from leakwatch.trackers.notes import Note
-from leakwatch.trackers.wording import Alerts, diagnosis_of, news_in, trouble_in
+from leakwatch.trackers.waiting import make_request
+from leakwatch.trackers.wording import Alerts, trouble_in
 
 # The pause between two rounds of requests. It doubles after each round that fails.
 PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 120.0
-# A diagnosis with no news is sent again this often, since its rates and forecast change.
-REFRESH_SECONDS = 600.0
 # A watched call's end waits this long at most, and only for a tracker that was as quick the last time.
 # A fork waits as long for a database. The exit and the end of a W&B run wait as they would for a disk.
 BRIEF_WAIT_SECONDS = 1.0
 # So many runs are followed, with the closed ones that have something unsent. The oldest are dropped.
 MOST_RUNS = 16
-MOST_UNSENT_ALERTS = 10
 _FORK_LOOK_SECONDS = 0.002
 
 
 class Latest(NamedTuple):
     report: Report
     figures: Mapping[str, float]  # empty if the framework's own logger takes them to this tracker
-
-
-class _Feed:
-    """One run, and what it has yet to get."""
-
-    def __init__(self, run: TrackerRun, first_step: int) -> None:
-        self.run = run
-        self.is_open = True
-        self.gets_last_word = True  # it is open, or no other has been since it was closed
-        self.wanted: Report | None = None
-        self.sent: Report | None = None
-        self.told = ""
-        self.has_points = False
-        self.alerts: deque[tuple[str, str]] = deque(maxlen=MOST_UNSENT_ALERTS)
-        self._first_step, self._axis = first_step, -1
-        self._opened_at = self._next_point_at = self._refresh_at = monotonic()
-
-    @property
-    def is_behind(self) -> bool:
-        return self.has_points or bool(self.alerts) or self.wanted is not self.sent
-
-    def offer_point(self, figures: Mapping[str, float], step: int | None, is_last: bool) -> None:
-        """Until steps are counted, the points are numbered. The axis never goes back."""
-        now = monotonic()
-        if figures and (is_last or now >= self._next_point_at):
-            gap = min((now - self._opened_at) * GAP_SHARE, LONGEST_GAP_SECONDS)
-            self._next_point_at = now + gap
-            wanted = step - self._first_step if step else self._axis + 1
-            self._axis = max(self._axis, wanted, 0)
-            self.run.add_point(Point(self._axis, timestamp(), figures))
-            self.has_points = True
-
-    def offer_report(self, report: Report, is_last: bool) -> None:
-        is_news = self.wanted is None or news_in(report) != news_in(self.wanted)
-        if is_last or is_news or monotonic() >= self._refresh_at:
-            self.wanted, self._refresh_at = report, monotonic() + REFRESH_SECONDS
-
-    def send(self, is_last: bool) -> None:
-        """What fails stays, and is sent with the next round."""
-        if self.has_points:
-            self.has_points = False
-            try:
-                self.run.send_points(is_last or not self.is_open)
-            except BaseException:
-                self.has_points = True
-                raise
-        while self.alerts:
-            self.run.send_alert(*self.alerts[0])
-            self.alerts.popleft()
-        if (report := self.wanted) and report is not self.sent:
-            if self.run.send_diagnosis(diagnosis_of(report)):
-                self.told = trouble_in(report)
-            self.sent = report
 
 
 class Sender:
@@ -98,7 +42,7 @@ class Sender:
         self.tracker, self.client = tracker, client_for(tracker)
         self.has_seen_a_run = False
         self._on_delivery = on_delivery
-        self._feeds: dict[str, _Feed] = {}  # replaced as a whole, since two threads read it
+        self._feeds: dict[str, Feed] = {}  # replaced as a whole, since two threads read it
         self._latest: Latest | None = None
         self._alerts = Alerts()
         self._pause_seconds, self._next_round_at = PAUSE_SECONDS, 0.0
@@ -132,14 +76,13 @@ class Sender:
         self._thread.submit(lambda: None)  # it stays, or the count of threads would go up and down
 
     def look(self, step: int | None) -> bool:
-        """Notices runs that were opened or closed. True if there are any."""
+        """True if a run has been opened or closed since the last look."""
         found = dict(list(self.client.open_runs().items())[-MOST_RUNS:])
         if found.keys() == {run_id for run_id, feed in self._feeds.items() if feed.is_open}:
             return False
         feeds = self._feeds.copy()
         for run_id, feed in feeds.items():
             if run_id not in found:
-                # Of an outer run and those that were nested in it, the outer one is the last.
                 feed.gets_last_word = feed.is_open and not found
                 if feed.is_open and self._latest:
                     feed.offer_report(self._latest.report, is_last=True)
@@ -150,7 +93,7 @@ class Sender:
                     found[run_id], partial(self._before_finish, run_id), self.submit
                 )
                 # A search's trials each count from 0, while the watch counts on.
-                feeds[run_id] = _Feed(run, (step or 0) if self.has_seen_a_run else 0)
+                feeds[run_id] = Feed(run, (step or 0) if self.has_seen_a_run else 0)
             feeds[run_id].is_open = feeds[run_id].gets_last_word = True
         kept = [(key, it) for key, it in feeds.items() if it.gets_last_word or it.is_behind]
         self._feeds = dict(sorted(kept, key=lambda it: it[1].is_open)[-MOST_RUNS:])
@@ -160,7 +103,7 @@ class Sender:
         return True
 
     @staticmethod
-    def _close(feed: _Feed) -> None:
+    def _close(feed: Feed) -> None:
         feed.is_open = False
         feed.run.release()
 
@@ -256,7 +199,7 @@ class Sender:
             sleep(_FORK_LOOK_SECONDS)
             self._delays_forks = True
         try:
-            job()
+            make_request(job)
         except Exception as error:  # noqa: BLE001 - a tracker's failure is no fault of ours
             self._warn(f"({reason_of(error)})")
             return False

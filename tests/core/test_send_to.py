@@ -161,6 +161,28 @@ def test_a_leak_has_one_alert_however_it_is_explained_and_wherever_it_spreads():
     assert titles(leak(), leak(id=2, holder="other")) == ["leakwatch found a leak (2)"]
 
 
+def test_pythons_allocators_are_not_left_wrapped_while_a_request_hangs():
+    source = """
+    import ctypes, threading, time
+    from leakwatch.support.background import start_thread
+    from leakwatch.trackers.waiting import make_request
+
+    def allocator():
+        ctypes.pythonapi.PyMem_GetAllocator(2, functions := (ctypes.c_void_p * 5)())
+        return list(functions)
+
+    plain, is_asked = allocator(), threading.Event()
+    start_thread(lambda: make_request(lambda: (is_asked.set(), time.sleep(600))))
+    is_asked.wait()
+    for _ in range(2000):
+        if allocator() == plain:
+            print("unwrapped")
+            break
+        time.sleep(0.01)
+    """
+    assert "unwrapped" in run(source).output
+
+
 def test_a_hung_tracker_holds_up_nothing_and_what_is_unsent_is_bounded(monkeypatch):
     answers = threading.Event()
     monkeypatch.setattr(mlflow_client.Run, "send_points", lambda *_: answers.wait())

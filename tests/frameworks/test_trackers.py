@@ -266,6 +266,7 @@ def test_a_worker_sends_to_an_online_wandb_run_without_ending_or_resuming_it():
         MockWandb() as mock,
         start(script(source), LEAKWATCH_SEND_TO="wandb", **mock.variables) as program,
     ):
+        program.until_leak()
         wait_until(lambda: b"kept" in mock.files.get("leakwatch/diagnosis.txt", b""))
         os.kill(program.process.pid, signal.SIGKILL)
         program.process.wait()
