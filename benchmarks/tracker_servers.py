@@ -189,9 +189,16 @@ class MockWandb(ThreadingHTTPServer):
         run["files"] = {"edges": [{"node": it} for it in files], "pageInfo": {"hasNextPage": False}}
         run["files"]["uploadHeaders"] = []
         return {
-            "viewer": {"id": "user", "entity": "team", "username": "user", "teams": {"edges": []}},
+            "viewer": {
+                "id": "user",
+                "entity": "team",
+                "username": "user",
+                "email": "",
+                "teams": {"edges": []},
+            },
             "upsertBucket": {"bucket": run, "inserted": True},
             "serverInfo": {"features": []},
+            **{f"{it}Type": {"fields": []} for it in ("Project", "Run", "File")},
             "project": {"run": run},
             "model": {"bucket": run},  # the older names
             "createRunFiles": {"runID": "stored", "uploadHeaders": [], "files": files},
