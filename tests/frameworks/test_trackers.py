@@ -1,9 +1,12 @@
 """`send_to` with the real clients. Each program answers many questions, since they are slow to load."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
+import sqlite3
+import subprocess
 import sys
 import textwrap
 import time
@@ -61,11 +64,24 @@ def on_this_host(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """Each test gets a copy, since making the tables takes as long as a test."""
+    path = tmp_path_factory.mktemp("mlflow") / "empty.db"
+    source = f"import mlflow; mlflow.MlflowClient('sqlite:///{path}')"
+    subprocess.run(
+        [sys.executable, "-c", source], env=os.environ | ON_THIS_HOST, cwd=path.parent, check=True
+    )
+    with contextlib.closing(sqlite3.connect(path)) as tables, tables:
+        tables.execute("UPDATE experiments SET artifact_location = 'mlflow-artifacts:/0'")
+    return path
+
+
+@pytest.fixture
+def server(empty_database, tmp_path):
+    (folder := tmp_path / "server").mkdir()
+    shutil.copy(empty_database, folder / "mlflow.db")
     with mlflow_server(folder) as port:
-        shutil.copy(folder / "mlflow.db", folder / "empty.db")
         yield port, folder / "mlflow.db"
 
 
@@ -77,9 +93,8 @@ def proxy(server):
 
 
 @pytest.fixture
-def database(server):
-    """A copy, since making the tables takes longer than a test."""
-    shutil.copy(server[1].with_name("empty.db"), "own.db")
+def database(empty_database):
+    shutil.copy(empty_database, "own.db")
     return Path("own.db").absolute()
 
 
@@ -299,6 +314,12 @@ def test_the_next_run_sends_the_post_mortem_and_an_outage_loses_nothing(server, 
     import atexit
     atexit.unregister(mlflow.tracking.fluent._safe_end_run)  # which would wait for the server
     """
+
+    def later_steps():
+        return [
+            step for step, _ in mlflow_runs(server[1])["later"]["metrics"].get("leakwatch/rss", ())
+        ]
+
     variables = {"MLFLOW_TRACKING_URI": proxy.url, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
     with start(script(source), "earlier", **variables) as program:
         program.wait_for_output("opened")
@@ -311,14 +332,14 @@ def test_the_next_run_sends_the_post_mortem_and_an_outage_loses_nothing(server, 
         before = mlflow_runs(server[1])["later"]
         proxy.state = "healthy"
         wait_until(lambda: "kept" in mlflow_runs(server[1])["later"]["file"])
+        wait_until(lambda: len(later_steps()) > len(before["metrics"].get("leakwatch/rss", ())) + 3)
         proxy.state = "hung"
         Path("hung").touch()
         program.finish()  # while the server has yet to answer
     runs = mlflow_runs(server[1])
     assert runs["earlier"]["status"] == "RUNNING" and before["tags"].get(VERDICT) != "leak"
-    assert (
-        len(runs["later"]["metrics"]["leakwatch/rss"]) > len(before["metrics"]["leakwatch/rss"]) + 3
-    )
+    # The steps were made during the outage, so the points on the way up were kept until it was over.
+    assert len(set(later_steps())) > 4
     assert program.output.count("cannot send to MLflow") == 1
 
 
