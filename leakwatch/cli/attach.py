@@ -15,6 +15,7 @@ from leakwatch.cli.common import (
     json_option,
     may_leak,
     read_settings,
+    send_to_option,
     settings_options,
     show,
     stop_option,
@@ -35,6 +36,7 @@ from leakwatch.transports.bucket.staging import name_of
 @fail_on_leak_option
 @stop_option
 @settings_options
+@send_to_option
 @json_option
 def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **given: Any) -> None:
     """Watch the running process PID and its descendants, until Ctrl-C or its end.
@@ -71,4 +73,9 @@ def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **g
         circumstances = text.circumstances(found, run.status)
         show(f"{plain(name_of(folder))}: {circumstances}\n{text.diagnosis(found)}")
     wait_for_upload()
+    if settings.send_to:
+        from leakwatch.cli.sending import finish_sending
+
+        finish_sending(folder, found, settings.send_to, run.status, speaks_for_job=True)
+        wait_for_messages()
     exit_like(int(fail_on_leak and may_leak(found)))
