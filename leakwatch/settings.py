@@ -117,11 +117,6 @@ def size_in_bytes(name: str, value: object) -> int:
     return _parsed(name, _size, value)
 
 
-def send_to_variable() -> tuple[str, ...]:
-    """For a worker, which has no settings of its own."""
-    return _parsed("LEAKWATCH_SEND_TO", _trackers, read_variable("LEAKWATCH_SEND_TO"))
-
-
 def is_on(name: str, value: object) -> bool:
     return _parsed(name, _switch, value)
 

@@ -30,6 +30,7 @@ with contextlib.suppress(ImportError):  # `make check-real-gpu` does without it
     settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"  # saves ten seconds in each of Ray's processes
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["RLLIB_TEST_NO_JAX_IMPORT"] = "1"
 # And in each of pytest's: with this module, TensorBoard does not import TensorFlow.
 sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -24,10 +25,11 @@ from leakwatch.cli.supervisor import exit_like
 from leakwatch.outputs import text
 from leakwatch.outputs.phrases import plain
 from leakwatch.probes import liveness, procfs
-from leakwatch.run.bucket.client import wait_for_upload
+from leakwatch.run.uploader_client import wait_for_upload
 from leakwatch.settings import count_of_seconds
+from leakwatch.support import units
 from leakwatch.support.messages import wait_for_messages
-from leakwatch.transports.bucket.staging import name_of
+from leakwatch.transports.staging import name_of
 
 
 @click.command()
@@ -53,7 +55,7 @@ def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **g
         settings = read_settings(given)
     if not settings.enabled:
         raise Failure("LEAKWATCH_ENABLED has switched the watch off")
-    if liveness.identity_of(pid) is None:
+    if (identity := liveness.identity_of(pid)) is None:
         is_hidden = psutil.pid_exists(pid) and procfs.read_exit_status(pid) is None
         raise Failure(
             f"process {pid} is hidden from this user" if is_hidden else f"there is no process {pid}"
@@ -71,7 +73,12 @@ def attach(pid: int, seconds: str | None, fail_on_leak: bool, as_json: bool, **g
         click.echo(found.to_json())
     else:
         circumstances = text.circumstances(found, run.status)
-        show(f"{plain(name_of(folder))}: {circumstances}\n{text.diagnosis(found)}")
+        if liveness.exists(identity) and found.state == "finished":
+            watched = units.duration((found.updated or 0) - (found.started or 0))
+            circumstances = f"watched for {watched}, and the job goes on"
+        # The account of its memory was shown at the start, and is older than the findings.
+        diagnosis = text.diagnosis(replace(found, usage=()))
+        show(f"{plain(name_of(folder))}: {circumstances}\n{diagnosis}")
     wait_for_upload()
     if settings.send_to:
         from leakwatch.cli.sending import finish_sending

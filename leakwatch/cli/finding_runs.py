@@ -18,8 +18,9 @@ from leakwatch.report import Report
 from leakwatch.run.post_mortem import as_it_stands
 from leakwatch.settings import place_named
 from leakwatch.support.buckets import Bucket
-from leakwatch.transports.bucket.staging import RUN_PREFIX
+from leakwatch.support.masking.errors import reason_of
 from leakwatch.transports.spool import published_folder
+from leakwatch.transports.staging import RUN_PREFIX
 
 MOST_DEPTH = 3
 
@@ -49,8 +50,7 @@ def stored_run(given: str) -> Iterator[StoredRun]:
 
 
 def _from_bucket(bucket: Bucket, copy: Path) -> StoredRun:
-    from leakwatch.run.bucket.reading import find_in_bucket, read_run  # these need fsspec
-    from leakwatch.transports.bucket.files import reason_of
+    from leakwatch.run.bucket.reading import find_in_bucket, read_run  # it needs fsspec
 
     try:
         files, run = find_in_bucket(bucket)

@@ -15,7 +15,7 @@ from leakwatch.outputs.phrases import plain
 from leakwatch.outputs.usage_now import RunAccounts, usage_now
 from leakwatch.report import Report
 from leakwatch.run.asking import Asker
-from leakwatch.transports.bucket.staging import name_of
+from leakwatch.transports.staging import name_of
 
 
 @click.command()

@@ -19,7 +19,7 @@ from leakwatch.outputs import text
 from leakwatch.outputs.report_file import read_report
 from leakwatch.probes import liveness, ranks
 from leakwatch.report import Report
-from leakwatch.run.bucket.client import local_folder, wait_for_upload
+from leakwatch.run.uploader_client import local_folder, wait_for_upload
 from leakwatch.settings import Settings
 from leakwatch.startup.command import Command
 from leakwatch.support import background

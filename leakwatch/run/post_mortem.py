@@ -19,7 +19,6 @@ from leakwatch.report import OutOfMemory, Report
 from leakwatch.run.deaths import ended_by
 from leakwatch.run.killed_run import with_true_state
 from leakwatch.run.subfolders import ALL_RANKS, Subfolders
-from leakwatch.settings import send_to_variable
 from leakwatch.support.messages import say, wait_for_messages
 from leakwatch.transports import spool
 
@@ -95,12 +94,8 @@ def tell_of_main_process(spool_path: str) -> None:
     """Prints the post-mortem of a main process that has died. Of its workers, only the first does."""
     pid, folder = liveness.local_pid(spool.owner_of(spool_path)), spool.claim_folder(spool_path)
     if pid and folder:
-        last, is_news = close_run(folder, status := procfs.read_exit_status(pid))
+        last, is_news = close_run(folder, procfs.read_exit_status(pid))
         spool.remove(spool_path)
         if last and is_news and last.out_of_memory:
             say(logging.ERROR, usage_text.post_mortem(last.out_of_memory))
             wait_for_messages()
-        if send_to := send_to_variable():
-            from leakwatch.run.last_diagnosis import send_last_diagnosis
-
-            send_last_diagnosis(folder, send_to, status)

@@ -30,7 +30,6 @@ from leakwatch.probes.ranks import Rank
 from leakwatch.process import saved_blocks
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
-from leakwatch.run.bucket.client import local_folder, pass_on_messages
 from leakwatch.run.folder import (
     Folder,
     default_path,
@@ -42,14 +41,15 @@ from leakwatch.run.folder import (
 from leakwatch.run.job import Job, JobLock
 from leakwatch.run.post_mortem import tell_of_earlier_run
 from leakwatch.run.subfolders import PROGRAM, RANK
+from leakwatch.run.uploader_client import local_folder, pass_on_messages
 from leakwatch.support.background import BackgroundThread
 from leakwatch.support.boundary import Boundary
 from leakwatch.support.buckets import Bucket
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.messages import say
-from leakwatch.transports.bucket.staging import name_of
 from leakwatch.transports.flight_files import FlightKeeper, lead_workers_to, remove_flight
 from leakwatch.transports.requests import read_request, remove_request
+from leakwatch.transports.staging import name_of
 
 # A program of a shell script's that ends sooner than this, with nothing to say, leaves no folder.
 BRIEF_SECONDS = 0.9

@@ -20,6 +20,7 @@ from leakwatch.run import post_mortem
 from leakwatch.run.last_diagnosis import tell_if_no_run, undelivered
 from leakwatch.run.member import Member
 from leakwatch.run.publisher import Publisher
+from leakwatch.run.uploader_client import send_if_killed
 from leakwatch.support.budget import Budget
 from leakwatch.support.extras import install_command
 from leakwatch.support.forks import register_at_fork
@@ -27,6 +28,7 @@ from leakwatch.support.messages import say
 from leakwatch.trackers.client import TrackerRun, client_for
 from leakwatch.trackers.notes import read_notes, write_notes
 from leakwatch.trackers.sender import Latest, Sender
+from leakwatch.transports import routes
 
 # Reading a job's report holds the GIL, so a large job's is read less often.
 READ_SHARE, READ_BURST_SECONDS = 0.005, 0.5
@@ -152,6 +154,9 @@ class Tracking:
         if notes != stored and (self._active or all(it.identity == identity for it in stored)):
             with contextlib.suppress(OSError):  # the report's own write will tell of that
                 write_notes(folder, notes)
+                # `leakwatch run` and `attach` outlive the program themselves.
+                if self._publisher and not (startup.is_under_run() or routes.is_guest()):
+                    send_if_killed(self._publisher.whole_path, self._senders)
 
     def _tell_if_no_run(self, sender: Sender, rank: int | None, last: Report) -> None:
         """Whoever speaks for the job says it, since any of its processes may have had the run."""

@@ -14,7 +14,6 @@ VERDICT_KEY, DIAGNOSIS_KEY = "leakwatch/verdict", "leakwatch/diagnosis"
 DIAGNOSIS_FILE = "leakwatch/diagnosis.txt"
 # Once a run's process has died, the tracker has this long to answer each request.
 ANSWER_SECONDS = 5
-LONGEST_REASON = 200
 
 
 class Point(NamedTuple):
@@ -102,9 +101,3 @@ def loaded(module: str, name: str) -> Any:
 def without_secrets(url: str) -> str:
     """Drops the user, the password and the query. A password may have any character in it."""
     return masked(re.sub(r"://.*@", "://", url, flags=re.DOTALL).partition("?")[0])
-
-
-def reason_of(error: BaseException) -> str:
-    """A client's error may quote its URL."""
-    first_line = f"{type(error).__name__}: {error}".partition("\n")[0]
-    return masked(re.sub(r"(?<=://).*@|\?\S+", "", first_line))[:LONGEST_REASON]

@@ -13,8 +13,9 @@ from leakwatch.outputs.phrases import plain
 from leakwatch.report import Report
 from leakwatch.support.background import BackgroundThread, get_ident, sleep
 from leakwatch.support.clock import monotonic, real_seconds
+from leakwatch.support.masking.errors import reason_of
 from leakwatch.support.messages import say
-from leakwatch.trackers.client import TrackerRun, client_for, reason_of
+from leakwatch.trackers.client import TrackerRun, client_for
 from leakwatch.trackers.feed import Feed
 from leakwatch.trackers.notes import Note
 from leakwatch.trackers.waiting import make_request

@@ -17,7 +17,8 @@ from pathlib import Path
 from leakwatch import startup
 from leakwatch.model.codec import from_plain, to_plain
 from leakwatch.support.extras import install_command
-from leakwatch.trackers.client import Address, Diagnosis, client_for, reason_of
+from leakwatch.support.masking.errors import reason_of
+from leakwatch.trackers.client import Address, Diagnosis, client_for
 
 # The clients give up sooner. This leaves time to import them from a slow disk.
 LONGEST_SECONDS = 60

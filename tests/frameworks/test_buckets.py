@@ -20,7 +20,7 @@ from leakwatch.run.bucket import mirror
 from leakwatch.run.bucket.mirror import Mirror
 from leakwatch.support import clock
 from leakwatch.support.buckets import Bucket
-from leakwatch.transports.bucket.staging import Destination
+from leakwatch.transports.staging import Destination
 from tests.buckets import bucket, minio  # noqa: F401
 from tests.core.test_launching import needs_namespaces
 from tests.core.test_liveness import CONTAINER, TRAINS, executing
@@ -142,7 +142,7 @@ def test_training_goes_on_through_an_outage_and_a_death_within_it_is_uploaded(bu
 def test_a_bucket_that_refuses_is_named_with_the_reason_and_the_files_are_kept(bucket):
     source = """
         import glob, os, time, leakwatch
-        from leakwatch.run.bucket import client
+        from leakwatch.run import uploader_client as client
         client.EXIT_SECONDS = 0.1
         with leakwatch.LeakWatch():
             while not glob.glob(f"{os.environ['TMPDIR']}/leakwatch-upload-*/messages/*"):

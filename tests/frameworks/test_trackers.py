@@ -262,15 +262,11 @@ def test_leakwatch_run_sends_the_post_mortem_and_keeps_the_password_to_itself(se
     assert not any(b"letmein" in each for each in stored if b"View run" not in each)
 
 
-def test_a_worker_sends_to_an_online_wandb_run_without_ending_or_resuming_it():
+def test_a_lone_process_that_is_killed_gets_its_post_mortem_into_an_online_wandb_run():
     source = """
-    import multiprocessing, leakwatch, wandb
-    def work():
-        leak_until(reported_leak)
-        time.sleep(600)
-
-    with leakwatch.LeakWatch() as watch, wandb.init(id="online"):
-        multiprocessing.get_context("fork").Process(target=work).start()
+    import leakwatch, wandb
+    with leakwatch.LeakWatch(send_to="wandb") as watch, wandb.init(id="online"):
+        leak_until(reported_leak, watch.step)
         wait_until(watch.step)
     """
 
@@ -279,19 +275,14 @@ def test_a_worker_sends_to_an_online_wandb_run_without_ending_or_resuming_it():
 
     with (
         MockWandb() as mock,
-        start(script(source), LEAKWATCH_SEND_TO="wandb", **mock.variables) as program,
+        start(script(source), **mock.variables) as program,
     ):
         program.until_leak()
         wait_until(lambda: b"kept" in mock.files.get("leakwatch/diagnosis.txt", b""))
         os.kill(program.process.pid, signal.SIGKILL)
         program.process.wait()
-        wait_until(
-            lambda: (
-                b"killed" in mock.files["leakwatch/diagnosis.txt"] or "did not" in program.output
-            )
-        )
+        wait_until(lambda: b"killed" in mock.files["leakwatch/diagnosis.txt"])
         mock.shutdown()
-    assert "did not reach" not in program.output
     assert len(sent("notifyscriptablerunalert")) == 1, program.output
     summary = json.loads(sent("upsertbucket")[-1]["summaryMetrics"])
     assert summary["loss"] == 1 and "killed" in summary[DIAGNOSIS]

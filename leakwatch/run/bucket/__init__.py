@@ -1,1 +1,1 @@
-"""Runs whose `log_dir` is a bucket: the uploader, its clients, and reading a run back."""
+"""Runs whose `log_dir` is a bucket: copying them there, and reading them back. This needs fsspec."""

@@ -22,9 +22,9 @@ from leakwatch.probes.recorder import with_sources
 from leakwatch.run.bucket.reading import is_run_file, with_other_hosts
 from leakwatch.support.clock import monotonic
 from leakwatch.support.files import read_plain
-from leakwatch.transports.bucket.files import BucketFiles
-from leakwatch.transports.bucket.staging import Destination
+from leakwatch.transports.bucket_files import BucketFiles
 from leakwatch.transports.flight_files import FLIGHT_FOLDER, RUN_USAGE, highest_in
+from leakwatch.transports.staging import Destination
 
 # What has changed is uploaded this often. A run that is not heard of for a minute counts as killed.
 CALM_SECONDS = 10.0

@@ -22,9 +22,9 @@ from leakwatch.run.subfolders import ALL_RANKS, PROGRAM, RANK
 from leakwatch.support import units
 from leakwatch.support.buckets import Bucket
 from leakwatch.support.clock import timestamp
-from leakwatch.transports.bucket.files import BucketFiles
-from leakwatch.transports.bucket.staging import RUN_PREFIX
+from leakwatch.transports.bucket_files import BucketFiles
 from leakwatch.transports.flight_files import FLIGHT_FOLDER
+from leakwatch.transports.staging import RUN_PREFIX
 
 MOST_DEPTH = 3
 # Each listing is a request, and a bucket may hold a data set of a million folders.

@@ -1,4 +1,4 @@
-"""What a watched process does for a bucket: it starts the uploader, and waits for it at the exit."""
+"""The watched process's side of the uploader: it starts it, gives it work, and waits for it at the exit."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from leakwatch import startup
@@ -18,7 +19,7 @@ from leakwatch.probes import liveness
 from leakwatch.probes.ranks import Rank
 from leakwatch.support.buckets import Bucket
 from leakwatch.support.messages import say, wait_for_messages
-from leakwatch.transports.bucket.staging import Staging
+from leakwatch.transports.staging import Staging, Tracked
 
 # A pod ends with its first process, so the exit waits this long at most for the last upload.
 EXIT_SECONDS = 10.0
@@ -31,7 +32,7 @@ if os.fork():
     os._exit(0)
 os.closerange(3, os.sysconf("SC_OPEN_MAX"))
 sys.path[:] = filter(None, sys.path + sys.argv[2:])
-from leakwatch.run.bucket.uploader import main
+from leakwatch.run.uploader import main
 main(sys.argv[1])
 """
 
@@ -40,13 +41,20 @@ _areas: dict[int, Staging] = {}  # by pid, since a forked child has not joined i
 
 def local_folder(place: Path | Bucket, rank: Rank | None) -> Path:
     """Where to write what is meant for this place."""
-    if isinstance(place, Path):
-        return place
+    return place if isinstance(place, Path) else _own_area(rank).folder_for(place)
+
+
+def send_if_killed(folder: Path, send_to: Iterable[str]) -> None:
+    """Has the post-mortem of the run in this folder sent to its trackers, should this process die."""
+    _own_area(None).add_tracked(Tracked(str(folder), liveness.own_identity(), list(send_to)))
+
+
+def _own_area(rank: Rank | None) -> Staging:
     if os.getpid() not in _areas:
         area = Staging.join(rank.launch if rank else liveness.own_identity())
         _start_uploader(area)
         _areas[os.getpid()] = area
-    return _areas[os.getpid()].folder_for(place)
+    return _areas[os.getpid()]
 
 
 def _start_uploader(area: Staging) -> None:
@@ -79,7 +87,7 @@ def pass_on_messages(folder: Path) -> None:
 
 @atexit.register  # before any watch's own handler, and so run after it
 def wait_for_upload() -> None:
-    if (area := _areas.pop(os.getpid(), None)) is None:
+    if (area := _areas.pop(os.getpid(), None)) is None or not area.folders():
         return
     with contextlib.suppress(OSError):  # the program has cleared the temporary folder
         request = area.request_upload()

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import fsspec
 
 from leakwatch.support.buckets import Bucket
-from leakwatch.support.masking import masked
 
 MOST_AT_ONCE = 8
 
@@ -71,7 +70,3 @@ class BucketFiles:
             list(pool.map(action, names))
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def reason_of(error: BaseException) -> str:
-    return " ".join(masked(f"{type(error).__name__}: {error}").split())

@@ -6,6 +6,7 @@ not upload during the very call that keeps the GIL while it takes the last of th
 
     NAME/         the run's folder for one URL
     NAME.json     that URL, and the subfolder of it that is this run's own
+    NAME.send     a run whose trackers are to get its post-mortem, if it dies
     clients/      a file for each process that uses the area; the uploader ends after the last
     requests/     a file for each client that waits, removed once all has been uploaded
     messages/     what the uploader has to say, for a client to print
@@ -37,6 +38,14 @@ _PREFIX = "leakwatch-upload-"
 class Destination(NamedTuple):
     bucket: Bucket
     subfolder: str  # these sort by the time at which their runs began
+
+
+class Tracked(NamedTuple):
+    """A run with `send_to`. Its folder may be anywhere."""
+
+    folder: str
+    identity: str
+    send_to: list[str]
 
 
 class Staging:
@@ -95,6 +104,14 @@ class Staging:
         name = folder.relative_to(self.path).parts[0]
         url, subfolder = json.loads(read_plain(self.path / f"{name}.json"))
         return Destination(Bucket(url), subfolder)
+
+    def add_tracked(self, run: Tracked) -> None:
+        """It replaces the process's earlier one, which has ended."""
+        write_bytes(draft := self.path / f"{run.identity}.draft", json.dumps(run).encode())
+        draft.rename(self.path / f"{run.identity}.send")
+
+    def tracked(self) -> list[Tracked]:
+        return [Tracked(*json.loads(read_plain(each))) for each in self.path.glob("*.send")]
 
     def close_if_unused(self) -> bool:
         """Whether the last client has ended. From then on, no other can join."""

@@ -1,32 +1,37 @@
 """The uploader: a process that copies a staging area to its buckets, and outlives the runs in it.
+If one of them dies, it writes the post-mortem, and sends that to the bucket and the trackers.
 
 It has no console. What it has to say, a client prints.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import logging
+import math
 import os
 import signal
-import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from leakwatch.outputs.phrases import plain
-from leakwatch.outputs.report_file import REPORT, read_report
+from leakwatch.outputs.report_file import read_report
 from leakwatch.probes import liveness
-from leakwatch.run.bucket.mirror import Mirror
-from leakwatch.run.bucket.reading import read_run, uploaded_runs
-from leakwatch.run.post_mortem import close_run, news_of_earlier_run
+from leakwatch.run.last_diagnosis import send_last_diagnosis
+from leakwatch.run.post_mortem import close_run
 from leakwatch.support.clock import monotonic, real_seconds
+from leakwatch.support.masking.errors import reason_of
 from leakwatch.transports import spool
-from leakwatch.transports.bucket.files import reason_of
-from leakwatch.transports.bucket.staging import Staging
+from leakwatch.transports.staging import Staging, Tracked
+
+if TYPE_CHECKING:
+    from leakwatch.run.bucket.mirror import Mirror
 
 # It looks for changes this often, as long as that takes no more than this share of a core.
 # After an upload it looks again at once, since memory may be rising fast.
-LOOK_SECONDS, LOOK_SHARE = 0.1, 0.005
+LOOK_SECONDS, LOOK_SHARE, LONGEST_LOOK_SECONDS = 0.1, 0.005, 1.0
 RETRY_SECONDS = 2.0
 # After the last run has ended, it waits this long for a bucket that is down.
 LINGER_SECONDS = 600.0
@@ -69,7 +74,8 @@ class Uploader:
                 each.unlink()
             if not has_uploaded:
                 self._look_at_earlier_runs()
-                time.sleep(min(max(LOOK_SECONDS, look_seconds / LOOK_SHARE), 10 * LOOK_SECONDS))
+                wait = max(LOOK_SECONDS, look_seconds / LOOK_SHARE) if self._mirrors else math.inf
+                time.sleep(min(wait, LONGEST_LOOK_SECONDS))
         self._finish()
 
     def _finish(self) -> None:
@@ -81,6 +87,8 @@ class Uploader:
             close_run(folder)
         deadline = monotonic() + LINGER_SECONDS
         self._update(is_wanted=True)
+        for run in self._area.tracked():
+            _close_and_send(run)
         while self._failing:
             if monotonic() > deadline or signal.SIGTERM in signal.sigpending():
                 return  # the files stay where the user was told that they are
@@ -91,6 +99,8 @@ class Uploader:
     def _update(self, is_wanted: bool) -> bool:
         """Whether anything was uploaded."""
         for folder in self._area.folders() - self._mirrors.keys():
+            from leakwatch.run.bucket.mirror import Mirror  # only a bucket needs fsspec
+
             self._mirrors[folder] = Mirror(folder, self._area.destination(folder))
             self._earlier_run_due[folder] = 0.0
         self._failing, has_uploaded = False, False
@@ -116,25 +126,31 @@ class Uploader:
         """A pod is restarted sooner than its silence shows that it died, so there is a second look."""
         for folder, due in list(self._earlier_run_due.items()):
             if monotonic() >= due:
+                from leakwatch.run.bucket.earlier_run import tell_of_run_before
+
+                mirror = self._mirrors[folder]
                 del self._earlier_run_due[folder]
-                if not self._tell_of_earlier_run(self._mirrors[folder]) and not due:
+                if not due:
                     self._earlier_run_due[folder] = monotonic() + liveness.SILENT_SECONDS
-
-    def _tell_of_earlier_run(self, mirror: Mirror) -> bool:
-        """Says why the run before this one died. False if that run seems to be still going."""
-        files, own = mirror.files, mirror.destination.subfolder
-        try:
-            with tempfile.TemporaryDirectory(dir=self._area.path) as scratch:
-                for run in [each for each in uploaded_runs(files) if each < own][-1:]:
-                    last = read_run(files, run, Path(scratch))
-                    if last.state == "killed" and not read_report(Path(scratch)).has_ended:
-                        self._area.post(*news_of_earlier_run(str(files.bucket / run), last))
-                        files.write(f"{run}/{REPORT}", last.to_json().encode())
-                    return last.has_ended
-        except Exception:  # noqa: BLE001 - it may have left no report, or may not be ours to read
-            return False
-        return True
+                # That run may have left no report, or may not be ours to read.
+                with contextlib.suppress(Exception):
+                    if tell_of_run_before(mirror.destination.subfolder, mirror.files, self._area):
+                        self._earlier_run_due.pop(folder, None)
 
 
-def _says_running(folder: Path) -> bool:
-    return (folder / REPORT).exists() and not read_report(folder).has_ended
+def _says_running(folder: Path, identity: str | None = None) -> bool:
+    """With an `identity`, only if that process is a part of it: a new run may have the folder."""
+    with contextlib.suppress(OSError, ValueError):
+        last = read_report(folder)
+        return not last.has_ended and identity in (None, *(it.identity for it in last.processes))
+    return False
+
+
+def _close_and_send(run: Tracked) -> None:
+    """A job has ended only once its other ranks have."""
+    folder, deadline = Path(run.folder), monotonic() + 2 * liveness.SILENT_SECONDS
+    while _says_running(folder, run.identity) and monotonic() < deadline:
+        time.sleep(real_seconds(WORKERS_SECONDS))
+        if _says_running(folder, run.identity):
+            close_run(folder)
+    send_last_diagnosis(folder, run.send_to)

@@ -1,1 +1,0 @@
-"""How a run's files travel to a bucket: through a local folder, which another process uploads."""
