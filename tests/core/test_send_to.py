@@ -13,8 +13,9 @@ from benchmarks.made_up import leak, process_report
 from leakwatch.outputs.report_file import write_report
 from leakwatch.run import last_diagnosis
 from leakwatch.settings import Settings
+from leakwatch.support.masking.errors import reason_of
 from leakwatch.trackers import NOTES, mlflow_client, sender, wandb_client
-from leakwatch.trackers.client import Address, Diagnosis, Point, reason_of
+from leakwatch.trackers.client import Address, Diagnosis, Point
 from leakwatch.trackers.notes import Note, read_notes, write_notes
 from leakwatch.trackers.wording import Alerts
 from tests.programs import run
