@@ -193,6 +193,8 @@ class Process:
     silent: bool = False  # its watch has stopped reporting
     rising: bool = False  # its memory still grows, and no finding says where that ends
     gained_bytes: int | None = None  # how far its floor has risen since its first step
+    level_bytes: int | None = None  # its usual anonymous memory in the later half of its watch
+    most_workers: int | None = None  # that it has had at once, of those that multiprocessing starts
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -270,6 +272,7 @@ class Use:
     kind: UseKind | None = None  # for memory that is none of the program's own data
     detail: str | None = None  # what its holder is, such as "a list of 2,000,000 str"
     pieces: tuple[Piece, ...] = ()  # the largest things in its holder
+    assigned_at: Site | None = None  # found in the source, for a holder that has no sites
     # The rest is for a GPU.
     modules: tuple[tuple[str, int], ...] = ()  # the largest makers of activations, with their bytes
     leaked: int | None = None  # the part that earlier steps left
@@ -301,6 +304,19 @@ class StepMoment:
 
 
 @dataclass(frozen=True)
+class Breakdown:
+    """What a process had on the host at its peak, in the parts that two runs are compared by."""
+
+    lines: tuple[Site, ...] = ()  # the largest first, each with its innermost frame
+    mapped_bytes: int = 0  # libraries' code and other files, which the kernel can take back
+    shared_bytes: int = 0
+    inherited_bytes: int = 0  # the anonymous memory that it was forked with
+    older_bytes: int = 0  # what it had before the watch, beyond that
+    imported_bytes: int = 0  # what imports have allocated during the watch
+    leakwatch_bytes: int = 0  # its tables and stacks
+
+
+@dataclass(frozen=True)
 class Peak:
     """A process's high-water mark. It has uses if it stands well above the process's floor."""
 
@@ -314,9 +330,15 @@ class Peak:
     time: float | None = None  # Unix time; None if it came before the watch
     uses: tuple[Use, ...] = ()
     with_leakwatch: int | None = None  # the kernel's higher mark, if a look at the heap set that
+    breakdown: Breakdown | None = None  # on the host
     through_step: tuple[StepMoment, ...] = ()  # on a GPU, the step that had this peak
     # On a GPU, equal stretches of the run: each one's first step, and the least and the most in it.
     through_run: tuple[tuple[int, int, int], ...] = ()
+
+    @property
+    def own_bytes(self) -> int:
+        """Without what the process was forked with."""
+        return self.bytes - (self.breakdown.inherited_bytes if self.breakdown else 0)
 
 
 @dataclass(frozen=True)

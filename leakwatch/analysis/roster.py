@@ -8,10 +8,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
+from leakwatch.model.readings import MIB
 from leakwatch.report import Finding, Forecast, OutOfMemory, Peak, Process, Report, Usage
 
 MOST_WITH_FINDINGS = 64
 MOST_WITHOUT = 32
+# Workers that do the same work differ by less than this.
+ALIKE_BYTES = 4 * MIB
 
 _OnNode = TypeVar("_OnNode", Finding, Forecast, OutOfMemory, Peak, Process, Usage)
 _OfProcess = TypeVar("_OfProcess", Finding, OutOfMemory)
@@ -85,9 +88,13 @@ def ended(snapshot: Report) -> Report:
     )
 
 
+def _own_peak(snapshot: Report) -> int:
+    return max((each.own_bytes for each in snapshot.peaks if not each.device), default=0)
+
+
 class Departed:
     """The last snapshots of processes that have ended. Only the latest of each name is kept, so that
-    workers that are replaced each epoch do not pile up."""
+    workers that are replaced each epoch do not pile up, unless an earlier one had a higher peak."""
 
     def __init__(self) -> None:
         self._with_findings: dict[object, Report] = {}
@@ -99,7 +106,9 @@ class Departed:
             (self._with_findings, MOST_WITH_FINDINGS) if places else (self._without, MOST_WITHOUT)
         )
         key = (snapshot.processes[0].name, places)
-        kept.pop(key, None)
+        earlier = kept.pop(key, None)
+        if earlier and not places and _own_peak(earlier) > _own_peak(snapshot) + ALIKE_BYTES:
+            snapshot = earlier
         hosts = tuple(replace(each, limit=None, object_store_bytes=None) for each in snapshot.nodes)
         kept[key] = replace(
             ended(snapshot), state="finished", nodes=hosts if snapshot.started else ()

@@ -62,6 +62,7 @@ class Record:
     # What leakwatch's tables, copies and stacks take, if the record says so.
     leakwatch_resident_bytes: int | None = None
     leakwatch_address_space_bytes: int | None = None
+    name: str = ""  # of the process, as the kernel shows it
 
 
 class Holding(NamedTuple):

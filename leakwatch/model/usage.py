@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from leakwatch.report import Use
@@ -55,3 +55,5 @@ class HeapRows:
     garbage_bytes: int = 0
     library_bytes: int = 0  # of all the small things that libraries keep
     free_bytes: int | None = None  # of malloc's, if its blocks were searched
+    # By holder: each name from the root on, with its type.
+    paths: Mapping[str, tuple[tuple[str, str], ...]] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from leakwatch.libraries import LIBRARIES
@@ -19,7 +19,7 @@ MOST_FILES, MOST_STORES = 300, 2
 def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
     """`frames` come from the stacks that allocate its memory. Stores nearest to those come first."""
     near = [frame for frame in frames if code.is_users(frame.file)]
-    files, (name, owner, keys) = _users_files(near), _variable(holder)
+    files, (name, owner, keys) = users_files(near), variable_of(holder.path)
 
     def remoteness(store: Frame) -> tuple[bool, float]:
         text = code.text_near(store.file, store.line).replace('"', "'")
@@ -35,7 +35,7 @@ def with_owner(holder: Holder, frames: Iterable[Frame]) -> Holder:
     )
 
 
-def _users_files(frames: Iterable[Frame]) -> list[str]:
+def users_files(frames: Iterable[Frame]) -> list[str]:
     """Those of the frames come first."""
     loaded = (file for _, file in native.list_modules(sys.modules)) if AVAILABLE else ()
     files = [*(frame.file for frame in frames), *(it for it in loaded if it.endswith(".py"))]
@@ -47,19 +47,19 @@ def find_users_lines(frames: Iterable[Frame]) -> dict[str, Site]:
     imported = (library for library in LIBRARIES if library.package in sys.modules)
     patterns = {cause.users_code for library in imported for cause in library.causes} - {""}
     found: dict[str, Site] = {}
-    for file in _users_files(frames) if patterns else ():
+    for file in users_files(frames) if patterns else ():
         for pattern, line in statements.lines_matching(patterns - found.keys(), file):
             found[pattern] = origin_at(file, line, "stores").site
     return found
 
 
-def _variable(holder: Holder) -> tuple[str, str | None, list[str]]:
+def variable_of(path: Sequence[tuple[str, str]]) -> tuple[str, str | None, list[str]]:
     """The last name on a holder's path, the class or function that has it, and the keys after it."""
-    named = [at for at, (label, _) in enumerate(holder.path) if label.startswith(".")]
+    named = [at for at, (label, _) in enumerate(path) if label.startswith(".")]
     if not named:
         return "", None, []
-    (label, _), (above, kind) = holder.path[named[-1]], holder.path[named[-1] - 1]
-    keys = [key for key, _ in holder.path[named[-1] :] if key.startswith("['")]
+    (label, _), (above, kind) = path[named[-1]], path[named[-1] - 1]
+    keys = [key for key, _ in path[named[-1] :] if key.startswith("['")]
     unnamed = dict.fromkeys(("function", "type", "generator", "coroutine", "async_generator"), "")
     owners = {"frame": above.removesuffix("()"), "module": None, "dict": None, **unnamed}
     return label.rpartition(".")[2], owners.get(kind, kind), keys

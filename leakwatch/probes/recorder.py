@@ -99,6 +99,7 @@ def parse_record(text: bytes, script: str | None = None) -> Record:
         generation=stored["generation"],
         leakwatch_resident_bytes=stored.get("own_resident"),
         leakwatch_address_space_bytes=stored.get("own_address_space"),
+        name=stored.get("name", ""),
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -171,6 +171,38 @@ def modules_handed(file: str, line: int) -> list[tuple[int, str]]:
     return list(dict.fromkeys((at, module) for at, module in calls if module))
 
 
+def lines_assigning(name: str, owner: str | None, texts: Mapping[str, str]) -> list[Frame]:
+    """The statements that give a variable or an attribute a value. `owner` is as in `lines_storing`,
+    and `texts` are the files to search."""
+    bases: dict[str, set[str]] = {}
+    for text in texts.values():
+        _note_bases(text, bases)
+    owner = owner and owner.rpartition(".")[2]
+    frames = (
+        Frame(file, statement.lineno, scope.name)
+        for file in texts
+        for statement, scope in _read(file).statements
+        for target, value in _assignments(statement)
+        if _last_name(target) == name and not _is_none(value)
+        if _is_variable_of(target, scope, owner, bases)
+    )
+    return list(dict.fromkeys(frames))
+
+
+def _is_variable_of(
+    target: ast.expr, scope: _Scope, owner: str | None, bases: dict[str, set[str]]
+) -> bool:
+    if isinstance(target, ast.Attribute):
+        return _is_self(target.value) and scope.class_name() in _ancestry(owner or "", bases)
+    home = scope.home_of(_last_name(target))
+    return (home.name if home.parent else None) == owner
+
+
+def _note_bases(text: str, bases: dict[str, set[str]]) -> None:
+    for match in _CLASS.finditer(f"\n{text}"):
+        bases.setdefault(match[1], set()).update(re.findall(r"\w+", match[2] or ""))
+
+
 def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Frame]:
     """The statements that add to a container. `owner` is its class or function, None for a
     global, and empty if it is not known."""
@@ -179,8 +211,7 @@ def lines_storing(name: str, owner: str | None, files: Iterable[str]) -> list[Fr
     for file in dict.fromkeys(files):
         was_cached = file in linecache.cache
         text = "".join(linecache.getlines(file))
-        for match in _CLASS.finditer(f"\n{text}"):
-            bases.setdefault(match[1], set()).update(re.findall(r"\w+", match[2] or ""))
+        _note_bases(text, bases)
         if name in text and re.search(rf"\b{re.escape(name)}\b", text):
             mentioning.append(file)
         elif not was_cached:

@@ -10,6 +10,8 @@ import weakref
 from itertools import count
 from typing import Any
 
+from leakwatch.probes import worker_count
+
 ROLE = "loader worker"
 PROCESS_NAME = "pt_data_worker"  # as the kernel shows it
 # The loader's frame is no further than this below the call that forks, or that pickles the worker.
@@ -23,6 +25,7 @@ _numbered: dict[int, tuple[weakref.ref[Any], type]] = {}
 
 def number_the_worker_being_started() -> int:
     global data_set_number
+    worker_count.note_if_one_is_starting()
     loader = _starting_loader()
     if loader is not None:
         data_set, sampler = vars(loader).get("dataset"), type(vars(loader).get("sampler"))

@@ -13,6 +13,7 @@ from leakwatch.analysis.oom.peaks import CLOSE, briefly
 from leakwatch.model.device_memory import Block, Caller, DeviceTotals, Failure
 from leakwatch.model.device_peak import HeapLook
 from leakwatch.model.heap import HeapCopy
+from leakwatch.probes.assignments import Assignments
 from leakwatch.probes.devices import cuda_peak
 from leakwatch.probes.devices.cuda_blocks import TABLE
 from leakwatch.probes.heap.copy import copy_heap
@@ -52,6 +53,7 @@ class PeakExplainer:
         self._look, self._explained = HeapLook(), _Explained()
         self.version = (0, 0)  # of the peak that has been explained
         self._last_seen_bytes = 0
+        self._assignments = Assignments()
 
     def explain(self, device: Device, totals: DeviceTotals, cannot_wait: bool) -> None:
         """Does nothing unless the peak is new, or more of its step has passed."""
@@ -81,7 +83,8 @@ class PeakExplainer:
         )
         state = replay.at_peak(state, self._look)
         parts = parts_of(state)
-        uses = tuple(map(briefly, uses_of(state, parts, (), {})))
+        paths = {name: it.path for name, it in self._look.owners.holders.items()}
+        uses = self._assignments.added_to([*map(briefly, uses_of(state, parts, (), {}))], paths)
         self._explained = _Explained(
             step.peak_bytes, uses, replay.moments(state, parts, self._look)
         )

@@ -18,6 +18,7 @@ from leakwatch.model.heap import HeapCopy
 from leakwatch.model.usage import HeapRows, NativeWeights
 from leakwatch.probes import pointers, recorder, regions
 from leakwatch.probes.allocators import is_malloc_glibcs, read_small_objects
+from leakwatch.probes.assignments import Assignments
 from leakwatch.probes.heap.copy import LONGEST_PAUSE_SECONDS, copy_heap
 from leakwatch.probes.pages import PageTable
 from leakwatch.process.heights import PAUSE_SECONDS
@@ -40,6 +41,7 @@ class HostLook:
         """Unless it `is_thorough`, it has only the user's Python objects, at a fraction of the cost."""
         self.unpaused_seconds = 0.0  # of work during which the program went on
         self._counts_inherited, self._most_bytes = counts_inherited, most_bytes
+        self._is_thorough = is_thorough
         self._scans_native = is_thorough and is_malloc_glibcs()
         self._record, self._regions = recorder.record_now(), regions.read_regions(os.getpid())
         self._small_objects = read_small_objects()[0] if self._scans_native else None
@@ -77,6 +79,8 @@ class HostLook:
         found = account_of(heap, background, holes)
         if freed := scaled_to_fit(self._freed_meanwhile, found.uses[-1].bytes):
             found = account_of(replace(heap, uses=[*heap.uses, *freed]), background, holes)
+        if not self._is_thorough:  # a view that stays open would repeat the search
+            found = replace(found, uses=Assignments().added_to(found.uses, heap.paths))
         return replace(found, note=note)
 
     def _rows(self, copy: HeapCopy) -> tuple[HeapRows, bool]:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.roster import relabel
+from leakwatch.analysis.usage.level import level_of
 from leakwatch.model.readings import MIB, LineStat, Moment, Reading
-from leakwatch.probes import procfs, recorder, vitals
+from leakwatch.probes import procfs, recorder, vitals, worker_count
 from leakwatch.probes.allocators import is_malloc_glibcs
 from leakwatch.probes.limitations import LIMITATION_NOTES
 from leakwatch.probes.liveness import own_identity
@@ -241,6 +242,8 @@ class Monitor:
             identity=own_identity(),
             rising=self._is_rising,
             gained_bytes=max(round(judge.history.floor_gain), 0) if judge.history.series else None,
+            level_bytes=level_of(judge.history),
+            most_workers=worker_count.most(),
         )
         current = (*map(self._host.explainer.up_to_date, judge.findings), *self.devices.findings)
         findings = (replace(each, pid=process.pid, process=process.name) for each in current)

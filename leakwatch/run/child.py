@@ -16,6 +16,7 @@ from leakwatch.analysis.leaks.copy_on_write import CopyOnWriteTracker
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.oom.peaks import CLOSE, HighWater
 from leakwatch.analysis.roster import fallen_silent, relabel
+from leakwatch.analysis.usage.level import level_of
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import MIB, Moment, Reading
 from leakwatch.probes import liveness, procfs, torch_loaders, vitals
@@ -33,6 +34,8 @@ from leakwatch.transports.spool import nearest_spool, owner_of
 # reason enough to do that.
 ENTER_AT_BYTES = 1 * MIB
 ENTER_AT_DESCRIPTORS = 8
+# Its flight recorder saves no new peak for less than this.
+NEW_HEIGHT_BYTES = 4 * MIB
 # Its private memory is not read again until it has touched this many pages.
 LEAST_NEW_FAULTS = 512
 # Imports from a network disk on a busy machine can take this long.
@@ -58,6 +61,7 @@ class Child:
         self._rollup_faults, self._anonymous_at_rollup = -LEAST_NEW_FAULTS, 0
         self._copying: CopyOnWriteTracker | None = None
         self._high_water, self._peak_read_at_bytes = HighWater(), 0
+        self._forked_with_bytes = 0
         self._usage = OutsideUsage(self.pid)
 
     @property
@@ -80,6 +84,7 @@ class Child:
         if self.readings <= 2:  # it may have run another program since it was first seen
             with contextlib.suppress(psutil.Error):
                 self._command = _command(self._process)
+            self._forked_with_bytes = self._inherited_at_fork() if procfs.is_forked(self.pid) else 0
         if self.inside:
             self._judge = None
         elif self._judge:
@@ -91,15 +96,15 @@ class Child:
                     self._judge.conclude(suspect, inspection)
         return True
 
-    def read_peak(self, spool: str) -> None:
-        """Reads its flight recorder's file if the kernel shows a higher peak than it has reported."""
+    def read_peak(self, spool: str, has_ended: bool) -> None:
+        """Reads its flight recorder's file if it may have a higher peak than it has reported."""
         told = [
             each.bytes
             for each in (self.inside.peaks if self.inside else ())
             if each.pid == self.pid and not each.device
         ]
         highest = (self.vitals and self.vitals.high_water_bytes) or 0
-        if max(told, default=self._peak_read_at_bytes) < CLOSE * highest:
+        if has_ended or max([*told, self._peak_read_at_bytes]) < highest - NEW_HEIGHT_BYTES:
             self._peak_read_at_bytes = highest
             self._high_water.record = (
                 read_record(spool, self.pid, "peak") or self._high_water.record
@@ -157,8 +162,13 @@ class Child:
         for seen in self._high_water.peak(self.pid, ""):
             if own.with_leakwatch and CLOSE * seen.bytes <= own.with_leakwatch:
                 return told
+            if seen.breakdown and not self._high_water.record:
+                parts = replace(seen.breakdown, inherited_bytes=self._forked_with_bytes)
+                seen = replace(seen, breakdown=own.breakdown or parts)
             is_told = own.bytes >= CLOSE * seen.bytes
             peak = replace(own, bytes=max(own.bytes, seen.bytes)) if is_told else seen
+            if seen.bytes > own.bytes + NEW_HEIGHT_BYTES:
+                peak = replace(peak, breakdown=seen.breakdown)
             return peak, *(each for each in told if each is not own)
         return told
 
@@ -195,6 +205,7 @@ class Child:
             growth_per_second=growth_per_second,
             growing_seconds=growing_seconds,
             rising=self._judge.is_rising,
+            level_bytes=level_of(self._judge.history),
         )
         return Report(findings=tuple(self._judge.findings), processes=(process,))
 

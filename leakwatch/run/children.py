@@ -17,6 +17,7 @@ from leakwatch.probes import liveness
 from leakwatch.process.progress import Progress
 from leakwatch.report import Report
 from leakwatch.run.child import Child
+from leakwatch.run.child_peaks import remove_peak, take_unseen
 from leakwatch.run.descendants import Descendants
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic, timestamp
@@ -28,6 +29,8 @@ from leakwatch.transports.link import Instructions
 SEARCH_SHARE = 0.0005
 PRIVATE_SHARE = 0.001
 READ_SECONDS = 0.7
+# And for the records of workers that nobody saw alive, of which a pool may leave thousands.
+UNSEEN_SHARE = 0.0005
 
 
 class ChildProcesses:
@@ -40,6 +43,7 @@ class ChildProcesses:
         self._ticketed: set[int] = set()
         self._invited: set[int] = set()
         self._search, self._private = Budget(SEARCH_SHARE, 0.1), Budget(PRIVATE_SHARE, 0.15)
+        self._unseen = Budget(UNSEEN_SHARE, 0.15)
         self._began = monotonic()
         self._noted_folder: Path | None = None
         self._published_folder: Path | None = None
@@ -142,6 +146,7 @@ class ChildProcesses:
         children = list(self._children.values())
         self._read([each for each in children if not (each.is_urgent and each.readings)], progress)
         self._read_private(self._moment(progress))
+        self._note_unseen()
         # One that was seen only once, such as a shell command, is not worth a line.
         lasting = [c for c in self._children.values() if c.readings > 1 or c.pid in self._roles]
         if self._spool:
@@ -199,7 +204,15 @@ class ChildProcesses:
                     self._awaiting_private_read.appendleft(self._children[pid])
         self._searched_pids = pids
         if self._spool and pids:
+            self._note_unseen()
             self._spool.keep_only({*self._children, *self._still_needed})
+
+    def _note_unseen(self) -> None:
+        """A short epoch's workers may all come and go between two searches."""
+        if self._spool and self._unseen.is_open:
+            with self._unseen.spending():
+                for snapshot in take_unseen(self._spool.path, self._children):
+                    self._departed.add(snapshot)
 
     def _read(self, children: list[Child], progress: Progress) -> None:
         moment = self._moment(progress)
@@ -208,12 +221,14 @@ class ChildProcesses:
                 child.inside, child.heard_at = news, timestamp()
             is_alive = child.read(moment)
             if self._spool:
-                child.read_peak(self._spool.path)
+                child.read_peak(self._spool.path, has_ended=not is_alive)
             if not is_alive:
                 self._drop(child.pid)
                 role = self._roles.pop(child.pid, None)
                 if child.inside or child.readings > 2 or role:
                     self._departed.add(child.snapshot(role))
+                    if self._spool:
+                        remove_peak(self._spool.path, child.pid)
             elif self._spool and child.pid not in self._invited and child.is_worth_entering:
                 self._invited.add(child.pid)
                 self._spool.invite(child.pid)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.oom.account import account
-from leakwatch.analysis.oom.host_uses import background_of, uses_of_process
+from leakwatch.analysis.oom.host_uses import BUSY_SECONDS, background_of, uses_of_process
 from leakwatch.model.flight import Holdings, ProcessUsage, Record, Recordings
 from leakwatch.model.readings import MIB
-from leakwatch.report import Finding, Peak, Report, Use, Vitals
+from leakwatch.report import Breakdown, Finding, Peak, Report, Use, Vitals
 
 # A peak stands out when it is above the floor by this much, and by this share of the floor.
 LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
@@ -18,6 +18,8 @@ LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
 CLOSE = 0.9
 # Every report has each process's peak, so its stacks are cut short.
 MOST_FRAMES = 3
+# A breakdown leaves out the lines that have less than this share of the peak.
+LEAST_LINE_SHARE = 0.004
 
 
 class HighWater:
@@ -70,7 +72,9 @@ class HighWater:
         """Empty before the first reading."""
         if self._peak is None:
             return ()
-        peak, record = replace(self._peak, pid=pid, process=name), self.record
+        record = self.record
+        breakdown = breakdown_of(self._peak.bytes, record, self._vitals)
+        peak = replace(self._peak, pid=pid, process=name, breakdown=breakdown)
         if record is None or (
             record.rss_bytes < CLOSE * peak.bytes and record.time < self._rose_after
         ):
@@ -94,12 +98,41 @@ def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...
             step = None if report.step is None else record.step
             has_leapt = record.rss_bytes - peak.bytes >= LEAST_HEIGHT_BYTES
             peak = replace(peak, bytes=record.rss_bytes, time=record.time, step=step)
+            vitals = next((it.vitals for it in report.processes if it.pid == peak.pid), None)
+            peak = replace(peak, breakdown=breakdown_of(peak.bytes, record, vitals))
             if peak.uses or has_leapt:
                 own = [each for each in report.findings if each.pid == peak.pid]
-                vitals = next((it.vitals for it in report.processes if it.pid == peak.pid), None)
                 peak = _with_uses(peak, record, vitals, recordings.holdings.get(peak.pid), own)
         peaks.append(peak)
     return tuple(peaks)
+
+
+def breakdown_of(peak_bytes: int, record: Record | None, vitals: Vitals | None) -> Breakdown:
+    """`record` is the highest that there is, and `vitals` the first that were read since the peak."""
+    mapped = (vitals and vitals.file_bytes) or 0
+    if record is None:
+        return Breakdown(mapped_bytes=mapped, shared_bytes=(vitals and vitals.shared_bytes) or 0)
+    # An older block with unwritten pages is a buffer that fills, and did not make a brief peak.
+    lines = [it for it in record.lines if record.time - it.time >= BUSY_SECONDS]
+    busy = replace(record, lines=[it for it in record.lines if it not in lines])
+    lines += _completed(busy, max(peak_bytes - record.rss_bytes, 0)).lines
+    sites = (
+        replace(it.site, bytes=it.resident_bytes, stack=it.site.stack[:1])
+        for it in sorted(lines, key=lambda line: -line.resident_bytes)
+        if it.resident_bytes >= LEAST_LINE_SHARE * peak_bytes
+    )
+    # A record does not tell files from shared memory.
+    both = record.rss_bytes - record.anonymous_bytes
+    mapped = min(mapped or both, both) if record.rss_bytes >= CLOSE * peak_bytes else mapped
+    return Breakdown(
+        tuple(sites),
+        mapped,
+        max(both - mapped, 0),
+        record.inherited_bytes,
+        max(record.older_bytes - record.inherited_bytes, 0),
+        record.imported_bytes,
+        record.leakwatch_resident_bytes or 0,
+    )
 
 
 def _with_uses(

@@ -114,9 +114,10 @@ class UsageSurvey:
 
     def rows(self, roots: Sequence[PathNode], unclaimed: Callable[[int, int], int]) -> HeapRows:
         """`unclaimed` gives the bytes of a block that lie in pages which no object has been given."""
-        uses, mapped = [], []
+        uses, mapped, paths = [], [], {}
         for name, nodes in self._holders(roots):
             size = round(sum(node.contents.bytes for node in nodes))
+            paths[name] = choice.steps_of(nodes[0])
             inside = {address for node in nodes for address in node.samples()}
             use = Use(0, None, name, self._claim(inside, size, name), detail=detail_of(nodes))
             buffers = [
@@ -134,6 +135,7 @@ class UsageSurvey:
             round(self._garbage_bytes),
             max(round(self._library_bytes), 0),
             self.native.free_bytes if self.native else None,
+            paths,
         )
 
     def _holders(self, roots: Sequence[PathNode]) -> Iterator[tuple[str, list[PathNode]]]:

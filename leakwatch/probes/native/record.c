@@ -73,6 +73,14 @@ static void put_origin(Draft *draft, const Sites *sites, uint32_t index) {
     put_text(draft, library ? (Text){library->name, (int32_t)strnlen(library->name, sizeof library->name), 1} : (Text){"", 0, 1});
 }
 
+static void put_name(Draft *draft) {
+    char name[32];
+    long count = read_file("/proc/self/comm", name, sizeof name); /* it ends with a line break */
+    put(draft, "\"name\":");
+    put_text(draft, (Text){name, (int32_t)Py_MAX(count - 1, 0), 1});
+    put(draft, ",");
+}
+
 static void put_sites(Draft *draft, const Sites *sites) {
     uint32_t site_count = sites_count(sites);
     Total all = {0}, *totals = memset(draft->totals, 0, site_count * sizeof *totals);
@@ -144,6 +152,7 @@ bool record_compose(Draft *draft, const Sites *sites, const Situation *situation
         put_origin(draft, sites, refused.site);
         put(draft, "},");
     }
+    put_name(draft);
     put_sites(draft, sites);
     put_frames(draft, sites);
     put(draft, "}");

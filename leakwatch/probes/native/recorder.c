@@ -15,6 +15,9 @@
 #define CALM_SECONDS 0.2
 /* It stays hurried for this many looks, since a block's pages are taken after it is allocated. */
 #define HURRIED_LOOKS 5
+/* A temporary may be written and freed between two such looks. So when the coarse table reaches a new height, the
+ * first wait is this short, and each is half as long again as the last. */
+#define FIRST_SECONDS 0.001
 /* A record is due when the size has changed by this share, and by this much. */
 #define CHANGE_SHARE 0.02
 #define LEAST_CHANGE_BYTES (4 * MIB)
@@ -79,7 +82,7 @@ static struct {
 } places;
 
 static pthread_t thread;
-static bool has_thread, was_forked;
+static bool has_thread;
 static uint32_t borrowers; /* while a look at the heap has memory of its own, a new height is not the program's peak */
 static size_t inherited, older, waking_level;
 static long long last_step; /* of the last record */
@@ -192,14 +195,15 @@ static void *watch(void *number) {
     Column text = {0};
     Sizes recorded = {0};
     size_t highest = 0;
-    double recorded_at = 0, cost = 0, used_share = 0;
+    double recorded_at = 0, cost = 0, used_share = 0, wait = HURRIED_SECONDS;
     uint32_t heard = 0, refusals_saved = 0;
     for (int hurry = 0; LOAD(recording) == (uintptr_t)number; hurry -= hurry > 0) {
         uint32_t alarm = LOAD(alarms), refused = LOAD(refusals);
         bool is_borrowed = LOAD(borrowers);
         Sizes sizes = read_sizes();
         is_borrowed |= LOAD(borrowers);
-        if (alarm != heard || sizes.resident > highest + MIB) hurry = HURRIED_LOOKS;
+        wait = alarm != heard ? FIRST_SECONDS : Py_MIN(1.5 * wait, HURRIED_SECONDS);
+        if (wait < HURRIED_SECONDS || sizes.resident > highest + MIB) hurry = HURRIED_LOOKS;
         heard = alarm;
         highest = Py_MAX(highest, sizes.resident);
         if (sizes.anonymous) STORE(older, Py_MIN(LOAD(older), sizes.anonymous));
@@ -215,7 +219,7 @@ static void *watch(void *number) {
         used_share = maintain_coarse_table(used_share);
         if (has_own_descriptors && LOAD(places.is_folder_new)) locked_folder = lock_folder(locked_folder);
         patch_new_libraries(false);
-        wait_for_change(&alarms, heard, hurry ? HURRIED_SECONDS : CALM_SECONDS);
+        wait_for_change(&alarms, heard, hurry ? wait : CALM_SECONDS);
     }
     column_free(&text);
     thread_end();
@@ -274,7 +278,7 @@ static void start(const char *spool, bool at_once) {
     pthread_mutex_lock(&mutex);
     if (!coarse_table.slots) {
         older = read_sizes().anonymous;
-        inherited = was_forked ? older : 0;
+        inherited = Py_MIN(inherited, older);
         coarse_table.counters.interval = COARSE_INTERVAL;
         refusal.size = 0;
         last_step = -1;
@@ -389,7 +393,7 @@ static void in_child(void) {
     if (is_hook_saving) hooks_draft.text = (Column){0};
     peak_bytes = refusals = borrowers = 0;
     has_thread = is_hook_saving = false;
-    was_forked = true;
+    inherited = read_sizes().anonymous; /* now, since a watch may only begin once it has data of its own */
     reserve_give_up();
     steps = NULL;
     present_step = -1;
