@@ -10,7 +10,13 @@ import click
 from leakwatch.cli.run import run
 
 # Loaded on first use, so that `run` neither waits for their imports nor fails with them.
-_MODULES = {"attach": "attach", "check-env": "check_env", "report": "report", "top": "top"}
+_MODULES = {
+    "attach": "attach",
+    "check-env": "check_env",
+    "compare": "compare",
+    "report": "report",
+    "top": "top",
+}
 
 
 class _Commands(click.Group):

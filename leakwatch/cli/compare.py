@@ -1,0 +1,84 @@
+"""`leakwatch compare`: what changed between two runs, and a gate for CI."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from leakwatch.analysis.compare.comparison import compare as compare_reports
+from leakwatch.cli.common import Failure, show
+from leakwatch.cli.finding_runs import find_run
+from leakwatch.model.comparison import Allowance
+from leakwatch.outputs.comparison_text import Run, comparison_text
+from leakwatch.outputs.report_file import read_report
+from leakwatch.run.post_mortem import as_it_stands
+
+_STATUSES = {"pass": 0, "regression": 1, "incomparable": 2}
+_TITLES = {"pass": "no regression", "regression": "regression", "incomparable": "cannot compare"}
+# "1,000" has a thousands separator, but "1,5" is ambiguous.
+_AMOUNT = re.compile(
+    r"\+?(\d+(?:_\d+)*(?:\.\d*)?|\.\d+|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?)\s*"
+    r"(?:(%|percent)|([kmgt])(i?)(b?)|b|bytes?|(?P<no_unit>))"
+)
+
+
+@click.command()
+@click.argument("before", metavar="A", type=Path)
+@click.argument("after", metavar="B", type=Path)
+@click.option("--fail-over", metavar="5%|200MiB", help="How much a peak may grow.")
+@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
+@click.option("--markdown", is_flag=True, help="Print it for a comment on a pull request.")
+def compare(
+    before: Path, after: Path, fail_over: str | None, as_json: bool, markdown: bool
+) -> None:
+    """Show what changed from the run in the folder A to the later run in B.
+
+    The status is 1 if B has a new leak, ran out of memory, or has a peak that grew by more than
+    --fail-over. It is 2 if the runs cannot be compared.
+    """
+    if as_json and markdown:
+        raise Failure("give either --json or --markdown, not both")
+    allowance = None if fail_over is None else read_allowance(fail_over)
+    runs = _read_run(before), _read_run(after)
+    found = compare_reports(runs[0][1], runs[1][1], allowance)
+    if as_json:
+        click.echo(found.to_json())
+    elif markdown:
+        title = f"### leakwatch: {_TITLES[found.verdict]}"
+        click.echo(f"{title}\n\n{_fenced(comparison_text(found, *runs))}")
+    else:
+        show(comparison_text(found, *runs), err=found.verdict == "incomparable")
+    if found.why_incomparable and (as_json or markdown):  # which may be going to a file
+        raise Failure(f"cannot compare: {found.why_incomparable}")
+    sys.exit(_STATUSES[found.verdict])
+
+
+def _read_run(folder: Path) -> Run:
+    try:
+        folder = find_run(folder)
+        return str(folder), as_it_stands(folder, read_report(folder))
+    except (OSError, ValueError) as error:
+        raise Failure(str(error)) from None
+
+
+def read_allowance(given: str) -> Allowance:
+    """Sizes are read as `memory_limit` is: "200MB" is decimal, and "200M" is binary as in Docker."""
+    match = _AMOUNT.fullmatch(given.strip().strip("'\"").strip().lower())
+    number = float(match[1].replace(",", "")) if match else 0
+    if not match or not number < 2**63 or (match["no_unit"] is not None and number):
+        raise Failure(
+            f"--fail-over must be a percentage such as 5% or a size such as 200MiB, not {given!r}"
+        )
+    _, percent, prefix, binary, byte, _ = match.groups()
+    if percent:
+        return Allowance(share=number / 100)
+    base = 1000 if byte and not binary else 1024
+    return Allowance(bytes=round(number * base ** (1 + "kmgt".index(prefix) if prefix else 0)))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
