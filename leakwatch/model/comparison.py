@@ -19,9 +19,6 @@ class Allowance:
     share: float | None = None
     bytes: int | None = None
 
-    def for_peak_of(self, peak_bytes: int) -> float:
-        return (self.bytes or 0) if self.share is None else self.share * peak_bytes
-
 
 @dataclass(frozen=True)
 class Change:

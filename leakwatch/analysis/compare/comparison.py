@@ -67,9 +67,10 @@ def _name(*pair: Group | None) -> str:
 def _fails(peak: Difference, allowance: Allowance | None) -> bool:
     if allowance is None or peak.growth <= peak.noise:
         return False
-    if peak.share is None:  # a new process has no size to take a share of, and counts in the job's
-        return peak.growth > (allowance.bytes or 0) and bool(peak.device or allowance.share is None)
-    return peak.growth > allowance.for_peak_of(round(peak.growth / peak.share))
+    if allowance.share is None:
+        return peak.growth > (allowance.bytes or 0)
+    # A new process has no size to take a share of. On the host it counts in the whole job's.
+    return bool(peak.device) if peak.share is None else peak.share > allowance.share
 
 
 def _worst_first(it: Difference) -> tuple[bool, bool, bool, int]:
