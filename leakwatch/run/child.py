@@ -22,7 +22,7 @@ from leakwatch.model.readings import MIB, Moment, Reading
 from leakwatch.probes import liveness, procfs, torch_loaders, vitals
 from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.process.recording import new_judge
-from leakwatch.report import Peak, Process, Report, Vitals
+from leakwatch.report import Breakdown, Peak, Process, Report, Vitals
 from leakwatch.run.outside_usage import OutsideUsage
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.masking import masked_source
@@ -162,15 +162,20 @@ class Child:
         for seen in self._high_water.peak(self.pid, ""):
             if own.with_leakwatch and CLOSE * seen.bytes <= own.with_leakwatch:
                 return told
-            if seen.breakdown and not self._high_water.record:
-                parts = replace(seen.breakdown, inherited_bytes=self._forked_with_bytes)
-                seen = replace(seen, breakdown=own.breakdown or parts)
             is_told = own.bytes >= CLOSE * seen.bytes
             peak = replace(own, bytes=max(own.bytes, seen.bytes)) if is_told else seen
-            if seen.bytes > own.bytes + NEW_HEIGHT_BYTES:
-                peak = replace(peak, breakdown=seen.breakdown)
+            if seen.bytes > own.bytes:
+                peak = replace(peak, breakdown=self._breakdown(own, seen))
             return peak, *(each for each in told if each is not own)
         return told
+
+    def _breakdown(self, own: Peak, seen: Peak) -> Breakdown:
+        """Of a peak that we saw, and that is higher than the one that it reported."""
+        parts = seen.breakdown or Breakdown()
+        if self._high_water.record and seen.bytes > own.bytes + NEW_HEIGHT_BYTES:
+            return parts
+        known = own.breakdown or Breakdown(inherited_bytes=self._forked_with_bytes)
+        return replace(known, mapped_bytes=parts.mapped_bytes, shared_bytes=parts.shared_bytes)
 
     def _is_starting_up(self) -> bool:
         """Whether its growth is imports, or a known daemon's capped log. From outside there is no trace."""

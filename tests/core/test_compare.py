@@ -212,6 +212,12 @@ def test_a_tenth_of_a_tiny_helper_is_noise():
     assert not failing(before, after, Allowance(share=0))
 
 
+def test_a_line_is_no_noise_however_large_the_process():
+    before, allowance = report(process(DATA, mib=20_000)), Allowance(bytes=20 * MIB)
+    assert failing(before, report(process(DATA, EXTRA, mib=20_000)), allowance)
+    assert not failing(before, report(process(DATA, mib=20_040)), allowance)
+
+
 def test_the_allowance_decides_and_without_one_no_peak_fails():
     after = report(process(DATA, EXTRA))
     allowances = [Allowance(share=0.09), Allowance(bytes=39 * MIB)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ from leakwatch.model.readings import MIB
 from leakwatch.report import Breakdown, Peak, Usage, Use
 
 # The allocator's holes and the timing of threads move a peak by up to this share, or this much.
-NOISE_SHARE, LEAST_NOISE_BYTES = 0.02, 2 * MIB
+NOISE_SHARE, LEAST_NOISE_BYTES = 0.03, 2 * MIB
+# However large the process, this much is no noise if lines or holders have most of it.
+NAMED_NOISE_BYTES = 16 * MIB
 # A worker that gains less than this leaves no record, and may come and go unseen.
 UNSEEN_BYTES = 8 * MIB
 
@@ -42,7 +45,13 @@ class Height(NamedTuple):
 
 
 def noise_of(size: int) -> int:
+    """`size` is without mapped files."""
     return max(round(NOISE_SHARE * size), LEAST_NOISE_BYTES)
+
+
+def lowered_if_named(noise: int, growth: int, changes: Sequence[Change]) -> int:
+    named = sum(it.growth for it in changes if it.site or (it.holder and not it.kind))
+    return min(noise, NAMED_NOISE_BYTES) if growth and named / growth > 0.5 else noise
 
 
 def heights_of(group: Group | None, other: Group | None) -> list[Height]:
@@ -72,8 +81,9 @@ def _copied_bytes(member: Member) -> int:
 def peak_difference(name: str, old: Height | None, new: Height | None) -> Difference:
     before, after = (it and it.peak.bytes + it.copied_bytes for it in (old, new))
     growth = (new.counted_bytes if new else 0) - (old.counted_bytes if old else 0)
-    noise = noise_of(min(filter(None, (before, after)), default=0))
-    noise = noise if old and new else max(noise, UNSEEN_BYTES)
+    noise = noise_of(min(it.peak.bytes - it.parts.mapped_bytes for it in (old, new) if it))
+    changes = peak_changes(old, new)
+    noise = lowered_if_named(noise if old and new else max(noise, UNSEEN_BYTES), growth, changes)
     # A forked worker that was not seen was as large as its parent.
     base = before or ((after or 0) - growth if new and new.parts.inherited_bytes else 0)
     return Difference(
@@ -84,7 +94,7 @@ def peak_difference(name: str, old: Height | None, new: Height | None) -> Differ
         noise,
         share=growth / base if base else None,
         not_counted=(after or 0) - (before or 0) - growth,
-        changes=worth_listing(peak_changes(old, new), growth, noise) * (abs(growth) > noise),
+        changes=worth_listing(changes, growth, noise) * (abs(growth) > noise),
     )
 
 
@@ -149,7 +159,8 @@ def level_difference(name: str, before: Group, after: Group) -> Difference | Non
     if not (old.process.level_bytes and new.process.level_bytes):
         return None
     growth = _level_bytes(new) - _level_bytes(old)
-    noise = noise_of(min(it.peak.bytes if it.peak else 0 for it in (old, new)))
+    changes = _usage_changes(old, new)
+    noise = lowered_if_named(noise_of(old.process.level_bytes), growth, changes)
     return Difference(
         name,
         old.process.level_bytes,
@@ -158,7 +169,7 @@ def level_difference(name: str, before: Group, after: Group) -> Difference | Non
         noise,
         share=growth / old.process.level_bytes,
         not_counted=new.process.level_bytes - old.process.level_bytes - growth,
-        changes=worth_listing(_usage_changes(old, new), growth, noise) * (abs(growth) > noise),
+        changes=worth_listing(changes, growth, noise) * (abs(growth) > noise),
     )
 
 

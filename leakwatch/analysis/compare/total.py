@@ -14,9 +14,11 @@ from typing import NamedTuple
 from leakwatch.analysis.compare.changes import worth_listing
 from leakwatch.analysis.compare.groups import WORKER, Group, Pair
 from leakwatch.analysis.compare.host import (
+    LEAST_NOISE_BYTES,
     UNSEEN_BYTES,
     Height,
     heights_of,
+    lowered_if_named,
     noise_of,
     peak_changes,
 )
@@ -50,12 +52,15 @@ def total_difference(pairs: Sequence[Pair]) -> Difference | None:
     if is_alone or not all(it.peak.breakdown for it in everyone):
         return None
     (counted_before, whole_before), (counted_after, whole_after) = _sums(olds), _sums(news)
-    growth, noise = counted_after - counted_before, noise_of(whole_before)
+    growth, noise = counted_after - counted_before, 0
     changes = []
     for pair, old, new in zip(pairs, olds, news, strict=True):
         changes += _changes(pair, old, new)
-        if not (old.heights and new.heights):
+        if old.heights and new.heights:
+            noise += LEAST_NOISE_BYTES * min(old.count, new.count)
+        else:
             noise += round(max(it.count * min(it.each_bytes, UNSEEN_BYTES) for it in (old, new)))
+    noise += lowered_if_named(noise_of(counted_before), growth, changes)
     return Difference(
         WHOLE_JOB,
         whole_before,

@@ -112,18 +112,18 @@ def breakdown_of(peak_bytes: int, record: Record | None, vitals: Vitals | None) 
     mapped = (vitals and vitals.file_bytes) or 0
     if record is None:
         return Breakdown(mapped_bytes=mapped, shared_bytes=(vitals and vitals.shared_bytes) or 0)
+    # A record does not tell files from shared memory, and the pages that it missed may be files' too.
+    both, missed = record.rss_bytes - record.anonymous_bytes, max(peak_bytes - record.rss_bytes, 0)
+    mapped = min(mapped or both, both + missed)
     # An older block with unwritten pages is a buffer that fills, and did not make a brief peak.
     lines = [it for it in record.lines if record.time - it.time >= BUSY_SECONDS]
     busy = replace(record, lines=[it for it in record.lines if it not in lines])
-    lines += _completed(busy, max(peak_bytes - record.rss_bytes, 0)).lines
+    lines += _completed(busy, missed - max(mapped - both, 0)).lines
     sites = (
         replace(it.site, bytes=it.resident_bytes, stack=it.site.stack[:1])
         for it in sorted(lines, key=lambda line: -line.resident_bytes)
         if it.resident_bytes >= LEAST_LINE_SHARE * peak_bytes
     )
-    # A record does not tell files from shared memory.
-    both = record.rss_bytes - record.anonymous_bytes
-    mapped = min(mapped or both, both) if record.rss_bytes >= CLOSE * peak_bytes else mapped
     return Breakdown(
         tuple(sites),
         mapped,
