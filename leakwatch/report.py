@@ -307,13 +307,16 @@ class StepMoment:
 class Breakdown:
     """What a process had on the host at its peak, in the parts that two runs are compared by."""
 
-    lines: tuple[Site, ...] = ()  # the largest first, each with its innermost frame
+    lines: tuple[Site, ...] = ()  # the largest first
     mapped_bytes: int = 0  # libraries' code and other files, which the kernel can take back
     shared_bytes: int = 0
     inherited_bytes: int = 0  # the anonymous memory that it was forked with
     older_bytes: int = 0  # what it had before the watch, beyond that
     imported_bytes: int = 0  # what imports have allocated during the watch
     leakwatch_bytes: int = 0  # its tables and stacks
+    sampled: tuple[int, ...] = ()  # the indices of the lines whose bytes are estimates
+    fullest_lines: tuple[Site, ...] = ()  # when the lines had the most, if that was not at the peak
+    holders: tuple[Use, ...] | None = None  # of a worker's older bytes, if it looked for them
 
 
 @dataclass(frozen=True)

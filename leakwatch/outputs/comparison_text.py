@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from leakwatch.model.comparison import Allowance, Change, Comparison, Difference, LeakChange
+from leakwatch.model.comparison import (
+    WHOLE_JOB,
+    Allowance,
+    Change,
+    Comparison,
+    Difference,
+    LeakChange,
+)
 from leakwatch.model.readings import MIB
 from leakwatch.outputs import text
 from leakwatch.outputs.phrases import place, plain
@@ -106,11 +113,18 @@ def _table(title: str, differences: Sequence[Difference]) -> Iterator[str]:
             "none seen" if size is None else _mib(size) for size in (it.before, it.after)
         )
         yield f"{'  ' + _name(it):<{width}}  {before:>11}  {after:>11}  {_outcome(it)}"
-        if number < MOST_EXPLAINED:
+        if number < MOST_EXPLAINED and not any(_is_repeated(it, each) for each in shown[:number]):
             yield from _explanation(it)
     if others := differences[MOST_ROWS:]:
         changed = sum(not it.is_noise for it in others)
         yield f"  and {len(others)} more, of which {changed or 'none'} changed; --json has them all"
+
+
+def _is_repeated(whole: Difference, part: Difference) -> bool:
+    """Whether the whole job's change is just that of one of its processes."""
+    return (
+        whole.process == WHOLE_JOB and bool(whole.changes) and whole.changes[:1] == part.changes[:1]
+    )
 
 
 def _outcome(it: Difference) -> str:
@@ -143,7 +157,7 @@ def _change(change: Change) -> str:
     if site.action == "stores":
         words = words.replace(", from ", ", assigned at ", 1)
     if old is site:
-        words += ", only in A"
+        words += " of A, with nothing in B"
     elif old and place(old) != place(site):
         words += plain(f" (in A, {place(old)})")
     return plain(f"{words}    {site.source or ''}".rstrip())

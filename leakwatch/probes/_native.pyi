@@ -62,6 +62,9 @@ def record_now() -> bytes:
 def record_of_peak(above_bytes: int, /) -> bytes:
     """The record with the highest RSS so far. Empty unless that is above the given one."""
 
+def take_fullest_record() -> bytes:
+    """The record whose sites had the most so far. Empty if that has been taken already."""
+
 def open_high(path: str | PathLike[str], flags: int, /) -> int:
     """Like `os.open`, but with a high descriptor that the program is unlikely to be given next."""
 

@@ -72,6 +72,11 @@ def record_of_peak(above_bytes: int) -> Record | None:
     return parse_record(text) if text else None
 
 
+def take_fullest_record() -> Record | None:
+    text = native.take_fullest_record() if AVAILABLE else b""
+    return parse_record(text) if text else None
+
+
 def parse_record(text: bytes, script: str | None = None) -> Record:
     """`script` is the run's main one, which a worker may know only by value."""
     stored = json.loads(text)

@@ -91,6 +91,8 @@ def _measure(told: Instructions, monitor: Monitor) -> float:
     monitor.set_room(told.room_bytes if told.room_bytes >= 0 else None)
     wait = monitor.tick()
     monitor.read_peak()
+    if routes.far_link is None:  # an actor's lines are recorded from its start
+        monitor.account_for_older()
     monitor.answer(told.request)
     size, usage = monitor.vitals.anonymous_bytes if monitor.vitals else 0, monitor.heights
     if usage.look_if_grown(size, told.look_bytes) and usage.holdings and routes.upwards:

@@ -14,7 +14,7 @@ from leakwatch.probes import recorder
 from leakwatch.probes.heap.copy import copy_heap
 from leakwatch.probes.spare_memory import borrowing, programs_high_water
 from leakwatch.process.holder_search import HolderSearch
-from leakwatch.report import Finding, Peak, Vitals
+from leakwatch.report import Finding, Peak, Use, Vitals
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import timestamp
 from leakwatch.support.extension import AVAILABLE
@@ -91,15 +91,23 @@ class Heights:
     def add(self, step: int | None, vitals: Vitals) -> None:
         water = self._high_water
         water.record = recorder.record_of_peak(self.recorded_peak_bytes) or water.record
+        water.note_fullest(recorder.take_fullest_record())
         self._kernels_mark = vitals.high_water_bytes or 0
         own_mark = programs_high_water(self._kernels_mark)
         water.add(timestamp(), step, replace(vitals, high_water_bytes=own_mark))
 
-    def peaks(self, pid: int, name: str, findings: Sequence[Finding]) -> tuple[Peak, ...]:
+    def peaks(
+        self, pid: int, name: str, findings: Sequence[Finding], older: tuple[Use, ...] | None
+    ) -> tuple[Peak, ...]:
+        """`older` are the holders of what it had before the watch."""
         return tuple(
-            replace(it, with_leakwatch=self._kernels_mark)
-            if it.bytes < CLOSE * self._kernels_mark
-            else it
+            replace(
+                it,
+                with_leakwatch=self._kernels_mark
+                if it.bytes < CLOSE * self._kernels_mark
+                else None,
+                breakdown=it.breakdown and replace(it.breakdown, holders=older),
+            )
             for it in self._high_water.peak(pid, name, self.holdings, findings)
         )
 

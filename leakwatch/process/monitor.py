@@ -257,7 +257,9 @@ class Monitor:
             *self.devices.notes,
             *self._boundary.notes,
         )
-        peaks = self.heights.peaks(process.pid, process.name, judge.findings)
+        peaks = self.heights.peaks(
+            process.pid, process.name, judge.findings, self._accounts.older_holders
+        )
         peaks += tuple(self.devices.peaks(process.pid, process.name))
         usage = self._accounts.entries
         return relabel(
@@ -278,6 +280,9 @@ class Monitor:
 
     def account_if_due(self) -> None:
         self._take_account(self._accounts.look_if_due)
+
+    def account_for_older(self) -> None:
+        self._take_account(self._accounts.look_for_older_holders)
 
     def account_at_end(self) -> None:
         def look(step: int | None, last: Vitals, room: int | None) -> None:

@@ -7,15 +7,16 @@ import sys
 import time
 from dataclasses import replace
 
+from leakwatch.analysis.oom.peaks import LEAST_OLDER_BYTES
 from leakwatch.analysis.usage.host import at_peak, named_bytes
 from leakwatch.model.flight import Record
 from leakwatch.model.readings import MIB
-from leakwatch.probes import procfs
+from leakwatch.probes import procfs, recorder
 from leakwatch.probes.spare_memory import ROOM_SHARE, borrowing
 from leakwatch.process import device_usage
 from leakwatch.process.devices import Devices
 from leakwatch.process.host_usage import HostLook
-from leakwatch.report import Usage, Vitals
+from leakwatch.report import Usage, Use, Vitals
 from leakwatch.support.budget import Budget
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.transports import routes
@@ -34,6 +35,8 @@ BORROWED_SHARE, LEAST_BORROWED_BYTES = 0.1, 16 * MIB
 class ProcessAccounts:
     def __init__(self, devices: Devices) -> None:
         self.entries: tuple[Usage, ...] = ()
+        self.older_holders: tuple[Use, ...] | None = None
+        self._has_looked_for_older = False
         self.request = 0  # the last that was answered
         self._devices, self._began = devices, monotonic()
         self._asked = Budget(ASKED_SHARE, ASKED_BURST_SECONDS)
@@ -51,6 +54,18 @@ class ProcessAccounts:
     def look_if_due(self, step: int | None, vitals: Vitals, room: int | None) -> None:
         if self._has_grown(vitals) and monotonic() - self._began >= UNASKED_AFTER_SECONDS:
             self.entries = self._look_unasked(step, vitals, room) or self.entries
+
+    def look_for_older_holders(self, step: int | None, vitals: Vitals, room: int | None) -> None:
+        """Once, in a worker, which gets no look at its end. What it had before its watch has no lines."""
+        if self._has_looked_for_older:
+            return
+        self._has_looked_for_older, record = True, recorder.record_now()
+        if record and record.older_bytes - record.inherited_bytes >= LEAST_OLDER_BYTES:
+            for host in self._look_unasked(step, vitals, room)[:1]:
+                held = (it for it in host.uses if it.holder and not (it.kind or it.sites))
+                self.older_holders = tuple(
+                    Use(it.bytes, holder=it.holder, assigned_at=it.assigned_at) for it in held
+                )
 
     def look_at_end(
         self, step: int | None, vitals: Vitals, room: int | None, freed: int, peak: Record | None

@@ -46,7 +46,8 @@ _DAEMONS = dict(daemon for library in LIBRARIES for daemon in library.daemons)
 
 
 class Child:
-    def __init__(self, process: psutil.Process) -> None:
+    def __init__(self, process: psutil.Process, is_older: bool = False) -> None:
+        """One that `is_older` than the watch may have data of its own by the time it is first seen."""
         self.pid, self._identity = process.pid, liveness.identity_of(process.pid)
         self.heard_at = math.inf  # not silent until heard from: an idle worker may never answer
         self.inside: Report | None = None  # the latest snapshot from its own watch
@@ -61,7 +62,7 @@ class Child:
         self._rollup_faults, self._anonymous_at_rollup = -LEAST_NEW_FAULTS, 0
         self._copying: CopyOnWriteTracker | None = None
         self._high_water, self._peak_read_at_bytes = HighWater(), 0
-        self._forked_with_bytes = 0
+        self._is_older, self._forked_with_bytes = is_older, 0
         self._usage = OutsideUsage(self.pid)
 
     @property
@@ -84,7 +85,9 @@ class Child:
         if self.readings <= 2:  # it may have run another program since it was first seen
             with contextlib.suppress(psutil.Error):
                 self._command = _command(self._process)
-            self._forked_with_bytes = self._inherited_at_fork() if procfs.is_forked(self.pid) else 0
+            if not (self._is_older and self._rollup):
+                is_forked = procfs.is_forked(self.pid)
+                self._forked_with_bytes = self._inherited_at_fork() if is_forked else 0
         if self.inside:
             self._judge = None
         elif self._judge:
@@ -120,6 +123,8 @@ class Child:
         if self._rollup is None:
             return
         if self._copying is None:
+            if self._is_older:
+                self._forked_with_bytes = self._rollup.inherited_bytes
             # Under `attach` the fork may be days old, and today's sizes tell nothing of it.
             is_recent_fork = self._rollup.inherited_bytes and routes.guest_in is None
             self._copying = CopyOnWriteTracker(self._inherited_at_fork() if is_recent_fork else 0)
@@ -173,7 +178,7 @@ class Child:
         """Of a peak that we saw, and that is higher than the one that it reported."""
         parts = seen.breakdown or Breakdown()
         if self._high_water.record and seen.bytes > own.bytes + NEW_HEIGHT_BYTES:
-            return parts
+            return replace(parts, holders=own.breakdown.holders if own.breakdown else None)
         known = own.breakdown or Breakdown(inherited_bytes=self._forked_with_bytes)
         return replace(known, mapped_bytes=parts.mapped_bytes, shared_bytes=parts.shared_bytes)
 

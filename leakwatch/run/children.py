@@ -49,7 +49,7 @@ class ChildProcesses:
         self._published_folder: Path | None = None
         self._read_at = 0.0
         self._searched_pids: list[int] = []
-        self._has_new_count = False
+        self._has_new_count = self._has_searched = False
         self._reported_by_others: Collection[int | None] = ()
         self._room_bytes, self._look_bytes, self._request = -1, 0, 0
         self._still_needed: Collection[int] = ()
@@ -193,6 +193,7 @@ class ChildProcesses:
             self._spool.withdraw_invitation(pid)
 
     def _adopt(self, pids: list[int]) -> None:
+        is_first, self._has_searched = not self._has_searched, True
         for pid in self._children.keys() & self.descendants.independent:
             self._drop(pid)
         if pids == self._searched_pids:
@@ -200,7 +201,7 @@ class ChildProcesses:
         for pid in pids:
             if pid not in self._children and pid not in self._reported_by_others:
                 with contextlib.suppress(psutil.Error):
-                    self._children[pid] = Child(psutil.Process(pid))
+                    self._children[pid] = Child(psutil.Process(pid), is_first)
                     self._awaiting_private_read.appendleft(self._children[pid])
         self._searched_pids = pids
         if self._spool and pids:

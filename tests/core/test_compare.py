@@ -171,6 +171,14 @@ def test_growth_in_no_line_fails_and_blames_none():
     assert "train.py" not in said
 
 
+@pytest.mark.parametrize(("mib", "is_named"), [(115, False), (140, True)])
+def test_a_line_of_small_blocks_is_named_only_beyond_the_error_of_its_samples(mib, is_named):
+    it, peak = process(replace(DATA, bytes=mib * MIB), mib=440 - mib, imported_bytes=220)
+    after = report((it, replace(peak, breakdown=replace(peak.breakdown, sampled=(0,)))))
+    (change,) = failing(report(process(DATA, imported_bytes=200)), after)["main"].changes
+    assert (bool(change.site), change.kind) == (is_named, None)
+
+
 def test_data_from_before_the_watch_is_named_by_its_holder_and_the_line_that_assigns_it():
     def run(mib, number):
         at = line("images = load()", number=number, action="stores")
@@ -194,6 +202,20 @@ def test_mapped_files_and_leakwatchs_own_memory_do_not_count(grown):
     after = report(process(DATA, **grown))
     assert not failing(report(), after, Allowance(bytes=0))
     assert "not counted" in words(report(), after)
+
+
+def test_a_high_estimate_of_leakwatchs_own_memory_makes_no_regression():
+    assert not failing(report(process(DATA, leakwatch_bytes=30)), report())
+
+
+def test_a_line_is_named_though_the_peak_came_when_it_had_freed_its_blocks():
+    def run(mib):
+        it, peak = process(DATA, mib=300 + mib)
+        fullest = DATA, line("loss = model(batch)", mib, 12)
+        return report((it, replace(peak, breakdown=replace(peak.breakdown, fullest_lines=fullest))))
+
+    (change,) = failing(run(50), run(100))["main"].changes
+    assert (change.site.line, change.growth) == (12, 50 * MIB)
 
 
 def test_shared_memory_counts_but_only_once_in_the_whole_job():
@@ -288,6 +310,13 @@ def test_more_workers_fail_the_whole_job():
     before, after = (with_workers(worker(own=20), at_once=count) for count in (2, 8))
     assert failing(before, after).keys() == {WHOLE_JOB}
     assert "+120 MiB  loader worker: 8 at once, and 2 before" in words(before, after)
+
+
+def test_one_more_forked_worker_costs_the_pages_that_it_copies():
+    it, peak = worker(own=0)
+    seen = replace(it, vitals=replace(it.vitals, private_bytes=12 * MIB)), peak
+    found = failing(with_workers(seen, at_once=4), with_workers(seen, at_once=12))
+    assert found[WHOLE_JOB].growth == 96 * MIB
 
 
 def test_pages_that_workers_copy_from_their_parent_count():

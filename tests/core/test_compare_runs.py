@@ -51,20 +51,22 @@ def test_lines_are_named_that_stay_that_pass_and_that_ran_in_brief_workers():
         def load():
             # B: cache = b"w" * 60 * 2**20; time.sleep(0.3)
             pass
+        def evaluate(scores):
+            time.sleep(0.3)
         def main():
             for _ in range(2):
                 workers = [multiprocessing.get_context("fork").Process(target=load) for _ in "ab"]
                 [it.start() for it in workers], [it.join() for it in workers]
             data = b"d" * 200 * 2**20
             # B: copy = b"c" * 40 * 2**20
-            # B: time.sleep(len(b"t" * 80 * 2**20) and 0.1)
+            # B: evaluate(b"t" * 80 * 2**20)
             time.sleep(0.3)
         main()
     """
     found = run_twice_and_changed(source, launcher=RUN)
     assert named(found, "main") == {
         'copy = b"c" * 40 * 2**20': 40,
-        'time.sleep(len(b"t" * 80 * 2**20) and 0.1)': 80,
+        'evaluate(b"t" * 80 * 2**20)': 80,
     }
     assert named(found, "worker") == {'cache = b"w" * 60 * 2**20; time.sleep(0.3)': 60}
     assert named(found, "the whole job")['cache = b"w" * 60 * 2**20; time.sleep(0.3)'] == 120
@@ -72,22 +74,36 @@ def test_lines_are_named_that_stay_that_pass_and_that_ran_in_brief_workers():
 
 def test_data_from_before_the_watch_is_named_by_the_line_that_assigns_it():
     source = """
+        import multiprocessing, threading, time
         from leakwatch import LeakWatch
+        def serve(is_ready):
+            # B: world = b"w" * 60 * 2**20
+            is_ready.set()
+            threading.Timer(1000, print).start()  # a process with threads is entered
+            while [[] for _ in range(1000)]:
+                time.sleep(0.05)
         class Images:
             def __init__(self):
                 self.pixels = b"p" * 200 * 2**20
         def main():
+            fork = multiprocessing.get_context("fork")
+            fork.Process(target=serve, args=[is_ready := fork.Event()], daemon=True).start()
+            is_ready.wait()
             images = Images()
             # B: labels = b"l" * 40 * 2**20
             with LeakWatch() as watch:
                 for _ in range(10):
                     watch.step()
+                while [it.watched for it in watch.report.processes] != ["inside"] * 2:
+                    time.sleep(0.05)
         main()
     """
     found = run_twice_and_changed(source)
     assert named(found, "main") == {'labels = b"l" * 40 * 2**20': 40}
-    assert found["levels"][0]["changes"][0]["holder"] == "labels (local of main)"
-    (usage,) = json.loads(Path("a/logs/report.json").read_text())["usage"]
+    assert named(found, "worker") == {'world = b"w" * 60 * 2**20': 60}
+    levels = {it["process"]: it for it in found["levels"]}
+    assert levels["main"]["changes"][0]["holder"] == "labels (local of main)"
+    usage = json.loads(Path("a/logs/report.json").read_text())["usage"][0]
     assert usage["uses"][0]["assigned_at"]["source"].startswith("self.pixels =")
 
 

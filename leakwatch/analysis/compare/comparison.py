@@ -78,12 +78,16 @@ def _worst_first(it: Difference) -> tuple[bool, bool, bool, int]:
     return not it.fails, it.is_noise, it.process == WHOLE_JOB, 0 if it.is_noise else -it.growth
 
 
+def _ended_rising(report: Report) -> bool:
+    return report.verdict == "undecided" and any(it.alive and it.rising for it in report.processes)
+
+
 def _notes(before: Report, after: Report) -> Iterator[str]:
     if before == after:
         yield "A and B are the same run."
     if before.step and after.step and before.step != after.step:
         yield f"A made {before.step:,} steps, and B made {after.step:,}."
-    if after.verdict == "undecided" and any(it.alive and it.rising for it in after.processes):
+    if _ended_rising(after) and not _ended_rising(before):
         yield "B's memory was still rising at its end, and it was too short to tell if that is a leak."
     mains = [next((it for it in report.peaks if not it.device), None) for report in (before, after)]
     for name, peak in zip("AB", mains, strict=True):

@@ -12,8 +12,8 @@ from leakwatch.model.comparison import Difference
 from leakwatch.model.readings import MIB
 from leakwatch.report import Peak
 
-# The allocator counts exactly, but hands out a cached block whole if it is up to this much too large.
-NOISE_BYTES = MIB
+# The allocator counts exactly, but hands out a cached block whole if it is a little too large.
+NOISE_SHARE, LEAST_NOISE_BYTES, MOST_NOISE_BYTES = 0.03, MIB // 16, 16 * MIB
 
 _Pair = tuple[Peak | None, Peak | None]
 
@@ -33,17 +33,22 @@ def _highest(group: Group | None) -> dict[str, Peak]:
     return {it.device or "": it for it in sorted(peaks, key=lambda peak: peak.bytes)}
 
 
+def _noise_of(peak_bytes: int) -> int:
+    return min(max(round(NOISE_SHARE * peak_bytes), LEAST_NOISE_BYTES), MOST_NOISE_BYTES)
+
+
 def peak_difference(name: str, old: Peak | None, new: Peak | None) -> Difference:
     peaks = [it for it in (old, new) if it]
     before, after = (it.bytes if it else None for it in (old, new))
     growth = (after or 0) - (before or 0)
+    noise = _noise_of(min(it.bytes for it in peaks))
     is_explained = all(it.uses for it in peaks)
     rows = (rows_of(it.uses) if it and is_explained else [] for it in (old, new))
-    changes = worth_listing(changes_between(*rows), growth, NOISE_BYTES)
+    changes = worth_listing(changes_between(*rows), growth, noise)
     return Difference(
-        *(name, before, after, growth, NOISE_BYTES, "gpu", peaks[-1].device),
+        *(name, before, after, growth, noise, "gpu", peaks[-1].device),
         share=growth / before if before else None,
-        changes=changes * (abs(growth) > NOISE_BYTES),
+        changes=changes * (abs(growth) > noise),
     )
 
 
@@ -52,7 +57,8 @@ def level_difference(name: str, old: Peak | None, new: Peak | None) -> Differenc
         return None
     before, after = _level_bytes(old), _level_bytes(new)
     share = (after - before) / before if before else None
-    return Difference(name, before, after, after - before, NOISE_BYTES, "gpu", new.device, share)
+    noise = _noise_of(old.bytes)
+    return Difference(name, before, after, after - before, noise, "gpu", new.device, share)
 
 
 def _level_bytes(peak: Peak) -> int:

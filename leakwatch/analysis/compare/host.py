@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,14 +17,15 @@ from leakwatch.analysis.compare.changes import (
 from leakwatch.analysis.compare.groups import Group, Member
 from leakwatch.analysis.oom.account import NAMES, line_of
 from leakwatch.analysis.oom.host_uses import INHERITED_PAGES
+from leakwatch.analysis.oom.peaks import LEAST_OLDER_BYTES, SAMPLE_BYTES
 from leakwatch.model.comparison import Change, Difference
 from leakwatch.model.readings import MIB
-from leakwatch.report import Breakdown, Peak, Usage, Use
+from leakwatch.report import Breakdown, Peak, Site, Usage, Use
 
 # The allocator's holes and the timing of threads move a peak by up to this share, or this much.
 NOISE_SHARE, LEAST_NOISE_BYTES = 0.03, 2 * MIB
 # However large the process, this much is no noise if lines or holders have most of it.
-NAMED_NOISE_BYTES = 16 * MIB
+NAMED_NOISE_BYTES, MOST = 16 * MIB, 0.5
 # A worker that gains less than this leaves no record, and may come and go unseen.
 UNSEEN_BYTES = 8 * MIB
 
@@ -39,8 +41,7 @@ class Height(NamedTuple):
     @property
     def counted_bytes(self) -> int:
         """Mapped files come and go with the page cache, and inherited pages count for the parent."""
-        parts = self.parts
-        left_out = parts.mapped_bytes + parts.inherited_bytes + parts.leakwatch_bytes
+        left_out = self.parts.mapped_bytes + self.parts.inherited_bytes
         return max(self.peak.bytes - left_out, 0) + self.copied_bytes
 
 
@@ -49,9 +50,18 @@ def noise_of(size: int) -> int:
     return max(round(NOISE_SHARE * size), LEAST_NOISE_BYTES)
 
 
+def without_ours(growth: int, our_growth: int) -> int:
+    """leakwatch's own memory is only an estimate, so it may explain a change but never make one."""
+    return sorted((0, growth - our_growth, growth))[1]
+
+
 def lowered_if_named(noise: int, growth: int, changes: Sequence[Change]) -> int:
+    return min(noise, NAMED_NOISE_BYTES) if _named_share(changes, growth) > MOST else noise
+
+
+def _named_share(changes: Sequence[Change], growth: int) -> float:
     named = sum(it.growth for it in changes if it.site or (it.holder and not it.kind))
-    return min(noise, NAMED_NOISE_BYTES) if growth and named / growth > 0.5 else noise
+    return named / growth if growth else 0
 
 
 def heights_of(group: Group | None, other: Group | None) -> list[Height]:
@@ -82,6 +92,8 @@ def peak_difference(name: str, old: Height | None, new: Height | None) -> Differ
     before, after = (it and it.peak.bytes + it.copied_bytes for it in (old, new))
     growth = (new.counted_bytes if new else 0) - (old.counted_bytes if old else 0)
     noise = noise_of(min(it.peak.bytes - it.parts.mapped_bytes for it in (old, new) if it))
+    if old and new:
+        growth = without_ours(growth, new.parts.leakwatch_bytes - old.parts.leakwatch_bytes)
     changes = peak_changes(old, new)
     noise = lowered_if_named(noise if old and new else max(noise, UNSEEN_BYTES), growth, changes)
     # A forked worker that was not seen was as large as its parent.
@@ -104,14 +116,31 @@ def peak_changes(old: Height | None, new: Height | None) -> list[Change]:
         has_uses = all(it.peak.uses for it in heights)
         before, after = (rows_of(it.peak.uses) if it and has_uses else [] for it in (old, new))
         return changes_between(before, after)
-    changes = changes_between(*(_rows_at_peak(it) if it else [] for it in (old, new)))
+    changes = changes_between(*(_rows_of(it, it.parts.lines) if it else [] for it in (old, new)))
     if not (old and new):
         return changes
+    # What a step has freed stays as holes, so the peak may come when its line has little.
+    growth = new.counted_bytes - old.counted_bytes
+    fullest = changes_between(
+        *(_rows_of(it, it.parts.fullest_lines or it.parts.lines) for it in heights)
+    )
+    if _named_share(changes, growth) < min(_named_share(fullest, growth), MOST):
+        changes = fullest
+    changes = [it for it in changes if abs(it.growth) > _sampling_error(it, new.parts)]
     # What is older than the watch has no recorded line, but the look at its end knows the holders.
-    held = [it for it in _usage_changes(old.member, new.member) if _is_unrecorded(it)]
+    held = _usage_changes(old.member, new.member) or _older_changes(old.parts, new.parts)
+    held = [it for it in held if _is_unrecorded(it)]
     older = new.parts.older_bytes - old.parts.older_bytes
     older -= min(max(sum(it.growth for it in held), min(older, 0)), max(older, 0))
     return [*changes, *held, Change(older, holder=NAMES["older"], kind="older")]
+
+
+def _sampling_error(change: Change, parts: Breakdown) -> float:
+    """Three standard deviations of the difference between two estimates from samples."""
+    sampled = (parts.lines[at] for at in parts.sampled if at < len(parts.lines))
+    own = (it for it in sampled if change.site and line_of(it) == line_of(change.site))
+    size = parts.imported_bytes if change.kind == "imports" else sum(it.bytes or 0 for it in own)
+    return 3 * math.sqrt(max(2 * size - change.growth, 0) * SAMPLE_BYTES) if size else 0
 
 
 def _is_unrecorded(change: Change) -> bool:
@@ -119,12 +148,12 @@ def _is_unrecorded(change: Change) -> bool:
     return not change.kind and all(site.action == "stores" for site in sites)
 
 
-def _rows_at_peak(height: Height) -> list[Row]:
+def _rows_of(height: Height, lines: Sequence[Site]) -> list[Row]:
     usage, parts = height.member.usage, height.parts
     uses = (*(usage.uses if usage else ()), *height.peak.uses)
     holders = {line_of(site): it.holder for it in uses if it.holder for site in it.sites}
     # The recorded lines are of a lower moment if the peak came before the watch.
-    lines = parts.lines if height.peak.time else ()
+    lines = lines if height.peak.time else ()
     return [
         *(Row(site.bytes or 0, site, holders.get(line_of(site))) for site in lines),
         row_of_kind("imports", parts.imported_bytes),
@@ -138,6 +167,13 @@ def _usage_changes(old: Member, new: Member) -> list[Change]:
     if not (old.usage and new.usage and _has_holders(old.usage) and _has_holders(new.usage)):
         return []
     return changes_between(rows_of(_data_of(old.usage)), rows_of(_data_of(new.usage)))
+
+
+def _older_changes(old: Breakdown, new: Breakdown) -> list[Change]:
+    """A worker looks at its heap as its watch begins, unless it has next to nothing by then."""
+    if any(it.holders is None and it.older_bytes >= LEAST_OLDER_BYTES for it in (old, new)):
+        return []
+    return changes_between(rows_of(old.holders or ()), rows_of(new.holders or ()))
 
 
 def _has_holders(usage: Usage) -> bool:

@@ -9,20 +9,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median_low
 from typing import NamedTuple
 
 from leakwatch.analysis.compare.changes import worth_listing
 from leakwatch.analysis.compare.groups import WORKER, Group, Pair
 from leakwatch.analysis.compare.host import (
-    LEAST_NOISE_BYTES,
     UNSEEN_BYTES,
     Height,
     heights_of,
     lowered_if_named,
     noise_of,
     peak_changes,
+    without_ours,
 )
 from leakwatch.analysis.oom.account import line_of
+from leakwatch.analysis.roster import ALIKE_BYTES
 from leakwatch.model.comparison import WHOLE_JOB, Change, Difference
 
 # The roles that multiprocessing's workers have. Those of the last two may be replaced each epoch.
@@ -42,6 +44,15 @@ class _Crowd(NamedTuple):
         ]
         return sum(own) / max(len(own), 1)
 
+    def copied_beyond(self, other: _Crowd) -> int:
+        """What the workers that it has more of have copied of their parent's pages. That is read
+        too rarely to be compared, but it is most of what one more forked worker costs."""
+        seen = (it.member.process.vitals for it in (*self.heights, *other.heights))
+        private = [it.private_bytes for it in seen if it and it.private_bytes]
+        is_forked = self.heights and other.heights and self.heights[0].parts.inherited_bytes
+        each = median_low(private) - self.each_bytes if private and is_forked else 0
+        return round(max(self.count - other.count, 0) * max(each, 0))
+
 
 def total_difference(pairs: Sequence[Pair]) -> Difference | None:
     """None if each run is one process, or a report is too old to tell what its processes share."""
@@ -51,13 +62,14 @@ def total_difference(pairs: Sequence[Pair]) -> Difference | None:
     is_alone = all(sum(it.count for it in crowds) <= 1 for crowds in (olds, news))
     if is_alone or not all(it.peak.breakdown for it in everyone):
         return None
-    (counted_before, whole_before), (counted_after, whole_after) = _sums(olds), _sums(news)
-    growth, noise = counted_after - counted_before, 0
-    changes = []
+    counted_before, whole_before = _sums(olds, news)
+    counted_after, whole_after = _sums(news, olds)
+    growth = without_ours(counted_after - counted_before, _our_bytes(news) - _our_bytes(olds))
+    changes, noise = [], 0
     for pair, old, new in zip(pairs, olds, news, strict=True):
         changes += _changes(pair, old, new)
         if old.heights and new.heights:
-            noise += LEAST_NOISE_BYTES * min(old.count, new.count)
+            noise += ALIKE_BYTES * min(old.count, new.count)
         else:
             noise += round(max(it.count * min(it.each_bytes, UNSEEN_BYTES) for it in (old, new)))
     noise += lowered_if_named(noise_of(counted_before), growth, changes)
@@ -104,7 +116,7 @@ def _listed(group: Group) -> int:
     return max(sum(it.alive for it in processes), len({(it.node, it.name) for it in processes}))
 
 
-def _sums(crowds: Sequence[_Crowd]) -> tuple[int, int]:
+def _sums(crowds: Sequence[_Crowd], others: Sequence[_Crowd]) -> tuple[int, int]:
     """What counts towards a regression, and that with the mapped files."""
     shared: dict[str | None, int] = defaultdict(int)  # by node
     mapped: dict[str | None, int] = defaultdict(int)
@@ -113,7 +125,12 @@ def _sums(crowds: Sequence[_Crowd]) -> tuple[int, int]:
         shared[node] = max(shared[node], height.parts.shared_bytes)
         mapped[node] = max(mapped[node], height.parts.mapped_bytes)
     counted = round(sum(it.count * it.each_bytes for it in crowds)) + sum(shared.values())
+    counted += sum(map(_Crowd.copied_beyond, crowds, others))
     return counted, counted + sum(mapped.values())
+
+
+def _our_bytes(crowds: Sequence[_Crowd]) -> int:
+    return sum(it.count * each.parts.leakwatch_bytes for it in crowds for each in it.heights[:1])
 
 
 def _changes(pair: Pair, old: _Crowd, new: _Crowd) -> list[Change]:
@@ -131,6 +148,7 @@ def _changes(pair: Pair, old: _Crowd, new: _Crowd) -> list[Change]:
         return changes
     more = new.count - old.count
     size = round(more * (new if more > 0 else old).each_bytes)
+    size += new.copied_beyond(old) - old.copied_beyond(new)
     in_number = Change(size, holder=f"{group.name}: {new.count} at once, and {old.count} before")
     return [*changes * all(highest), in_number]
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from leakwatch.analysis.oom.account import account
 from leakwatch.analysis.oom.host_uses import BUSY_SECONDS, background_of, uses_of_process
-from leakwatch.model.flight import Holdings, ProcessUsage, Record, Recordings
+from leakwatch.model.flight import Holdings, ProcessUsage, Record, RecordedLine, Recordings
 from leakwatch.model.readings import MIB
-from leakwatch.report import Breakdown, Finding, Peak, Report, Use, Vitals
+from leakwatch.report import Breakdown, Finding, Peak, Report, Site, Use, Vitals
 
 # A peak stands out when it is above the floor by this much, and by this share of the floor.
 LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
@@ -20,11 +20,16 @@ CLOSE = 0.9
 MOST_FRAMES = 3
 # A breakdown leaves out the lines that have less than this share of the peak.
 LEAST_LINE_SHARE = 0.004
+# The flight recorder has every block of this size, and one sample for so many bytes of smaller ones.
+SAMPLE_BYTES = MIB // 2
+# A worker that has this much of its own as its watch begins looks for what holds that.
+LEAST_OLDER_BYTES = 8 * MIB
 
 
 class HighWater:
     def __init__(self) -> None:
         self.record: Record | None = None  # the highest that there is
+        self._fullest: Record | None = None
         self._peak: Peak | None = None
         self._vitals: Vitals | None = None  # the first that were read since the peak
         self._floor_bytes = 0
@@ -48,6 +53,12 @@ class HighWater:
         if not self._has_stepped and (step or 0) != self._first_step:
             self._has_stepped, self._floor_bytes = True, vitals.rss_bytes
         self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
+
+    def note_fullest(self, record: Record | None) -> None:
+        if record and record.recorded_bytes > (
+            self._fullest.recorded_bytes if self._fullest else 0
+        ):
+            self._fullest = record
 
     @property
     def completed_record(self) -> Record | None:
@@ -74,6 +85,9 @@ class HighWater:
             return ()
         record = self.record
         breakdown = breakdown_of(self._peak.bytes, record, self._vitals)
+        if record and self._fullest and self._fullest.recorded_bytes > record.recorded_bytes:
+            lines = _large_lines(self._fullest.lines, self._peak.bytes)
+            breakdown = replace(breakdown, fullest_lines=tuple(map(_site_of, lines)))
         peak = replace(self._peak, pid=pid, process=name, breakdown=breakdown)
         if record is None or (
             record.rss_bytes < CLOSE * peak.bytes and record.time < self._rose_after
@@ -114,25 +128,31 @@ def breakdown_of(peak_bytes: int, record: Record | None, vitals: Vitals | None) 
         return Breakdown(mapped_bytes=mapped, shared_bytes=(vitals and vitals.shared_bytes) or 0)
     # A record does not tell files from shared memory, and the pages that it missed may be files' too.
     both, missed = record.rss_bytes - record.anonymous_bytes, max(peak_bytes - record.rss_bytes, 0)
-    mapped = min(mapped or both, both + missed)
+    mapped = mapped or both
     # An older block with unwritten pages is a buffer that fills, and did not make a brief peak.
     lines = [it for it in record.lines if record.time - it.time >= BUSY_SECONDS]
     busy = replace(record, lines=[it for it in record.lines if it not in lines])
-    lines += _completed(busy, missed - max(mapped - both, 0)).lines
-    sites = (
-        replace(it.site, bytes=it.resident_bytes, stack=it.site.stack[:1])
-        for it in sorted(lines, key=lambda line: -line.resident_bytes)
-        if it.resident_bytes >= LEAST_LINE_SHARE * peak_bytes
-    )
+    lines += _completed(busy, max(missed - max(mapped - both, 0), 0)).lines
+    lines = _large_lines(lines, peak_bytes)
     return Breakdown(
-        tuple(sites),
+        tuple(map(_site_of, lines)),
         mapped,
         max(both - mapped, 0),
         record.inherited_bytes,
         max(record.older_bytes - record.inherited_bytes, 0),
         record.imported_bytes,
         record.leakwatch_resident_bytes or 0,
+        tuple(at for at, it in enumerate(lines) if it.largest_block_bytes < SAMPLE_BYTES),
     )
+
+
+def _large_lines(lines: Sequence[RecordedLine], peak_bytes: int) -> list[RecordedLine]:
+    large = (it for it in lines if it.resident_bytes >= LEAST_LINE_SHARE * peak_bytes)
+    return sorted(large, key=lambda line: -line.resident_bytes)
+
+
+def _site_of(line: RecordedLine) -> Site:
+    return replace(line.site, bytes=line.resident_bytes, stack=line.site.stack[:MOST_FRAMES])
 
 
 def _with_uses(

@@ -216,6 +216,7 @@ PyObject *open_high(PyObject *self, PyObject *arguments) {
     X(hash_stack, METH_NOARGS) \
     X(record_now, METH_NOARGS) \
     X(record_of_peak, METH_O) \
+    X(take_fullest_record, METH_NOARGS) \
     X(open_high, METH_VARARGS) \
     X(counters, METH_NOARGS) \
     X(own_footprint, METH_NOARGS) \

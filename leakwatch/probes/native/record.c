@@ -92,6 +92,7 @@ static void put_sites(Draft *draft, const Sites *sites) {
         *total = (Total){total->resident + resident, total->allocated + allocated, Py_MAX(total->largest, block->size)};
         all = (Total){all.resident + resident, all.allocated + allocated, 0};
     }
+    draft->resident = (size_t)all.resident;
     put(draft, "\"sites\":[");
     const char *comma = "";
     for (uint32_t index = 0; index < site_count; index++) {

@@ -74,6 +74,9 @@ static Draft threads_draft, hooks_draft;
 static bool is_hook_saving;
 static Column peak;
 static size_t peak_bytes;
+/* The record whose sites had the most, until it is taken. Once malloc has holes, the peak may come at any point of a step. */
+static Column fullest;
+static size_t fullest_bytes;
 /* These are changed with the tables locked. */
 static struct {
     char spool[PATH_MAX], folder[PATH_MAX];
@@ -133,6 +136,10 @@ static void take_record(Column *text, Sizes sizes, bool is_borrowed, uint32_t re
     if (is_peak) {
         memcpy(peak.data, text->data, peak.size = text->size);
         STORE(peak_bytes, sizes.resident);
+    }
+    if (is_whole && threads_draft.resident > fullest_bytes && column_reserve(&fullest, text->size)) {
+        memcpy(fullest.data, text->data, fullest.size = text->size);
+        fullest_bytes = threads_draft.resident;
     }
     pthread_mutex_unlock(&mutex);
     table_lock();
@@ -300,6 +307,8 @@ static void stop(void) {
     table_close(&coarse_table);
     reserve_give_up();
     column_free(&peak);
+    column_free(&fullest);
+    fullest_bytes = 0;
     STORE(peak_bytes, 0);
     pthread_mutex_unlock(&mutex);
     STORE(recording, recording + 1);
@@ -386,12 +395,25 @@ PyObject *record_of_peak(PyObject *self, PyObject *above) {
     return bytes_of(&text);
 }
 
+static void move_fullest(Column *text) {
+    pthread_mutex_lock(&mutex);
+    *text = fullest;
+    fullest = (Column){0};
+    pthread_mutex_unlock(&mutex);
+}
+
+PyObject *take_fullest_record(PyObject *self, PyObject *unused) {
+    Column text = {0};
+    WITHOUT_GIL(move_fullest(&text));
+    return bytes_of(&text);
+}
+
 /* Text is forgotten and not freed if a thread of the parent's may have been moving it. */
 static void in_child(void) {
     pthread_mutex_init(&mutex, NULL);
-    peak = (Column){0};
+    peak = fullest = (Column){0};
     if (is_hook_saving) hooks_draft.text = (Column){0};
-    peak_bytes = refusals = borrowers = 0;
+    peak_bytes = fullest_bytes = refusals = borrowers = 0;
     has_thread = is_hook_saving = false;
     inherited = read_sizes().anonymous; /* now, since a watch may only begin once it has data of its own */
     reserve_give_up();

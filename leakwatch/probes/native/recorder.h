@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     Column text;
     bool has_failed;
-    size_t block_count;
+    size_t block_count, resident; /* the latter of all its sites, once it is composed */
     Block blocks[COARSE_BLOCKS];
     Total totals[COARSE_SITES];
     uint8_t is_frame_used[COARSE_SITES / SITES_PER_FRAME / 8];
