@@ -17,7 +17,7 @@ from leakwatch.outputs.report_file import read_report
 from leakwatch.run.post_mortem import as_it_stands
 
 _STATUSES = {"pass": 0, "regression": 1, "incomparable": 2}
-_TITLES = {"pass": "no regression", "regression": "regression", "incomparable": "cannot compare"}
+_TITLES = {"pass": "passed", "regression": "regression", "incomparable": "cannot compare"}
 # "1,000" has a thousands separator, but "1,5" is ambiguous.
 _AMOUNT = re.compile(
     r"\+?(\d+(?:_\d+)*(?:\.\d*)?|\.\d+|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?)\s*"
@@ -47,7 +47,8 @@ def compare(
     if as_json:
         click.echo(found.to_json())
     elif markdown:
-        title = f"### leakwatch: {_TITLES[found.verdict]}"
+        is_ungated = found.verdict == "pass" and allowance is None
+        title = f"### leakwatch: {'no new leak' if is_ungated else _TITLES[found.verdict]}"
         click.echo(f"{title}\n\n{_fenced(comparison_text(found, *runs))}")
     else:
         show(comparison_text(found, *runs), err=found.verdict == "incomparable")

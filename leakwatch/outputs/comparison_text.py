@@ -52,7 +52,7 @@ def heading(found: Comparison) -> str:
         reasons.append(f"a new {_leak(new[0])}{more}")
     grown = next((it for it in found.peaks if it.growth > it.noise), None)
     if grown and grown.fails and found.fail_over and not found.out_of_memory:
-        reasons.append(f"{_grew(grown)}, which is over {_allowed(found.fail_over)}{_where(grown)}")
+        reasons.append(f"{_grew(grown)}{_where(grown)}, which is over {_allowed(found.fail_over)}")
     if reasons:
         return f"regression: {'; '.join(reasons)}"
     if grown and found.fail_over:
@@ -78,7 +78,9 @@ def _where(peak: Difference) -> str:
     first = _leading(peak)
     if first is None or first.site is None:
         return ""
-    return plain(f"; {_mib(first.growth)} more is from {place(first.site)}")
+    return plain(
+        f", {'mostly' if first.growth > peak.growth / 2 else 'partly'} at {place(first.site)}"
+    )
 
 
 def _leading(it: Difference) -> Change | None:

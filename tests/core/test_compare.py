@@ -153,8 +153,8 @@ def test_the_text_of_a_regression():
     after = report(process(moved, replace(EXTRA, line=32, file="/b/fit.py")))
     after = replace(after, usage=(Usage(pid=1, uses=(Use(0, None, "data", (moved,)), Use(0))),))
     assert words(report(), after).splitlines()[:8] == [
-        "leakwatch: regression: the peak of main grew by 52 MiB (13.0%), which is over the 5% "
-        "allowed; 40 MiB more is from fit.py:32 in main",
+        "leakwatch: regression: the peak of main grew by 52 MiB (13.0%), mostly at fit.py:32 in "
+        "main, which is over the 5% allowed",
         "  A  a: finished after 10 s, at step 100",
         "  B  b: finished after 10 s, at step 100",
         "",
@@ -480,7 +480,7 @@ def test_the_users_text_stays_text():
     odd = line("x = '\x1b[2J\n````\n<img src=x> @team'", 40, file="/a/\x1b]0;title.py")
     result = command(report(), report(process(DATA, odd)), "--markdown")
     title, _, opening, *inside, closing = result.stdout.splitlines()
-    assert (title, opening, closing) == ("### leakwatch: no regression", "`````text", "`````")
+    assert (title, opening, closing) == ("### leakwatch: no new leak", "`````text", "`````")
     assert any("<img src=x>" in it for it in inside) and "\x1b" not in result.stdout
 
 
