@@ -6,10 +6,8 @@ import torch
 from torch import nn
 
 features = torch.rand(100_000, 128)
-if "--copy" in sys.argv:
-    scaled = features / features.std()
-else:
-    scaled = features.div_(features.std())
+scaled = features.clone() if "--copy" in sys.argv else features
+scaled /= scaled.std()
 
 model = nn.Sequential(nn.Linear(128, 32), nn.ReLU(), nn.Linear(32, 128))
 optimizer = torch.optim.Adam(model.parameters())

@@ -314,6 +314,7 @@ class Breakdown:
     older_bytes: int = 0  # what it had before the watch, beyond that
     imported_bytes: int = 0  # what imports have allocated during the watch
     leakwatch_bytes: int = 0  # its tables and stacks
+    free_bytes: int = 0  # the most that its allocators were seen to hold unused, at any time
     sampled: tuple[int, ...] = ()  # the indices of the lines whose bytes are estimates
     fullest_lines: tuple[Site, ...] = ()  # when the lines had the most, if that was not at the peak
     holders: tuple[Use, ...] | None = None  # of a worker's older bytes, if it looked for them

@@ -47,6 +47,7 @@ class Program:
 ROWS = {
     "SB3's PPO, with the callback": Program("ppo.py"),
     "a torch loop with loader workers, under `leakwatch run`": Program("loader.py", RUN),
+    "large batches from four workers, with `LeakWatch`": Program("images.py"),
     "Keras on TensorFlow, with the callback": Program("keras_fit.py"),
     "two ranks under `leakwatch run torchrun`": Program(
         "ranks.py", (*RUN, *TORCHRUN, "--local-addr=127.0.0.1")

@@ -44,7 +44,7 @@ class Difference:
     resource: Resource = "memory"
     device: str | None = None
     share: float | None = None  # `growth` over `before`
-    not_counted: int = 0  # the change in mapped files, inherited pages and leakwatch's own memory
+    not_counted: int = 0  # the change in holes, mapped files, inherited pages and our own memory
     fails: bool = False
     changes: tuple[Change, ...] = ()  # those that go the way of `growth` first, the largest first
 

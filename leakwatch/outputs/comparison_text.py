@@ -146,7 +146,7 @@ def _explanation(it: Difference) -> Iterator[str]:
         rows.append((rest, "the rest"))
     if abs(it.not_counted) > it.noise and it.before and it.after:
         rows.append(
-            (it.not_counted, "not counted: mapped files, inherited pages, leakwatch itself")
+            (it.not_counted, "not counted: the allocator's holes, mapped files or the like")
         )
     return (f"    {_signed(size):>11}  {words}" for size, words in rows)
 

@@ -218,6 +218,25 @@ def test_a_line_is_named_though_the_peak_came_when_it_had_freed_its_blocks():
     assert (change.site.line, change.growth) == (12, 50 * MIB)
 
 
+@pytest.mark.parametrize(
+    ("lines", "holes_mib", "free_mib", "growth_mib"),
+    [
+        ([], 50, 80, 0),
+        ([], -50, 80, 0),
+        ([], 50, 10, 40),
+        ([], 150, 200, 90),
+        ([EXTRA], 30, 80, 40),
+        ([EXTRA], -45, 80, 40),
+    ],
+)
+def test_the_allocators_holes_neither_make_a_regression_nor_hide_one(
+    lines, holes_mib, free_mib, growth_mib
+):
+    before = report(process(DATA, free_bytes=free_mib))
+    after = report(process(DATA, *lines, mib=300 + holes_mib, free_bytes=free_mib))
+    assert compare(before, after).peaks[0].growth == growth_mib * MIB
+
+
 def test_shared_memory_counts_but_only_once_in_the_whole_job():
     def run(mib):
         roles = ("main", "a", "b")
@@ -274,6 +293,22 @@ def test_it_does_not_matter_which_brief_workers_were_seen(seen):
 def test_it_does_not_matter_which_worker_got_the_large_sample():
     before = with_workers(worker(EXTRA, index=0), worker(pid=3, index=1))
     assert not failing(before, with_workers(worker(index=0), worker(EXTRA, pid=3, index=1)))
+
+
+def test_it_does_not_matter_whether_a_brief_helper_was_seen():
+    helper = worker(pid=5, own=1, role="other", command="python")
+    runs = with_workers(worker(EXTRA), at_once=4), with_workers(worker(EXTRA), helper, at_once=4)
+    assert not failing(*runs) and not failing(*runs[::-1])
+
+
+def test_a_workers_batches_do_not_count_if_the_other_run_could_not_tell_them_from_files():
+    it, peak = worker(own=42)
+    unseen = (
+        replace(it, vitals=None),
+        replace(peak, breakdown=replace(peak.breakdown, mapped_bytes=60 * MIB)),
+    )
+    seen = it, replace(peak, breakdown=replace(peak.breakdown, shared_bytes=40 * MIB))
+    assert not failing(with_workers(unseen), with_workers(seen))
 
 
 def test_a_pools_workers_match_under_any_of_their_names():

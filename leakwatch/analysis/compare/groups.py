@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from leakwatch.report import Finding, Peak, Process, Report, Usage
 
-WORKER = "worker"
+# The roles that multiprocessing's workers have. Those of the last two may be replaced each epoch.
+ENV_WORKER, LOADER_WORKER, WORKER = "env worker", "loader worker", "worker"
 # A worker of multiprocessing's has one of these names, depending on how and when it was seen.
 _WORKERS_COMMAND = re.compile(r"\w*(Process|Worker)-[\d:]+|multiprocessing\.spawn|python[\d.]*")
 

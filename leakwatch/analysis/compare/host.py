@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,20 +14,21 @@ from leakwatch.analysis.compare.changes import (
     rows_of,
     worth_listing,
 )
-from leakwatch.analysis.compare.groups import Group, Member
+from leakwatch.analysis.compare.groups import LOADER_WORKER, Group, Member
+from leakwatch.analysis.compare.holders import older_changes, usage_changes
+from leakwatch.analysis.compare.noise import (
+    MOST_HOLES_SHARE,
+    UNSEEN_BYTES,
+    in_holes,
+    lowered_if_named,
+    noise_of,
+    sampling_error,
+    without_ours,
+)
 from leakwatch.analysis.oom.account import NAMES, line_of
 from leakwatch.analysis.oom.host_uses import INHERITED_PAGES
-from leakwatch.analysis.oom.peaks import LEAST_OLDER_BYTES, SAMPLE_BYTES
 from leakwatch.model.comparison import Change, Difference
-from leakwatch.model.readings import MIB
-from leakwatch.report import Breakdown, Peak, Site, Usage, Use
-
-# The allocator's holes and the timing of threads move a peak by up to this share, or this much.
-NOISE_SHARE, LEAST_NOISE_BYTES = 0.03, 2 * MIB
-# However large the process, this much is no noise if lines or holders have most of it.
-NAMED_NOISE_BYTES, MOST = 16 * MIB, 0.5
-# A worker that gains less than this leaves no record, and may come and go unseen.
-UNSEEN_BYTES = 8 * MIB
+from leakwatch.report import Breakdown, Peak, Site
 
 
 class Height(NamedTuple):
@@ -45,25 +46,6 @@ class Height(NamedTuple):
         return max(self.peak.bytes - left_out, 0) + self.copied_bytes
 
 
-def noise_of(size: int) -> int:
-    """`size` is without mapped files."""
-    return max(round(NOISE_SHARE * size), LEAST_NOISE_BYTES)
-
-
-def without_ours(growth: int, our_growth: int) -> int:
-    """leakwatch's own memory is only an estimate, so it may explain a change but never make one."""
-    return sorted((0, growth - our_growth, growth))[1]
-
-
-def lowered_if_named(noise: int, growth: int, changes: Sequence[Change]) -> int:
-    return min(noise, NAMED_NOISE_BYTES) if _named_share(changes, growth) > MOST else noise
-
-
-def _named_share(changes: Sequence[Change], growth: int) -> float:
-    named = sum(it.growth for it in changes if it.site or (it.holder and not it.kind))
-    return named / growth if growth else 0
-
-
 def heights_of(group: Group | None, other: Group | None) -> list[Height]:
     """The highest first. `other` is the same group in the other run: both are measured alike."""
     everyone = [it for each in (group, other) if each for it in each.members]
@@ -75,7 +57,18 @@ def heights_of(group: Group | None, other: Group | None) -> list[Height]:
         for it in (group.members if group else ())
         if it.peak
     ]
+    # A loader's worker maps each batch for a moment, and hands it on. And the record of a worker
+    # that was never seen alive counts its shared memory among its files.
+    were_seen = all(
+        any(it.process.vitals for it in each.members) for each in (group, other) if each
+    )
+    if group and (group.key.role == LOADER_WORKER or not were_seen):
+        found = [it._replace(parts=_with_shared_as_mapped(it.parts)) for it in found]
     return sorted(found, key=lambda it: -it.counted_bytes)
+
+
+def _with_shared_as_mapped(parts: Breakdown) -> Breakdown:
+    return replace(parts, mapped_bytes=parts.mapped_bytes + parts.shared_bytes, shared_bytes=0)
 
 
 def _private_bytes(member: Member) -> int:
@@ -92,9 +85,10 @@ def peak_difference(name: str, old: Height | None, new: Height | None) -> Differ
     before, after = (it and it.peak.bytes + it.copied_bytes for it in (old, new))
     growth = (new.counted_bytes if new else 0) - (old.counted_bytes if old else 0)
     noise = noise_of(min(it.peak.bytes - it.parts.mapped_bytes for it in (old, new) if it))
-    if old and new:
-        growth = without_ours(growth, new.parts.leakwatch_bytes - old.parts.leakwatch_bytes)
     changes = peak_changes(old, new)
+    if old and new:
+        growth -= growth_in_holes(old, new, changes)
+        growth = without_ours(growth, new.parts.leakwatch_bytes - old.parts.leakwatch_bytes)
     noise = lowered_if_named(noise if old and new else max(noise, UNSEEN_BYTES), growth, changes)
     # A forked worker that was not seen was as large as its parent.
     base = before or ((after or 0) - growth if new and new.parts.inherited_bytes else 0)
@@ -110,37 +104,28 @@ def peak_difference(name: str, old: Height | None, new: Height | None) -> Differ
     )
 
 
+def growth_in_holes(old: Height, new: Height, changes: Sequence[Change]) -> int:
+    most = round(MOST_HOLES_SHARE * old.peak.bytes)
+    found = in_holes(new.counted_bytes - old.counted_bytes, changes, old.parts, new.parts)
+    return max(min(found, most), -most)
+
+
 def peak_changes(old: Height | None, new: Height | None) -> list[Change]:
     heights = [it for it in (old, new) if it]
     if not all(it.peak.breakdown for it in heights):
         has_uses = all(it.peak.uses for it in heights)
         before, after = (rows_of(it.peak.uses) if it and has_uses else [] for it in (old, new))
         return changes_between(before, after)
-    changes = changes_between(*(_rows_of(it, it.parts.lines) if it else [] for it in (old, new)))
+    changes = changes_between(*(_rows_of(it) if it else [] for it in (old, new)))
     if not (old and new):
         return changes
-    # What a step has freed stays as holes, so the peak may come when its line has little.
-    growth = new.counted_bytes - old.counted_bytes
-    fullest = changes_between(
-        *(_rows_of(it, it.parts.fullest_lines or it.parts.lines) for it in heights)
-    )
-    if _named_share(changes, growth) < min(_named_share(fullest, growth), MOST):
-        changes = fullest
-    changes = [it for it in changes if abs(it.growth) > _sampling_error(it, new.parts)]
+    changes = [it for it in changes if abs(it.growth) > sampling_error(it, new.parts)]
     # What is older than the watch has no recorded line, but the look at its end knows the holders.
-    held = _usage_changes(old.member, new.member) or _older_changes(old.parts, new.parts)
+    held = usage_changes(old.member, new.member) or older_changes(old.parts, new.parts)
     held = [it for it in held if _is_unrecorded(it)]
     older = new.parts.older_bytes - old.parts.older_bytes
     older -= min(max(sum(it.growth for it in held), min(older, 0)), max(older, 0))
     return [*changes, *held, Change(older, holder=NAMES["older"], kind="older")]
-
-
-def _sampling_error(change: Change, parts: Breakdown) -> float:
-    """Three standard deviations of the difference between two estimates from samples."""
-    sampled = (parts.lines[at] for at in parts.sampled if at < len(parts.lines))
-    own = (it for it in sampled if change.site and line_of(it) == line_of(change.site))
-    size = parts.imported_bytes if change.kind == "imports" else sum(it.bytes or 0 for it in own)
-    return 3 * math.sqrt(max(2 * size - change.growth, 0) * SAMPLE_BYTES) if size else 0
 
 
 def _is_unrecorded(change: Change) -> bool:
@@ -148,12 +133,12 @@ def _is_unrecorded(change: Change) -> bool:
     return not change.kind and all(site.action == "stores" for site in sites)
 
 
-def _rows_of(height: Height, lines: Sequence[Site]) -> list[Row]:
+def _rows_of(height: Height) -> list[Row]:
     usage, parts = height.member.usage, height.parts
     uses = (*(usage.uses if usage else ()), *height.peak.uses)
     holders = {line_of(site): it.holder for it in uses if it.holder for site in it.sites}
     # The recorded lines are of a lower moment if the peak came before the watch.
-    lines = lines if height.peak.time else ()
+    lines = _at_their_fullest(parts) if height.peak.time else []
     return [
         *(Row(site.bytes or 0, site, holders.get(line_of(site))) for site in lines),
         row_of_kind("imports", parts.imported_bytes),
@@ -162,31 +147,15 @@ def _rows_of(height: Height, lines: Sequence[Site]) -> list[Row]:
     ]
 
 
-def _usage_changes(old: Member, new: Member) -> list[Change]:
-    """Between the last looks at the heap, if both runs had one."""
-    if not (old.usage and new.usage and _has_holders(old.usage) and _has_holders(new.usage)):
-        return []
-    return changes_between(rows_of(_data_of(old.usage)), rows_of(_data_of(new.usage)))
-
-
-def _older_changes(old: Breakdown, new: Breakdown) -> list[Change]:
-    """A worker looks at its heap as its watch begins, unless it has next to nothing by then."""
-    if any(it.holders is None and it.older_bytes >= LEAST_OLDER_BYTES for it in (old, new)):
-        return []
-    return changes_between(rows_of(old.holders or ()), rows_of(new.holders or ()))
-
-
-def _has_holders(usage: Usage) -> bool:
-    return usage.note is None or any(it.holder for it in _data_of(usage))
-
-
-def _data_of(usage: Usage) -> list[Use]:
-    """The other kinds are rough estimates, and a holder's few sampled lines do not bound it."""
-    data = (it for it in usage.uses if not it.kind)
-    return [
-        replace(it, sites=(replace(it.sites[0], bytes=it.bytes),)) if it.sites else it
-        for it in data
-    ]
+def _at_their_fullest(parts: Breakdown) -> list[Site]:
+    """What a step has freed stays as holes, so the peak may come when its line has little."""
+    moments, sizes = (parts.lines, parts.fullest_lines), (Counter[object](), Counter[object]())
+    for lines, size in zip(moments, sizes, strict=True):
+        for site in lines:
+            size[line_of(site)] += site.bytes or 0
+    fuller = {line for line, size in sizes[1].items() if size > sizes[0][line]}
+    kept = [it for it in parts.lines if line_of(it) not in fuller]
+    return kept + [it for it in parts.fullest_lines if line_of(it) in fuller]
 
 
 def level_difference(name: str, before: Group, after: Group) -> Difference | None:
@@ -195,8 +164,10 @@ def level_difference(name: str, before: Group, after: Group) -> Difference | Non
     if not (old.process.level_bytes and new.process.level_bytes):
         return None
     growth = _level_bytes(new) - _level_bytes(old)
-    changes = _usage_changes(old, new)
-    noise = lowered_if_named(noise_of(old.process.level_bytes), growth, changes)
+    changes = usage_changes(old, new)
+    noise = lowered_if_named(
+        noise_of(old.process.level_bytes) + max(map(_swing_bytes, (old, new))), growth, changes
+    )
     return Difference(
         name,
         old.process.level_bytes,
@@ -207,6 +178,13 @@ def level_difference(name: str, before: Group, after: Group) -> Difference | Non
         not_counted=new.process.level_bytes - old.process.level_bytes - growth,
         changes=worth_listing(changes, growth, noise) * (abs(growth) > noise),
     )
+
+
+def _swing_bytes(member: Member) -> int:
+    """A level is a few readings, which may have the holes or the passing blocks of any moment."""
+    parts = (member.peak and member.peak.breakdown) or Breakdown()
+    is_loader = member.process.role == LOADER_WORKER  # it has no steps to be read between
+    return parts.free_bytes + is_loader * sum(it.bytes or 0 for it in parts.lines)
 
 
 def _level_bytes(member: Member) -> int:

@@ -13,34 +13,30 @@ from statistics import median_low
 from typing import NamedTuple
 
 from leakwatch.analysis.compare.changes import worth_listing
-from leakwatch.analysis.compare.groups import WORKER, Group, Pair
-from leakwatch.analysis.compare.host import (
+from leakwatch.analysis.compare.groups import ENV_WORKER, LOADER_WORKER, WORKER, Group, Pair
+from leakwatch.analysis.compare.host import Height, growth_in_holes, heights_of, peak_changes
+from leakwatch.analysis.compare.noise import (
+    MOST_OF_IT,
     UNSEEN_BYTES,
-    Height,
-    heights_of,
-    lowered_if_named,
+    named_share,
     noise_of,
-    peak_changes,
     without_ours,
 )
 from leakwatch.analysis.oom.account import line_of
 from leakwatch.analysis.roster import ALIKE_BYTES
 from leakwatch.model.comparison import WHOLE_JOB, Change, Difference
 
-# The roles that multiprocessing's workers have. Those of the last two may be replaced each epoch.
-ENV_WORKER, LOADER_WORKER = "env worker", "loader worker"
-
 
 class _Crowd(NamedTuple):
     """A group in one run, and how many of it there were at once."""
 
     heights: Sequence[Height]
-    count: int  # type: ignore[assignment]
+    at_once: int
 
     @property
     def each_bytes(self) -> float:
         own = [
-            max(it.counted_bytes - it.parts.shared_bytes, 0) for it in self.heights[: self.count]
+            max(it.counted_bytes - it.parts.shared_bytes, 0) for it in self.heights[: self.at_once]
         ]
         return sum(own) / max(len(own), 1)
 
@@ -51,7 +47,7 @@ class _Crowd(NamedTuple):
         private = [it.private_bytes for it in seen if it and it.private_bytes]
         is_forked = self.heights and other.heights and self.heights[0].parts.inherited_bytes
         each = median_low(private) - self.each_bytes if private and is_forked else 0
-        return round(max(self.count - other.count, 0) * max(each, 0))
+        return round(max(self.at_once - other.at_once, 0) * max(each, 0))
 
 
 def total_difference(pairs: Sequence[Pair]) -> Difference | None:
@@ -59,20 +55,18 @@ def total_difference(pairs: Sequence[Pair]) -> Difference | None:
     before, after = ([pair[side] for pair in pairs] for side in (0, 1))
     olds, news = _crowds(before, after), _crowds(after, before)
     everyone = [height for crowd in (*olds, *news) for height in crowd.heights]
-    is_alone = all(sum(it.count for it in crowds) <= 1 for crowds in (olds, news))
+    is_alone = all(sum(it.at_once for it in crowds) <= 1 for crowds in (olds, news))
     if is_alone or not all(it.peak.breakdown for it in everyone):
         return None
     counted_before, whole_before = _sums(olds, news)
     counted_after, whole_after = _sums(news, olds)
-    growth = without_ours(counted_after - counted_before, _our_bytes(news) - _our_bytes(olds))
-    changes, noise = [], 0
-    for pair, old, new in zip(pairs, olds, news, strict=True):
-        changes += _changes(pair, old, new)
-        if old.heights and new.heights:
-            noise += ALIKE_BYTES * min(old.count, new.count)
-        else:
-            noise += round(max(it.count * min(it.each_bytes, UNSEEN_BYTES) for it in (old, new)))
-    noise += lowered_if_named(noise_of(counted_before), growth, changes)
+    crowds = list(zip(olds, news, strict=True))
+    growth = counted_after - counted_before - sum(_in_holes(*each) for each in crowds)
+    growth = without_ours(growth, _our_bytes(news) - _our_bytes(olds))
+    changes = [it for pair, each in zip(pairs, crowds, strict=True) for it in _changes(pair, *each)]
+    noise = sum(
+        _noise_of_crowd(*each, named_share(changes, growth) > MOST_OF_IT) for each in crowds
+    )
     return Difference(
         WHOLE_JOB,
         whole_before,
@@ -85,17 +79,40 @@ def total_difference(pairs: Sequence[Pair]) -> Difference | None:
     )
 
 
+def _in_holes(old: _Crowd, new: _Crowd) -> int:
+    if not (old.heights and new.heights):
+        return 0
+    highest = old.heights[0], new.heights[0]
+    each = growth_in_holes(*highest, peak_changes(*highest))
+    both = min(old.at_once, new.at_once)
+    # The others' holes are not known to have hidden anything.
+    most = max(round(both * (new.each_bytes - old.each_bytes)), 0)
+    return min(each * both, most) if each > 0 else each * min(both, 1)
+
+
+def _noise_of_crowd(old: _Crowd, new: _Crowd, is_named: bool) -> int:
+    if not (old.heights and new.heights):
+        return round(max(it.at_once * min(it.each_bytes, UNSEEN_BYTES) for it in (old, new)))
+    each = noise_of(old.heights[0].peak.bytes - old.heights[0].parts.mapped_bytes)
+    return min(old.at_once, new.at_once) * (min(each, ALIKE_BYTES) if is_named else each)
+
+
 def _crowds(groups: Sequence[Group | None], others: Sequence[Group | None]) -> list[_Crowd]:
     ranks: dict[int | None, list[Group]] = defaultdict(list)
     for group in filter(None, groups):
         ranks[group.key.rank].append(group)
+    has_loader = any(it and it.key.role == LOADER_WORKER for it in (*groups, *others))
     return [
-        _Crowd(heights_of(group, other), _count(group, ranks[group.key.rank]) if group else 0)
+        _Crowd(
+            heights_of(group, other),
+            _count(group, ranks[group.key.rank], has_loader) if group else 0,
+        )
         for group, other in zip(groups, others, strict=True)
     ]
 
 
-def _count(group: Group, of_its_rank: Sequence[Group]) -> int:
+def _count(group: Group, of_its_rank: Sequence[Group], has_loader: bool) -> int:
+    """It must not depend on which brief workers this run happened to see."""
     role = group.key.role
     listed = {it.key.role: _listed(it) for it in of_its_rank}
     if role == "main":  # a script's programs follow each other, so the largest stands for them all
@@ -105,9 +122,7 @@ def _count(group: Group, of_its_rank: Sequence[Group]) -> int:
     most = max((it.most_workers or 0 for it in parents), default=0) - listed.get(ENV_WORKER, 0)
     if role not in (WORKER, LOADER_WORKER) or most <= 0:
         return _listed(group)
-    if WORKER in listed and LOADER_WORKER in listed:  # the first is a helper, such as a manager
-        return max(most - 1, 1) if role == LOADER_WORKER else 1
-    return most
+    return 1 if role == WORKER and has_loader else most  # the one is a helper, such as a manager
 
 
 def _listed(group: Group) -> int:
@@ -124,13 +139,13 @@ def _sums(crowds: Sequence[_Crowd], others: Sequence[_Crowd]) -> tuple[int, int]
         node = height.peak.node
         shared[node] = max(shared[node], height.parts.shared_bytes)
         mapped[node] = max(mapped[node], height.parts.mapped_bytes)
-    counted = round(sum(it.count * it.each_bytes for it in crowds)) + sum(shared.values())
+    counted = round(sum(it.at_once * it.each_bytes for it in crowds)) + sum(shared.values())
     counted += sum(map(_Crowd.copied_beyond, crowds, others))
     return counted, counted + sum(mapped.values())
 
 
 def _our_bytes(crowds: Sequence[_Crowd]) -> int:
-    return sum(it.count * each.parts.leakwatch_bytes for it in crowds for each in it.heights[:1])
+    return sum(it.at_once * each.parts.leakwatch_bytes for it in crowds for each in it.heights[:1])
 
 
 def _changes(pair: Pair, old: _Crowd, new: _Crowd) -> list[Change]:
@@ -138,7 +153,7 @@ def _changes(pair: Pair, old: _Crowd, new: _Crowd) -> list[Change]:
     group = pair[1] or pair[0]
     assert group is not None
     highest = [next(iter(it.heights), None) for it in (old, new)]
-    both = min(old.count, new.count) if all(highest) else max(old.count, new.count)
+    both = min(old.at_once, new.at_once) if all(highest) else max(old.at_once, new.at_once)
     within = [it for it in peak_changes(*highest) if it.kind != "shared"]
     # They need not all be like the highest.
     gain = sum(sign * it.counted_bytes for sign, it in zip((-1, 1), highest, strict=True) if it)
@@ -146,10 +161,12 @@ def _changes(pair: Pair, old: _Crowd, new: _Crowd) -> list[Change]:
     changes = [replace(it, growth=round(it.growth * times)) for it in within]
     if not all(highest) and any(it.site for it in within):
         return changes
-    more = new.count - old.count
+    more = new.at_once - old.at_once
     size = round(more * (new if more > 0 else old).each_bytes)
     size += new.copied_beyond(old) - old.copied_beyond(new)
-    in_number = Change(size, holder=f"{group.name}: {new.count} at once, and {old.count} before")
+    in_number = Change(
+        size, holder=f"{group.name}: {new.at_once} at once, and {old.at_once} before"
+    )
     return [*changes * all(highest), in_number]
 
 

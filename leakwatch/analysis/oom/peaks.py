@@ -32,13 +32,14 @@ class HighWater:
         self._fullest: Record | None = None
         self._peak: Peak | None = None
         self._vitals: Vitals | None = None  # the first that were read since the peak
-        self._floor_bytes = 0
+        self._floor_bytes = self._free_bytes = 0
         self._first_step: int | None = None
         self._has_stepped = self._counts_steps = False
         self._read_at, self._rose_after = 0.0, math.inf
 
     def add(self, time: float, step: int | None, vitals: Vitals) -> None:
         self._counts_steps = step is not None
+        self._free_bytes = max(self._free_bytes, vitals.allocator_free_bytes or 0)
         highest = max(vitals.high_water_bytes or 0, vitals.rss_bytes)
         if self._peak is None:
             is_now = vitals.rss_bytes >= CLOSE * highest
@@ -85,6 +86,7 @@ class HighWater:
             return ()
         record = self.record
         breakdown = breakdown_of(self._peak.bytes, record, self._vitals)
+        breakdown = replace(breakdown, free_bytes=self._free_bytes)
         if record and self._fullest and self._fullest.recorded_bytes > record.recorded_bytes:
             lines = _large_lines(self._fullest.lines, self._peak.bytes)
             breakdown = replace(breakdown, fullest_lines=tuple(map(_site_of, lines)))
@@ -142,7 +144,7 @@ def breakdown_of(peak_bytes: int, record: Record | None, vitals: Vitals | None) 
         max(record.older_bytes - record.inherited_bytes, 0),
         record.imported_bytes,
         record.leakwatch_resident_bytes or 0,
-        tuple(at for at, it in enumerate(lines) if it.largest_block_bytes < SAMPLE_BYTES),
+        sampled=tuple(at for at, it in enumerate(lines) if it.largest_block_bytes < SAMPLE_BYTES),
     )
 
 
