@@ -365,6 +365,16 @@ def test_pages_that_workers_copy_from_their_parent_count():
     assert failing(run(10), run(150, copying))["loader worker"].changes[0].kind == "inherited"
 
 
+def test_it_is_chance_if_just_one_worker_copies_many_pages():
+    def copying(private_mib, pid):
+        it, peak = worker(pid=pid, index=pid)
+        return replace(it, vitals=replace(it.vitals, private_bytes=private_mib * MIB)), peak
+
+    after = with_workers(copying(35, 2), copying(90, 3))
+    after = replace(after, findings=(Finding("bounded", "copy_on_write", pid=3),))
+    assert not failing(with_workers(copying(10, 2), copying(10, 3)), after)
+
+
 def test_one_rank_of_many_is_found_and_the_text_stays_short():
     def run(host, leaking):
         ranks = [

@@ -23,7 +23,7 @@ from leakwatch.analysis.compare.noise import (
     lowered_if_named,
     noise_of,
     sampling_error,
-    without_ours,
+    without_rough,
 )
 from leakwatch.analysis.oom.account import NAMES, line_of
 from leakwatch.analysis.oom.host_uses import INHERITED_PAGES
@@ -38,6 +38,12 @@ class Height(NamedTuple):
     peak: Peak
     parts: Breakdown
     copied_bytes: int = 0  # of its parent's pages, which its RSS does not show
+    batch_bytes: int = 0  # of shared memory, which a loader's worker maps for a moment
+
+    @property
+    def rough_bytes(self) -> int:
+        """The parts that are only estimates, or that depend on the moment."""
+        return self.parts.leakwatch_bytes + self.batch_bytes
 
     @property
     def counted_bytes(self) -> int:
@@ -48,27 +54,45 @@ class Height(NamedTuple):
 
 def heights_of(group: Group | None, other: Group | None) -> list[Height]:
     """The highest first. `other` is the same group in the other run: both are measured alike."""
-    everyone = [it for each in (group, other) if each for it in each.members]
-    copies = any(each.kind == "copy_on_write" for it in everyone for each in it.findings) and all(
-        each and any(map(_private_bytes, each.members)) for each in (group, other)
-    )
-    found = [
-        Height(it, it.peak, it.peak.breakdown or Breakdown(), _copied_bytes(it) * copies)
-        for it in (group.members if group else ())
-        if it.peak
-    ]
-    # A loader's worker maps each batch for a moment, and hands it on. And the record of a worker
-    # that was never seen alive counts its shared memory among its files.
-    were_seen = all(
-        any(it.process.vitals for it in each.members) for each in (group, other) if each
-    )
-    if group and (group.key.role == LOADER_WORKER or not were_seen):
+    if group is None:
+        return []
+    both = [it for it in (group, other) if it]
+    copied = _copied_by_each(group, other)
+    found = [Height(it, it.peak, _parts_of(it), copied) for it in group.members if it.peak]
+    if not all(any(it.process.vitals for it in each.members) for each in both):
+        # The record of a worker that was never seen alive has its shared memory among its files.
         found = [it._replace(parts=_with_shared_as_mapped(it.parts)) for it in found]
+    elif group.key.role == LOADER_WORKER:
+        # A record catches more or less of the batch that is being written.
+        most = max(_parts_of(it).shared_bytes for each in both for it in each.members)
+        found = [
+            it._replace(
+                parts=replace(it.parts, shared_bytes=most), batch_bytes=it.parts.shared_bytes
+            )
+            for it in found
+        ]
     return sorted(found, key=lambda it: -it.counted_bytes)
+
+
+def _parts_of(member: Member) -> Breakdown:
+    return (member.peak and member.peak.breakdown) or Breakdown()
 
 
 def _with_shared_as_mapped(parts: Breakdown) -> Breakdown:
     return replace(parts, mapped_bytes=parts.mapped_bytes + parts.shared_bytes, shared_bytes=0)
+
+
+def _copied_by_each(group: Group, other: Group | None) -> int:
+    """The least that any has copied, since one that is forked late also writes to its parent's holes."""
+    own, others = (
+        [it for it in each.members if _private_bytes(it)] if each else [] for each in (group, other)
+    )
+    is_known = own and others and any(all(map(_copies_much, it)) for it in (own, others))
+    return min(map(_copied_bytes, own)) if is_known else 0
+
+
+def _copies_much(member: Member) -> bool:
+    return any(it.kind == "copy_on_write" for it in member.findings)
 
 
 def _private_bytes(member: Member) -> int:
@@ -88,7 +112,7 @@ def peak_difference(name: str, old: Height | None, new: Height | None) -> Differ
     changes = peak_changes(old, new)
     if old and new:
         growth -= growth_in_holes(old, new, changes)
-        growth = without_ours(growth, new.parts.leakwatch_bytes - old.parts.leakwatch_bytes)
+        growth = without_rough(growth, new.rough_bytes - old.rough_bytes)
     noise = lowered_if_named(noise if old and new else max(noise, UNSEEN_BYTES), growth, changes)
     # A forked worker that was not seen was as large as its parent.
     base = before or ((after or 0) - growth if new and new.parts.inherited_bytes else 0)
@@ -182,7 +206,7 @@ def level_difference(name: str, before: Group, after: Group) -> Difference | Non
 
 def _swing_bytes(member: Member) -> int:
     """A level is a few readings, which may have the holes or the passing blocks of any moment."""
-    parts = (member.peak and member.peak.breakdown) or Breakdown()
+    parts = _parts_of(member)
     is_loader = member.process.role == LOADER_WORKER  # it has no steps to be read between
     return parts.free_bytes + is_loader * sum(it.bytes or 0 for it in parts.lines)
 

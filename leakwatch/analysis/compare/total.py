@@ -20,7 +20,7 @@ from leakwatch.analysis.compare.noise import (
     UNSEEN_BYTES,
     named_share,
     noise_of,
-    without_ours,
+    without_rough,
 )
 from leakwatch.analysis.oom.account import line_of
 from leakwatch.analysis.roster import ALIKE_BYTES
@@ -62,11 +62,9 @@ def total_difference(pairs: Sequence[Pair]) -> Difference | None:
     counted_after, whole_after = _sums(news, olds)
     crowds = list(zip(olds, news, strict=True))
     growth = counted_after - counted_before - sum(_in_holes(*each) for each in crowds)
-    growth = without_ours(growth, _our_bytes(news) - _our_bytes(olds))
+    growth = without_rough(growth, _rough_bytes(news) - _rough_bytes(olds))
     changes = [it for pair, each in zip(pairs, crowds, strict=True) for it in _changes(pair, *each)]
-    noise = sum(
-        _noise_of_crowd(*each, named_share(changes, growth) > MOST_OF_IT) for each in crowds
-    )
+    noise = sum(_noise_of_crowd(*each) for each in crowds)
     return Difference(
         WHOLE_JOB,
         whole_before,
@@ -90,11 +88,16 @@ def _in_holes(old: _Crowd, new: _Crowd) -> int:
     return min(each * both, most) if each > 0 else each * min(both, 1)
 
 
-def _noise_of_crowd(old: _Crowd, new: _Crowd, is_named: bool) -> int:
+def _noise_of_crowd(old: _Crowd, new: _Crowd) -> int:
     if not (old.heights and new.heights):
         return round(max(it.at_once * min(it.each_bytes, UNSEEN_BYTES) for it in (old, new)))
-    each = noise_of(old.heights[0].peak.bytes - old.heights[0].parts.mapped_bytes)
-    return min(old.at_once, new.at_once) * (min(each, ALIKE_BYTES) if is_named else each)
+    before, after = old.heights[0], new.heights[0]
+    each = noise_of(before.peak.bytes - before.parts.mapped_bytes)
+    gain = after.counted_bytes - before.counted_bytes
+    is_named = named_share(peak_changes(before, after), gain) > MOST_OF_IT
+    return min(old.at_once, new.at_once) * (
+        min(each, ALIKE_BYTES) if is_named and new.at_once > 1 else each
+    )
 
 
 def _crowds(groups: Sequence[Group | None], others: Sequence[Group | None]) -> list[_Crowd]:
@@ -144,8 +147,8 @@ def _sums(crowds: Sequence[_Crowd], others: Sequence[_Crowd]) -> tuple[int, int]
     return counted, counted + sum(mapped.values())
 
 
-def _our_bytes(crowds: Sequence[_Crowd]) -> int:
-    return sum(it.at_once * each.parts.leakwatch_bytes for it in crowds for each in it.heights[:1])
+def _rough_bytes(crowds: Sequence[_Crowd]) -> int:
+    return sum(it.at_once * each.rough_bytes for it in crowds for each in it.heights[:1])
 
 
 def _changes(pair: Pair, old: _Crowd, new: _Crowd) -> list[Change]:
