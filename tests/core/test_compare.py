@@ -225,6 +225,7 @@ def test_a_line_is_named_though_the_peak_came_when_it_had_freed_its_blocks():
         ([], -50, 80, 0),
         ([], 50, 10, 40),
         ([], 150, 200, 90),
+        ([Site(None, None, None, "libpool.so", 40 * MIB)], -40, 80, 0),
         ([EXTRA], 30, 80, 40),
         ([EXTRA], -45, 80, 40),
     ],
@@ -370,7 +371,7 @@ def test_it_is_chance_if_just_one_worker_copies_many_pages():
         it, peak = worker(pid=pid, index=pid)
         return replace(it, vitals=replace(it.vitals, private_bytes=private_mib * MIB)), peak
 
-    after = with_workers(copying(35, 2), copying(90, 3))
+    after = with_workers(worker(pid=2), copying(90, 3))
     after = replace(after, findings=(Finding("bounded", "copy_on_write", pid=3),))
     assert not failing(with_workers(copying(10, 2), copying(10, 3)), after)
 

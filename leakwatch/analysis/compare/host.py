@@ -84,15 +84,15 @@ def _with_shared_as_mapped(parts: Breakdown) -> Breakdown:
 
 def _copied_by_each(group: Group, other: Group | None) -> int:
     """The least that any has copied, since one that is forked late also writes to its parent's holes."""
-    own, others = (
-        [it for it in each.members if _private_bytes(it)] if each else [] for each in (group, other)
-    )
-    is_known = own and others and any(all(map(_copies_much, it)) for it in (own, others))
+    both = [it for it in (group, other) if it]
+    own, *others = ([it for it in each.members if _private_bytes(it)] for each in both)
+    is_known = own and any(others) and any(map(_most_copy_much, both))
     return min(map(_copied_bytes, own)) if is_known else 0
 
 
-def _copies_much(member: Member) -> bool:
-    return any(it.kind == "copy_on_write" for it in member.findings)
+def _most_copy_much(group: Group) -> bool:
+    copying = (any(it.kind == "copy_on_write" for it in each.findings) for each in group.members)
+    return 2 * sum(copying) > len(group.members)
 
 
 def _private_bytes(member: Member) -> int:
