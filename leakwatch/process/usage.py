@@ -7,7 +7,6 @@ import sys
 import time
 from dataclasses import replace
 
-from leakwatch.analysis.oom.peaks import LEAST_OLDER_BYTES
 from leakwatch.analysis.usage.host import at_peak, named_bytes
 from leakwatch.model.flight import Record
 from leakwatch.model.readings import MIB
@@ -30,6 +29,9 @@ UNASKED_AFTER_SECONDS, UNASKED_FACTOR = 120.0, 1.5
 UNASKED_SHARE, UNASKED_BURST_SECONDS = 0.001, 0.3
 # An unasked look borrows no more than this share of the process's size, or else this much.
 BORROWED_SHARE, LEAST_BORROWED_BYTES = 0.1, 16 * MIB
+# A worker looks for the holders of what it had before its watch only if that is this much of its
+# own, since with a framework loaded the look leaves it about 10 MiB larger.
+LEAST_OLDER_BYTES = 40 * MIB
 
 
 class ProcessAccounts:

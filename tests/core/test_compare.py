@@ -328,6 +328,17 @@ def test_growth_in_a_worker_fails_with_its_line(seen_before):
     ]
 
 
+def test_a_workers_older_data_is_named_by_no_more_than_it_must_have_grown():
+    def run(mib, holders):
+        it, peak = worker(own=mib)
+        parts = replace(peak.breakdown, older_bytes=mib * MIB, holders=holders)
+        return with_workers((it, replace(peak, breakdown=parts)))
+
+    holders = Use(60 * MIB, holder="env.map"), Use(10 * MIB, holder="env.tiles")
+    (change,) = failing(run(20, None), run(70, holders))["loader worker"].changes[:1]
+    assert (change.holder, change.growth) == ("env.map", 40 * MIB)
+
+
 def test_what_the_parent_gains_is_not_blamed_on_its_forked_workers():
     after = report(process(DATA, EXTRA, labels={"most_workers": 2}), worker(inherited=240))
     found = failing(with_workers(worker()), after)

@@ -22,8 +22,6 @@ MOST_FRAMES = 3
 LEAST_LINE_SHARE = 0.004
 # The flight recorder has every block of this size, and one sample for so many bytes of smaller ones.
 SAMPLE_BYTES = MIB // 2
-# A worker that has this much of its own as its watch begins looks for what holds that.
-LEAST_OLDER_BYTES = 8 * MIB
 
 
 class HighWater:
