@@ -14,8 +14,9 @@ from typing import NamedTuple
 from leakwatch.analysis.leaks import verdict
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.roster import relabel
+from leakwatch.analysis.usage.level import level_of
 from leakwatch.model.readings import MIB, LineStat, Moment, Reading
-from leakwatch.probes import procfs, recorder, vitals
+from leakwatch.probes import procfs, recorder, vitals, worker_count
 from leakwatch.probes.allocators import is_malloc_glibcs
 from leakwatch.probes.limitations import LIMITATION_NOTES
 from leakwatch.probes.liveness import own_identity
@@ -241,6 +242,8 @@ class Monitor:
             identity=own_identity(),
             rising=self._is_rising,
             gained_bytes=max(round(judge.history.floor_gain), 0) if judge.history.series else None,
+            level_bytes=level_of(judge.history),
+            most_workers=worker_count.most(),
         )
         current = (*map(self._host.explainer.up_to_date, judge.findings), *self.devices.findings)
         findings = (replace(each, pid=process.pid, process=process.name) for each in current)
@@ -254,7 +257,9 @@ class Monitor:
             *self.devices.notes,
             *self._boundary.notes,
         )
-        peaks = self.heights.peaks(process.pid, process.name, judge.findings)
+        peaks = self.heights.peaks(
+            process.pid, process.name, judge.findings, self._accounts.older_holders
+        )
         peaks += tuple(self.devices.peaks(process.pid, process.name))
         usage = self._accounts.entries
         return relabel(
@@ -275,6 +280,9 @@ class Monitor:
 
     def account_if_due(self) -> None:
         self._take_account(self._accounts.look_if_due)
+
+    def account_for_older(self) -> None:
+        self._take_account(self._accounts.look_for_older_holders)
 
     def account_at_end(self) -> None:
         def look(step: int | None, last: Vitals, room: int | None) -> None:

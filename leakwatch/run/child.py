@@ -16,12 +16,13 @@ from leakwatch.analysis.leaks.copy_on_write import CopyOnWriteTracker
 from leakwatch.analysis.leaks.judge import Judge
 from leakwatch.analysis.oom.peaks import CLOSE, HighWater
 from leakwatch.analysis.roster import fallen_silent, relabel
+from leakwatch.analysis.usage.level import level_of
 from leakwatch.libraries import LIBRARIES
 from leakwatch.model.readings import MIB, Moment, Reading
 from leakwatch.probes import liveness, procfs, torch_loaders, vitals
 from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.process.recording import new_judge
-from leakwatch.report import Peak, Process, Report, Vitals
+from leakwatch.report import Breakdown, Peak, Process, Report, Vitals
 from leakwatch.run.outside_usage import OutsideUsage
 from leakwatch.support.clock import monotonic, timestamp
 from leakwatch.support.masking import masked_source
@@ -33,6 +34,8 @@ from leakwatch.transports.spool import nearest_spool, owner_of
 # reason enough to do that.
 ENTER_AT_BYTES = 1 * MIB
 ENTER_AT_DESCRIPTORS = 8
+# Its flight recorder saves no new peak for less than this.
+NEW_HEIGHT_BYTES = 4 * MIB
 # Its private memory is not read again until it has touched this many pages.
 LEAST_NEW_FAULTS = 512
 # Imports from a network disk on a busy machine can take this long.
@@ -43,7 +46,8 @@ _DAEMONS = dict(daemon for library in LIBRARIES for daemon in library.daemons)
 
 
 class Child:
-    def __init__(self, process: psutil.Process) -> None:
+    def __init__(self, process: psutil.Process, is_older: bool = False) -> None:
+        """One that `is_older` than the watch may have data of its own by the time it is first seen."""
         self.pid, self._identity = process.pid, liveness.identity_of(process.pid)
         self.heard_at = math.inf  # not silent until heard from: an idle worker may never answer
         self.inside: Report | None = None  # the latest snapshot from its own watch
@@ -58,6 +62,7 @@ class Child:
         self._rollup_faults, self._anonymous_at_rollup = -LEAST_NEW_FAULTS, 0
         self._copying: CopyOnWriteTracker | None = None
         self._high_water, self._peak_read_at_bytes = HighWater(), 0
+        self._is_older, self._forked_with_bytes = is_older, 0
         self._usage = OutsideUsage(self.pid)
 
     @property
@@ -80,6 +85,9 @@ class Child:
         if self.readings <= 2:  # it may have run another program since it was first seen
             with contextlib.suppress(psutil.Error):
                 self._command = _command(self._process)
+            if not (self._is_older and self._rollup):
+                is_forked = procfs.is_forked(self.pid)
+                self._forked_with_bytes = self._inherited_at_fork() if is_forked else 0
         if self.inside:
             self._judge = None
         elif self._judge:
@@ -91,15 +99,15 @@ class Child:
                     self._judge.conclude(suspect, inspection)
         return True
 
-    def read_peak(self, spool: str) -> None:
-        """Reads its flight recorder's file if the kernel shows a higher peak than it has reported."""
+    def read_peak(self, spool: str, has_ended: bool) -> None:
+        """Reads its flight recorder's file if it may have a higher peak than it has reported."""
         told = [
             each.bytes
             for each in (self.inside.peaks if self.inside else ())
             if each.pid == self.pid and not each.device
         ]
         highest = (self.vitals and self.vitals.high_water_bytes) or 0
-        if max(told, default=self._peak_read_at_bytes) < CLOSE * highest:
+        if has_ended or max([*told, self._peak_read_at_bytes]) < highest - NEW_HEIGHT_BYTES:
             self._peak_read_at_bytes = highest
             self._high_water.record = (
                 read_record(spool, self.pid, "peak") or self._high_water.record
@@ -115,6 +123,8 @@ class Child:
         if self._rollup is None:
             return
         if self._copying is None:
+            if self._is_older:
+                self._forked_with_bytes = self._rollup.inherited_bytes
             # Under `attach` the fork may be days old, and today's sizes tell nothing of it.
             is_recent_fork = self._rollup.inherited_bytes and routes.guest_in is None
             self._copying = CopyOnWriteTracker(self._inherited_at_fork() if is_recent_fork else 0)
@@ -159,8 +169,18 @@ class Child:
                 return told
             is_told = own.bytes >= CLOSE * seen.bytes
             peak = replace(own, bytes=max(own.bytes, seen.bytes)) if is_told else seen
+            if seen.bytes > own.bytes:
+                peak = replace(peak, breakdown=self._breakdown(own, seen))
             return peak, *(each for each in told if each is not own)
         return told
+
+    def _breakdown(self, own: Peak, seen: Peak) -> Breakdown:
+        """Of a peak that we saw, and that is higher than the one that it reported."""
+        parts = seen.breakdown or Breakdown()
+        if self._high_water.record and seen.bytes > own.bytes + NEW_HEIGHT_BYTES:
+            return replace(parts, holders=own.breakdown.holders if own.breakdown else None)
+        known = own.breakdown or Breakdown(inherited_bytes=self._forked_with_bytes)
+        return replace(known, mapped_bytes=parts.mapped_bytes, shared_bytes=parts.shared_bytes)
 
     def _is_starting_up(self) -> bool:
         """Whether its growth is imports, or a known daemon's capped log. From outside there is no trace."""
@@ -195,6 +215,7 @@ class Child:
             growth_per_second=growth_per_second,
             growing_seconds=growing_seconds,
             rising=self._judge.is_rising,
+            level_bytes=level_of(self._judge.history),
         )
         return Report(findings=tuple(self._judge.findings), processes=(process,))
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leakwatch.analysis.oom.account import account
-from leakwatch.analysis.oom.host_uses import background_of, uses_of_process
-from leakwatch.model.flight import Holdings, ProcessUsage, Record, Recordings
+from leakwatch.analysis.oom.host_uses import BUSY_SECONDS, background_of, uses_of_process
+from leakwatch.model.flight import Holdings, ProcessUsage, Record, RecordedLine, Recordings
 from leakwatch.model.readings import MIB
-from leakwatch.report import Finding, Peak, Report, Use, Vitals
+from leakwatch.report import Breakdown, Finding, Peak, Report, Site, Use, Vitals
 
 # A peak stands out when it is above the floor by this much, and by this share of the floor.
 LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
@@ -18,20 +18,26 @@ LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE = 64 * MIB, 0.15
 CLOSE = 0.9
 # Every report has each process's peak, so its stacks are cut short.
 MOST_FRAMES = 3
+# A breakdown leaves out the lines that have less than this share of the peak.
+LEAST_LINE_SHARE = 0.004
+# The flight recorder has every block of this size, and one sample for so many bytes of smaller ones.
+SAMPLE_BYTES = MIB // 2
 
 
 class HighWater:
     def __init__(self) -> None:
         self.record: Record | None = None  # the highest that there is
+        self._fullest: Record | None = None
         self._peak: Peak | None = None
         self._vitals: Vitals | None = None  # the first that were read since the peak
-        self._floor_bytes = 0
+        self._floor_bytes = self._free_bytes = 0
         self._first_step: int | None = None
         self._has_stepped = self._counts_steps = False
         self._read_at, self._rose_after = 0.0, math.inf
 
     def add(self, time: float, step: int | None, vitals: Vitals) -> None:
         self._counts_steps = step is not None
+        self._free_bytes = max(self._free_bytes, vitals.allocator_free_bytes or 0)
         highest = max(vitals.high_water_bytes or 0, vitals.rss_bytes)
         if self._peak is None:
             is_now = vitals.rss_bytes >= CLOSE * highest
@@ -46,6 +52,12 @@ class HighWater:
         if not self._has_stepped and (step or 0) != self._first_step:
             self._has_stepped, self._floor_bytes = True, vitals.rss_bytes
         self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
+
+    def note_fullest(self, record: Record | None) -> None:
+        if record and record.recorded_bytes > (
+            self._fullest.recorded_bytes if self._fullest else 0
+        ):
+            self._fullest = record
 
     @property
     def completed_record(self) -> Record | None:
@@ -70,7 +82,13 @@ class HighWater:
         """Empty before the first reading."""
         if self._peak is None:
             return ()
-        peak, record = replace(self._peak, pid=pid, process=name), self.record
+        record = self.record
+        breakdown = breakdown_of(self._peak.bytes, record, self._vitals)
+        breakdown = replace(breakdown, free_bytes=self._free_bytes)
+        if record and self._fullest and self._fullest.recorded_bytes > record.recorded_bytes:
+            lines = _large_lines(self._fullest.lines, self._peak.bytes)
+            breakdown = replace(breakdown, fullest_lines=tuple(map(_site_of, lines)))
+        peak = replace(self._peak, pid=pid, process=name, breakdown=breakdown)
         if record is None or (
             record.rss_bytes < CLOSE * peak.bytes and record.time < self._rose_after
         ):
@@ -94,12 +112,47 @@ def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...
             step = None if report.step is None else record.step
             has_leapt = record.rss_bytes - peak.bytes >= LEAST_HEIGHT_BYTES
             peak = replace(peak, bytes=record.rss_bytes, time=record.time, step=step)
+            vitals = next((it.vitals for it in report.processes if it.pid == peak.pid), None)
+            peak = replace(peak, breakdown=breakdown_of(peak.bytes, record, vitals))
             if peak.uses or has_leapt:
                 own = [each for each in report.findings if each.pid == peak.pid]
-                vitals = next((it.vitals for it in report.processes if it.pid == peak.pid), None)
                 peak = _with_uses(peak, record, vitals, recordings.holdings.get(peak.pid), own)
         peaks.append(peak)
     return tuple(peaks)
+
+
+def breakdown_of(peak_bytes: int, record: Record | None, vitals: Vitals | None) -> Breakdown:
+    """`record` is the highest that there is, and `vitals` the first that were read since the peak."""
+    mapped = (vitals and vitals.file_bytes) or 0
+    if record is None:
+        return Breakdown(mapped_bytes=mapped, shared_bytes=(vitals and vitals.shared_bytes) or 0)
+    # A record does not tell files from shared memory, and the pages that it missed may be files' too.
+    both, missed = record.rss_bytes - record.anonymous_bytes, max(peak_bytes - record.rss_bytes, 0)
+    mapped = mapped or both
+    # An older block with unwritten pages is a buffer that fills, and did not make a brief peak.
+    lines = [it for it in record.lines if record.time - it.time >= BUSY_SECONDS]
+    busy = replace(record, lines=[it for it in record.lines if it not in lines])
+    lines += _completed(busy, max(missed - max(mapped - both, 0), 0)).lines
+    lines = _large_lines(lines, peak_bytes)
+    return Breakdown(
+        tuple(map(_site_of, lines)),
+        mapped,
+        max(both - mapped, 0),
+        record.inherited_bytes,
+        max(record.older_bytes - record.inherited_bytes, 0),
+        record.imported_bytes,
+        record.leakwatch_resident_bytes or 0,
+        sampled=tuple(at for at, it in enumerate(lines) if it.largest_block_bytes < SAMPLE_BYTES),
+    )
+
+
+def _large_lines(lines: Sequence[RecordedLine], peak_bytes: int) -> list[RecordedLine]:
+    large = (it for it in lines if it.resident_bytes >= LEAST_LINE_SHARE * peak_bytes)
+    return sorted(large, key=lambda line: -line.resident_bytes)
+
+
+def _site_of(line: RecordedLine) -> Site:
+    return replace(line.site, bytes=line.resident_bytes, stack=line.site.stack[:MOST_FRAMES])
 
 
 def _with_uses(
