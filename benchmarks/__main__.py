@@ -40,6 +40,7 @@ SUITES = {
     "footprint": "footprint:footprint",
     "ranks": "ranks:ranks",
     "out-of-memory": "out_of_memory.suite:out_of_memory",
+    "compare": "compare.suite:compare",
     "trackers": "trackers:trackers",
     "bucket": "bucket.suite:bucket",
     "gpu": "gpu.suite:gpu",

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
-from pathlib import Path
 
 import click
 
 from leakwatch.analysis.compare.comparison import compare as compare_reports
 from leakwatch.cli.common import Failure, show
-from leakwatch.cli.finding_runs import find_run
+from leakwatch.cli.finding_runs import stored_run
 from leakwatch.model.comparison import Allowance
 from leakwatch.outputs.comparison_text import Run, comparison_text
-from leakwatch.outputs.report_file import read_report
-from leakwatch.run.post_mortem import as_it_stands
+from leakwatch.outputs.markdown import fenced
 
 _STATUSES = {"pass": 0, "regression": 1, "incomparable": 2}
 _TITLES = {"pass": "passed", "regression": "regression", "incomparable": "cannot compare"}
@@ -26,15 +24,13 @@ _AMOUNT = re.compile(
 
 
 @click.command()
-@click.argument("before", metavar="A", type=Path)
-@click.argument("after", metavar="B", type=Path)
+@click.argument("before", metavar="A")
+@click.argument("after", metavar="B")
 @click.option("--fail-over", metavar="5%|200MiB", help="How much a peak may grow.")
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
 @click.option("--markdown", is_flag=True, help="Print it for a comment on a pull request.")
-def compare(
-    before: Path, after: Path, fail_over: str | None, as_json: bool, markdown: bool
-) -> None:
-    """Show what changed from the run in the folder A to the later run in B.
+def compare(before: str, after: str, fail_over: str | None, as_json: bool, markdown: bool) -> None:
+    """Show what changed from the run in the folder A to the later run in B. Each may be a bucket's URL.
 
     The status is 1 if B has a new leak, ran out of memory, or has a peak that grew by more than
     --fail-over. It is 2 if the runs cannot be compared.
@@ -49,7 +45,7 @@ def compare(
     elif markdown:
         is_ungated = found.verdict == "pass" and allowance is None
         title = f"### leakwatch: {'no new leak' if is_ungated else _TITLES[found.verdict]}"
-        click.echo(f"{title}\n\n{_fenced(comparison_text(found, *runs))}")
+        click.echo(f"{title}\n\n{fenced(comparison_text(found, *runs))}")
     else:
         show(comparison_text(found, *runs), err=found.verdict == "incomparable")
     if found.why_incomparable and (as_json or markdown):  # which may be going to a file
@@ -57,12 +53,9 @@ def compare(
     sys.exit(_STATUSES[found.verdict])
 
 
-def _read_run(folder: Path) -> Run:
-    try:
-        folder = find_run(folder)
-        return str(folder), as_it_stands(folder, read_report(folder))
-    except (OSError, ValueError) as error:
-        raise Failure(str(error)) from None
+def _read_run(place: str) -> Run:
+    with stored_run(place) as run:
+        return run.name, run.report
 
 
 def read_allowance(given: str) -> Allowance:
@@ -78,8 +71,3 @@ def read_allowance(given: str) -> Allowance:
         return Allowance(share=number / 100)
     base = 1000 if byte and not binary else 1024
     return Allowance(bytes=round(number * base ** (1 + "kmgt".index(prefix) if prefix else 0)))
-
-
-def _fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"

@@ -28,6 +28,7 @@ from leakwatch.report import (
     Breakdown,
     Finding,
     OutOfMemory,
+    Package,
     Peak,
     Process,
     Report,
@@ -584,3 +585,9 @@ def test_a_released_report_is_compared_as_far_as_it_can_be(name, note):
 def test_every_key_is_documented(record):
     page = (ROOT / "docs" / "compare.md").read_text()
     assert [name for name in record.__dataclass_fields__ if f"`{name}`" not in page] == []
+
+
+def test_a_note_names_the_versions_that_changed():
+    before = report(python="3.11.7", packages=(Package("jax", "1"), Package("torch", "2.1")))
+    after = report(python="3.11.7", packages=(Package("torch", "2.2"), Package("trl", "1")))
+    assert compare(before, after).notes == ("These versions changed: torch 2.1 to 2.2.",)

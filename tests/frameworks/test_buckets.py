@@ -200,8 +200,10 @@ def test_an_earlier_attempts_hosts_are_no_part_of_the_latest(bucket):
         name = f"{bucket.url}/run-20260101-00000{number}-abcdef/report.json"
         bucket.files.pipe(name, report.to_json().encode())
     assert [it["pid"] for it in until_report(bucket.url)["processes"]] == [104, 103]
-    earlier = until_report(f"{bucket.url}/run-20260101-000001-abcdef/")
-    assert [it["pid"] for it in earlier["processes"]] == [100, 101, 102]
+    earlier = f"{bucket.url}/run-20260101-000001-abcdef/"
+    assert [it["pid"] for it in until_report(earlier)["processes"]] == [100, 101, 102]
+    compared = leakwatch("compare", earlier, bucket.url)
+    assert compared.exit_code == 2 and "3 ranks" in compared.stderr
 
 
 @pytest.mark.parametrize("released", ["format-1", "killed-format-1"])

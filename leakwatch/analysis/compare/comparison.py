@@ -82,11 +82,19 @@ def _ended_rising(report: Report) -> bool:
     return report.verdict == "undecided" and any(it.alive and it.rising for it in report.processes)
 
 
+def _versions(report: Report) -> dict[str, str]:
+    python = {"Python": report.python} if report.python else {}
+    return python | {each.name: each.version for each in report.packages}
+
+
 def _notes(before: Report, after: Report) -> Iterator[str]:
     if before == after:
         yield "A and B are the same run."
     if before.step and after.step and before.step != after.step:
         yield f"A made {before.step:,} steps, and B made {after.step:,}."
+    old, new = _versions(before), _versions(after)
+    if changed := [f"{it} {old[it]} to {new[it]}" for it in old if new.get(it, old[it]) != old[it]]:
+        yield f"These versions changed: {', '.join(changed)}."
     if _ended_rising(after) and not _ended_rising(before):
         yield "B's memory was still rising at its end, and it was too short to tell if that is a leak."
     mains = [next((it for it in report.peaks if not it.device), None) for report in (before, after)]
