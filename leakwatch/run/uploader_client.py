@@ -37,11 +37,16 @@ main(sys.argv[1])
 """
 
 _areas: dict[int, Staging] = {}  # by pid, since a forked child has not joined its parent's
+_latest_buckets: dict[int, Bucket] = {}
 
 
 def local_folder(place: Path | Bucket, rank: Rank | None) -> Path:
     """Where to write what is meant for this place."""
-    return place if isinstance(place, Path) else _own_area(rank).folder_for(place)
+    if isinstance(place, Path):
+        return place
+    folder = _own_area(rank).folder_for(place)
+    _latest_buckets[os.getpid()] = place
+    return folder
 
 
 def send_if_killed(folder: Path, send_to: Iterable[str]) -> None:
@@ -87,19 +92,23 @@ def pass_on_messages(folder: Path) -> None:
 
 @atexit.register  # before any watch's own handler, and so run after it
 def wait_for_upload() -> None:
-    if (area := _areas.pop(os.getpid(), None)) is None or not area.folders():
+    if (bucket := _latest_buckets.pop(os.getpid(), None)) is None:
         return
-    with contextlib.suppress(OSError):  # the program has cleared the temporary folder
+    area = _areas[os.getpid()]
+    try:
         request = area.request_upload()
+    except FileNotFoundError:
+        trouble = f"its temporary folder {area.path} was deleted"
+    else:
         for _ in range(int(EXIT_SECONDS / LOOK_SECONDS)):
             if not request.exists():
                 break
             time.sleep(LOOK_SECONDS)
         pass_on_messages(request)
-        for folder in sorted(area.folders())[-1:] if request.exists() else ():
-            late = (
-                f"leakwatch: the last files have not reached {area.destination(folder).bucket} yet. "
-                f"They are in {area.path}, and their upload goes on for as long as it can."
-            )
-            say(logging.WARNING, plain(late))
+        trouble = f"they are in {area.path}, and the upload goes on for a while" * request.exists()
+    if trouble:
+        say(
+            logging.WARNING,
+            plain(f"leakwatch: the last files have not reached {bucket}: {trouble}"),
+        )
     wait_for_messages()

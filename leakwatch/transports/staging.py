@@ -147,5 +147,7 @@ class Staging:
 
 def name_of(folder: Path) -> str:
     """What the user calls a run's folder: its URL, if it is bound for a bucket."""
-    area = Staging.around(folder)
-    return str(area.destination(folder).bucket) if area else str(folder)
+    with contextlib.suppress(OSError):  # the user's own folder may have such a name
+        if area := Staging.around(folder):
+            return str(area.destination(folder).bucket)
+    return str(folder)

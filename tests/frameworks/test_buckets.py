@@ -24,7 +24,7 @@ from leakwatch.transports.staging import Destination
 from tests.buckets import bucket, minio  # noqa: F401
 from tests.core.test_launching import needs_namespaces
 from tests.core.test_liveness import CONTAINER, TRAINS, executing
-from tests.programs import PATIENCE, ROOT, start, write
+from tests.programs import PATIENCE, ROOT, run, start, write
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("buckets")
@@ -151,9 +151,18 @@ def test_a_bucket_that_refuses_is_named_with_the_reason_and_the_files_are_kept(b
     with start(source, LEAKWATCH_LOG_DIR=bucket.url, AWS_SECRET_ACCESS_KEY="wrong") as program:
         output = program.finish().output
         assert f"cannot write to {bucket.url} (PermissionError: " in output
-        assert f"the last files have not reached {bucket.url} yet" in output
+        assert f"the last files have not reached {bucket.url}: they are in" in output
         kept = output.partition("the files are in ")[2].splitlines()[0]
         assert until_report(kept)["state"] == "finished"
+
+
+def test_a_program_that_clears_its_temporary_folder_is_told_what_that_has_cost():
+    source = """
+        import os, leakwatch
+        with leakwatch.LeakWatch(log_dir=f"local://{os.getcwd()}/far"):
+            os.system("mv $TMPDIR/leakwatch-upload-* cleared")
+    """
+    assert "have not reached local://" in run(source).output
 
 
 @needs_namespaces
