@@ -15,7 +15,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 from leakwatch.libraries.trackers import TRACKER_TITLES
 from leakwatch.report import Finding
 from leakwatch.startup import OFF_WORDS
-from leakwatch.support.buckets import Bucket, bucket_named
+from leakwatch.support.buckets import Bucket, UnusableUrl, bucket_named
 from leakwatch.support.masking import masked
 
 # No count or time that a run can reach is this large, and more would not fit a 64-bit integer.
@@ -168,7 +168,7 @@ def _place(value: object) -> Path | Bucket:
         raise _Invalid("must be the path of a folder, or a bucket's URL")
     try:
         bucket = bucket_named(path)
-    except ValueError as error:
+    except UnusableUrl as error:
         raise _Invalid(f"must be a URL that can be used ({error})") from None
     if bucket is None and _URL.search(path):
         raise _Invalid("must be a folder, or a URL as a string, such as 's3://bucket/logs'")

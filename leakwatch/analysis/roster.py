@@ -107,7 +107,8 @@ class Departed:
         )
         key = (snapshot.processes[0].name, places)
         earlier = kept.pop(key, None)
-        if earlier and not places and _own_peak(earlier) > _own_peak(snapshot) + ALIKE_BYTES:
+        has_news = places or snapshot.out_of_memory
+        if earlier and not has_news and _own_peak(earlier) > _own_peak(snapshot) + ALIKE_BYTES:
             snapshot = earlier
         hosts = tuple(replace(each, limit=None, object_store_bytes=None) for each in snapshot.nodes)
         kept[key] = replace(

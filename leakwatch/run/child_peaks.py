@@ -24,11 +24,15 @@ from leakwatch.transports.flight_files import read_record
 MOST_AT_ONCE = 32
 
 
-def take_unseen(spool: str, seen: Collection[int]) -> list[Report]:
-    """A snapshot for each such worker, the earliest first. Their files are removed."""
+def take_unseen(spool: str, seen: Collection[int], covered: Collection[int]) -> list[Report]:
+    """A snapshot for each such worker, the earliest first. Their files are removed.
+
+    Those in `covered` have been reported in another way, as actors and ranks are.
+    """
     pids = (int(path.stem) for path in Path(spool).glob("*.peak") if path.stem.isdigit())
     ended = [pid for pid in pids if pid not in seen and not psutil.pid_exists(pid)]
-    records = [read_record(spool, pid, "peak") for pid in ended[:MOST_AT_ONCE]]
+    unseen = [pid for pid in ended if pid not in covered]
+    records = [read_record(spool, pid, "peak") for pid in unseen[:MOST_AT_ONCE]]
     for pid in ended:
         remove_peak(spool, pid)
     return [_snapshot(it) for it in sorted(filter(None, records), key=lambda record: record.time)]

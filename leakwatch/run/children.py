@@ -51,6 +51,7 @@ class ChildProcesses:
         self._searched_pids: list[int] = []
         self._has_new_count = self._has_searched = False
         self._reported_by_others: Collection[int | None] = ()
+        self._ever_covered: set[int] = set()  # by others or by themselves, until they have ended
         self._room_bytes, self._look_bytes, self._request = -1, 0, 0
         self._still_needed: Collection[int] = ()
 
@@ -210,10 +211,15 @@ class ChildProcesses:
 
     def _note_unseen(self) -> None:
         """A short epoch's workers may all come and go between two searches."""
+        self._ever_covered.update(
+            filter(None, self._reported_by_others), self.descendants.independent
+        )
         if self._spool and self._unseen.is_open:
             with self._unseen.spending():
-                for snapshot in take_unseen(self._spool.path, self._children):
+                still_there = set(filter(psutil.pid_exists, self._ever_covered))
+                for snapshot in take_unseen(self._spool.path, self._children, self._ever_covered):
                     self._departed.add(snapshot)
+                self._ever_covered = still_there
 
     def _read(self, children: list[Child], progress: Progress) -> None:
         moment = self._moment(progress)

@@ -17,7 +17,7 @@ from leakwatch.support.masking import masked
 # Those of `leakwatch run`, for when click cannot be imported. A test keeps the two alike.
 LONG_OPTIONS = (
     *("fail-on-leak", "stop-before-limit", "json"),
-    *("log-dir=", "ignore=", "snapshots=", "memory-limit=", "on-finding="),
+    *("log-dir=", "ignore=", "snapshots=", "memory-limit=", "on-finding=", "send-to="),
 )
 
 

@@ -26,6 +26,10 @@ _UNUSABLE = {
 }
 
 
+class UnusableUrl(Exception):
+    """Its text is a clause that says why."""
+
+
 @dataclass(frozen=True)
 class Bucket:
     url: str  # with no slash at its end. It may have a password in it.
@@ -42,15 +46,14 @@ class Bucket:
 
 
 def bucket_named(text: str) -> Bucket | None:
-    """None if the text is no URL. Raises ValueError for a URL that cannot be used, and
-    ModuleNotFoundError if its library is missing."""
+    """None if the text is no URL. Raises UnusableUrl, or ModuleNotFoundError if its library is missing."""
     if not (url := _URL.fullmatch(text.strip())):
         return None
     scheme, path = url[1].lower(), url[2].rstrip("/")
     if reason := _UNUSABLE.get(scheme.replace("https", "http")):
-        raise ValueError(reason)
+        raise UnusableUrl(reason)
     if not path:
-        raise ValueError("it names no bucket")
+        raise UnusableUrl("it names no bucket")
     module, extra = _NEEDS.get(scheme, (None, "fsspec"))
     with needs(extra):
         if module is None:
@@ -65,5 +68,8 @@ def _require_file_system(scheme: str) -> None:
 
     try:
         fsspec.get_filesystem_class(scheme)
-    except ImportError as error:  # fsspec's message says what to install
-        raise ValueError(str(error)) from None
+    except (
+        ImportError,
+        ValueError,
+    ) as error:  # fsspec says what to install, if it knows the scheme
+        raise UnusableUrl(str(error)) from None

@@ -37,6 +37,7 @@ from leakwatch.report import (
     Use,
     Vitals,
 )
+from leakwatch.run.child_peaks import take_unseen
 from tests.programs import ROOT
 
 FIVE_PERCENT = Allowance(share=0.05)
@@ -591,3 +592,12 @@ def test_a_note_names_the_versions_that_changed():
     before = report(python="3.11.7", packages=(Package("jax", "1"), Package("torch", "2.1")))
     after = report(python="3.11.7", packages=(Package("torch", "2.2"), Package("trl", "1")))
     assert compare(before, after).notes == ("These versions changed: torch 2.1 to 2.2.",)
+
+
+def test_an_ended_worker_is_listed_from_its_record_unless_it_was_reported_otherwise(tmp_path):
+    (record, *_) = RELEASED.glob("killed-format-1/.leakwatch.flight/*.record")
+    stored, pids = json.loads(record.read_text()), [2**22 + 1, 2**22 + 2]
+    for pid in pids:
+        (tmp_path / f"{pid}.peak").write_text(json.dumps({**stored, "pid": pid}))
+    found = take_unseen(str(tmp_path), seen=(), covered=pids[:1])
+    assert [it.processes[0].pid for it in found] == pids[1:] and not any(tmp_path.iterdir())

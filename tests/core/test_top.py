@@ -166,7 +166,8 @@ def test_workers_have_their_own_holders_and_what_they_share_is_counted_once(meth
         table.sum(), mapped.sum()
         cache = [np.ones(2**17) for _ in range(30)]
         print("working", flush=True)
-        idle()
+        while True:
+            mapped.sum(), time.sleep(0.1)  # or the kernel may take back the file's pages
     if __name__ == "__main__":
         dataset, segment = Dataset(), SharedMemory(create=True, size=40_000_000)
         table = np.ndarray(5_000_000, float, segment.buf)

@@ -224,6 +224,7 @@ def test_a_folder_that_was_copied_to_a_bucket_reads_as_it_does_on_disk(bucket, r
 
 
 def test_what_cannot_be_read_is_named(bucket):
+    assert "Protocol not known: s4" in leakwatch("report", "s4://bucket").stderr
     assert "there is no run in s3://" in leakwatch("report", bucket.url).stderr
     bucket.files.pipe(f"{bucket.url}/report.json", b'{"accuracy": 0.9}')
     assert "holds no report.json of leakwatch's" in leakwatch("report", bucket.url).stderr
