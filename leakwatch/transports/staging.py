@@ -15,7 +15,6 @@ not upload during the very call that keeps the GIL while it takes the last of th
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import json
 import os
@@ -86,6 +85,8 @@ class Staging:
                 raise
 
     def folder_for(self, bucket: Bucket) -> Path:
+        import hashlib  # it loads OpenSSL, which a run with no bucket is spared
+
         folder = self.path / hashlib.sha256(os.fsencode(bucket.url)).hexdigest()[:16]
         subfolder = (
             f"{RUN_PREFIX}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"

@@ -90,7 +90,7 @@ def test_a_tracking_uri_is_stored_and_shown_without_its_secrets(uri, stored):
 
 def test_a_store_that_has_gone_is_not_made_again():
     with pytest.raises(FileNotFoundError):
-        mlflow_client.Run("abc", "sqlite:///gone.db").send_diagnosis(Diagnosis("leak", ""))
+        mlflow_client.Run("abc", "sqlite:///gone.db")._client()
     assert not os.listdir()
 
 
