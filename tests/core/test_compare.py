@@ -601,3 +601,8 @@ def test_an_ended_worker_is_listed_from_its_record_unless_it_was_reported_otherw
         (tmp_path / f"{pid}.peak").write_text(json.dumps({**stored, "pid": pid}))
     found = take_unseen(str(tmp_path), seen=(), covered=pids[:1])
     assert [it.processes[0].pid for it in found] == pids[1:] and not any(tmp_path.iterdir())
+
+
+def test_a_note_says_that_a_run_that_was_watched_from_outside_has_no_lines():
+    (note,) = compare(report(), report(process(labels={"watched": "outside"}))).notes
+    assert note.startswith("B was watched only from outside")

@@ -97,6 +97,12 @@ def _notes(before: Report, after: Report) -> Iterator[str]:
         yield f"These versions changed: {', '.join(changed)}."
     if _ended_rising(after) and not _ended_rising(before):
         yield "B's memory was still rising at its end, and it was too short to tell if that is a leak."
+    for name, report in zip("AB", (before, after), strict=True):
+        if all(it.watched == "outside" for it in report.processes):
+            yield (
+                f"{name} was watched only from outside, so it has no lines. "
+                "Install leakwatch in the Python that trains."
+            )
     mains = [next((it for it in report.peaks if not it.device), None) for report in (before, after)]
     for name, peak in zip("AB", mains, strict=True):
         if peak and peak.breakdown and peak.time is None:
