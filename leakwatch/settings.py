@@ -17,6 +17,7 @@ from leakwatch.report import Finding
 from leakwatch.startup import OFF_WORDS
 from leakwatch.support.buckets import Bucket, UnusableUrl, bucket_named
 from leakwatch.support.masking import masked
+from leakwatch.support.units import bytes_in_unit
 
 # No count or time that a run can reach is this large, and more would not fit a 64-bit integer.
 _ENDLESS = 2**62
@@ -214,8 +215,7 @@ def _size(value: object) -> int:
     match = _SIZE.fullmatch(str(value).strip().lower())
     if match:
         number, prefix, binary, byte = match.groups()
-        base = 1000 if byte and not binary else 1024  # "16G" is binary, as in Docker and Slurm
-        size = _number(number) * base ** (1 + "kmgt".index(prefix) if prefix else 0)
+        size = _number(number) * bytes_in_unit(prefix, binary, byte)
         if _LEAST_LIMIT_BYTES <= size < 2**63:
             return int(size)
     raise _Invalid("must be a size such as '16GiB', or a number of bytes from 1 MiB up")

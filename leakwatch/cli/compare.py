@@ -13,6 +13,7 @@ from leakwatch.cli.finding_runs import stored_run
 from leakwatch.model.comparison import Allowance
 from leakwatch.outputs.comparison_text import Run, comparison_text
 from leakwatch.outputs.markdown import fenced
+from leakwatch.support.units import bytes_in_unit
 
 _STATUSES = {"pass": 0, "regression": 1, "incomparable": 2}
 _TITLES = {"pass": "passed", "regression": "regression", "incomparable": "cannot compare"}
@@ -59,7 +60,6 @@ def _read_run(place: str) -> Run:
 
 
 def read_allowance(given: str) -> Allowance:
-    """Sizes are read as `memory_limit` is: "200MB" is decimal, and "200M" is binary as in Docker."""
     match = _AMOUNT.fullmatch(given.strip().strip("'\"").strip().lower())
     number = float(match[1].replace(",", "")) if match else 0
     if not match or not number < 2**63 or (match["no_unit"] is not None and number):
@@ -69,5 +69,4 @@ def read_allowance(given: str) -> Allowance:
     _, percent, prefix, binary, byte, _ = match.groups()
     if percent:
         return Allowance(share=number / 100)
-    base = 1000 if byte and not binary else 1024
-    return Allowance(bytes=round(number * base ** (1 + "kmgt".index(prefix) if prefix else 0)))
+    return Allowance(bytes=round(number * bytes_in_unit(prefix, binary, byte)))

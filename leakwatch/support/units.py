@@ -41,3 +41,10 @@ def steps(count: int) -> str:
 
 def shape_text(sizes: Sequence[int], dtype: str) -> str:
     return f"{' x '.join(map(str, sizes)) or 'one'} {dtype}"
+
+
+def bytes_in_unit(prefix: str | None, binary: str | None, byte: str | None) -> int:
+    """From the letters of a unit such as "mib". "200MB" is decimal, and "200M" is binary, as in
+    Docker and Slurm."""
+    base = 1000 if byte and not binary else 1024
+    return int(base ** (1 + "kmgt".index(prefix))) if prefix else 1
