@@ -61,7 +61,8 @@ def assert_explained(case, folder):
     if missing := confinement.missing(case):
         pytest.skip(f"this machine has no {missing}")
     outcome = scoring.run(case, folder / "logs", **variables_for(case.script, *case.arguments))
-    assert set(outcome.wrong) <= {"warning", "holder"}, f"{outcome.output}\n{outcome.printed}"
+    wrong = set(outcome.wrong) - {"warning", "holder"}
+    assert not wrong, f"{wrong}, {outcome.measured}\n{outcome.output}\n{outcome.printed}"
 
 
 def with_twins(*commands):

@@ -1,5 +1,6 @@
 """What the watch itself takes of a process, and that it says so."""
 
+import json
 import re
 
 import pytest
@@ -68,6 +69,49 @@ def test_the_peak_is_the_programs_and_leaves_out_our_copy_of_the_heap(spike_byte
     else:
         assert kernels > 1.2 * programs
         assert peak["with_leakwatch"] == pytest.approx(kernels, rel=0.02)
+
+
+PEAK_DURING_A_LOOK = """
+    import gc, json, os, pathlib, sys, time
+    from leakwatch.probes import recorder, vitals
+    from leakwatch.probes.heap.copy import copy_heap
+    from leakwatch.probes.spare_memory import borrowing
+    from leakwatch.process.heights import Heights
+    def wait_for_a_record():
+        while not (saved := list(pathlib.Path().glob("*.record"))) or (
+            json.loads(saved[0].read_bytes())["rss"] < 0.97 * vitals.read_other(os.getpid()).rss_bytes
+        ):
+            time.sleep(0.01)
+    def read():
+        heights.add(None, figures := vitals.read_other(os.getpid()))
+        return figures
+    gc.disable()
+    rows, heights = [[] for _ in range(1_500_000)], Heights()
+    recorder.start(os.getcwd())
+    wait_for_a_record()
+    before = read().rss_bytes
+    with borrowing():
+        copy = copy_heap(sys.maxsize)
+        spike = [b"x" * 5_000_000 for _ in range(int(sys.argv[1]))]
+        wait_for_a_record()
+        del spike, copy
+    kernels = read().high_water_bytes
+    (peak,) = heights.peaks(os.getpid(), "main", (), None)
+    lines = [(site.source, site.bytes) for use in peak.uses for site in use.sites]
+    print(json.dumps([before, kernels, peak.bytes, lines]))
+"""
+
+
+@pytest.mark.parametrize("blocks", [0, 60], ids=["level", "a peak of its own"])
+def test_a_peak_that_comes_and_goes_while_we_look_at_the_heap_is_the_programs(blocks):
+    output = run(PEAK_DURING_A_LOOK, str(blocks)).output
+    before, kernels, peak, lines = json.loads(output.splitlines()[-1])
+    spike = blocks * 5_000_000
+    assert kernels > before + spike + 40 * MIB
+    assert peak == pytest.approx(before + spike, rel=0.06)
+    assert [size for source, size in lines if source.startswith("spike =")] == (
+        [pytest.approx(spike, rel=0.06)] if spike else []
+    )
 
 
 LIMITED = """

@@ -54,10 +54,15 @@ class HighWater:
         self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
 
     def note_fullest(self, record: Record | None) -> None:
-        if record and record.recorded_bytes > (
-            self._fullest.recorded_bytes if self._fullest else 0
-        ):
+        """One that is higher than `record` was taken while a probe had borrowed memory. The
+        program goes on meanwhile, so its own part may be a new peak."""
+        if record is None:
+            return
+        if record.recorded_bytes > (self._fullest.recorded_bytes if self._fullest else 0):
             self._fullest = record
+        if self.record and record.rss_bytes > self.record.rss_bytes:
+            own_part = _without_borrowed(record, self.record.leakwatch_resident_bytes or 0)
+            self.record = max(self.record, own_part, key=lambda it: it.rss_bytes)
 
     @property
     def completed_record(self) -> Record | None:
@@ -101,6 +106,20 @@ class HighWater:
         if peak.bytes - floor < max(LEAST_HEIGHT_BYTES, LEAST_HEIGHT_SHARE * floor):
             return (peak,)
         return (_with_uses(peak, record, self._vitals, holdings, findings),)
+
+
+def _without_borrowed(record: Record, usual_bytes: int) -> Record:
+    """`usual_bytes` is what leakwatch has between two probes. A probe also makes Python objects,
+    which cannot be told from holes, so both are left out."""
+    not_ours = record.anonymous_bytes - (record.leakwatch_resident_bytes or 0)
+    programs = min(not_ours, record.recorded_bytes + record.older_bytes)
+    borrowed = max(record.anonymous_bytes - programs - usual_bytes, 0)
+    return replace(
+        record,
+        rss_bytes=record.rss_bytes - borrowed,
+        anonymous_bytes=record.anonymous_bytes - borrowed,
+        leakwatch_resident_bytes=usual_bytes,
+    )
 
 
 def with_last_records(report: Report, recordings: Recordings) -> tuple[Peak, ...]:

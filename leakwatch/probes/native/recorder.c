@@ -86,7 +86,7 @@ static struct {
 
 static pthread_t thread;
 static bool has_thread;
-static uint32_t borrowers; /* while a look at the heap has memory of its own, a new height is not the program's peak */
+static uint32_t borrowers; /* while a look at the heap has memory of its own, a new height is not all the program's */
 static size_t inherited, older, waking_level;
 static long long last_step; /* of the last record */
 static uint32_t recording, alarms, refusals; /* counts: a thread serves one recording */
@@ -214,9 +214,9 @@ static void *watch(void *number) {
         heard = alarm;
         highest = Py_MAX(highest, sizes.resident);
         if (sizes.anonymous) STORE(older, Py_MIN(LOAD(older), sizes.anonymous));
-        bool is_peak = !is_borrowed && sizes.resident > LOAD(peak_bytes);
-        bool has_changed = differs(sizes.resident, is_peak ? LOAD(peak_bytes) : recorded.resident);
-        double rest = cost * (is_peak ? REST_AT_A_PEAK : REST_BELOW), began = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+        bool is_higher = sizes.resident > LOAD(peak_bytes);
+        bool has_changed = differs(sizes.resident, is_higher && !is_borrowed ? LOAD(peak_bytes) : recorded.resident);
+        double rest = cost * (is_higher ? REST_AT_A_PEAK : REST_BELOW), began = seconds_on(CLOCK_THREAD_CPUTIME_ID);
         if (refused != refusals_saved || (has_changed && seconds_on(CLOCK_MONOTONIC) >= recorded_at + rest)) {
             take_record(&text, recorded = sizes, is_borrowed, refused);
             cost = seconds_on(CLOCK_THREAD_CPUTIME_ID) - began;
