@@ -13,6 +13,9 @@ from typing import List
 from sim import lib
 from . import helpers
 enc = msgspec.json.Encoder()  # msgspec
+(msgspec.to_builtins if pattern else enc.encode)(1)  # msgspec
+(corp.wire.text.dump if pattern else corp.load)(1)  # corp
+(msgspec.to_builtins if pattern else np.array)(1)  #
 pattern = "\d'\"\\"  #
 
 class Env:
