@@ -65,7 +65,7 @@ def _own_area(rank: Rank | None) -> Staging:
 def _start_uploader(area: Staging) -> None:
     import posix  # gevent replaces these two functions in `os`
 
-    variables = {name: it for name, it in os.environ.items() if name not in startup.VARIABLES}
+    variables = startup.without_variables(os.environ)
     # What the program has put in fsspec's settings, such as an endpoint, goes along.
     for scheme, options in getattr(sys.modules.get("fsspec.config"), "conf", {}).items():
         with contextlib.suppress(TypeError):  # an object cannot

@@ -28,8 +28,12 @@ def with_variables(
     ours = {_PATH: path, PROGRAM: NO_PROGRAM, NOTE: note, JOB_FOLDER: folder}
     if not _has_pth_file():
         ours["PYTHONPATH"] = os.pathsep.join(filter(None, [path, environment.get("PYTHONPATH")]))
-    given = {name: value for name, value in environment.items() if name not in VARIABLES}
-    return given | {name: str(value) for name, value in ours.items() if value}
+    return without_variables(environment) | {name: str(it) for name, it in ours.items() if it}
+
+
+def without_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a process that is not to be watched."""
+    return {name: value for name, value in environment.items() if name not in VARIABLES}
 
 
 def _has_pth_file() -> bool:

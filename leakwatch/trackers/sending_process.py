@@ -27,7 +27,7 @@ _FAILURE = "failure.txt"
 
 def send_from_new_process(tracker: str, batch: Sequence[tuple[Address, Diagnosis]]) -> str | None:
     """Returns why it failed, if it did."""
-    environment = {name: it for name, it in os.environ.items() if name not in startup.VARIABLES}
+    environment = startup.without_variables(os.environ)
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))
     with tempfile.TemporaryDirectory(prefix="leakwatch-", ignore_cleanup_errors=True) as folder:
         try:
