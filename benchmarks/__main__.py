@@ -34,7 +34,7 @@ SUITES = {
     "soak": "field.suite:soak",
     "top-field": "field.top:top_field",
     "wild": "wild.suite:wild",
-    "unseen-healthy": "healthy.suite:unseen_healthy",
+    "healthy": "healthy.suite:healthy",
     "simulate": "simulate:simulate",
     "cost": "cost:cost",
     "footprint": "footprint:footprint",

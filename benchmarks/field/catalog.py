@@ -38,7 +38,6 @@ SHIPPED = (
         "--hyperparams n_envs:4",
         training="total_timesteps",
         callback=ZOO_CALLBACK,
-        held_out=True,
     ),
     Program(
         "trl_sft",
@@ -53,7 +52,6 @@ SHIPPED = (
         f"-m trl.scripts.dpo {TRL} --dataset_name {{data}}/preferences --use_peft",
         training=TRAINER_STEP,
         data="language_model",
-        held_out=True,
     ),
     Program(
         "ultralytics_detect",
@@ -95,7 +93,6 @@ SHIPPED = (
         training=r"\n +0 +0 ",
         data="entities",
         plant=plants.SPACY,
-        held_out=True,
     ),
     Program(
         "pykeen_transe",
@@ -105,7 +102,6 @@ SHIPPED = (
         data="triples",
         source="pykeen",
         plant=plants.PYKEEN,
-        held_out=True,
     ),
 )
 
@@ -149,8 +145,8 @@ DRIVERS = (
         environment=".venv",
         callback="--callback",
     ),
-    Program("tianshou_dqn", "train_tianshou.py", training="env_step=", held_out=True),
-    Program("optuna_search", "search_optuna.py", training="trial 0 epoch 0", held_out=True),
+    Program("tianshou_dqn", "train_tianshou.py", training="env_step="),
+    Program("optuna_search", "search_optuna.py", training="trial 0 epoch 0"),
     Program(
         "keras_fit",
         "train_keras.py",
@@ -158,7 +154,6 @@ DRIVERS = (
         environment=".venv",
         callback="--callback",
         plant=plants.KERAS,
-        held_out=True,
     ),
 )
 

@@ -25,8 +25,6 @@ class Program:
     source: str | None = None  # a package that runs from a source folder, not from site-packages
     callback: str | None = None  # the arguments that add leakwatch's callback
     plant: Plant | None = None
-    # Never looked at while the analysis is designed, so that it scores an unfitted analysis.
-    held_out: bool = False
 
     @property
     def driver(self):

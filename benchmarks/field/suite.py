@@ -7,8 +7,8 @@ from benchmarks.field import runs
 from benchmarks.field.catalog import PROGRAMS
 from benchmarks.suite import ROOT, Case, Figures, count_right, make, misses, runs_at_once
 
-# How many run at once. A busy machine has twice as many as the cores of the one in the docs.
-LOADS = {"idle": 1, "busy": 4}
+# How many run at once, on the two cores of the machine in the docs: one for each core, or two.
+LOADS = {"idle": 2, "busy": 4}
 MODES = {"run": "`leakwatch run`", "callback": "the callback", "bare": "unwatched"}
 SOAKED = {"zoo_ppo": "rl_zoo3's PPO", "trl_sft": "TRL's SFT"}
 
@@ -17,7 +17,7 @@ def _case(program, part, mode, load, at_once, **settings):
     return Case(
         f"{program.name} {part} {mode} {load}",
         partial(runs.run, program, part, mode, **settings),
-        (program.origin, "held-out" if program.held_out else "design"),
+        (program.origin,),
         at_once,
         install=partial(make, f"{program.environment}/ready"),
     )

@@ -193,7 +193,7 @@ def top_field(seconds=6.0, checkout=""):
         Case(
             program.name,
             partial(run, program, **settings),
-            (program.origin, "held-out" if program.held_out else "design"),
+            (program.origin,),
             install=partial(make, f"{program.environment}/ready"),
         )
         for program in PROGRAMS

@@ -1,1 +1,1 @@
-"""Healthy programs on libraries that the analysis was never tried on, scored for false alarms."""
+"""Healthy programs on six further libraries, scored for false alarms."""

@@ -79,8 +79,8 @@ def _cells(bare, results):
     return {**({} if bare else watched), "level, by the kernel": level, "misses": misses(results)}
 
 
-def unseen_healthy(seconds=90.0, bare=False):
-    """Healthy programs on libraries that the analysis was never tried on.
+def healthy(seconds=90.0, bare=False):
+    """Healthy programs of our own, on six further libraries.
 
     Each trains for `seconds`, and then ends by itself. `bare` leaves leakwatch out.
     """
@@ -88,9 +88,10 @@ def unseen_healthy(seconds=90.0, bare=False):
         Case(
             f"{program.name} {'bare' if bare else 'run'}",
             partial(run, program, seconds=seconds, bare=bare),
+            at_once=2,
             install=program.release.install,
         )
         for program in PROGRAMS
     ]
     row = "unwatched" if bare else "`leakwatch run`"
-    yield Figures("unseen-healthy", row, cases, partial(_cells, bare))
+    yield Figures("healthy", row, cases, partial(_cells, bare))

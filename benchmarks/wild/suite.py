@@ -7,11 +7,19 @@ from pathlib import Path
 from benchmarks.marking import answer
 from benchmarks.suite import Case, Figures, Result, as_said, count_right, failed, misses
 from benchmarks.wild import advice, peers, runs, scoring
-from benchmarks.wild.catalog import ALL, SETS
+from benchmarks.wild.catalog import ALL
 from benchmarks.wild.releases import Release
 
 AT_ONCE = 5
 ASPECTS = ("line", "package")
+TOTALS = {
+    "line": "the line",
+    "package": "the package, where a library is at fault",
+    "blame": "no package blamed, where the program keeps the memory",
+    "holder": "the holder, where there is one to name",
+    "rate": "the rate, within 25% of the kernel's for a bare run",
+    "all-clear": "no all-clear while the kernel's figure keeps rising",
+}
 
 
 def _rate(bytes_per_second):
@@ -34,7 +42,7 @@ def _faulty(leak, folder, **settings):
     marks, finding = scoring.mark_faulty(leak, report, expected), (report["findings"] or [{}])[0]
     marks["all-clear"] = not scoring.is_false_all_clear(report, run.kept_rising)
     if leak.is_users_fault:
-        marks["blame"] = not scoring.blames_a_package(report)
+        marks["blame"] = marks.pop("package") and not scoring.blames_a_package(report)
     for key in filter(finding.get, ("holder", "cause", "fix")):
         print(f"{leak.command}, {key}: {finding[key]}")
     why_missed = advice.why_missed(leak, finding.get("fix"), outside, folder)
@@ -55,11 +63,13 @@ def _under_peer(tool, leak, folder):
     growths = peers.READERS[tool](runs.under_peer(leak, folder, tool))
     files = Release.of(leak, is_fixed=False).files
     marks = peers.mark(leak, growths, files, peers.functions_in(files))
+    if leak.is_users_fault:  # a peer never says whose fault a leak is
+        del marks["package"]
     return Result(_what_is_right(marks), values=marks)
 
 
 def _what_is_right(marks):
-    right = [aspect for aspect in ASPECTS if marks[aspect]]
+    right = [aspect for aspect in ASPECTS if marks.get(aspect)]
     return "both" if len(right) == len(ASPECTS) else right[0] if right else "neither"
 
 
@@ -89,69 +99,49 @@ def _install(leak):
         Release.of(leak, is_fixed).install()
 
 
-def _set_of(leak):
-    return next(name for name, leaks in SETS.items() if leak in leaks)
-
-
 def _row(leak):
-    mark = {"design": "", "held-out": "*", "unseen": "**"}[_set_of(leak)]
     mended = f"mended by {leak.fixed or 'a workaround'}"
-    return f"{mark}`{leak.command}`{mark}: {leak.package} {leak.faulty}, {mended}"
+    return f"`{leak.command}`: {leak.package} {leak.faulty}, {mended}"
 
 
-def _figures(leaks, cases, settings, peer_tools, prefix=""):
-    """A row for each of these leaks, and their totals, whose names begin with the prefix."""
-
-    def total(row, found, cells):
-        return Figures("wild", prefix + row, found, cells)
-
-    faulty = cases(leaks, "faulty", partial(_faulty, **settings))
-    by_tool = {tool: cases(leaks, tool, partial(_under_peer, tool)) for tool in peer_tools}
+def _figures(cases, settings):
+    faulty = cases("faulty", partial(_faulty, **settings))
+    by_tool = {tool: cases(tool, partial(_under_peer, tool)) for tool in peers.READERS}
     for tool, found in {"leakwatch": faulty, **by_tool}.items():
-        for leak, case in zip(leaks, found, strict=True):
+        for leak, case in zip(ALL, found, strict=True):
             yield Figures("wild", _row(leak), [case], partial(_program_cells, tool))
         for aspect in ASPECTS:
-            yield total(f"**the {aspect}**", found, partial(_total_cells, tool, aspect))
-    rows = {
-        "rate": "**the rate**, within 25% of the kernel's for a bare run",
-        "all-clear": "**no all-clear** while the kernel's figure keeps rising",
-    }
-    if any(leak.holders for leak in leaks):
-        rows["holder"] = "**the holder**, where there is one to name"
-    if any(leak.is_users_fault for leak in leaks):
-        rows["blame"] = "**no package blamed**, and no upgrade advised, for what the program keeps"
-    for aspect, row in rows.items():
-        yield total(row, faulty, partial(_total_cells, "leakwatch", aspect))
-    yield total("**the advice**, applied as written, ends the growth", faulty, advice_cells)
-    fixed = cases(leaks, "fixed", partial(_fixed, **settings))
-    yield total("**no alarm** once it is mended", fixed, _quiet_cells)
+            yield Figures("wild-totals", TOTALS[aspect], found, partial(_total_cells, tool, aspect))
+    for aspect in (each for each in TOTALS if each not in ASPECTS):
+        cells = partial(_total_cells, "leakwatch", aspect)
+        yield Figures("wild-totals", TOTALS[aspect], faulty, cells)
+    row = "the advice, applied as written, ends the growth"
+    yield Figures("wild-totals", row, faulty, advice_cells)
+    fixed = cases("fixed", partial(_fixed, **settings))
+    yield Figures("wild-totals", "no alarm once it is mended", fixed, _quiet_cells)
 
 
 def wild(seconds=0, bare=False, known_leaks=False, checkout=""):
     """Real leaks in released libraries, and the releases that mend them.
 
-    The words `design`, `held-out` and `unseen` each choose a set. The last has totals of its own.
     `seconds` replaces each program's own time. `bare` measures both releases with no tool.
     `known_leaks` lets leakwatch use its table of releases, and `checkout` takes it from another folder.
     """
     settings = {"leakwatch": checkout and Path(checkout).resolve(), "known_leaks": known_leaks}
 
-    def cases(leaks, part, run):
+    def cases(part, run):
         return [
             Case(
                 f"{leak.command} {part}",
                 partial(run, replace(leak, seconds=seconds or leak.seconds)),
-                (_set_of(leak),),
-                AT_ONCE,
+                at_once=AT_ONCE,
                 install=partial(_install, leak),
             )
-            for leak in leaks
+            for leak in ALL
         ]
 
     if bare:
-        for leak, case in zip(ALL, cases(ALL, "bare", _bare), strict=True):
+        for leak, case in zip(ALL, cases("bare", _bare), strict=True):
             yield Figures("wild", _row(leak), [case], as_said)
         return
-    yield from _figures([*SETS["design"], *SETS["held-out"]], cases, settings, peers.READERS)
-    # The peers never say whose fault a leak is, which is a part of the answer in this set.
-    yield from _figures(SETS["unseen"], cases, settings, (), prefix="unseen: ")
+    yield from _figures(cases, settings)

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.suite import Result
 from benchmarks.wild import advice, peers, runs
-from benchmarks.wild.catalog import ALL, SETS
+from benchmarks.wild.catalog import ALL
 from benchmarks.wild.runs import Run
 from benchmarks.wild.scoring import (
     blames_a_package,
@@ -16,7 +16,7 @@ from benchmarks.wild.scoring import (
     is_false_all_clear,
     mark_faulty,
 )
-from benchmarks.wild.suite import advice_cells, wild
+from benchmarks.wild.suite import advice_cells
 
 CASES = {case.command: case for case in ALL}
 CASE = CASES["pydantic_recursive"]
@@ -113,16 +113,6 @@ def test_an_all_clear_is_false_only_while_the_kernels_figure_rises(mib_at, is_ri
     verdicts = ("leak", "undecided", "bounded", "stable")
     false = [it for it in verdicts if is_false_all_clear({"verdict": it}, run.kept_rising)]
     assert false == (["bounded", "stable"] if is_rising else [])
-
-
-def test_the_unseen_set_is_chosen_and_counted_apart():
-    chosen = set()
-    for figures in wild():
-        assert len({"unseen" in case.tags for case in figures.cases}) == 1
-        chosen |= {case.name for case in figures.cases if "unseen" in case.tags}
-    assert chosen == {
-        f"{it.command} {part}" for it in SETS["unseen"] for part in ("faulty", "fixed")
-    }
 
 
 def test_a_withdrawn_alarm_still_counts():
