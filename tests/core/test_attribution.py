@@ -69,6 +69,16 @@ def test_a_cache_bounds_a_lines_native_memory_only_if_it_has_that_lines_objects(
 
 
 @pytest.mark.parametrize(
+    ("held", "garbage", "answer"), [(28, 7, ("retained", "trials")), (7, 28, ("garbage", None))]
+)
+def test_a_line_that_is_partly_garbage_goes_by_the_larger_part(held, garbage, answer):
+    trials = Holder("trials", "list", shares={LINE: held * MIB}, grew=True, owns_native=True)
+    blocks = {LINE: Blocks(native_bytes=40 * MIB, garbage_bytes=garbage * MIB)}
+    finding = finding_of(metrics.HEAP, 40 * MIB, holders=(trials,), blocks=blocks)
+    assert (finding.kind, finding.holder) == answer
+
+
+@pytest.mark.parametrize(
     ("patience", "code", "verdict"),
     [
         (COMPILING, "f(x)", "leak"),

@@ -50,7 +50,7 @@ class _Group:
 
 def attribute(suspect: Suspect, inspection: Inspection) -> list[Evidence]:
     if suspect.metric.kind == "garbage" and not any(
-        is_garbage(inspection.blocks.get(line, Blocks())) for line in suspect.lines
+        is_garbage(line, inspection) for line in suspect.lines
     ):
         return [] if suspect.is_height else [_of_peaks(suspect, inspection)]
     if not suspect.lines:
@@ -106,7 +106,7 @@ def _kind_without_holder(line: Line, inspection: Inspection) -> Kind:
     """Objects count as unowned only if the whole heap was searched for their holder."""
     blocks = inspection.blocks.get(line, Blocks())
     extension = binary_of(inspection.sites.get(line)).partition(".")[0]
-    if is_garbage(blocks) or extension in inspection.garbage_extensions:
+    if is_garbage(line, inspection) or extension in inspection.garbage_extensions:
         return "garbage"
     if blocks.native_bytes > blocks.object_bytes:
         return "native"

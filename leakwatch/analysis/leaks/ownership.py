@@ -17,8 +17,12 @@ LEAST_FOUND = 0.15
 LEAST_GARBAGE_BYTES = MIB // 2
 
 
-def is_garbage(blocks: Blocks) -> bool:
+def is_garbage(line: Line, inspection: Inspection) -> bool:
     """Whether a line's memory is garbage. Its native memory is assumed to go with its objects."""
+    blocks = inspection.blocks.get(line, Blocks())
+    # A stale pointer in some garbage can lead to a few of the blocks that a container keeps.
+    if sum(it.shares.get(line, 0) for it in inspection.holders if it.grew) > blocks.garbage_bytes:
+        return False
     mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
     return mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes
 
@@ -26,7 +30,7 @@ def is_garbage(blocks: Blocks) -> bool:
 def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tuple[Holder, float]]:
     """The holders of a line's memory, each with its share of the line."""
     blocks = inspection.blocks.get(line, Blocks())
-    if is_garbage(blocks):
+    if is_garbage(line, inspection):
         return []
     # Compiling fills dozens of capped caches. Only one that the user's code names may bound the line.
     compiles = any(it.line == line and it.warm_up != ORDINARY for it in suspect.sources)
