@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.heap_shapes import SHAPES
-from benchmarks.suite import Case, Figures, Result, as_said
+from benchmarks.suite import Case, Figures, Result, as_said, failed
 
 MIB = 1024**2
 
@@ -98,8 +98,8 @@ def explaining_pause(objects):
     gc.collect()
     threading.Thread(target=lose_references, daemon=True).start()
     longest, report = _longest_pause(30, MIB)
-    holders = [finding.holder or finding.kind for finding in report.findings]
-    return f"{longest:.0f} ms with {len(heap):,} more objects, and it found {holders}"
+    said = f"{longest:.0f} ms with {len(heap):,} more objects"
+    return Result(said, failed({"both leaks are found": len(report.findings) == 2}))
 
 
 def _peak_mib():
@@ -119,7 +119,7 @@ def copy(what):
     heap = [[number] for number in range(int(what) if what.isdigit() else 0)]
     began = time.thread_time()
     gc.collect()
-    collection, objects = time.thread_time() - began, len(gc.get_objects())
+    collection = time.thread_time() - began
     sampler = Sampler()
     sampler.arm()
     heap.append([os.urandom(50_000) for _ in range(200)])
@@ -134,12 +134,10 @@ def copy(what):
     seconds, peak, kept = last - began, _peak_mib() - before, resident_mib() - before
     heap_copy, _ = copy_heap(2**40)
     return (
-        f"{objects:,} tracked objects, {len(heap_copy.types):,} in all: a pause of {pauses[0]:.2f} s, "
+        f"{len(heap_copy.types):,} objects: a pause of {pauses[0]:.2f} s, "
         f"{pauses[0] / collection:.1f} times a full collection; {seconds:.2f} s with the analysis; "
-        f"at the peak {peak * MIB / len(heap_copy.types):.0f} bytes an object "
-        f"({peak * MIB / objects:.0f} for each tracked one), {kept:.1f} MiB afterwards; "
-        f"whole: {done[0].search.survey.is_whole}"
-    )
+        f"{peak * MIB / len(heap_copy.types):.0f} bytes an object at the peak, and {kept:.1f} MiB afterwards"
+    ) + "; the copy was cut short" * (not done[0].search.survey.is_whole)
 
 
 def _longest_hold(job):
@@ -242,8 +240,9 @@ def forked_worker():
         while not watch.report.findings:
             time.sleep(0.2)
         private = psutil.Process(worker.pid).memory_full_info().uss - leaked.value
-    found = [(each.kind, each.holder) for each in watch.report.findings]
-    return f"{private / MIB:.1f} MiB private beyond its leak; found {found}"
+    has_holder = any(each.holder for each in watch.report.findings)
+    said = f"{private / MIB:.1f} MiB of private memory beyond its leak"
+    return Result(said, failed({"holder": has_holder}))
 
 
 def holes():
@@ -266,10 +265,8 @@ def holes():
                 in_steps += time.thread_time() - started
             longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
     share = (time.process_time() - time.thread_time() - others + in_steps) / (last - began)
-    return (
-        f"{share:.2%} of a core on {resident_mib() / 1024:.1f} GiB, "
-        f"longest pause {longest * 1000:.0f} ms; {watch.report.verdict}"
-    )
+    said = f"{share:.1%} of a core, and a longest pause of {longest:.2f} s"
+    return Result(said, failed({"verdict": watch.report.verdict == "stable"}))
 
 
 def month():
@@ -319,7 +316,8 @@ def merge(runners):
 
 def _longest_holds(results):
     longest = sorted(results, key=lambda each: -each.values["seconds"])[:3]
-    return {"result": "; ".join(f"{it.values['seconds']} s for `{it.case}`" for it in longest)}
+    said = (f"{it.values['seconds']} s for the shape `{it.case.split()[1]}`" for it in longest)
+    return {"result": "; ".join(said)}
 
 
 # Each row's measurements: the name of a function above, then its arguments.
