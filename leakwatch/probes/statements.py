@@ -90,8 +90,10 @@ class _File:
                 return self.module_of(inner, scope, depth)
             case ast.IfExp(_, first, second):  # known only if both are of one package
                 one, other = (self.module_of(it, scope, depth) for it in (first, second))
+                if one == other:
+                    return one
                 packages = {it and it.partition(".")[0] for it in (one, other)}
-                return one if one == other else packages.pop() if len(packages) == 1 else None
+                return packages.pop() if len(packages) == 1 else None
             case ast.arg():
                 return self.module_of(node.annotation, scope.parent or scope, depth + 1)
             case ast.Name(name):

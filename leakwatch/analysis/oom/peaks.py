@@ -54,8 +54,11 @@ class HighWater:
         self._floor_bytes, self._read_at = min(self._floor_bytes, vitals.rss_bytes), time
 
     def note_fullest(self, record: Record | None) -> None:
-        """One that is higher than `record` was taken while a probe had borrowed memory. The
-        program goes on meanwhile, so its own part may be a new peak."""
+        """Keeps the record with the most recorded bytes, and may raise the peak.
+
+        One that is higher than `self.record` was taken while a probe had borrowed memory. The
+        program goes on meanwhile, so its own part may be a new peak.
+        """
         if record is None:
             return
         if record.recorded_bytes > (self._fullest.recorded_bytes if self._fullest else 0):
