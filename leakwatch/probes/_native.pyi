@@ -210,7 +210,9 @@ def scan_pointers(
     sizes: array[int],
     seconds: float,
     most_bytes: int,
-    weighing: tuple[tuple[Any, Any], bytes, memoryview[float], bytes, tuple[int, int, int]] = ...,
+    weighing: tuple[
+        tuple[Any, Any], bytes, memoryview[float], bytes, tuple[int, int, int], tuple[int, ...]
+    ] = ...,
     /,
 ) -> Any:
     """An `Answer` of scan.c for each sought block. `maps_path` leads to the list of mappings.

@@ -18,8 +18,8 @@ from leakwatch.model.readings import Keeper, KeeperKind
 from leakwatch.model.usage import NativeWeights
 from leakwatch.probes import packages, symbols
 from leakwatch.probes.demangling import readable
-from leakwatch.probes.heap import pyarrow_buffers
-from leakwatch.probes.heap.offsets import BufferClass
+from leakwatch.probes.heap import pyarrow_buffers, torch_graphs, torch_tensors
+from leakwatch.probes.heap.offsets import BufferClass, TensorFields
 from leakwatch.probes.pages import PageTable
 from leakwatch.probes.spare_memory import spare_bytes
 from leakwatch.support.extension import native
@@ -69,9 +69,10 @@ def weigh_native(
     by_node = memoryview(mmap.mmap(-1, 4 * len(copy.types) + 4, mmap.MAP_PRIVATE)).cast("f")[:-1]
     handles = zip(copy.handles[::2], copy.handles[1::2], strict=True)
     owned = [it for it in handles if copy.object_types[copy.types[it[1]]].is_instance]
-    are_arrays = bytes(kind.is_unsized for kind in copy.object_types)
+    array_kinds = bytes(map(_array_kind, copy.object_types))
     buffer_class = pyarrow_buffers.buffer_class() or BufferClass()
-    weighing = (pages.buffers, copy.own_buffers, by_node, are_arrays, buffer_class)
+    tensor_fields = torch_graphs.tensor_fields() or TensorFields()
+    weighing = (pages.buffers, copy.own_buffers, by_node, array_kinds, buffer_class, tensor_fields)
     answers, variables, free_bytes, is_whole = _scan(
         copy, most_bytes, sizes, owned, left_out, weighing
     )
@@ -87,6 +88,11 @@ def weigh_native(
         if kind in (KeeperKind.PYTHON_OBJECT, KeeperKind.VARIABLE)
     }
     return NativeWeights(by_node, by_library, keepers, free_bytes, is_whole)
+
+
+def _array_kind(kind: ObjectType) -> int:
+    """0 for no array, 1 for one whose data only the scan can find, and 2 for a tensor of torch's."""
+    return int(kind.is_unsized) if set(torch_tensors.TYPES).isdisjoint(kind.lineage) else 2
 
 
 def _library_of(variable: int) -> str:

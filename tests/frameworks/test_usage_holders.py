@@ -38,6 +38,24 @@ def test_a_model_its_optimizer_and_a_retained_graph_are_told_apart():
     assert not [it for it in rows.by_holder if str(it).startswith("native memory")]
 
 
+def test_a_deep_or_wide_graph_goes_to_its_loss_whatever_stale_pointers_lead_into_it():
+    rows = Rows("""
+        import ctypes, torch
+        layers = [it for _ in range(40) for it in (torch.nn.Linear(64, 64), torch.nn.Tanh())]
+        model = torch.nn.Sequential(*layers)
+        del layers
+        bystander = ctypes.c_void_p()
+        middle = model[:40](torch.ones(4096, 64))
+        bystander.value = ctypes.c_void_p.from_address(id(middle.grad_fn) + 16).value
+        deep = model[40:](middle).sum()
+        del middle
+        wide = torch.stack([model[:2](torch.ones(100, 64)).sum() for _ in range(1000)])
+        ask()
+    """)
+    rows.check("deep", 41, tolerance=0.03)  # the input, and what each of 40 layers made of it
+    rows.check("wide", 54)  # 49 of data, and the nodes
+
+
 def test_tensorflows_data_goes_to_its_tensor_or_its_model():
     rows = Rows("""
         import os

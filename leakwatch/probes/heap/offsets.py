@@ -53,6 +53,20 @@ class BufferClass(NamedTuple):
     size: int = 0  # and the one that has its size in bytes
 
 
+class TensorFields(NamedTuple):
+    """The words that lead from one of torch's tensors to all that it keeps."""
+
+    table: int = 0  # the address of a `TensorImpl`'s table of virtual functions
+    storage: int = 0  # these three are words of a `TensorImpl`
+    autograd: int = 0
+    python_object: int = 0
+    data: int = 0  # of a `StorageImpl`
+    gradient: int = 0  # these two are words of an `AutogradMeta`
+    graph: int = 0
+    edges: int = 0  # of a graph's node: its vector of the edges to the next nodes
+    edge_words: int = 0  # the size of one edge
+
+
 def read_word(address: int, index: int) -> int:
     return ctypes.c_size_t.from_address(address + WORD_BYTES * index).value
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,10 +43,18 @@ def _shape_routes(matrix: Any, to_tensor: int) -> dict[str, Any]:
     return {"dimensions": bytes([to_tensor, count]), "element_type": bytes([to_tensor, element])}
 
 
+@contextmanager
+def plain_autograd() -> Iterator[None]:
+    """For our own examples: they get a graph, and none of the user's code sees them."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
 def find_layouts() -> Iterator[Layout]:
     """Asking a tensor for its storage would make it one more Python object, for good."""
     torch = sys.modules["torch"]
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
+    with plain_autograd():
         plain, meta = (torch.empty(MARK, dtype=torch.uint8, device=d) for d in ("cpu", "meta"))
         leaf = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
         result, storage = leaf.neg(), plain.untyped_storage()

@@ -30,11 +30,15 @@
 /* The order is that of `KeeperKind` in readings.py. */
 typedef enum { NOTHING, PYTHON_OBJECT, VARIABLE, OTHER_MEMORY } KeeperKind;
 
+/* The order is that of `_array_kind` in pointers.py. */
+enum { NO_ARRAY, UNSIZED_ARRAY, TORCH_TENSOR };
+
 /* A word outside all blocks that points into one. */
 typedef struct {
     uintptr_t address;
     uint32_t chunk, node;
-    bool is_inner, is_of_array;
+    bool is_inner;
+    char array_kind; /* of the object that it lies in */
 } Pointer;
 
 /* The chunks among which to look for any address that has these high bits. */
@@ -96,7 +100,7 @@ static Chunk *chunk_before(const Scan *scan, uintptr_t address) {
 static bool has_address(const Chunk *chunk, uintptr_t address) { return chunk && address - chunk->start < chunk->size; }
 
 /* A pointer to a block's tail is malloc's own if the next chunk is free. Otherwise it may be to the block's last field. */
-static uint32_t chunk_at(const Scan *scan, uintptr_t address) {
+uint32_t scan_chunk_at(const Scan *scan, uintptr_t address) {
     const Chunk *chunks = ITEMS(scan->chunks, Chunk), *chunk = chunk_before(scan, address);
     if (!chunk || chunk->is_free) return NONE;
     bool is_tail = address - chunk->start < bytes_of(chunk) && chunk + 1 < chunks + COUNT(scan->chunks, Chunk) &&
@@ -139,7 +143,7 @@ static void add_pointer(Scan *scan, Pointer pointer) {
 static uint32_t node_of(const Scan *scan, uint32_t root) { return ITEMS(scan->roots, Pointer)[root].node; }
 
 /* Both queues have room for every chunk. */
-static void reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner) {
+void scan_reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner) {
     Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
     if (scan->is_at_arrays && chunk->is_queued && chunk->root != NONE && !is_inner)
         chunk->is_shared |= node_of(scan, chunk->root) != node_of(scan, root);
@@ -168,18 +172,22 @@ static bool is_hash(Scan *scan, const uintptr_t *words, size_t count, size_t at)
 /* Follows the words at `address`, which belong to `from` or to no block. Returns how many point into a block. */
 static size_t follow(Scan *scan, const uintptr_t *words, size_t count, uintptr_t address, const Chunk *from) {
     size_t found = 0;
+    if (scan->is_at_tensors) {
+        scan_follow_tensor_part(scan, words, count, (address - from->start) / sizeof *words, from);
+        return 1;
+    }
     if (scan->is_at_arrays && from->is_shared && from->size <= SMALL_BLOCK_BYTES) return 0;
     for (size_t at = 0; at < count; at++) {
         /* An int's digits can equal a low address. The heap's copy lists the ints that may be handles. */
         if (at >= 2 && words[at - 2] == (uintptr_t)&PyLong_Type) continue;
-        uint32_t index = chunk_at(scan, words[at]);
+        uint32_t index = scan_chunk_at(scan, words[at]);
         if (index == NONE) continue;
         const Chunk *chunk = &ITEMS(scan->chunks, Chunk)[index];
         bool is_inner = words[at] - chunk->start > NEAR_START_BYTES;
         if (chunk->is_sought && !chunk->is_queued && !is_inner && is_hash(scan, words, count, at)) continue;
         found++;
-        if (from) reach(scan, index, from->root, from->object, is_inner);
-        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner, false});
+        if (from) scan_reach(scan, index, from->root, from->object, is_inner);
+        else add_pointer(scan, (Pointer){address + at * sizeof *words, index, NONE, is_inner, NO_ARRAY});
     }
     return found;
 }
@@ -211,7 +219,7 @@ static void find_roots(Scan *scan) {
 
 /* The copy of the heap has counted this block. It gets no owner here, and is not searched. */
 static void leave_alone(Scan *scan, uintptr_t address) {
-    uint32_t index = chunk_at(scan, address);
+    uint32_t index = scan_chunk_at(scan, address);
     if (index != NONE) ITEMS(scan->chunks, Chunk)[index].is_queued = true;
 }
 
@@ -228,13 +236,13 @@ static void find_nodes(Scan *scan, const Py_buffer *nodes, const Py_buffer *size
             if (pointers[middle].address < start) low = middle + 1;
             else high = middle;
         }
-        bool is_array = scan->weighing && end > start && ((char *)scan->weighing->are_arrays.buf)[word >> 48];
+        char array_kind = scan->weighing && end > start ? ((char *)scan->weighing->array_kinds.buf)[word >> 48] : NO_ARRAY;
         for (; low < count && pointers[low].address < end; low++) {
             pointers[low].node = (uint32_t)node;
-            pointers[low].is_of_array = is_array;
+            pointers[low].array_kind = array_kind;
         }
-        uint32_t own = end > start ? chunk_at(scan, start) : NONE;
-        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false, is_array});
+        uint32_t own = end > start ? scan_chunk_at(scan, start) : NONE;
+        if (own != NONE && !ITEMS(scan->chunks, Chunk)[own].is_sought) add_pointer(scan, (Pointer){start, own, (uint32_t)node, false, array_kind});
         if (scan->weighing && end == start) leave_alone(scan, start);
         if (node % ITERATIONS_PER_CLOCK_READ == 0 && scan_is_over(scan)) return;
     }
@@ -249,7 +257,7 @@ static KeeperKind kind_of(const Scan *scan, const Pointer *pointer) {
 /* A list's links all have one class, which is noted once. */
 static void note_class(Scan *scan, Chunk *chunk, uintptr_t first_word) {
     const Region *region = scan_region_at(scan, first_word);
-    if (!region || region->kind != CONSTANTS) return;
+    if (!region || region->kind != CONSTANTS || scan->is_at_tensors) return;
     chunk->is_buffer = scan->weighing && first_word == scan->weighing->buffer_class.table;
     if (chunk->object != NONE && ITEMS(scan->objects, NativeObject)[chunk->object].table == first_word) return;
     NativeObject *added = column_add(&scan->objects, sizeof *added);
@@ -287,7 +295,7 @@ static size_t follow_small(Scan *scan, size_t first, size_t end) {
         size_t size = pieces[done].iov_len;
         if (size > left) return done + 1; /* it has been unmapped */
         if (size) note_class(scan, queued(scan, first + done), *words);
-        follow(scan, words, size / 8, 0, queued(scan, first + done));
+        follow(scan, words, size / 8, queued(scan, first + done)->start, queued(scan, first + done));
         words += size / 8;
         left -= size;
     }
@@ -297,7 +305,7 @@ static size_t follow_small(Scan *scan, size_t first, size_t end) {
 static void take_up_inner_pointers(Scan *scan) {
     for (size_t at = 0; at < COUNT(scan->put_off, uint32_t); at++) {
         uint32_t index = ITEMS(scan->put_off, uint32_t)[at];
-        reach(scan, index, ITEMS(scan->chunks, Chunk)[index].root, ITEMS(scan->chunks, Chunk)[index].object, false);
+        scan_reach(scan, index, ITEMS(scan->chunks, Chunk)[index].root, ITEMS(scan->chunks, Chunk)[index].object, false);
     }
     scan->put_off.size = 0;
 }
@@ -322,7 +330,7 @@ static void follow_from_arrays(Scan *scan) {
     scan->is_at_arrays = true;
     for (uint32_t root = 0; root < COUNT(scan->roots, Pointer); root++) {
         const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
-        if (pointer->is_of_array) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
+        if (pointer->array_kind == UNSIZED_ARRAY) scan_reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
     }
     for (size_t depth = 0, next = 0; depth < ARRAY_DEPTH; depth++)
         for (size_t end = COUNT(scan->queue, uint32_t); next < end && !scan_is_over(scan);) next += follow_next(scan, next, end);
@@ -335,11 +343,24 @@ static void follow_from_arrays(Scan *scan) {
     scan->is_at_arrays = false;
 }
 
+/* Leaves the blocks that it has given to tensors in the queue, and returns their number. */
+static size_t follow_from_tensors(Scan *scan) {
+    scan->is_at_tensors = true;
+    for (uint32_t root = 0; root < COUNT(scan->roots, Pointer); root++) {
+        const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
+        if (pointer->array_kind == TORCH_TENSOR) scan_take_tensor(scan, ITEMS(scan->chunks, Chunk)[pointer->chunk].start, root);
+    }
+    follow_queue(scan, 0);
+    scan->is_at_tensors = false;
+    for (size_t at = 0; at < COUNT(scan->queue, uint32_t); at++) queued(scan, at)->object = NONE;
+    return COUNT(scan->queue, uint32_t);
+}
+
 static void follow_from_roots(Scan *scan, bool of_other_memory) {
     size_t next = COUNT(scan->queue, uint32_t);
     for (uint32_t root = (uint32_t)COUNT(scan->roots, Pointer); root-- > 0;) { /* objects that are blocks come first */
         const Pointer *pointer = &ITEMS(scan->roots, Pointer)[root];
-        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
+        if ((kind_of(scan, pointer) == OTHER_MEMORY) == of_other_memory) scan_reach(scan, pointer->chunk, root, NONE, pointer->is_inner);
     }
     follow_queue(scan, next);
 }
@@ -412,7 +433,7 @@ static bool is_lost(const Scan *scan, const Chunk *chunk) {
 }
 
 static Answer answer_for(const Scan *scan, uintptr_t address) {
-    uint32_t index = chunk_at(scan, address);
+    uint32_t index = scan_chunk_at(scan, address);
     const Chunk *chunk = index == NONE ? NULL : &ITEMS(scan->chunks, Chunk)[index];
     if (!chunk || chunk->root == NONE) return (Answer){.kind = is_lost(scan, chunk) ? NOTHING : OTHER_MEMORY};
     const Pointer *root = &ITEMS(scan->roots, Pointer)[chunk->root];
@@ -431,7 +452,7 @@ static size_t take_buffer(Scan *scan, Weighing *weighing, const Chunk *chunk) {
     if (scan_read(scan, &(struct iovec){(void *)chunk->start, sizeof words}, 1, words) < sizeof words) return 0;
     uintptr_t data = words[weighing->buffer_class.data % 8], size = words[weighing->buffer_class.size % 8];
     bool is_still_there = words[0] == weighing->buffer_class.table;
-    return is_still_there && chunk_at(scan, data) == NONE ? pages_take(&weighing->pages, data, size).own : 0;
+    return is_still_there && scan_chunk_at(scan, data) == NONE ? pages_take(&weighing->pages, data, size).own : 0;
 }
 
 /* Even a search that ran out of time has given the nearest blocks their right owners. */
@@ -439,7 +460,12 @@ static void weigh(Scan *scan, Weighing *weighing) {
     const uint64_t *counted = weighing->counted.buf;
     for (size_t at = 0; at < (size_t)weighing->counted.len / sizeof *counted; at += 3) leave_alone(scan, ~counted[at]);
     follow_from_arrays(scan);
+    size_t of_tensors = follow_from_tensors(scan);
     follow_from_roots(scan, false);
+    /* The tensors' other pointers come last, since many are stale. */
+    size_t followed = COUNT(scan->queue, uint32_t);
+    for (size_t next = 0; next < of_tensors && !scan_is_over(scan);) next += follow_next(scan, next, of_tensors);
+    follow_queue(scan, followed);
     if (!column_add(&weighing->variables, COUNT(scan->regions, Region) * sizeof(Given))) return;
     enum { UNIT_BYTES = 16 };
     uint32_t *units = weighing->node_bytes.buf; /* whole numbers at first, since a large float takes in no small amount */
@@ -475,8 +501,8 @@ static void run(Scan *scan, const char *maps_path, const Py_buffer *sought, cons
     find_roots(scan);
     find_nodes(scan, nodes, sizes);
     for (const Given *each = handles->buf; (char *)each < (char *)handles->buf + handles->len; each++) {
-        uint32_t index = chunk_at(scan, ~each->inverted_address);
-        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false, false});
+        uint32_t index = scan_chunk_at(scan, ~each->inverted_address);
+        if (index != NONE) add_pointer(scan, (Pointer){0, index, (uint32_t)each->number, false, NO_ARRAY});
     }
     if (scan->weighing) return weigh(scan, scan->weighing);
     follow_from_roots(scan, false);
@@ -501,9 +527,12 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     PyObject *addresses, *result = NULL;
     Py_ssize_t most_bytes;
     Weighing weighing = {0};
-    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*y*(KKK))", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
-                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes, &weighing.are_arrays,
-                          &weighing.buffer_class.table, &weighing.buffer_class.data, &weighing.buffer_class.size))
+    TensorFields *fields = &weighing.tensor_fields;
+    if (!PyArg_ParseTuple(arguments, "yy*y*Oy*dn|(O&y*w*y*(KKK)(KKKKKKKKK))", &maps_path, &sought, &handles, &addresses, &sizes, &scan.deadline, &most_bytes,
+                          pages_parse, &weighing.pages, &weighing.counted, &weighing.node_bytes, &weighing.array_kinds,
+                          &weighing.buffer_class.table, &weighing.buffer_class.data, &weighing.buffer_class.size,
+                          &fields->table, &fields->storage, &fields->autograd, &fields->python_object, &fields->data,
+                          &fields->gradient, &fields->graph, &fields->edges, &fields->edge_words))
         return NULL;
     if (weighing.node_bytes.buf) scan.weighing = &weighing;
     size_t count = (size_t)sought.len / sizeof(Given);
@@ -521,7 +550,7 @@ PyObject *scan_pointers(PyObject *self, PyObject *arguments) {
     pages_release(&weighing.pages);
     PyBuffer_Release(&weighing.counted);
     PyBuffer_Release(&weighing.node_bytes);
-    PyBuffer_Release(&weighing.are_arrays);
+    PyBuffer_Release(&weighing.array_kinds);
     PyBuffer_Release(&sought);
     PyBuffer_Release(&handles);
     PyBuffer_Release(&sizes);

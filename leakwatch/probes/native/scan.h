@@ -27,24 +27,31 @@ typedef struct {
 /* One of malloc's blocks, or a block that is sought. */
 typedef struct {
     uintptr_t start;
-    size_t size : 56, is_free : 1, is_sought : 1, is_queued : 1;
+    size_t size : 55, is_free : 1, is_sought : 1, is_queued : 1;
     size_t is_skipped : 1;   /* it is large, and was taken for an array's data */
     size_t is_unchanged : 1; /* the second walk of the heap met it again */
     size_t is_shared : 1;    /* more than one array leads to it */
     size_t is_buffer : 1;    /* it is an object of the weighing's `buffer_class` */
+    size_t is_tensor : 1;    /* it is a `TensorImpl` of torch's */
     size_t has_tail : 1;     /* it also owns the word after its end, where the next chunk's header starts */
     uint32_t root, object; /* the root that first led to it, and the nearest C++ object on that path */
 } Chunk;
+
+/* `TensorFields` in offsets.py */
+typedef struct {
+    unsigned long long table, storage, autograd, python_object, data, gradient, graph, edges, edge_words;
+} TensorFields;
 
 /* For a scan that gives every block's bytes to its owner, and does not ask whether any is lost. */
 typedef struct {
     Pages pages;
     Py_buffer counted;    /* the copy's buffers, three words each, whose blocks are left alone */
     Py_buffer node_bytes; /* a float for each node, all 0 at first */
-    Py_buffer are_arrays; /* a byte for each type: whether it is an array whose data only this scan can find */
+    Py_buffer array_kinds; /* a byte for each type: which kind of array it is, if any */
     struct {
         unsigned long long table, data, size;
     } buffer_class;       /* `BufferClass` in offsets.py */
+    TensorFields tensor_fields;
     Column variables;     /* for each region, the address of one of its variables and the bytes that they all keep */
     size_t free_bytes;
 } Weighing;
@@ -63,9 +70,23 @@ typedef struct {
     pid_t pid;
     bool is_window_empty, has_given_up;
     bool is_at_arrays; /* it is within `follow_from_arrays` */
+    bool is_at_tensors; /* it is within `follow_from_tensors` */
 } Scan;
 
 typedef void (*VisitChunk)(Scan *scan, Chunk chunk);
+
+/* scan.c */
+
+/* The index of the block that has this address, or NONE. */
+uint32_t scan_chunk_at(const Scan *scan, uintptr_t address);
+/* Gives a block to this root and queues it, unless it is taken. */
+void scan_reach(Scan *scan, uint32_t index, uint32_t root, uint32_t object, bool is_inner);
+
+/* scan_tensors.c */
+
+void scan_take_tensor(Scan *scan, uintptr_t address, uint32_t root);
+/* `words` are those of the block `from`, starting with its word number `first`. */
+void scan_follow_tensor_part(Scan *scan, const uintptr_t *words, size_t count, size_t first, const Chunk *from);
 
 /* scan_memory.c */
 

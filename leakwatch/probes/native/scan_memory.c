@@ -175,10 +175,13 @@ static bool starts_a_row(Scan *scan, uintptr_t chunk, uintptr_t end) {
 
 /* Other threads split and join chunks meanwhile, so a header may have gone by the time that it is read. */
 static void walk_heap(Scan *scan, uintptr_t chunk, uintptr_t end, VisitChunk visit) {
+    uintptr_t tensor_table = scan->weighing ? scan->weighing->tensor_fields.table : 0;
     for (bool is_in_step = false, is_free = false; chunk < end && !scan->has_given_up;) {
+        bool is_tensor = tensor_table && word_at(scan, chunk + HEADER_BYTES) == tensor_table;
         size_t size = is_in_step || starts_a_row(scan, chunk, end) ? chunk_size(scan, chunk, end, &is_free) : 0;
         if ((is_in_step = size))
-            visit(scan, (Chunk){.start = chunk + HEADER_BYTES, .size = size - HEADER_BYTES, .is_free = is_free, .has_tail = true});
+            visit(scan, (Chunk){.start = chunk + HEADER_BYTES, .size = size - HEADER_BYTES, .is_free = is_free,
+                                .is_tensor = is_tensor, .has_tail = true});
         chunk += size ? size : HEADER_BYTES;
     }
 }
