@@ -41,6 +41,12 @@ void keep_at(size_t offset) { slots[next_slot++] = (char *)make() + offset; }
 void keep_in(void **place) { *place = make(); }
 void release(size_t at) { free((void *)~made[at]); }
 
+void *open_model(void) {
+    void **model = calloc(1, sizeof *model);
+    *model = calloc(1, 64 << 10);
+    return model;
+}
+
 static void push(void **link) { *link = head, head = link; }
 void add_link(void) { push(make()); }
 void drop_head(void) { head = NULL; }
@@ -369,6 +375,35 @@ def test_the_program_may_run_fork_and_exit_during_a_scan(told):
     in_child, status = told(source)
     assert is_lost(in_child), in_child
     assert status == 0
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_pointer_in_garbage_has_its_block_only_if_it_is_an_objects_handle(told, is_dropped):
+    """Each model's handle leads to its data. A cast leaves a pointer straight to that, in a cycle."""
+    source = f"""
+        import gc
+        from leakwatch.model.readings import Moment
+        from leakwatch.process.inspector import inspect
+        store.open_model.restype = ctypes.c_void_p
+        class Model:
+            def __init__(self):
+                self.itself, self.handle = self, ctypes.c_void_p(store.open_model())
+                data = ctypes.c_void_p(ctypes.c_void_p.from_address(self.handle.value).value)
+                ctypes.cast(data, ctypes.POINTER(ctypes.c_float))
+        gc.disable()
+        sampler = Sampler()
+        sampler.arm()
+        models = times(Model)
+        if {is_dropped}:
+            models.clear()
+        sizes = sampler.by_source(sampler.capture())
+        line = max(sizes, key=sizes.get).line
+        found = inspect(sampler, [line]).look(Moment(0), Moment(1), True)
+        held = sum(it.shares.get(line, 0) for it in found.holders if it.name == "models[*]")
+        print([it / found.blocks[line].bytes for it in (held, found.blocks[line].garbage_bytes)])
+    """
+    (held_and_garbage,) = told(source)
+    assert held_and_garbage == pytest.approx([0, 1] if is_dropped else [1, 0], abs=0.1)
 
 
 @pytest.mark.parametrize("is_kept", [False, True])

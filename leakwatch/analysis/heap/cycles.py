@@ -6,12 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from leakwatch.analysis.heap.tree import HeapTree
+from leakwatch.analysis.heap.tree import MOST_GARBAGE, HeapTree
 from leakwatch.libraries import GRAPH_BINARIES
 from leakwatch.model.heap import Flag, ObjectType, Paths, Root, RootKind, Step
 
-# The garbage is described by this many of its objects, and a type counts from this many on.
-MOST_GARBAGE = 100_000
+# A type counts as a part of the garbage from this many objects on.
 SEVERAL = 5
 # Of a long container, only this many entries are looked at.
 MOST_REFERENTS = 1000

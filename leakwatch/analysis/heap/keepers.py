@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from leakwatch.model.readings import LEAST_LOST, Keeper, KeeperKind, Line, NativeHolder, Sample
@@ -40,7 +40,7 @@ def find_keepers(
     def ask(
         questions: Mapping[int, tuple[int, int]], left_out: Iterable[int] = ()
     ) -> dict[int, Keeper]:
-        nodes = map(tree.nodes.__getitem__, left_out)
+        nodes = map(tree.nodes.__getitem__, chain(left_out, tree.stray_pointers))
         answers = scan(dict(questions.values()), handles, nodes) if questions else {}
         return {sample: answers[block] for sample, (block, _) in questions.items()}
 

@@ -146,6 +146,7 @@ def owners_of_samples(tree: HeapTree) -> dict[int, int]:
         rank = tree.ranks[hit.node]
         kind, earlier = tree.type_at(rank), owners.get(hit.address)
         may_own = kind.owns_native or kind.role in ("container", "buffer")
+        may_own &= rank not in tree.stray_pointers
         if hit.is_the_object or (may_own and earlier in (None, tree.parents[rank])):
             owners[hit.address] = rank
     return owners

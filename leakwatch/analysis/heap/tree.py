@@ -13,6 +13,7 @@ from leakwatch.model.heap import Flag, HeapCopy, ObjectType, Root, RootKind
 
 NO_PARENT = 2**32 - 1
 MOST_ENTRIES = 1000  # that are looked at in each container
+MOST_GARBAGE = 100_000  # objects that are looked at one by one
 _NOTHING = memoryview(array("I"))
 _FLAGS = [Flag(number) for number in range(2 ** len(Flag))]
 _FRAMES_FIRST = (RootKind.LOCALS, RootKind.MODULE, RootKind.GLOBALS, RootKind.TEMPORARIES)
@@ -48,6 +49,10 @@ def _level_of_root(root: Root, is_final: bool) -> Level:
     if is_final and root.kind is RootKind.TEMPORARIES:
         return Level.LIBRARY
     return Level.USER if root.is_local or root.owner == "user" else Level.LIBRARY
+
+
+def _is_ctypes_pointer(kind: ObjectType) -> bool:
+    return kind.lineage[:1] == ("ctypes.c_void_p",) or "_ctypes._Pointer" in kind.lineage
 
 
 def zeros(count: int, code: Any = "I") -> memoryview[Any]:
@@ -105,6 +110,27 @@ class HeapTree:
         )
         self.our_own = range(libraries_end, self.named_end)  # with the classes and modules
         self.unowned = range(self.named_end, self.garbage_start)  # alive, but under no name
+        self.stray_pointers = self._find_stray_pointers()
+
+    def _find_stray_pointers(self) -> frozenset[int]:
+        """The ranks of ctypes' pointers in the garbage, but for those that are an object's handle.
+
+        `ctypes.cast` leaves one in a cycle at each call. To collect it frees nothing, and what it
+        pointed to has often been freed, and the address given to another block.
+        """
+        garbage = range(self.garbage_start, len(self.nodes))
+        if len(garbage) > MOST_GARBAGE or not self.copy.is_whole:
+            return frozenset()
+        pointers = {rank for rank in garbage if _is_ctypes_pointer(self.type_at(rank))}
+        if not pointers:
+            return frozenset()
+        owned = [it for it in garbage if it not in pointers and self.type_at(it).is_instance]
+        met = set(owned)
+        for rank in owned:  # it grows meanwhile
+            new = {it for it in self.referents(rank, MOST_ENTRIES) if it in garbage} - met
+            met |= new
+            owned += [it for it in new if self.type_at(it).role == "container"]
+        return frozenset(pointers - met)
 
     def type_at(self, rank: int) -> ObjectType:
         return self.copy.object_types[int(self.copy.types[self.nodes[rank]])]

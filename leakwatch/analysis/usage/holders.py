@@ -7,7 +7,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from leakwatch.analysis.heap import choice
@@ -97,7 +97,7 @@ class UsageSurvey:
         heavy = tree.largest(totals, MOST_CANDIDATES, nameless.start, nameless.stop)
         tops = {tree.address_at(it): it for it in heavy if tree.parents[it] == NO_PARENT}
         blocks = {at: it.size for at, it in self._blocks.items() if not it.is_mapping}
-        left_out = tree.nodes[nameless.start : nameless.stop]
+        left_out = map(tree.nodes.__getitem__, chain(nameless, tree.stray_pointers))
         native = weigh(dict.fromkeys(tops, OBJECT_HEAD_BYTES) | blocks, left_out)
         keepers = {at: tree.ranks[it] for at, it in native.keepers.items() if isinstance(it, int)}
         adopted = {rank: keepers[at] for at, rank in tops.items() if at in keepers}
