@@ -38,6 +38,7 @@ void *make(void) {
 uintptr_t inverted(size_t at) { return made[at]; }
 void lose(void) { make(); }
 void keep_at(size_t offset) { slots[next_slot++] = (char *)make() + offset; }
+void keep_large(size_t at) { slots[at] = calloc(1, 64 << 10); }
 void keep_in(void **place) { *place = make(); }
 void release(size_t at) { free((void *)~made[at]); }
 
@@ -404,6 +405,30 @@ def test_a_pointer_in_garbage_has_its_block_only_if_it_is_an_objects_handle(told
     """
     (held_and_garbage,) = told(source)
     assert held_and_garbage == pytest.approx([0, 1] if is_dropped else [1, 0], abs=0.1)
+
+
+@pytest.mark.parametrize(("spoiled", "scans", "kept"), [(0, 1, True), (1, 2, True), (9, 2, False)])
+def test_a_scan_that_cannot_tell_is_repeated_once(told, spoiled, scans, kept):
+    """A spoiled scan answers as one does under which a vector has moved its entries."""
+    source = f"""
+        from leakwatch.model.readings import Keeper, KeeperKind, Moment
+        from leakwatch.process.inspector import inspect
+        real_scan, scans = pointers.find_keepers, []
+        def scan(*arguments):
+            scans.append(real_scan(*arguments))
+            unknown = dict.fromkeys(scans[-1], Keeper(KeeperKind.OTHER_MEMORY))
+            return unknown if len(scans) <= {spoiled} else scans[-1]
+        pointers.find_keepers = scan
+        sampler = Sampler()
+        sampler.arm()
+        for at in range(COUNT):
+            store.keep_large(at)
+        sizes = sampler.by_source(sampler.capture())
+        line = max(sizes, key=sizes.get).line
+        found = inspect(sampler, [line]).look(Moment(0), Moment(1), True)
+        print(json.dumps([len(scans), found.blocks[line].is_kept_by_a_variable]))
+    """
+    assert told(source) == [[scans, kept]]
 
 
 @pytest.mark.parametrize("is_kept", [False, True])

@@ -27,7 +27,8 @@ def find_keepers(
     """What keeps each sample that no Python reference leads to. `owners` has ranks by address.
 
     The program runs on during a scan, and may move the one pointer that leads to a whole structure.
-    So a block is lost only if a second scan agrees. That one also looks past keepers with no name.
+    So a scan that cannot tell what keeps most of the blocks is repeated, and a block is lost only if
+    another scan agrees. That one also looks past keepers with no name.
     """
     unheld = {
         at: it for at, it in samples.items() if at not in owners or owners[at] in tree.unowned
@@ -61,6 +62,8 @@ def find_keepers(
 
     questions = {address: question(address, owners.get(address)) for address in unheld}
     first = ask(questions)
+    if list(first.values()).count(_UNKNOWN) > len(first) / 2:
+        first = ask(questions)
     doubted = {
         address: questions[address] if rank is None else question(address, rank)
         for address, keeper in first.items()
