@@ -82,6 +82,8 @@ def test_each_block_has_its_module_though_there_are_more_than_the_cache_of_sites
         layers = [Layer() for _ in range(5000)] * 3
         for number, layer in enumerate(layers):
             layer(number)
+            if number % 5000 == 0:
+                read_totals()  # empties the queue, which could fill if the recorder stalls with the lock
         blocks = [block for _, block in sorted(TABLE.blocks(0).items())]
         assert [block.caller.module_address for block in blocks] == list(map(id, layers))
     """
