@@ -60,6 +60,8 @@ LEAST_BYTES, LEAST_HANDLES, SAMPLE_BYTES = 96 * KIB, 3, 2 * KIB
 LEAST_DEVICE_BYTES = 4 * KIB
 # `step` sometimes calls `reset`. It has a leak of its own if it leaks this many times what those do.
 BEYOND_INNER_CALLS = 1.4
+# Another thread may never stop making garbage.
+MOST_COLLECTIONS = 4
 
 
 def _sensitive(metric: Metric, least_amount: int) -> Metric:
@@ -213,8 +215,13 @@ class Checker:
         self._has_room = after.used_bytes - before.used_bytes <= ROOM_SHARE * room
 
     def _warm_up(self, call: Callable[[], object]) -> int:
-        """Returns how many calls a round may have, for all rounds to keep within the time and caps."""
+        """Returns how many calls a round may have. It measures twice, as a single pause or a single
+        large allocation would leave too few calls to show a small leak."""
         self._run(call, 1)
+        return max(self._calls_that_fit(call), self._calls_that_fit(call))
+
+    def _calls_that_fit(self, call: Callable[[], object]) -> int:
+        """How many a round may have, for all rounds to keep within the time and the caps."""
         before, began, done = self._on_own_thread(self._vitals), self.now(), 0
         while True:
             self._run(call, done + 1)
@@ -227,8 +234,10 @@ class Checker:
     def _search(
         self, call: Callable[[], object], calls_per_round: int, settle: Callable[[], object]
     ) -> list[Finding]:
-        if gc.isenabled():  # or older garbage, freed later, would pass for growth given back
-            gc.collect()
+        # Older garbage, freed later, would pass for growth given back. Freeing some can leave more.
+        for _ in range(MOST_COLLECTIONS):
+            if not (gc.isenabled() and gc.collect()):
+                break
         self._on_own_thread(self._tracer.arm)
         found = self._find_growth(call, calls_per_round, settle)
         self._on_own_thread(self._tracer.disarm)

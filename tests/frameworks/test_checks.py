@@ -117,6 +117,41 @@ def test_a_watch_that_starts_a_trace_does_not_end_a_checks():
     assert [finding.sites[0].function for finding in report.findings] == ["<lambda>"]
 
 
+@pytest.mark.parametrize("is_leaky", [True, False])
+@pytest.mark.parametrize("once", ["time.sleep(0.2)", "kept.append(os.urandom(2**24))"])
+def test_one_slow_or_large_call_does_not_cut_the_check_short(once, is_leaky):
+    run(f"""
+    import itertools, os, time, leakwatch
+    kept, numbers = [], itertools.count()
+    def call():
+        if next(numbers) == 1:
+            {once}
+        if {is_leaky}:
+            kept.append(os.urandom(1000))
+    report = leakwatch.check_callable(call, seconds=2, raise_on_leak=False)
+    assert report.verdict == {"leak" if is_leaky else "stable"!r}, report
+    """)
+
+
+@pytest.mark.parametrize("is_leaky", [True, False])
+def test_older_garbage_that_takes_two_collections_does_not_hide_a_leak(is_leaky):
+    run(f"""
+    import gc, os, time, weakref, leakwatch
+    class Cycle:
+        def __init__(self, size):
+            self.itself, self.data = self, [os.urandom(1000) for _ in range(size)]
+    gc.set_threshold(10**9)
+    by_owner, kept = weakref.WeakKeyDictionary(), []
+    by_owner[Cycle(0)] = Cycle(20_000)
+    def call():
+        time.sleep(0.005)
+        if {is_leaky}:
+            kept.append(os.urandom(50_000))
+    report = leakwatch.check_callable(call, seconds=0.5, raise_on_leak=False)
+    assert report.verdict == {"leak" if is_leaky else "stable"!r}, report
+    """)
+
+
 def test_what_is_capped_or_only_waits_for_the_collector_passes(tmp_path):
     recent = deque(maxlen=10**6)
 
@@ -244,5 +279,6 @@ def test_sizing_and_drawing_run_none_of_the_users_code_and_show_no_value():
 
     report, types = by_type(keep)
     page = report._repr_html_()
-    assert "str" in types and called == []
+    assert "str" in types, report.to_json()
+    assert called == []
     assert "hunter2" not in report.to_json() + page + "".join(pictures(page))
