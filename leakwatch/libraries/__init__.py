@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from leakwatch.libraries import cloudpickle, ipython, numpy, torch
+from leakwatch.libraries.common_causes import KEPT_MODELS
 from leakwatch.libraries.library import Library
 
 # The modules of this package. Where two count steps, or have a cause that fits, the earlier wins.
@@ -15,6 +16,8 @@ _MODULES = (
 LIBRARIES: tuple[Library, ...] = tuple(import_module(f"{__name__}.{it}").LIBRARY for it in _MODULES)
 OBJECT_BINARIES = tuple(name for library in LIBRARIES for name in library.object_binaries)
 ARRAY_TYPES = {numpy.ARRAY_TYPE, *(name for library in LIBRARIES for name in library.array_types)}
+_CAUSES = [cause for library in LIBRARIES for cause in library.causes]
+MODEL_TYPES = {name for it in _CAUSES if it.name == KEPT_MODELS.name for name in it.entries}
 BY_VALUE_FILE = cloudpickle.BY_VALUE_FILE
 GRAPH_BINARIES = tuple(name for library in LIBRARIES for name in library.graph_binaries)
 LOADER_FILES = tuple(name for library in LIBRARIES for name in library.loader_files)

@@ -92,19 +92,21 @@ def find_growth(
 
 
 def steady_growth(
-    moments: Sequence[Moment], values: Sequence[float], parts: int = 3
+    moments: Sequence[Moment], values: Sequence[float], parts: int = 3, by_steps: bool = False
 ) -> Growth | None:
-    """The growth of the floor over these readings, or None unless each of `parts` has a share of it."""
+    """The growth of the floor over these readings, or None unless each of `parts` has a share of it.
+    The parts are equal in time, or else in steps."""
     if len(moments) <= parts:
         return None
     times, floor = [moment.seconds for moment in moments], floor_of(values)
-    width = (times[-1] - times[0]) / BINS
-    middles = [(earlier + later) / 2 for earlier, later in pairwise(times)]
-    edges = [bisect_left(middles, times[0] + width * edge) for edge in range(BINS + 1)]
+    axis = [float(moment.step) for moment in moments] if by_steps else times
+    width = (axis[-1] - axis[0]) / BINS
+    middles = [(earlier + later) / 2 for earlier, later in pairwise(axis)]
+    edges = [bisect_left(middles, axis[0] + width * edge) for edge in range(BINS + 1)]
     gains = [floor[last] - floor[first] for first, last in pairwise(edges)]
     limit, typical = ONE_OFF_RATIO * sorted(gains)[-parts], median(gains)
     # A bin that follows a gap in the readings gets that whole gap's gain, so allow it more.
-    spans = [max((times[last] - times[first]) / width, 1) for first, last in pairwise(edges)]
+    spans = [max((axis[last] - axis[first]) / width, 1) for first, last in pairwise(edges)]
     kept = [
         gain if gain <= limit * span else typical for gain, span in zip(gains, spans, strict=True)
     ]
@@ -143,6 +145,17 @@ def steady_growth(
         is_clear=amount >= chance,
         works=frozenset(moment.work for moment in moments[first:last]),
     )
+
+
+def steady_at_any_pace(
+    moments: Sequence[Moment], values: Sequence[float], parts: int = 3
+) -> Growth | None:
+    """Growth that is steady in time or in steps, since a look at the heap slows the program."""
+    growth = steady_growth(moments, values, parts)
+    if growth or not has_steps_throughout(moments):
+        return growth
+    growth = steady_growth(moments, values, parts, by_steps=True)
+    return growth if growth and growth.is_clear else None
 
 
 def middle_slope(moments: Sequence[Moment], values: Sequence[float]) -> float:

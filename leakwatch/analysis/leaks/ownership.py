@@ -6,7 +6,7 @@ import re
 
 from leakwatch.analysis.leaks.metrics import LEAST_BYTES
 from leakwatch.analysis.leaks.trace import Suspect
-from leakwatch.libraries import ARRAY_TYPES, GRAPH_BINARIES, LIBRARIES
+from leakwatch.libraries import ARRAY_TYPES, GRAPH_BINARIES, LIBRARIES, MODEL_TYPES
 from leakwatch.model.readings import MIB, ORDINARY, Blocks, Holder, Inspection, Line
 from leakwatch.report import Site
 
@@ -21,7 +21,8 @@ def is_garbage(line: Line, inspection: Inspection) -> bool:
     """Whether a line's memory is garbage. Its native memory is assumed to go with its objects."""
     blocks = inspection.blocks.get(line, Blocks())
     # A stale pointer in some garbage can lead to a few of the blocks that a container keeps.
-    if sum(it.shares.get(line, 0) for it in inspection.holders if it.grew) > blocks.garbage_bytes:
+    may_grow = (it for it in inspection.holders if it.grew is not False)
+    if sum(it.shares.get(line, 0) for it in may_grow) > blocks.garbage_bytes:
         return False
     mostly_garbage = blocks.garbage_bytes > max(blocks.object_bytes / 2, LEAST_GARBAGE_BYTES)
     return mostly_garbage or blocks.garbage_bytes > LEAST_FOUND * blocks.bytes
@@ -41,6 +42,9 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
     ]
     indirect = [each for each in holders if _owns_indirectly(each, line, suspect, inspection)]
     found = [each for each in holders if each.shares.get(line)]
+    # What is compiled for a model is cached under a weak key, so the model keeps it.
+    if compiles and (of_models := list(filter(_gathers_models, found))):
+        return _with_shares(of_models, line)
     # A library's variable may be its registry of the objects that a growing container keeps open.
     is_librarys = blocks.is_lost or (blocks.is_kept_by_a_variable and not indirect)
     # A graph's head is replaced at each step, so a scan finds only stale pointers to it.
@@ -68,13 +72,23 @@ def holders_of(line: Line, suspect: Suspect, inspection: Inspection) -> list[tup
         others = possible * (suspect.metric.kind == "descriptors")
         return [(holder, 1.0) for holder in (named or others)[:1]]
     if chosen := growing or found:
-        weight = sum(holder.shares[line] for holder in chosen)
-        return [(holder, holder.shares[line] / weight) for holder in chosen]
+        return _with_shares(chosen, line)
     return (
         [(max(indirect, key=lambda each: (each.has_graph, each.length or 0)), 1.0)]
         if indirect
         else []
     )
+
+
+def _with_shares(holders: list[Holder], line: Line) -> list[tuple[Holder, float]]:
+    weight = sum(holder.shares[line] for holder in holders)
+    return [(holder, holder.shares[line] / weight) for holder in holders]
+
+
+def _gathers_models(holder: Holder) -> bool:
+    """Whether the user's code adds models to it, and it may be growing."""
+    may_grow = holder.grew is not False and not holder.filled
+    return bool(holder.stored_at) and may_grow and not MODEL_TYPES.isdisjoint(holder.entry_types)
 
 
 def _owns_indirectly(holder: Holder, line: Line, suspect: Suspect, inspection: Inspection) -> bool:

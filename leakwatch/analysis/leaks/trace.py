@@ -12,7 +12,7 @@ from leakwatch.analysis.leaks.growth import (
     WINDOW_RATIO,
     Growth,
     middle_slope,
-    steady_growth,
+    steady_at_any_pace,
     windows,
 )
 from leakwatch.analysis.leaks.metrics import Metric
@@ -166,9 +166,9 @@ class Trace:
         moments, raw = self._moments[first:], self._totals[metric][first:]
         others = self._sum((each for each in self._sources(metric) if each not in growing), first)
         quiet = [value - other for value, other in zip(raw, others, strict=True)]
-        if exact := steady_growth(moments, quiet) or steady_growth(moments, raw):
+        if exact := steady_at_any_pace(moments, quiet) or steady_at_any_pace(moments, raw):
             return exact
-        traced = steady_growth(moments, self._sum(growing, first))
+        traced = steady_at_any_pace(moments, self._sum(growing, first))
         slope = traced and middle_slope(moments, quiet)
         return traced.part(min(slope / traced.per_second, 1.0)) if traced and slope else None
 
@@ -234,10 +234,12 @@ class Trace:
         for sources in pools.values():
             if sum(self._gain(source, first) for source in sources) < few / 3:
                 rest += sources
-            elif growth := steady_growth(self._moments[first:], self._sum(sources, first), parts):
+            elif growth := steady_at_any_pace(
+                self._moments[first:], self._sum(sources, first), parts
+            ):
                 groups[tuple(sources)] = growth
         # Tiny sources are typical of warm-up and prove nothing alone, but they add to the rate.
-        if groups and (growth := steady_growth(self._moments[first:], self._sum(rest, first))):
+        if groups and (growth := steady_at_any_pace(self._moments[first:], self._sum(rest, first))):
             is_clear = any(each.is_clear for each in groups.values())
             groups[tuple(rest)] = replace(growth, is_clear=is_clear)
         return groups
