@@ -17,7 +17,7 @@ from tests.programs import run
 SEARCH = """
     import itertools, os, tests.fast_time as time, numpy as np
     from leakwatch import LeakWatch
-    results, scores, began = [], np.ones(0), time.monotonic()
+    results, scores, began, since_the_verdict = [], np.ones(0), time.monotonic(), itertools.count()
     def trial(size, seconds):
         model = np.ones(size, "uint8")
         with LeakWatch() as watch:
@@ -49,7 +49,8 @@ def test_a_search_that_keeps_something_from_each_trial(keep, seconds, holder, li
     while True:
         model, report = trial({int(seconds * 2**20)}, {seconds})
         {keep}
-        if report.verdict == "leak": break
+        # The first verdict may rest on three trials, whose rate is rough if a reading comes late.
+        if report.verdict == "leak" and next(since_the_verdict) == 6: break
     """, **ONE_FOLDER)  # fmt: skip
     folder = only_folder()
     (finding,) = read_report(folder).findings

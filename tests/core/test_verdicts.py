@@ -154,6 +154,21 @@ def test_a_change_of_pace_as_the_trace_begins_leaves_the_rate_right(leaks_by, pa
     assert finding.explains > 0.85
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_search_whose_trials_get_longer_has_its_whole_rate(seed):
+    ends = list(accumulate([0, 4, 6, 8, 11, 14, 17, 20, 20]))
+
+    def trials(seconds):
+        done = bisect(ends, seconds) - 1
+        return done + (seconds - ends[done]) / (ends[done + 1] - ends[done])
+
+    run = Run({"model": lambda seconds: 5 * MIB * int(trials(seconds))}, seed=seed)
+    run.steps = lambda seconds: 1 + 5 * trials(seconds)
+    (finding,) = run.until(80).judge.findings
+    assert finding.per_step == pytest.approx(MIB, rel=0.1)
+    assert finding.explains > 0.75
+
+
 def test_growth_with_no_line_is_unexplained():
     run = Run(untraced=slope(MIB)).until(150)
     (finding,) = run.judge.findings

@@ -190,11 +190,13 @@ class Trace:
         """`measured` gives the present rate, and `lasting` shows that the growth has gone on long
         enough."""
         rates: dict[Source, float] = {}
+        per_step = 0.0
         for group, growth in groups.items():
             if any(self._counts_since(source, metric, lasting.start) for source in group):
                 gains = {source: self._gain(source, first) for source in group}
                 per_gain = growth.per_second / sum(gains.values())
                 rates |= {source: gain * per_gain for source, gain in gains.items()}
+                per_step += growth.per_step or 0
         if measured.per_second < LEAST_EXPLAINED**2 * lasting.per_second:
             measured = lasting  # the trace has seen only the slope between two stairs
         needed = LEAST_EXPLAINED * measured.per_second
@@ -204,8 +206,9 @@ class Trace:
         for source, rate in rates.items():
             lines[source.line] += rate
         is_clear = all(each.is_clear for each in groups.values())
+        per_second = _at_the_lines_pace(measured, sum(rates.values()), per_step)
         growth = replace(
-            lasting, per_second=measured.per_second, per_step=measured.per_step, is_clear=is_clear
+            lasting, per_second=per_second, per_step=measured.per_step, is_clear=is_clear
         )
         samples = sum(self._gain(source, first) for source in rates) / (self._sample_bytes or 1)
         noise = 0 if metric.is_count else 2 / math.sqrt(samples)
@@ -260,6 +263,14 @@ class Trace:
     def _row_at(self, seconds_ago: float) -> int:
         start = self._moments[-1].seconds - seconds_ago
         return max(bisect_right(self._moments, start, key=lambda moment: moment.seconds) - 1, 0)
+
+
+def _at_the_lines_pace(total: Growth, per_second: float, per_step: float) -> float:
+    """The total's gain per second, given that of its lines. If it was measured before they were
+    traced and the steps have slowed since, the lines would seem to explain only a part of it."""
+    if not (total.per_step and per_step):
+        return total.per_second
+    return min(total.per_second, per_second * max(total.per_step / per_step, 1))
 
 
 def _of_clear_lines(groups: dict[tuple[Source, ...], Growth]) -> dict[tuple[Source, ...], Growth]:
