@@ -22,7 +22,9 @@ from benchmarks.made_up import (
     teeth,
     walk,
 )
+from leakwatch.analysis.leaks.history import History
 from leakwatch.analysis.leaks.judge import Judge
+from leakwatch.analysis.leaks.metrics import JUDGED
 from leakwatch.analysis.leaks.series import Series
 from leakwatch.model.readings import Blocks, Holder, Inspection, Line, Moment, Pool, Reading, Source
 from leakwatch.process.progress import Progress, RunClock
@@ -167,6 +169,20 @@ def test_a_search_whose_trials_get_longer_has_its_whole_rate(seed):
     (finding,) = run.until(80).judge.findings
     assert finding.per_step == pytest.approx(MIB, rel=0.1)
     assert finding.explains > 0.75
+
+
+@pytest.mark.parametrize(
+    ("seconds", "last_import", "gained_mib"), [(100, 5, 95), (5000, 5, 4995), (100, 99, 50)]
+)
+def test_the_imports_of_a_run_with_no_steps_are_no_part_of_its_rise(
+    seconds, last_import, gained_mib
+):
+    history = History(JUDGED)
+    for now in range(seconds + 1):
+        size = (80 * min(now, 5) + now) * MIB
+        vitals = Vitals(size, size, heap_bytes=size)
+        history.add(Reading(Moment(now), vitals, modules=min(now, last_import)))
+    assert history.floor_gain == pytest.approx(gained_mib * MIB, rel=0.05)
 
 
 def test_growth_with_no_line_is_unexplained():

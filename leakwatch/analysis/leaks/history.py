@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
@@ -101,9 +102,12 @@ class History:
 
     @property
     def floor_gain(self) -> float:
-        curves = (
-            self.series[it].values for it in (ANONYMOUS, CLOSED_SEGMENTS) if it in self.series
-        )
+        """Since the first step or, with none, since the imports. A late import hides at most half
+        of the run."""
+        halfway = self.now.seconds - self.seconds / 2
+        since = -math.inf if self.now.step else min(self.imported_at, halfway)
+        series = filter(None, map(self.series.get, (ANONYMOUS, CLOSED_SEGMENTS)))
+        curves = (it.values[bisect_left(it.times[:-1], since) :] for it in series)
         return sum(min(it[-2:]) - min(it[: len(it) // 4 + 1]) for it in curves)
 
     def gain_of(self, metric: Metric, seconds: float) -> float:
