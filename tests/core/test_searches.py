@@ -17,7 +17,7 @@ from tests.programs import run
 SEARCH = """
     import itertools, os, tests.fast_time as time, numpy as np
     from leakwatch import LeakWatch
-    results, scores, began, since_the_verdict = [], np.ones(0), time.monotonic(), itertools.count()
+    results, scores, since_the_verdict = [], np.ones(0), itertools.count()
     def trial(size, seconds):
         model = np.ones(size, "uint8")
         with LeakWatch() as watch:

@@ -199,14 +199,14 @@ class Trace:
                 per_step += growth.per_step or 0
         if measured.per_second < LEAST_EXPLAINED**2 * lasting.per_second:
             measured = lasting  # the trace has seen only the slope between two stairs
-        needed = LEAST_EXPLAINED * measured.per_second
-        if sum(rates.values()) < max(needed, LEAST_EXPLAINED**2 * lasting.per_second):
+        traced, needed = sum(rates.values()), LEAST_EXPLAINED * measured.per_second
+        if traced < max(needed, LEAST_EXPLAINED**2 * lasting.per_second):
             return None
         lines: dict[Line, float] = defaultdict(float)
         for source, rate in rates.items():
             lines[source.line] += rate
         is_clear = all(each.is_clear for each in groups.values())
-        per_second = _at_the_lines_pace(measured, sum(rates.values()), per_step)
+        per_second = _at_the_lines_pace(measured, traced, per_step)
         growth = replace(
             lasting, per_second=per_second, per_step=measured.per_step, is_clear=is_clear
         )
