@@ -158,7 +158,6 @@ def _longest_hold(job):
 
 def hold(shape):
     """All that looks at the heap, on a heap or a stack of an awkward shape."""
-    from leakwatch.model.readings import Moment
     from leakwatch.probes.census import Census
     from leakwatch.probes.cloudpickle_frames import with_files
     from leakwatch.probes.code import BY_VALUE
@@ -175,7 +174,7 @@ def hold(shape):
         before = resident_mib()
         inspector, copying = _longest_hold(lambda: inspect(sampler, lines))
         leaked.append(None)
-        found, looking = _longest_hold(lambda: inspector.look(Moment(0), Moment(1), True))
+        found, looking = _longest_hold(lambda: inspector.look(conclusive=True))
         _, counting = _longest_hold(
             lambda: (Census().take(), with_files((Frame(BY_VALUE, 1, ""),)))
         )

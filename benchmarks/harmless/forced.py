@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 from leakwatch import LeakWatch
-from leakwatch.model.readings import Moment
 from leakwatch.probes import _native as native
 from leakwatch.probes import recorder
 from leakwatch.probes.census import Census
@@ -47,7 +46,7 @@ def forced_watch(is_running=False):
         tracer = monitor._tracer
         lines = {source.line for source in tracer.by_source(tracer.capture())}
         if number % SEARCH_ROUNDS or not (record := recorder.record_now()):
-            inspect(tracer, lines, also_others=True).look(Moment(0), Moment(1), True)
+            inspect(tracer, lines, also_others=True).look(conclusive=True)
         else:
             LargestHolders(record, SEARCH_BYTES).holdings(record)
         Census().take()

@@ -293,9 +293,9 @@ class Checker:
         described = self._on_own_thread(lambda: describe_lines([suspect], tracer))
         if not suspect.lines and suspect.metric.kind != "gpu":
             return described
-        inspector, copied = self._on_own_thread(lambda: inspect(tracer, set(suspect.lines))), now()
+        inspector = self._on_own_thread(lambda: inspect(tracer, set(suspect.lines), now=now))
         run_round()
-        found = self._on_own_thread(lambda: inspector.look(copied, now(), conclusive=True))
+        found = self._on_own_thread(lambda: inspector.look(conclusive=True))
         self._paths_to |= inspector.paths_to
         self._fills_capped_holder |= any(holder.filled for holder in found.holders)
         return with_lines(found, described)

@@ -203,6 +203,7 @@ class Contents:
 
     bytes: float = 0
     own_bytes: float = 0  # those that nothing else keeps alive
+    length: int = 0  # how many entries a container had when its bytes were counted
     hits: int = 0  # how many samples
     native_hits: int = 0  # how many of those only native pointers lead to
     samples: list[int] = field(default_factory=list)  # those that lie beneath no further step

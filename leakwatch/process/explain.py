@@ -16,6 +16,7 @@ from leakwatch.probes.handles import inspect_from_outside
 from leakwatch.probes.heap.paths import total_length
 from leakwatch.probes.holder_owner import find_users_lines, with_owner
 from leakwatch.probes.tracer import Tracer
+from leakwatch.process.holder_search import stopped_clock
 from leakwatch.process.inspector import Inspector, inspect
 from leakwatch.process.survivors import SurvivorTracker
 from leakwatch.report import Finding
@@ -83,18 +84,20 @@ class Explainer:
         self.has_answered = False
         untraced = _lacks_lines(suspects, described)
         began_with = self._traced(lines)
+        is_garbage = all(each.metric.kind == "garbage" for each in suspects)
         while not (self._budget.is_open or self.hurry):
             yield
         with self._budget.spending():
             # A job of many quick steps is looked at again if it lasts, so its scan can wait.
             can_wait = all(each.is_early and each.measured.recurrences for each in suspects)
             may_scan = self.hurry or not can_wait
-            search = partial(inspect, self._tracer, lines, untraced, self.room_bytes, may_scan)
+            now = stopped_clock if is_garbage else self._now
+            search = partial(inspect, self._tracer, lines, untraced, self.room_bytes, may_scan, now)
             inspector = self._attempt(HOLDERS, search) or Inspector()
         inspector.old_samples = self.survivors.old_samples(self._judge.history.trace)
         copied = self._now()
-        if all(each.metric.kind == "garbage" for each in suspects):  # which may be gone in a moment
-            found = self._attempt(HOLDERS, partial(inspector.look, copied, copied, False))
+        if is_garbage:  # which may be gone in a moment
+            found = self._attempt(HOLDERS, partial(inspector.look, conclusive=False))
             self._conclude(suspects, self._completed(suspects, found or Inspection(), described))
             return
         yield  # for a fresh reading
@@ -113,7 +116,7 @@ class Explainer:
                 return
             grown = waited >= least_wait and self._have_grown(suspects, start)
             if grown or (not self.has_answered and (waited >= answer_by or self.hurry)):
-                found = self._attempt(HOLDERS, partial(inspector.look, copied, self._now(), grown))
+                found = self._attempt(HOLDERS, partial(inspector.look, conclusive=grown))
                 self._paths_to |= inspector.paths_to
                 found = self._completed(suspects, found or Inspection(), described)
                 has_looked_closer = yield from self._answer(suspects, found, inspector)

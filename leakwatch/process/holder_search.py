@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from leakwatch.analysis.heap.holders import MOST_HOLDERS
 from leakwatch.analysis.heap.path_nodes import PathNode, all_nodes, build_nodes, look_again
 from leakwatch.model.heap import LiveObject, Paths, Survey
-from leakwatch.model.readings import KIB
+from leakwatch.model.readings import KIB, Moment
 from leakwatch.probes.heap import paths
 from leakwatch.probes.heap.from_modules import ModuleReader
 
@@ -21,15 +21,26 @@ from leakwatch.probes.heap.from_modules import ModuleReader
 LEAST_BUFFER_BYTES = 256 * KIB
 
 
+def stopped_clock() -> Moment:
+    """For a search that measures no rates."""
+    return Moment(0)
+
+
 class HolderSearch:
     def __init__(
-        self, survey: Survey, follow: Callable[[Paths], Sequence[LiveObject | None]] = paths.follow
+        self,
+        survey: Survey,
+        follow: Callable[[Paths], Sequence[LiveObject | None]] = paths.follow,
+        now: Callable[[], Moment] = stopped_clock,
     ) -> None:
-        self.survey, self._follow = survey, follow
+        self.survey, self._follow, self._now = survey, follow, now
+        self.elapsed = Moment(0)  # from the first look to the latest
+        self._first = now()  # the clock is read just before the lengths, since the program runs on
         self.roots = build_nodes(survey.paths, survey.contents, follow(survey.paths))
 
     def look_again(self) -> None:
-        look = self._follow(self.survey.paths)
+        now, look = self._now(), self._follow(self.survey.paths)
+        self.elapsed = Moment(now.seconds - self._first.seconds, now.step - self._first.step)
         for root in self.roots:
             look_again(root, look)
         self.measure_buffers()
@@ -47,13 +58,13 @@ class HolderSearch:
 class ModuleSearch(HolderSearch):
     """Without the extension there is no copy, so the paths come from reading the user's modules."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], Moment]) -> None:
         self._reader = ModuleReader()
-        super().__init__(self._reader.survey, self._reader.follow)
+        super().__init__(self._reader.survey, self._reader.follow, now)
 
     def look_again(self) -> None:
-        """Only what has grown gets a size, which is scaled back to its first length."""
+        """Only what has grown gets a size."""
         super().look_again()
         for node in [each for each in all_nodes(self.roots) if each.grew][:MOST_HOLDERS]:
             node.contents = self._reader.contents_of(node.step)
-            node.contents.bytes *= (node.length or 1) / (node.later_length or 1)
+            node.contents.length = node.later_length or 0

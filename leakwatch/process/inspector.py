@@ -23,7 +23,7 @@ from leakwatch.probes.heap.copy import copy_heap
 from leakwatch.probes.sampler import Sampler
 from leakwatch.probes.spare_memory import ROOM_SHARE, borrowing
 from leakwatch.probes.tracer import Tracer
-from leakwatch.process.holder_search import HolderSearch, ModuleSearch
+from leakwatch.process.holder_search import HolderSearch, ModuleSearch, stopped_clock
 from leakwatch.support.extension import AVAILABLE
 
 if AVAILABLE:
@@ -39,11 +39,12 @@ def inspect(
     also_others: bool = False,
     room_bytes: int | None = None,
     may_scan: bool = True,
+    now: Callable[[], Moment] = stopped_clock,
 ) -> Inspector:
     """Searches for the samples of `lines`. With `also_others`, it notes any other it meets.
     With `may_scan`, it follows native pointers where Python's references do not lead to them."""
     if not AVAILABLE:  # on a free-threaded build, no object can be read safely
-        return Inspector(ModuleSearch() if HAS_GIL else None)
+        return Inspector(ModuleSearch(now) if HAS_GIL else None)
     most_bytes = sys.maxsize if room_bytes is None else int(ROOM_SHARE * room_bytes)
     read_samples = partial(tracer.samples, None if also_others else lines)
     with borrowing():
@@ -59,7 +60,7 @@ def inspect(
         )
         types = [kind.address for kind in copy.object_types if kind.address]
         del copy
-    search = HolderSearch(found, paths.follow_and_ask_arrays)
+    search = HolderSearch(found, paths.follow_and_ask_arrays, now)
     inspector = Inspector(search, samples, read_samples, lines)
     inspector.type_addresses, inspector.most_bytes = types, most_bytes
     return inspector
@@ -100,11 +101,11 @@ class Inspector:
             if time.thread_time() < deadline and (length := self.search.count_graph(node)):
                 node.is_graph, node.later_length = True, length
 
-    def look(self, first: Moment, now: Moment, conclusive: bool) -> Inspection:
+    def look(self, conclusive: bool) -> Inspection:
         """`conclusive` says that the blamed lines have allocated since this was made."""
         self.search.look_again()
         self._count_graphs()
-        roots, found = self.search.roots, self.search.survey
+        roots, found, elapsed = self.search.roots, self.search.survey, self.search.elapsed
         samples = holders.lasting_samples(roots, self._samples, self._read_samples())
         sought = [(it, at in found.reached) for at, it in samples.items() if it.line in self._lines]
         # Any program has some garbage. It matters only where names do not explain the samples.
@@ -112,7 +113,6 @@ class Inspector:
         in_garbage = found.in_garbage & samples.keys()
         complete |= found.is_whole and not in_garbage.isdisjoint(found.keepers)
         in_garbage = in_garbage if complete else frozenset()
-        elapsed = Moment(now.seconds - first.seconds, now.step - first.step)
         holding = holders.find_holders(roots, samples, elapsed, conclusive)
         if old := {at: it for at, it in samples.items() if self.old_samples.get(at) == it}:
             of_old = holders.find_holders(roots, old, elapsed, conclusive)

@@ -10,7 +10,6 @@ EXPLORE = """
     from leakwatch.probes.census import Census
     from leakwatch.support.extension import AVAILABLE
     from leakwatch.probes.sampler import Sampler
-    from leakwatch.model.readings import Moment
 
     sampler = Sampler(128)
     def block(size):
@@ -19,11 +18,11 @@ EXPLORE = """
         if AVAILABLE and not sampler.armed:
             sampler.arm()
         return list(map(block, range(4000, 4060)))
-    def copy():
+    def copy(**how):
         sources = sampler.by_source(sampler.capture()) if AVAILABLE else ()
-        return inspect(sampler, {each.line for each in sources if each.line.function == "block"})
+        return inspect(sampler, {each.line for each in sources if each.line.function == "block"}, **how)
     def look(inspector):
-        return inspector.look(Moment(0), Moment(1), True)
+        return inspector.look(conclusive=True)
     def explore():
         Census().take()
         return look(copy())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.core.exploring import EXPLORE
+from tests.core.exploring import EXPLORE, with_and_without_extension
 from tests.programs import run, write
 
 PRELUDE = f"""{EXPLORE}
@@ -210,6 +210,22 @@ def test_a_cycle_is_named_by_its_class_and_the_references_that_close_it(setup, e
     print(explore().cycle.name)
     """
     assert run(source).output == f"{expected}\n"
+
+
+@with_and_without_extension
+def test_a_size_and_a_rate_hold_though_the_program_runs_on_during_the_search(preamble):
+    source = f"""{preamble}{PRELUDE}
+    from leakwatch.model.readings import Moment
+    log = blocks()
+    def now():  # a step passes whenever the search lets the program run
+        log.extend(blocks())
+        return Moment(len(log) / 30, len(log) // 60)
+    inspector = copy(now=now)
+    now()
+    (found,) = [each for each in look(inspector).holders if each.name == "log"]
+    print(found.length, round(found.deep_bytes / found.length, -2), found.entries_per_step, found.entries_per_second)
+    """
+    assert run(source).output == "240 4100.0 60.0 30.0\n"
 
 
 def test_a_size_leaves_out_what_something_else_keeps_alive():

@@ -194,14 +194,13 @@ def test_the_path_from_a_variable_has_its_cpp_classes(told):
     source = """
         from simulator import library
         from leakwatch.process.inspector import inspect
-        from leakwatch.model.readings import Moment
         sampler = Sampler()
         sampler.arm()
         for _ in range(400): library.load_mesh(32768, False)
         for _ in range(400): library.integrate(32768, False)
         sizes = sampler.by_source(sampler.capture())
         lines = sorted({it.line for it in sizes if sizes[it] > 2**22})
-        found = inspect(sampler, lines).look(Moment(0), Moment(1), True)
+        found = inspect(sampler, lines).look(conclusive=True)
         for line in lines:
             blocks, holder = found.blocks[line], found.native_holders.get(line)
             print(json.dumps([blocks.is_lost, blocks.is_kept_by_a_variable, holder and holder[:2]]))
@@ -383,7 +382,6 @@ def test_a_pointer_in_garbage_has_its_block_only_if_it_is_an_objects_handle(told
     """Each model's handle leads to its data. A cast leaves a pointer straight to that, in a cycle."""
     source = f"""
         import gc
-        from leakwatch.model.readings import Moment
         from leakwatch.process.inspector import inspect
         store.open_model.restype = ctypes.c_void_p
         class Model:
@@ -399,7 +397,7 @@ def test_a_pointer_in_garbage_has_its_block_only_if_it_is_an_objects_handle(told
             models.clear()
         sizes = sampler.by_source(sampler.capture())
         line = max(sizes, key=sizes.get).line
-        found = inspect(sampler, [line]).look(Moment(0), Moment(1), True)
+        found = inspect(sampler, [line]).look(conclusive=True)
         held = sum(it.shares.get(line, 0) for it in found.holders if it.name == "models[*]")
         print([it / found.blocks[line].bytes for it in (held, found.blocks[line].garbage_bytes)])
     """
@@ -411,7 +409,7 @@ def test_a_pointer_in_garbage_has_its_block_only_if_it_is_an_objects_handle(told
 def test_a_scan_that_cannot_tell_is_repeated_once(told, spoiled, scans, kept):
     """A spoiled scan answers as one does under which a vector has moved its entries."""
     source = f"""
-        from leakwatch.model.readings import Keeper, KeeperKind, Moment
+        from leakwatch.model.readings import Keeper, KeeperKind
         from leakwatch.process.inspector import inspect
         real_scan, scans = pointers.find_keepers, []
         def scan(*arguments):
@@ -425,7 +423,7 @@ def test_a_scan_that_cannot_tell_is_repeated_once(told, spoiled, scans, kept):
             store.keep_large(at)
         sizes = sampler.by_source(sampler.capture())
         line = max(sizes, key=sizes.get).line
-        found = inspect(sampler, [line]).look(Moment(0), Moment(1), True)
+        found = inspect(sampler, [line]).look(conclusive=True)
         print(json.dumps([len(scans), found.blocks[line].is_kept_by_a_variable]))
     """
     assert told(source) == [[scans, kept]]
@@ -436,7 +434,6 @@ def test_lost_objects_that_refer_to_each_other_are_lost(is_kept):
     """Each has a reference too many. In the twin, native memory points to the outer one."""
     program = run(f"""
         import ctypes, os
-        from leakwatch.model.readings import Moment
         from leakwatch.probes.sampler import Sampler
         from leakwatch.process.inspector import inspect
         slots = (ctypes.c_void_p * 3000)()
@@ -450,7 +447,7 @@ def test_lost_objects_that_refer_to_each_other_are_lost(is_kept):
         for at in range(len(slots)):
             leak(at)
         lines = {{source.line for source in sampler.by_source(sampler.capture())}}
-        found = inspect(sampler, lines).look(Moment(0), Moment(1), True)
+        found = inspect(sampler, lines).look(conclusive=True)
         print("lost:", max(found.blocks.values(), key=lambda blocks: blocks.bytes).is_lost)
     """)
     assert f"lost: {not is_kept}" in program.output

@@ -161,7 +161,8 @@ def _bytes_now(node: PathNode) -> float:
     """Its size in the copy, in proportion to its length since."""
     asked = [each.seen.buffer_bytes or 0 for each in node.below() if each.type.is_unsized]
     size = node.contents.bytes + node.contents.unsized_arrays * sum(asked) / max(len(asked), 1)
-    return size * (node.later_length or 0) / node.length if node.length else size
+    length = node.counted_length
+    return size * (node.later_length or 0) / length if length else size
 
 
 def _shared_bytes_now(node: PathNode) -> float:

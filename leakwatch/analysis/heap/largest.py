@@ -89,7 +89,7 @@ def _holding(name: str, nodes: list[PathNode], samples: Mapping[int, tuple[str, 
         if each.seen.on_device or each.later_resident is not None
     )
     resident = max(size - unwritten, 0)
-    length, cap = (sum(getattr(node, it) or 0 for node in nodes) for it in ("length", "cap"))
+    length, cap = sum(node.counted_length for node in nodes), sum(node.cap or 0 for node in nodes)
     ceiling = size * cap / length if 0 < length < cap else size
     return Holding(
         name,

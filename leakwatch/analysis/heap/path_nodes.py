@@ -43,6 +43,11 @@ class PathNode:
         return self.contents.hits
 
     @property
+    def counted_length(self) -> int:
+        """The length that goes with its bytes. The program runs on between the copy and a look."""
+        return self.contents.length or self.length or 0
+
+    @property
     def grew(self) -> bool:
         return self.length is not None and (self.later_length or 0) > self.length
 

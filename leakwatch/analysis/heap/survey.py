@@ -235,6 +235,7 @@ def contents_at(
         contents.append(
             Contents(
                 bytes=amounts[at],
+                length=int(tree.copy.lengths[tree.nodes[rank]]),
                 hits=round(hits[at]),
                 entry_types=tuple(dict.fromkeys(name for each in entries for name in each.lineage)),
                 unsized_arrays=round(unsized[at]),

@@ -55,7 +55,7 @@ def ceiling_of(nodes: Sequence[PathNode]) -> int | None:
     """What a buffer that has yet to fill will take."""
 
     def when_full(node: PathNode) -> float:
-        size, length = node.contents.bytes, node.length or 0
+        size, length = node.contents.bytes, node.counted_length
         if 0 < length < (node.cap or 0):
             return size * (node.cap or 0) / length
         return max(size, 0 if node.seen.on_device else node.seen.buffer_bytes or 0)
