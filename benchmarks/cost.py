@@ -11,6 +11,7 @@ import time
 from functools import partial
 from statistics import median
 
+import numpy as np
 import psutil
 
 from benchmarks import trial
@@ -136,39 +137,41 @@ def whole_runs(entry, core, pairs, folder):
 
 
 def timed_pair(entry, core, seconds, folder):
-    """Both sides' CPU time at the start and after each piece of work, the part of the second side's
+    """Each side's CPU time at the start and after each piece of work, the part of the second side's
     that the watch's threads took, and any note on memory."""
     name, mode, *rest = entry.split()
     with pair(name, ("bare", mode), rest, core, folder) as (bare, other):
         own_before = own_threads_seconds(other[0])
         time.sleep(seconds)
-        times = [(0.0, 0.0), *zip(pieces(bare[1]), pieces(other[1]), strict=False)]
+        times = [[0.0, *pieces(side[1])] for side in (bare, other)]
         stop_if_failed((bare, other))
         own = own_threads_seconds(other[0]) - own_before
         more = "workers" in name and private_mib(other[0]) - private_mib(bare[0])
-    if len(times) < 2:
+    if min(map(len, times)) < 2:
         raise SystemExit(f"no piece of work ended within {seconds} s")
     return times, own, f"; {more:+.1f} MiB a worker" if more else ""
+
+
+def ratios_in_stretches(bare, other, stretches):
+    """How many times as much work the bare side did in each stretch of CPU time. To compare the same
+    pieces instead would be to compare different moments, and the machine's speed drifts."""
+    cuts = np.linspace(0, min(bare[-1], other[-1]), stretches + 1)
+    done = [np.diff(np.interp(cuts, side, range(len(side)))) for side in (bare, other)]
+    return list(done[0] / done[1])
 
 
 def timed_run(entry, core, seconds, folder):
     seconds = seconds or (LEAKY_SECONDS if "leaky" in entry else SECONDS[entry.split()[1]])
     times, _, note = timed_pair(entry, core, seconds, folder)
-    cuts = sorted({round(n * (len(times) - 1) / STRETCHES) for n in range(STRETCHES + 1)})
-    ratios = [
-        (times[b][1] - times[a][1]) / (times[b][0] - times[a][0])
-        for a, b in itertools.pairwise(cuts)
-    ]
-    return Result(
-        f"{times[-1][1] / times[-1][0]:.3f} ({min(ratios):.3f} to {max(ratios):.3f}){note}"
-    )
+    (whole,), ratios = ratios_in_stretches(*times, 1), ratios_in_stretches(*times, STRETCHES)
+    return Result(f"{whole:.3f} ({min(ratios):.3f} to {max(ratios):.3f}){note}")
 
 
 def gpu_pairs(mode, core, pairs, seconds, folder):
     runs = [timed_pair(f"gpt2 {mode}", core, seconds, folder / str(n)) for n in range(pairs)]
-    ratios = [times[-1][1] / times[-1][0] for times, _, _ in runs]
-    step_seconds = median(times[-1][0] / (len(times) - 1) for times, _, _ in runs)
-    own_share = median(own / times[-1][0] for times, own, _ in runs)
+    ratios = [ratios_in_stretches(*times, 1)[0] for times, _, _ in runs]
+    step_seconds = median(bare[-1] / (len(bare) - 1) for (bare, _), _, _ in runs)
+    own_share = median(own / bare[-1] for (bare, _), own, _ in runs)
     of_threads = f"{own_share:.3f} of that is the watch's threads; " if own_share else ""
     (allocations,) = pieces(folder / "0" / "1", "allocations ")
     return Result(

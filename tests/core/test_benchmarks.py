@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import accuracy, advice, store
+from benchmarks.cost import ratios_in_stretches
 from benchmarks.suite import CannotRun, Case, Figures, Result, right_and_misses
 
 PAGE = "Before.\n<!-- table: sums -->\n<!-- end -->\nAfter.\n"
@@ -139,3 +140,11 @@ def test_advice_counts_if_the_twin_follows_it_and_is_right(name, fixes, twin, wh
     results += [] if twin is None else [Result(wrong=twin, case=f"{name} fixed")]
     expected = {"right": "0 of 1" if why else "1 of 1", "misses": why and f"`{name}`: {why}"}
     assert accuracy.advice_cells(results) == expected
+
+
+def test_a_cost_does_not_depend_on_when_the_machine_slows_down():
+    def cpu_times(seconds_per_piece):  # the machine has half its speed after 40 s
+        work = (piece * seconds_per_piece for piece in range(round(60 / seconds_per_piece) + 1))
+        return [each + max(each - 40, 0) for each in work]
+
+    assert ratios_in_stretches(cpu_times(1), cpu_times(2), 4) == pytest.approx([2] * 4)
